@@ -1,0 +1,110 @@
+"""lmkit: pretrain and fine-tune language models.
+
+These names are the public API. Each is imported on first use, so that `import lmkit` does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lmkit.version import VERSION
+
+__version__ = VERSION
+
+if TYPE_CHECKING:
+    from lmkit.config import option as option
+    from lmkit.criterions.base import Criterion as Criterion
+    from lmkit.criterions.base import count_targets as count_targets
+    from lmkit.criterions.base import token_loss as token_loss
+    from lmkit.data.binarize import PreprocessConfig as PreprocessConfig
+    from lmkit.data.blocks import TokenBlocks as TokenBlocks
+    from lmkit.data.dataset import IGNORE as IGNORE
+    from lmkit.data.dataset import Batch as Batch
+    from lmkit.data.dataset import Dataset as Dataset
+    from lmkit.data.dictionary import Dictionary as Dictionary
+    from lmkit.data.folder import DataFolder as DataFolder
+    from lmkit.data.folder_writer import FolderWriter as FolderWriter
+    from lmkit.data.masking import Masker as Masker
+    from lmkit.data.masking import MaskingConfig as MaskingConfig
+    from lmkit.data.text import TextFile as TextFile
+    from lmkit.data.tokenizers import Tokenizer as Tokenizer
+    from lmkit.data.tokenizers import TokenizerFactory as TokenizerFactory
+    from lmkit.errors import RunError as RunError
+    from lmkit.errors import UserError as UserError
+    from lmkit.hub import Handle as Handle
+    from lmkit.hub import load as load
+    from lmkit.messages import notice as notice
+    from lmkit.messages import warn as warn
+    from lmkit.metrics import Mean as Mean
+    from lmkit.metrics import Scores as Scores
+    from lmkit.models.base import LanguageModel as LanguageModel
+    from lmkit.models.base import Model as Model
+    from lmkit.models.encoder import Encoder as Encoder
+    from lmkit.models.encoder_config import EncoderConfig as EncoderConfig
+    from lmkit.modules import Embeddings as Embeddings
+    from lmkit.modules import Layout as Layout
+    from lmkit.modules import Stack as Stack
+    from lmkit.modules import StackSpec as StackSpec
+    from lmkit.modules import VocabularyHead as VocabularyHead
+    from lmkit.modules.stack import initialize_normal as initialize_normal
+    from lmkit.optim.schedule import Schedule as Schedule
+    from lmkit.plugins import import_user_dir as import_user_dir
+    from lmkit.registry import register_criterion as register_criterion
+    from lmkit.registry import register_lr_scheduler as register_lr_scheduler
+    from lmkit.registry import register_model as register_model
+    from lmkit.registry import register_model_architecture as register_model_architecture
+    from lmkit.registry import register_optimizer as register_optimizer
+    from lmkit.registry import register_reporter as register_reporter
+    from lmkit.registry import register_task as register_task
+    from lmkit.registry import register_tokenizer as register_tokenizer
+    from lmkit.tasks.base import Split as Split
+    from lmkit.tasks.base import Task as Task
+    from lmkit.tasks.base import TaskConfig as TaskConfig
+    from lmkit.tasks.masked_lm import MaskedLMConfig as MaskedLMConfig
+    from lmkit.tasks.masked_lm import MaskedLMTask as MaskedLMTask
+    from lmkit.tasks.text import BlockDataset as BlockDataset
+    from lmkit.tasks.text import TextConfig as TextConfig
+    from lmkit.tasks.text import TextTask as TextTask
+    from lmkit.training.reporters.base import Reporter as Reporter
+
+_EXPORTS = {
+    "config": "option",
+    "criterions.base": "Criterion count_targets token_loss",
+    "data.binarize": "PreprocessConfig",
+    "data.blocks": "TokenBlocks",
+    "data.dataset": "IGNORE Batch Dataset",
+    "data.dictionary": "Dictionary",
+    "data.folder": "DataFolder",
+    "data.folder_writer": "FolderWriter",
+    "data.masking": "Masker MaskingConfig",
+    "data.text": "TextFile",
+    "data.tokenizers": "Tokenizer TokenizerFactory",
+    "errors": "RunError UserError",
+    "hub": "Handle load",
+    "messages": "notice warn",
+    "metrics": "Mean Scores",
+    "models.base": "LanguageModel Model",
+    "models.encoder": "Encoder",
+    "models.encoder_config": "EncoderConfig",
+    "modules": "Embeddings Layout Stack StackSpec VocabularyHead",
+    "modules.stack": "initialize_normal",
+    "optim.schedule": "Schedule",
+    "plugins": "import_user_dir",
+    "registry": "register_criterion register_lr_scheduler register_model register_model_architecture "
+    "register_optimizer register_reporter register_task register_tokenizer",
+    "tasks.base": "Split Task TaskConfig",
+    "tasks.masked_lm": "MaskedLMConfig MaskedLMTask",
+    "tasks.text": "BlockDataset TextConfig TextTask",
+    "training.reporters.base": "Reporter",
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+if not TYPE_CHECKING:  # a type checker reads the imports above, and must still see a misspelt name
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'lmkit' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"lmkit.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

@@ -1,0 +1,67 @@
+"""The commands. Each is a module with `run(argv)`; this one turns their errors into exit statuses."""
+
+import functools
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from lmkit.errors import RunError, UserError, suggestion
+from lmkit.messages import emit, print_notices, printable, reserved_output
+from lmkit.version import VERSION
+
+COMMANDS = {
+    "preprocess": "turn raw files into a data folder",
+    "train": "train a model, or resume its training",
+    "hydra-train": "the same, configured through Hydra",
+    "validate": "score a model on a split",
+    "inspect": "describe a data folder, a checkpoint or a task's samples",
+}
+
+
+def main(argv: Sequence[str]) -> int:
+    """Run `COMMAND ...`, and return the exit status."""
+    print_notices()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with reserved_output():
+            return _dispatch(argv)
+    except (UserError, RunError) as error:
+        if os.environ.get("LMKIT_TRACEBACK"):
+            raise
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # the reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    if "--version" in argv[:2]:
+        emit(f"lmkit {VERSION}")
+        return 0
+    if not argv or argv[0] in ("-h", "--help"):
+        listed = "".join(f"\n  {name:<13}{purpose}" for name, purpose in COMMANDS.items())
+        emit(f"usage: python -m lmkit COMMAND ..., or lmkit-COMMAND ...\n{listed}")
+        return 0 if argv else 2
+    name = argv[0].removeprefix("lmkit-").replace("_", "-")
+    if name not in COMMANDS:
+        raise UserError(f"There is no command {name!r}.{suggestion(name, COMMANDS) or ' See --help.'}")
+    return int(importlib.import_module(f"lmkit.cli.{name.replace('-', '_')}").run(argv[1:]))
+
+
+def _script(name: str) -> int:
+    return main([name, *sys.argv[1:]])
+
+
+preprocess_command = functools.partial(_script, "preprocess")
+train_command = functools.partial(_script, "train")
+hydra_train_command = functools.partial(_script, "hydra-train")
+validate_command = functools.partial(_script, "validate")
+inspect_command = functools.partial(_script, "inspect")

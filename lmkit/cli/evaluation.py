@@ -1,0 +1,80 @@
+"""What the commands that run a trained model on data have in common."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lmkit.cli.arguments import Arguments
+from lmkit.config import Config, option
+from lmkit.config.resolve import EVALUATION, Schema, resolve
+from lmkit.config.settings import Setting, last_value, settings_from
+from lmkit.errors import UserError
+from lmkit.registry import TASKS
+from lmkit.tasks.base import Task
+
+if TYPE_CHECKING:
+    from lmkit.training.checkpoint import Checkpoint
+    from lmkit.training.device import Device
+    from lmkit.training.objective import Objective
+
+
+@dataclasses.dataclass
+class ModelSource:
+    """The model"""
+
+    path: str = option("", "the model; the task and its options default to those of its training")
+    model_overrides: dict[str, Any] = option(
+        {}, "options as a Python dict; typing them as flags does the same"
+    )
+
+
+def evaluation_schema(**sections: type) -> Schema:
+    return dataclasses.replace(
+        EVALUATION, sections={"common_eval": ModelSource, **sections, **EVALUATION.sections}
+    )
+
+
+@dataclasses.dataclass
+class Evaluation:
+    cfg: Config
+    sections: Mapping[str, Any]  # also those of the command itself
+    checkpoint: "Checkpoint"
+    task: Task
+    objective: "Objective"
+    device: "Device"
+
+    @classmethod
+    def set_up(cls, arguments: Arguments, fixed: Sequence[Setting] = ()) -> "Evaluation":
+        """The model of `--path` on the data of DATA. `fixed` are settings that the command implies."""
+        source = last_value(arguments.early, "common_eval.path")
+        if not source:
+            raise UserError("--path MODEL is required, as in --path checkpoints/checkpoint_best.pt.")
+        from lmkit.hub import open_model
+        from lmkit.training.compatibility import check_architecture, dictionary_difference
+        from lmkit.training.device import Device
+        from lmkit.training.inheritance import for_evaluation
+        from lmkit.training.objective import Objective
+        from lmkit.training.weights import load_exactly
+
+        checkpoint, layout = open_model(source), arguments.line.layout
+        user = [
+            *fixed,
+            *arguments.settings(for_evaluation(checkpoint, [*fixed, *arguments.early]) + [*fixed]),
+        ]
+        own = [setting for setting in user if setting.name == "model_overrides"]
+        overrides = (
+            resolve(Schema({"common_eval": ModelSource}, {}), own).sections["common_eval"].model_overrides
+        )
+        user = [*settings_from(overrides, "--model-overrides"), *user]
+        resolved = resolve(layout, user, for_evaluation(checkpoint, user))
+        cfg = resolved.config()
+        check_architecture(checkpoint, cfg)
+        device = Device.choose(cfg.common)
+        task: Task = TASKS[cfg.names["task"]].target.setup(cfg.task)
+        if difference := dictionary_difference(checkpoint.dictionary, task.dictionary):
+            raise UserError(f"{source}: {difference}. Preprocess with its own: --tokenizer {source}")
+        objective = Objective.build(cfg, task)
+        load_exactly(objective.model, checkpoint.model, checkpoint.source)
+        if checkpoint.name("criterion") == cfg.names["criterion"]:
+            load_exactly(objective.criterion, checkpoint.criterion, checkpoint.source)
+        return cls(cfg, resolved.sections, checkpoint, task, objective.to(device.place), device)

@@ -1,0 +1,76 @@
+"""`lmkit-hydra-train`"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from lmkit.cli.arguments import import_plugins
+from lmkit.cli.train import checkpoint_options, launch
+from lmkit.config.flags import Parser
+from lmkit.config.resolve import TRAINING, resolve
+from lmkit.config.settings import Setting, last_value
+from lmkit.errors import UserError
+from lmkit.messages import emit, notice
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "lmkit-hydra-train",
+        description="lmkit-train, configured through Hydra. Every flag of lmkit-train is an override here: "
+        "--max-update 100 is optimization.max_update=100, or just max_update=100.",
+        add_help=False,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="section.option=value")
+    parser.add_argument(
+        "--config-dir", "-cd", "--config-path", "-cp", type=Path, help="the folder of YAML files"
+    )
+    parser.add_argument("--config-name", "-cn", help="the file to start from, without .yaml")
+    parser.add_argument("--multirun", "-m", action="store_true", help="one run for each of option=a,b,c")
+    parser.add_argument("--user-dir", action="append", help="a plugin's folder or .py file")
+    parser.add_argument("--cfg", "-c", nargs="?", const="job", help="print the resolved config, and stop")
+    parser.add_argument("--help", "-h", action="store_true", help="print this")
+    return parser
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = _parser()
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.help:
+        emit(parser.format_help(), end="")
+        return 0
+    import yaml
+
+    from lmkit.config.composition import compose_jobs
+
+    folder = arguments.config_dir or (Path() if arguments.config_name else None)
+    jobs = compose_jobs(folder, arguments.config_name, arguments.overrides, arguments.multirun)
+    plugins = [Setting("user_dir", arguments.user_dir, "--user-dir")] if arguments.user_dir else []
+    for number, job in enumerate(jobs, 1):
+        settings = [*job.settings, *plugins]
+        import_plugins(settings)
+        if job.label:
+            notice(f"Job {number} of {len(jobs)}: {job.label}")
+            settings += _own_folders(settings, job.label)
+        if arguments.cfg:
+            emit(yaml.safe_dump(resolve(TRAINING, settings).config().to_dict(), sort_keys=False), end="")
+        elif status := _launch(settings):
+            return status
+    return 0
+
+
+def _launch(settings: Sequence[Setting]) -> int:
+    return launch(settings, lambda inherited: settings)
+
+
+def _own_folders(settings: Sequence[Setting], label: str) -> list[Setting]:
+    """A job of a sweep writes into a sub-folder that is named after its values."""
+    if re.search(r"\bsave_dir=", label):
+        return []
+    name = re.sub(r"[^\w.,=+-]", lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), label)
+    if len(name.encode()) > 255:
+        raise UserError(f"The job {label} is too long to name a folder. Sweep over fewer or shorter options.")
+    folders = {
+        "checkpoint.save_dir": checkpoint_options(settings, lambda inherited: settings).save_dir,
+        "common.tensorboard_logdir": last_value(settings, "common.tensorboard_logdir"),
+    }
+    return [Setting(key, f"{path}/{name}", key, interpolate=True) for key, path in folders.items() if path]

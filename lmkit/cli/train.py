@@ -1,0 +1,52 @@
+"""`lmkit-train`"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+from lmkit.cli.arguments import Arguments
+from lmkit.config.fields import options_of
+from lmkit.config.flags import CommandLine
+from lmkit.config.resolve import TRAINING, Schema, resolve
+from lmkit.config.schema import CheckpointConfig
+from lmkit.config.settings import Setting
+
+LINE = CommandLine(
+    "lmkit-train",
+    "Train a model on a data folder. Run the same command again to resume.\n\n"
+    "  lmkit-train data --task masked_lm --max-update 1500",
+    TRAINING,
+    positional="data",
+)
+
+
+def run(argv: Sequence[str]) -> int:
+    arguments = Arguments(LINE, argv)
+    return (
+        0 if arguments.answer_help(default_task="masked_lm") else launch(arguments.early, arguments.settings)
+    )
+
+
+def launch(early: Sequence[Setting], complete: Callable[[Sequence[Setting]], Sequence[Setting]]) -> int:
+    """`complete` gives all of the user's settings, once it is told what a checkpoint hands down."""
+    from lmkit.hub import open_model
+    from lmkit.training.launch import Origin, lock_save_folder, train
+
+    options = checkpoint_options(early, complete)
+    with contextlib.ExitStack() as stack:
+        locked = lock_save_folder(options, stack)
+        origin = Origin.find(options, open_model)
+        stopped_by = train(complete(origin.inherited(early)), origin, keeps_metrics=locked)
+    return 128 + stopped_by if stopped_by else 0
+
+
+def checkpoint_options(
+    early: Sequence[Setting], complete: Callable[[Sequence[Setting]], Sequence[Setting]]
+) -> CheckpointConfig:
+    """The checkpoint section alone, unless it refers to other sections."""
+    own = [setting for setting in early if setting.name in options_of(CheckpointConfig)]
+    if any(setting.interpolate and "${" in str(setting.value) for setting in own):
+        return resolve(TRAINING, complete([])).config().checkpoint
+    options: CheckpointConfig = resolve(Schema({"checkpoint": CheckpointConfig}, {}), own).sections[
+        "checkpoint"
+    ]
+    return options

@@ -1,0 +1,31 @@
+"""`lmkit-validate`"""
+
+from collections.abc import Sequence
+
+from lmkit.cli.arguments import Arguments
+from lmkit.cli.evaluation import Evaluation, evaluation_schema
+from lmkit.config.flags import CommandLine
+from lmkit.progress import progress
+
+LINE = CommandLine(
+    "lmkit-validate",
+    "Score a model on the splits of --valid-subset.\n\n  lmkit-validate data --path checkpoints/checkpoint_best.pt",
+    evaluation_schema(),
+    positional="data",
+)
+
+
+def run(argv: Sequence[str]) -> int:
+    arguments = Arguments(LINE, argv)
+    if arguments.answer_help():
+        return 0
+    job = Evaluation.set_up(arguments)
+    from lmkit.training.log import Log
+    from lmkit.training.validation import validations
+
+    with Log(job.cfg) as log:
+        for validation in validations(job.cfg, job.task, job.objective.max_positions):
+            with progress(validation.split.name, len(validation.dataset)) as advance:
+                figures = validation.run(job.objective, job.device, advance)
+            log.write({"split": validation.split.name, "num_updates": job.checkpoint.updates} | figures)
+    return 0

@@ -1,0 +1,108 @@
+"""fairseq's options that lmkit does not have: harmless ones get a notice, the others are refused."""
+
+from typing import Any
+
+from lmkit.errors import UserError
+from lmkit.messages import notice
+
+_ONE_PROCESS = "lmkit trains in one process"
+_ADAPTIVE = "the adaptive-input recipe is not supported; the chunked vocabulary loss already saves its memory"
+_PARALLEL_TEXT = "lmkit has no translation; binarize each language with --trainpref FILE into its own folder"
+
+# For each reason, the options with fairseq's default. A default of False marks a flag without a value.
+_NO_EFFECT: dict[str, dict[str, Any]] = {
+    _ONE_PROCESS: {
+        "ddp_backend": None, "ddp_comm_hook": None, "distributed_backend": None, "bucket_cap_mb": 25,
+        "distributed_no_spawn": False, "find_unused_parameters": False, "fix_batches_to_gpus": False,
+        "gradient_as_bucket_view": False, "fast_stat_sync": False, "broadcast_buffers": False,
+        "heartbeat_timeout": -1, "all_gather_list_size": 16384, "min_params_to_wrap": 100000000,
+        "load_checkpoint_on_all_dp_ranks": False, "distributed_port": -1, "zero_sharding": "none",
+    },
+    "lmkit manages memory itself": {
+        "empty_cache_freq": 0, "fp16_no_flatten_grads": False, "on_cpu_convert_precision": False,
+        "use_plasma_view": False, "plasma_path": "/tmp/plasma", "softmax_batch": None,
+        "write_checkpoints_asynchronously": False, "amp_batch_retries": 2, "use_old_adam": False,
+    },
+    "the model computes on real tokens only": {"required_seq_len_multiple": 1},
+    "the format of the data is told from its files": {"dataset_impl": None},
+    "batches are drawn anew in every epoch": {
+        "update_epoch_batch_itr": False, "update_ordered_indices_seed": False, "grouped_shuffling": False,
+    },
+    "lmkit does its own logging": {"reset_logging": False, "suppress_crashes": False, "quiet": False},
+    "this command does not use it": {
+        "gen_subset": "test", "scoring": "bleu", "joined_dictionary": False, "pooler_dropout": 0.0,
+        "pooler_activation_fn": "tanh", "load_checkpoint_heads": False,
+    },
+}  # fmt: skip
+
+_REFUSED: dict[str, dict[str, Any]] = {
+    f"{_ONE_PROCESS}; --update-freq N gives the batch of N devices": {
+        "distributed_world_size": 1, "distributed_num_procs": 1, "nprocs_per_node": 1, "distributed_rank": 0,
+        "distributed_init_method": None, "model_parallel_size": 1, "pipeline_model_parallel": False,
+        "use_bmuf": False, "num_shards": 1, "shard_id": 0, "cpu_offload": False, "use_sharded_state": False,
+        "checkpoint_shard_count": 1,
+    },
+    "choose the GPU with CUDA_VISIBLE_DEVICES": {"device_id": 0},
+    _ADAPTIVE: {
+        "adaptive_input": False, "adaptive_input_cutoff": None, "adaptive_input_factor": 4,
+        "adaptive_softmax_cutoff": None, "adaptive_softmax_dropout": 0, "adaptive_softmax_factor": 4,
+        "tie_adaptive_weights": False, "tie_adaptive_proj": False,
+    },
+    _PARALLEL_TEXT: {
+        "source_lang": None, "target_lang": None, "tgtdict": None, "thresholdtgt": 0, "nwordstgt": -1,
+        "align_suffix": None, "alignfile": None,
+    },
+    "the tokenizer comes with the data; give it to lmkit-preprocess --tokenizer": {
+        "bpe": None, "tokenizer": None, "sentencepiece_model": None,
+    },
+    "use --checkpoint-activations": {"offload_activations": False},
+    "use --finetune-from-model, or --restore-file for one launch": {"continue_once": None},
+    "the command's own optimizer flags always apply": {"optimizer_overrides": "{}"},
+    "log with --log-format json, TensorBoard or Weights & Biases": {
+        "aim_repo": None, "aim_run_hash": None, "azureml_logging": False,
+    },
+    "lmkit has no equivalent": {
+        "tpu": False, "profile": False, "sentence_avg": False, "stop_min_lr": -1.0, "curriculum": 0,
+        "fp16_scale_tolerance": 0.0, "fp16_adam_stats": False, "checkpoint_suffix": "", "store_ema": False,
+        "encoder_layerdrop": 0, "encoder_layers_to_keep": None, "decoder_layerdrop": 0,
+        "decoder_layers_to_keep": None, "quant_noise_pq": 0, "quant_noise_pq_block_size": 8,
+        "quant_noise_scalar": 0, "quantization_config_path": None, "include_target_tokens": False,
+        "spectral_norm_classification_head": False, "mha_reg_scale_factor": 0, "ffn_reg_scale_factor": 0,
+        "mha_heads_to_keep": -1, "ffn_blocks_to_remove": -1, "results_path": None, "post_process": None,
+    },
+}  # fmt: skip
+
+FAIRSEQ_DEFAULTS = {
+    name: default
+    for table in (_NO_EFFECT, _REFUSED)
+    for options in table.values()
+    for name, default in options.items()
+}
+UNSUPPORTED_NAMES = {
+    "nag": _ADAPTIVE,
+    "adaptive_loss": _ADAPTIVE,
+    "transformer_lm_wiki103": _ADAPTIVE,
+    "transformer_lm_baevski_wiki103": _ADAPTIVE,
+    "transformer_lm_gbw": _ADAPTIVE,
+    "transformer_lm_baevski_gbw": _ADAPTIVE,
+    "translation": "lmkit has no translation",
+}
+
+
+def accept(name: str, value: Any, origin: str) -> None:
+    """Deal with one of `FAIRSEQ_DEFAULTS` that a user has set."""
+    if _same(value, FAIRSEQ_DEFAULTS[name]):
+        return
+    for reason, options in _NO_EFFECT.items():
+        if name in options:
+            notice(f"{origin} changes nothing here: {reason}.")
+            return
+    reason = next(reason for reason, options in _REFUSED.items() if name in options)
+    raise UserError(f"{origin} is not supported: {reason}. Remove it.")
+
+
+def _same(value: Any, default: Any) -> bool:
+    try:
+        return float(value) == float(default)
+    except (TypeError, ValueError):
+        return str(value).lower() == str(default).lower()

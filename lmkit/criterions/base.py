@@ -1,0 +1,57 @@
+"""The criterion contract, and the loss on vocabulary targets that the built-in criterions share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lmkit.data.dataset import IGNORE, Batch
+from lmkit.metrics import Mean, Scores
+
+
+class Criterion(nn.Module):
+    objective: str | None = None  # "masked" or "causal" if it suits only such tasks
+
+    def __init__(self, cfg: Any, task: Any) -> None:
+        super().__init__()
+        self.cfg, self.task = cfg, task
+        self.weights: dict[str, float] = {}  # of the loss terms; 1 where not given
+
+    def counts(self, batch: Batch) -> Mapping[str, Any] | None:
+        """The count of each loss term, from the batch alone. Required if there are several terms."""
+        return None
+
+    def forward(self, model: nn.Module, batch: Batch) -> Scores:
+        raise NotImplementedError(f"{type(self).__name__} must implement forward(model, batch)")
+
+
+def count_targets(target: Tensor) -> int:
+    return int((target != IGNORE).sum())
+
+
+def token_loss(model: nn.Module, batch: Batch) -> Tensor:
+    """The summed cross-entropy of `batch["target"]`, by the model's own `target_loss` if it has one."""
+    if _has_current_target_loss(model):
+        return model.target_loss(batch["target"], **batch["net_input"])  # type: ignore[operator]
+    logits, _ = model(**batch["net_input"])
+    scored = batch["target"] != IGNORE
+    return F.cross_entropy(logits[scored].float(), batch["target"][scored], reduction="sum")
+
+
+def _has_current_target_loss(model: nn.Module) -> bool:
+    """An inherited `target_loss` would bypass a `forward` that a subclass has changed."""
+    for ancestor in type(model).__mro__:
+        if "target_loss" in vars(ancestor) or "forward" in vars(ancestor):
+            return "target_loss" in vars(ancestor)
+    return False
+
+
+class TokenCriterion(Criterion):
+    """Cross-entropy, averaged over the targets that are not IGNORE."""
+
+    def counts(self, batch: Batch) -> Mapping[str, int]:
+        return {"loss": count_targets(batch["target"])}
+
+    def forward(self, model: nn.Module, batch: Batch) -> Scores:
+        return Scores({"loss": Mean(token_loss(model, batch), (batch["target"] != IGNORE).sum())})

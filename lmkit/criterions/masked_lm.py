@@ -1,0 +1,9 @@
+"""The loss of a masked language model."""
+
+from lmkit.criterions.base import TokenCriterion
+from lmkit.registry import register_criterion
+
+
+@register_criterion("masked_lm")
+class MaskedLMCriterion(TokenCriterion):
+    objective = "masked"

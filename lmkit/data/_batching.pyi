@@ -1,0 +1,3 @@
+import numpy as np
+
+def batch_ends(sizes: np.ndarray, max_tokens: int, max_sentences: int, multiple: int) -> np.ndarray: ...

@@ -1,0 +1,3 @@
+import numpy as np
+
+def fill_blocks(sizes: np.ndarray, block_size: int, documents: bool) -> np.ndarray: ...

@@ -1,0 +1,38 @@
+"""Filling blocks with whole lines."""
+
+import numpy as np
+
+from libc.stdint cimport int32_t, int64_t
+
+
+cdef int64_t walk(
+    const int32_t[::1] sizes, int64_t block_size, bint documents, int64_t[:, ::1] bounds
+) noexcept nogil:
+    """Count the blocks, and write as many as `bounds` has room for."""
+    cdef int64_t line = 0, start = 0, end, count = 0
+    while line < sizes.shape[0]:
+        end = start
+        while line < sizes.shape[0] and not (documents and sizes[line] == 1):
+            if end > start and end - start + sizes[line] > block_size:
+                break
+            end += sizes[line]
+            line += 1
+        if end - start > documents:
+            if count < bounds.shape[0]:
+                bounds[count, 0], bounds[count, 1] = start, end
+            count += 1
+        if documents and line < sizes.shape[0] and sizes[line] == 1:
+            end += 1
+            line += 1
+        start = end
+    return count
+
+
+def fill_blocks(const int32_t[::1] sizes, int64_t block_size, bint documents):
+    """[start, end) of each block in the stream of tokens. A line longer than a block is a block of its own.
+
+    With `documents`, a blank line (one token) ends the block and belongs to none.
+    """
+    bounds = np.empty((walk(sizes, block_size, documents, np.empty((0, 2), np.int64)), 2), np.int64)
+    walk(sizes, block_size, documents, bounds)
+    return bounds

@@ -1,0 +1,126 @@
+"""Cutting lines of tokens into samples, by fairseq's four break modes."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from lmkit.data._blocks import fill_blocks
+from lmkit.data.indexed import IndexedArrays
+from lmkit.data.randomness import keys
+
+BreakMode = Literal["none", "complete", "complete_doc", "eos"]
+ShortenMethod = Literal["none", "truncate", "random_crop"]
+
+
+def block_bounds(sizes: np.ndarray, block_size: int, mode: BreakMode) -> np.ndarray:
+    """[start, end) of each block in the stream of tokens, as fairseq makes them: a long line stays whole."""
+    if mode in ("complete", "complete_doc"):
+        return fill_blocks(np.require(sizes, np.int32, "CA"), block_size, mode == "complete_doc")
+    if mode == "eos":
+        ends = np.cumsum(sizes, dtype=np.int64)
+        return np.stack([ends - sizes, ends], axis=1)[sizes > 0]
+    return _even_bounds(
+        np.arange(-(-int(sizes.sum(dtype=np.int64)) // block_size)), block_size, sizes.sum(dtype=np.int64)
+    )
+
+
+def _even_bounds(indices: np.ndarray, block_size: int, total: int) -> np.ndarray:
+    return np.stack([indices * block_size, np.minimum((indices + 1) * block_size, total)], axis=1)
+
+
+def split_long_blocks(bounds: np.ndarray, block_size: int) -> np.ndarray:
+    """Cut each block that is too long into the fewest parts that fit, of nearly equal length."""
+    lengths = bounds[:, 1] - bounds[:, 0]
+    parts = -(-lengths // block_size)
+    block = np.repeat(np.arange(len(bounds)), parts)
+    part = np.arange(len(block)) - (np.cumsum(parts) - parts)[block]
+    edges = np.stack([part, part + 1], axis=1) * lengths[block, None] // parts[block, None]
+    return bounds[block, :1] + edges
+
+
+class TokenBlocks:
+    """Blocks of at most `block_size` tokens from files laid end to end. A block reads only its own slice."""
+
+    def __init__(
+        self,
+        files: Sequence[IndexedArrays],
+        block_size: int,
+        mode: BreakMode = "none",
+        shorten: ShortenMethod = "none",
+    ) -> None:
+        self.files, self.block_size, self.shorten = files, block_size, shorten
+        self._file_ends = np.cumsum([file.total for file in files])
+        self.total = int(self._file_ends[-1])  # tokens, after shortening
+        self.long_lines = self.long_tokens = self.cut_tokens = 0
+        self._bounds: np.ndarray | None = None  # even blocks need no index, however large the corpus
+        self._lines: tuple[np.ndarray, np.ndarray] | None = None
+        if mode == "none" and shorten == "none":
+            return
+        sizes = np.concatenate([file.sizes for file in files])
+        too_long = sizes[sizes > block_size]
+        self.long_lines, self.long_tokens = len(too_long), int(too_long.sum(dtype=np.int64))
+        if shorten != "none" and self.long_lines:
+            kept = np.minimum(sizes, block_size)
+            self._lines = (_edges(sizes), _edges(kept))  # where each line starts, before and after
+            self.cut_tokens = self.long_tokens - self.long_lines * block_size
+            self.total -= self.cut_tokens
+            sizes = kept
+        if mode != "none":
+            self._bounds = block_bounds(sizes, block_size, mode)
+            if self.long_lines and shorten == "none":
+                self._bounds = split_long_blocks(self._bounds, block_size)
+
+    def __len__(self) -> int:
+        return -(-self.total // self.block_size) if self._bounds is None else len(self._bounds)
+
+    def bounds(self, indices: np.ndarray) -> np.ndarray:
+        return (
+            _even_bounds(indices, self.block_size, self.total)
+            if self._bounds is None
+            else self._bounds[indices]
+        )
+
+    def sizes(self, indices: np.ndarray) -> np.ndarray:
+        return np.diff(self.bounds(indices))[:, 0]
+
+    def max_size(self) -> int:
+        if self._bounds is None:
+            return min(self.block_size, self.total)
+        return int(np.diff(self._bounds).max(initial=0))
+
+    def get(self, index: int, seed: int = 0, epoch: int = 0) -> np.ndarray:
+        """The tokens of one block. `seed` and `epoch` place the crops of `random_crop`."""
+        start, end = self.bounds(np.array([index]))[0].tolist()
+        return self.read(start, end, seed, epoch)
+
+    def read(self, start: int, end: int, seed: int = 0, epoch: int = 0) -> np.ndarray:
+        """Tokens `start` to `end` of the shortened stream."""
+        if self._lines is None:
+            return self._read_stored(start, end)
+        stored, kept = self._lines
+        parts = []
+        for line in range(kept.searchsorted(start, "right") - 1, kept.searchsorted(end)):
+            spare = int(stored[line + 1] - stored[line] - (kept[line + 1] - kept[line]))
+            crop = (
+                int(keys(seed, epoch, line)[0]) % (spare + 1)
+                if spare and self.shorten == "random_crop"
+                else 0
+            )
+            shift = stored[line] + crop - kept[line]
+            parts.append(self._read_stored(max(start, kept[line]) + shift, min(end, kept[line + 1]) + shift))
+        return np.concatenate(parts)
+
+    def _read_stored(self, start: int, end: int) -> np.ndarray:
+        if len(self.files) == 1:
+            return self.files[0].read(start, end)
+        parts = []
+        for file, file_end in zip(self.files, self._file_ends.tolist(), strict=True):
+            file_start = file_end - file.total
+            if start < file_end and end > file_start:
+                parts.append(file.read(max(start - file_start, 0), end - file_start))
+        return np.concatenate(parts)
+
+
+def _edges(sizes: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])

@@ -1,0 +1,109 @@
+"""The raw text of one split: several files of plain text or JSON Lines, as a stream of UTF-8 chunks."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from lmkit.data.text import TextFile
+from lmkit.errors import UserError, suggestion
+from lmkit.messages import notice, warn
+from lmkit.progress import progress
+
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+_COMPRESSED_SUFFIXES = {".gz", ".xz", ".bz2"}
+
+
+class Corpus:
+    def __init__(self, files: Sequence[TextFile], json_key: str | None = None) -> None:
+        """With `json_key` every file is JSON Lines. Without, those named so are, with the key "text"."""
+        self.files = files
+        self.json_key = json_key
+        self._reported: set[str] = set()
+
+    def chunks(self, title: str) -> Iterator[bytes]:
+        """One pass, under a progress bar. Each chunk is whole lines that end in LF."""
+        with progress(title, sum(file.path.stat().st_size for file in self.files)) as advance:
+            after_records = False
+            for file in self.files:
+                is_json = self.json_key is not None or _suffix(file.name) in _JSON_SUFFIXES
+                if after_records:
+                    yield b"\n"
+                has_text = False
+                for chunk in self._records(file, advance) if is_json else self._lines(file, advance):
+                    has_text = has_text or bool(chunk.decode().strip())
+                    yield chunk
+                if not has_text:
+                    raise UserError(
+                        f"{file.name} has no text: it is empty or all blank. Give a file with text."
+                    )
+                after_records = is_json
+                self._report(file)
+
+    def _lines(self, file: TextFile, advance: Callable[[float], None]) -> Iterator[bytes]:
+        for first, text in file.chunks(advance):
+            if first == 1 and text.startswith('{"') and text.partition("\n")[0].rstrip().endswith("}"):
+                self._once(
+                    warn, f"{file.name} looks like JSON Lines but is read as text. Add --json-key KEY?"
+                )
+            yield file.checked(first, text)
+
+    def _records(self, file: TextFile, advance: Callable[[float], None]) -> Iterator[bytes]:
+        """A record is a document: its lines, with a blank line between it and the next."""
+        separator, empty = b"", 0
+        for first, text in file.chunks(advance):
+            parts = []
+            for number, line in enumerate(text.split("\n"), first):
+                if not line.strip():
+                    continue
+                document = self._field(file, number, line).replace("\r\n", "\n").replace("\r", "\n")
+                if not document.strip():
+                    empty += 1
+                elif lines := file.checked(number, document.removesuffix("\n") + "\n", one_line=True):
+                    parts += [separator, lines]
+                    separator = b"\n"
+            yield b"".join(parts)
+        if empty:
+            self._once(notice, f"{file.name}: {empty:,} records have no text and were left out.")
+
+    def _field(self, file: TextFile, number: int, line: str) -> str:
+        key = self.json_key or "text"
+        where = f"{file.name}, line {number}"
+        try:
+            record = json.loads(line.removeprefix("\ufeff"), strict=False)
+        except RecursionError:
+            raise UserError(f"{where} is nested too deeply (the limit is about 1,000 levels).") from None
+        except ValueError as error:
+            raise UserError(
+                f"{where} is not valid JSON ({getattr(error, 'msg', error)}). JSON Lines has one whole object "
+                "on each line; `jq -c '.[]'` makes that from a JSON array."
+            ) from None
+        if not isinstance(record, dict):
+            raise UserError(
+                f'{where} is not a JSON object. Write one object a line, as in {{"{key}": "..."}}.'
+            )
+        if key not in record:
+            hint = suggestion(key, record) or f" It has: {', '.join(list(record)[:20])}."
+            raise UserError(f"{where} has no key {key!r}.{hint} Name the text's key with --json-key.")
+        if not isinstance(record[key], str):
+            kind = "null" if record[key] is None else f"a {type(record[key]).__name__}"
+            raise UserError(
+                f"{where}: {key!r} is {kind}, not a string. Mend the record, or change --json-key."
+            )
+        return record[key]
+
+    def _report(self, file: TextFile) -> None:
+        if file.lone_cr:
+            self._once(notice, f"{file.name} has carriage returns without a line feed; each ends a line.")
+        if file.bad_lines:
+            fate = "were skipped" if file.on_error == "skip" else "had them replaced by U+FFFD"
+            self._once(warn, f"{file.name}: {file.bad_lines:,} lines with invalid bytes {fate}.")
+
+    def _once(self, say: Callable[[str], None], message: str) -> None:
+        if message not in self._reported:
+            self._reported.add(message)
+            say(message)
+
+
+def _suffix(name: str) -> str:
+    path = Path(name.lower())
+    return path.with_suffix("").suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix

@@ -1,0 +1,165 @@
+"""Symbols and their ids, in fairseq's `dict.txt` format."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from lmkit.data.text import TextFile
+from lmkit.errors import UserError
+from lmkit.messages import excerpt
+
+FAIRSEQ_SPECIALS = {"bos": 0, "pad": 1, "eos": 2, "unk": 3}
+_FAIRSEQ_SYMBOLS = ["<s>", "<pad>", "</s>", "<unk>"]
+_OVERWRITE = " #fairseq:overwrite"
+
+
+class Dictionary:
+    """A new dictionary holds fairseq's four special symbols. Another may have them at any id, or lack them.
+
+    `specials` maps a role (`bos`, `pad`, `eos`, `unk`, `mask`) to its id.
+    """
+
+    def __init__(
+        self, symbols: Iterable[str] | None = None, specials: Mapping[str, int] | None = None
+    ) -> None:
+        self.symbols = list(_FAIRSEQ_SYMBOLS if symbols is None else symbols)
+        self.counts = [0] * len(self.symbols)
+        self.specials = dict(FAIRSEQ_SPECIALS if symbols is None else specials or {})
+        self.indices = {symbol: index for index, symbol in enumerate(self.symbols)}
+        self._flagged: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    def __contains__(self, symbol: object) -> bool:
+        return symbol in self.indices
+
+    def __getitem__(self, index: int) -> str:
+        return self.symbols[index]
+
+    def special(self, role: str) -> int:
+        """The id of a special symbol that the caller cannot do without."""
+        if role not in self.specials:
+            raise UserError(
+                f"This needs a `{role}` token, and the tokenizer has none. Use another tokenizer."
+            )
+        return self.specials[role]
+
+    @property
+    def pad(self) -> int:
+        """What to fill short rows with. Any id does, since lengths travel with every batch."""
+        return self.specials.get("pad", 0)
+
+    def index(self, symbol: str) -> int:
+        """The symbol's id, or that of the unknown symbol."""
+        return self.indices[symbol] if symbol in self.indices else self.special("unk")
+
+    def add_symbol(self, symbol: str, count: int = 0, overwrite: bool = False) -> int:
+        """The id of the symbol, which is appended if it is new, or if `overwrite` gives it a second row."""
+        if overwrite:
+            self._flagged.add(len(self.symbols))
+        if overwrite or symbol not in self.indices:
+            self.indices[symbol] = len(self.symbols)
+            self.symbols.append(symbol)
+            self.counts.append(count)
+        return self.indices[symbol]
+
+    def add_special(self, role: str, symbol: str) -> int:
+        """The id of a role, for which `symbol` is appended unless the dictionary has either."""
+        if role not in self.specials:
+            self.specials[role] = self.add_symbol(symbol)
+        return self.specials[role]
+
+    @classmethod
+    def from_counts(
+        cls, counts: Mapping[str, int], threshold: int = 0, size: int = -1, padding_factor: int = 8
+    ) -> Self:
+        """Symbols by falling count, ties by code point. `size` includes the specials but not the filler."""
+        dictionary = cls()
+        ranked = sorted(symbol for symbol, n in counts.items() if n >= threshold and symbol not in dictionary)
+        ranked.sort(key=counts.__getitem__, reverse=True)  # stable, also in reverse
+        for symbol in ranked[: max(size - len(dictionary), 0)] if size > 0 else ranked:
+            dictionary.add_symbol(symbol, counts[symbol])
+        filler = 0
+        while len(dictionary) % padding_factor:
+            dictionary.add_symbol(f"madeupword{filler:04d}")
+            filler += 1
+        return dictionary
+
+    @property
+    def is_fairseq(self) -> bool:
+        """Whether it starts with fairseq's four specials, which `dict.txt` then leaves out."""
+        return self.symbols[:4] == _FAIRSEQ_SYMBOLS and FAIRSEQ_SPECIALS.items() <= self.specials.items()
+
+    @classmethod
+    def load(cls, path: Path, specials: Mapping[str, int] | None = None) -> Self:
+        """Read `symbol count` lines. With `specials`, the file lists every symbol, the special ones too."""
+        dictionary = cls() if specials is None else cls([], specials)
+        lines = list(TextFile(path).lines())
+        while lines and not lines[-1][1].strip():
+            lines.pop()
+        if not lines:
+            raise UserError(f"{path} is empty. A dictionary has one `symbol count` on each line.")
+        for number, line in lines:
+            line = line.rstrip()
+            entry = line.removesuffix(_OVERWRITE)
+            symbol, _, count = entry.rpartition(" ")
+            if not symbol or not re.fullmatch(r"-?[0-9]{1,18}", count):
+                raise UserError(f"{path}, line {number} is not `symbol count`: {_diagnose(line)}")
+            if symbol in dictionary and entry == line:
+                raise UserError(
+                    f"{path}, line {number}: {excerpt(symbol)} is a duplicate; it already has id "
+                    f"{dictionary.indices[symbol]}. Remove the line, or end it with `{_OVERWRITE}`."
+                )
+            dictionary.add_symbol(symbol, int(count), overwrite=entry != line)
+        return dictionary
+
+    def to_text(self) -> str:
+        seen: set[str] = set()
+        lines = []
+        for index, (symbol, count) in enumerate(zip(self.symbols, self.counts, strict=True)):
+            flag = _OVERWRITE if symbol in seen or index in self._flagged else ""
+            lines.append(f"{symbol} {count}{flag}\n")
+            seen.add(symbol)
+        return "".join(lines[4:] if self.is_fairseq else lines)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"symbols": list(self.symbols), "counts": list(self.counts), "specials": dict(self.specials)}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
+        dictionary = cls(state["symbols"], state["specials"])
+        dictionary.counts = list(state["counts"])
+        return dictionary
+
+    def fingerprint(self, size: int | None = None) -> str:
+        """A digest of the first `size` symbols and their order."""
+        return hashlib.sha256(json.dumps(self.symbols[:size]).encode()).hexdigest()[:16]
+
+    def difference(self, other: "Dictionary") -> str | None:
+        """The first way in which `other` gives ids another meaning, as "X against Y"."""
+        for index, (ours, theirs) in enumerate(zip(self.symbols, other.symbols, strict=False)):
+            if ours != theirs:
+                return f"id {index} is {excerpt(ours)} against {excerpt(theirs)}"
+        return None if len(self) == len(other) else f"{len(self):,} symbols against {len(other):,}"
+
+
+def storable(symbol: str) -> str:
+    """A tokenizer's symbol, spelt so that it fits on one line of `dict.txt`."""
+    return symbol.replace("\n", "<LF>").replace("\r", "<CR>")
+
+
+def _diagnose(line: str) -> str:
+    guesses = {
+        r"": "it is blank. Remove it, or later ids would shift.",
+        r'\s*(\{|\[\s*("|$)).*': "this seems to be a JSON vocabulary. Write one `symbol count` a line.",
+        r".*\t-?\d+\.\d.*|<unk>\t0": "this seems to be a SentencePiece .vocab. Give its .model to --tokenizer.",
+        r".*\t-?\d+": "a tab stands before the count. Use a space.",
+        r"\s*\d+\s+\S+": "the count comes first, as from `uniq -c`. Swap the two columns.",
+        r"\S+": "this seems to be a vocabulary without counts, such as WordPiece's vocab.txt. Add a count.",
+    }
+    cure = next((text for pattern, text in guesses.items() if re.fullmatch(pattern, line)), "mend the line.")
+    return f"{excerpt(line)}; {cure}"

@@ -1,0 +1,151 @@
+"""A data folder: `dict.txt`, the splits, the tokenizer, and a manifest that fairseq's folders lack."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+from lmkit.data.dictionary import Dictionary
+from lmkit.data.indexed import IndexedArrays, paths_of
+from lmkit.data.tokenizers import Tokenizer, restore_tokenizer
+from lmkit.errors import UserError, suggestion
+from lmkit.messages import warn
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+DICTIONARY = "dict.txt"
+COMMITTING = ".committing"  # exists only while finished files are being moved into the folder
+
+_MAX_MANIFEST_BYTES = 64 << 20
+_MANIFEST_TYPES = {"tokenizer": dict, "dictionary": dict, "assets": list, "splits": dict}
+
+
+class MissingSplit(UserError):
+    """The folder is sound, and has no split of that name."""
+
+
+class DataFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        if not self.path.is_dir():
+            kind = "is a file" if self.path.exists() else "does not exist"
+            raise UserError(
+                f"The data folder {path} {kind}. Make one with: lmkit-preprocess --trainpref FILE --destdir FOLDER"
+            )
+        self.has_dictionary = (self.path / DICTIONARY).exists()
+        if (self.path / COMMITTING).exists() or not (self.has_dictionary or self.splits()):
+            raise UserError(
+                f"{path} is not a finished data folder: it has no {DICTIONARY}, or lmkit-preprocess was "
+                f"interrupted. Run lmkit-preprocess with --destdir {path}."
+            )
+        self.manifest = read_manifest(self.path)
+
+    def tokenizer(self) -> Tokenizer:
+        """A new copy of the folder's tokenizer, with its dictionary."""
+        if self.manifest is None:
+            return restore_tokenizer("whitespace", Dictionary.load(self.path / DICTIONARY), {})
+        made = self.manifest["dictionary"]
+        dictionary = Dictionary.load(self.path / DICTIONARY, None if made["fairseq"] else made["specials"])
+        dictionary.specials = dict(made["specials"])
+        if dictionary.fingerprint(made["size"]) != made["fingerprint"]:  # appending symbols is harmless
+            raise UserError(
+                f"{self.path / DICTIONARY} is not the dictionary that the ids in {self.path} were made with: "
+                f"its symbols or their order differ ({len(dictionary):,} now, {made['size']:,} then). "
+                "Restore it, or run lmkit-preprocess again."
+            )
+        files = {name: self._read(name) for name in self.manifest["tokenizer"]["files"]}
+        return restore_tokenizer(self.manifest["tokenizer"]["name"], dictionary, files)
+
+    def assets(self) -> dict[str, bytes]:
+        """The task's small files, such as label names, which travel on into checkpoints."""
+        return {name: self._read(name) for name in (self.manifest or {}).get("assets", [])}
+
+    def splits(self) -> list[str]:
+        return sorted(
+            path.name.removesuffix(".idx").removesuffix(".None-None") for path in self.path.glob("*.idx")
+        )
+
+    def has(self, split: str) -> bool:
+        listed = split in (self.manifest or {}).get("splits", {})
+        return listed or any(path.exists() for path in paths_of(self._prefix(split)))
+
+    def parts(self, split: str) -> list[str]:
+        """`split`, then as many of `split1`, `split2`, ... as there are."""
+        return [split, *itertools.takewhile(self.has, (f"{split}{number}" for number in itertools.count(1)))]
+
+    def open(self, split: str, vocab_size: int | None = None) -> IndexedArrays:
+        """A split or a side array. Give `vocab_size` for token ids."""
+        if not self.has(split):
+            hint = suggestion(split, self.splits()) or f" It has: {', '.join(self.splits()) or 'none'}."
+            raise MissingSplit(f"{self.path} has no split {split!r}.{hint}")
+        arrays = IndexedArrays(self._prefix(split), vocab_size)
+        recorded = (self.manifest or {}).get("splits", {}).get(split, {}).get("fingerprint")
+        if recorded and recorded != arrays.fingerprint:
+            warn(f"{paths_of(arrays.prefix)[0]} has changed since lmkit-preprocess wrote it.")
+        return arrays
+
+    def _prefix(self, split: str) -> Path:
+        bare = self.path / f"{split}.None-None"  # what fairseq writes without --only-source
+        return (
+            bare
+            if paths_of(bare)[1].exists() and not paths_of(self.path / split)[1].exists()
+            else self.path / split
+        )
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return (self.path / name).read_bytes()
+        except OSError as error:
+            raise UserError(
+                f"Cannot read {self.path / name}: {error.strerror}. Copy the whole folder."
+            ) from None
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    path = folder / MANIFEST
+    if not path.exists():
+        return None
+    try:
+        if path.stat().st_size > _MAX_MANIFEST_BYTES:
+            raise ValueError(f"it is over the limit of {_MAX_MANIFEST_BYTES:,} bytes")
+        manifest = json.loads(path.read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format {manifest['format_version']}, from a newer lmkit. Upgrade lmkit."
+            )
+        _check_shape(manifest)
+    except UserError:
+        raise
+    except (ValueError, LookupError, TypeError, RecursionError, OSError) as error:
+        raise UserError(
+            f"{path} is damaged ({type(error).__name__}: {error}). Restore it, or run lmkit-preprocess again "
+            "with --overwrite."
+        ) from None
+    return manifest
+
+
+def _check_shape(manifest: dict[str, Any]) -> None:
+    expected = [(manifest[key], kind) for key, kind in _MANIFEST_TYPES.items()]
+    made, tokenizer = manifest["dictionary"], manifest["tokenizer"]
+    expected += [
+        (made["size"], int),
+        (made["fairseq"], bool),
+        (made["fingerprint"], str),
+        (made["specials"], dict),
+    ]
+    expected += [(tokenizer["name"], str), (tokenizer["files"], list)]
+    for value, kind in expected:
+        if not isinstance(value, kind):
+            raise TypeError(f"{value!r} should be a {kind.__name__}")
+    if not all(isinstance(split, dict) for split in manifest["splits"].values()):
+        raise TypeError("a split should be an object")
+    if not all(0 <= index < made["size"] for index in made["specials"].values()):
+        raise ValueError("a special id lies outside the dictionary")
+    for name in [*tokenizer["files"], *manifest["assets"], *manifest["splits"]]:
+        if Path(name).name != name or name.startswith("."):
+            raise ValueError(f"{name!r} is not a file of this folder")
+
+
+def shard_paths(data: str) -> list[str]:
+    """`a:b:c` names three folders, unless one folder has that very name."""
+    return [data] if Path(data).exists() else [path for path in data.split(":") if path] or [data]

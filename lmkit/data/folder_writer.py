@@ -1,0 +1,153 @@
+"""Writing a data folder all at once: a reader sees the old data or the new, and a crash needs no cleaning."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from lmkit.data import folder
+from lmkit.data.dictionary import Dictionary
+from lmkit.data.indexed import IndexedArrays, IndexedWriter, Layout, paths_of, token_dtype
+from lmkit.data.tokenizers import Tokenizer
+from lmkit.errors import RunError, UserError
+from lmkit.files import exclusive, sync
+from lmkit.messages import notice
+from lmkit.version import VERSION
+
+_STAGING = ".staging"
+_STALE = ".stale"  # lists the old files that the commit removes
+
+
+class FolderWriter:
+    """What a task's preprocessing writes through. Call `use_tokenizer` first, then add the splits."""
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path = path
+        self.scratch = path / _STAGING / ".scratch"  # for temporary files; removed with the staging folder
+        self.splits: dict[str, dict[str, Any]] = {}
+        self.tokenizer: Tokenizer | None = None
+        self._staging = path / _STAGING
+        self._overwrite = overwrite
+        self._assets: list[str] = []
+        self._keeps_old = False
+
+    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Name the tokenizer. Splits that the folder already has are kept if it gives the same ids."""
+        self.tokenizer = tokenizer
+        if self._overwrite or not (self.path / folder.DICTIONARY).exists():
+            return
+        old = folder.DataFolder(self.path)
+        difference = _difference(old, tokenizer)
+        if difference:
+            raise UserError(
+                f"{self.path} already holds data with another dictionary or tokenizer ({difference}). "
+                "Choose another --destdir, or add --overwrite to replace it."
+            )
+        self._keeps_old = True
+
+    @contextlib.contextmanager
+    def split(
+        self, name: str, dtype: DTypeLike | None = None, layout: Layout = "mmap"
+    ) -> Iterator[IndexedWriter]:
+        """A writer of token ids, or with `dtype` of a side array such as labels or spans."""
+        dtype = token_dtype(len(self._dictionary)) if dtype is None else dtype
+        with IndexedWriter(self._staging / name, dtype, layout) as writer:
+            yield writer
+        fingerprint = IndexedArrays(self._staging / name).fingerprint
+        self.splits[name] = {"sequences": writer.count, "tokens": writer.total, "fingerprint": fingerprint}
+
+    def add_asset(self, name: str, content: bytes) -> None:
+        """Store a small file that the task gets back in `Task.assets`, also from a checkpoint."""
+        (self._staging / name).write_bytes(content)
+        self._assets.append(name)
+
+    @property
+    def _dictionary(self) -> Dictionary:
+        if self.tokenizer is None:
+            raise RuntimeError("a task's preprocess() must call use_tokenizer() before it writes")
+        return self.tokenizer.dictionary
+
+    def _finish(self, recipe: Mapping[str, Any]) -> None:
+        dictionary = self._dictionary
+        assert self.tokenizer is not None
+        old = folder.read_manifest(self.path) if self._keeps_old else None
+        files = self.tokenizer.files()
+        manifest = {
+            "format_version": folder.FORMAT_VERSION,
+            "lmkit_version": VERSION,
+            "tokenizer": {"name": self.tokenizer.name, "files": sorted(files)},
+            "dictionary": {
+                "size": len(dictionary),
+                "fingerprint": dictionary.fingerprint(),
+                "fairseq": dictionary.is_fairseq,
+                "specials": dictionary.specials,
+            },
+            "assets": sorted({*self._assets, *(old["assets"] if old else [])}),
+            "splits": (old["splits"] if old else {}) | self.splits,
+            "made_with": recipe,
+        }
+        files[folder.DICTIONARY] = dictionary.to_text().encode()
+        files[folder.MANIFEST] = json.dumps(manifest, indent=1).encode() + b"\n"
+        files[_STALE] = json.dumps(self._stale_files()).encode()
+        shutil.rmtree(self.scratch)
+        for name, content in files.items():
+            (self._staging / name).write_bytes(content)
+        for path in [*self._staging.iterdir(), self._staging]:
+            sync(path)
+        self._staging.rename(self.path / folder.COMMITTING)  # from here on, any later run completes the move
+        _commit(self.path)
+
+    def _stale_files(self) -> list[str]:
+        """The old splits whose ids the new dictionary would misread."""
+        old = [index.with_suffix("") for index in sorted(self.path.glob("*.idx"))]
+        others = [prefix for prefix in old if prefix.name not in self.splits]
+        if replaced := [prefix.name for prefix in old if prefix.name in self.splits]:
+            notice(f"Replacing {', '.join(replaced)} in {self.path}.")
+        if others:
+            fate = "Removing" if self._overwrite else "Keeping"
+            notice(f"{fate} the older {', '.join(prefix.name for prefix in others)} in {self.path}.")
+        return [path.name for prefix in others for path in paths_of(prefix)] if self._overwrite else []
+
+
+def _difference(old: folder.DataFolder, new: Tokenizer) -> str | None:
+    before = old.tokenizer()
+    if old.manifest and (before.name, before.files()) != (new.name, new.files()):
+        return before.dictionary.difference(new.dictionary) or f"another {before.name} tokenizer"
+    return before.dictionary.difference(new.dictionary)
+
+
+def _commit(path: Path) -> None:
+    ready = path / folder.COMMITTING
+    if not ready.exists():
+        return
+    if (ready / _STALE).exists():
+        for name in json.loads((ready / _STALE).read_bytes()):
+            (path / Path(name).name).unlink(missing_ok=True)
+        (ready / _STALE).unlink()
+    for file in list(ready.iterdir()):
+        file.replace(path / file.name)
+    sync(path)
+    ready.rmdir()
+
+
+@contextlib.contextmanager
+def write_folder(path: Path, recipe: Mapping[str, Any], overwrite: bool = False) -> Iterator[FolderWriter]:
+    """Stage files in a hidden folder, and move them into `path` if the block ends without an error."""
+    with exclusive(path, "--destdir"):
+        writer = FolderWriter(path, overwrite)
+        try:
+            _commit(path)
+            shutil.rmtree(path / _STAGING, ignore_errors=True)
+            writer.scratch.mkdir(parents=True)
+            yield writer
+            writer._finish(recipe)
+        except OSError as error:
+            raise RunError(
+                f"Cannot write into {path}: {error.strerror or error}. It is unchanged."
+            ) from error
+        finally:
+            shutil.rmtree(path / _STAGING, ignore_errors=True)

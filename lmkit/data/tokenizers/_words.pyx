@@ -1,0 +1,202 @@
+"""Counting and encoding the words of UTF-8 text, without the GIL. Words are those of `str.split`."""
+
+import numpy as np
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free, realloc
+from libc.string cimport memcmp, memcpy
+
+cdef enum:
+    LETTER = 0
+    SPACE = 1
+    MAYBE_SPACE = 2  # the first byte of some spaces beyond ASCII
+
+cdef uint8_t KIND[256]
+for _byte in range(256):
+    KIND[_byte] = SPACE if _byte < 128 and chr(_byte).isspace() else LETTER
+for _byte in (0xC2, 0xE1, 0xE2, 0xE3):
+    KIND[_byte] = MAYBE_SPACE
+
+cdef struct Word:
+    const uint8_t* start
+    int64_t length
+    uint64_t tail  # its last 8 bytes, which for most words is all of it
+    uint64_t hash
+
+cdef struct Slot:
+    uint64_t tail
+    uint32_t hash
+    uint32_t length  # 0 in an empty slot
+    int64_t offset  # of its bytes in the arena
+    int64_t value
+
+
+cdef inline int space_width(const uint8_t* at, const uint8_t* end) noexcept nogil:
+    """The bytes of the space at `at`, or 0."""
+    cdef uint32_t code
+    if KIND[at[0]] != MAYBE_SPACE:
+        return KIND[at[0]]
+    if at[0] == 0xC2:
+        return 2 if end - at >= 2 and (at[1] == 0x85 or at[1] == 0xA0) else 0
+    if end - at < 3:
+        return 0
+    code = (at[0] & 0x0F) << 12 | (at[1] & 0x3F) << 6 | (at[2] & 0x3F)
+    if 0x2000 <= code <= 0x200A or code in (0x1680, 0x2028, 0x2029, 0x202F, 0x205F, 0x3000):
+        return 3
+    return 0
+
+
+cdef inline Word scan(const uint8_t* start, const uint8_t* end, bint stop_at_space) noexcept nogil:
+    cdef const uint8_t* at = start
+    cdef uint64_t tail = 0, mixed = 0
+    while at < end and not (stop_at_space and KIND[at[0]] != LETTER and space_width(at, end)):
+        mixed = mixed * 31 + (tail >> 56)
+        tail = tail << 8 | at[0]
+        at += 1
+    mixed = (tail ^ (tail >> 29) ^ mixed * 0xD6E8FEB86659FD93ULL) * 0x9E3779B97F4A7C15ULL
+    return Word(start, at - start, tail, mixed >> 32)
+
+
+@cython.final
+cdef class WordTable:
+    """Words to integers, by open addressing. Only `encode` may be called from several threads at once."""
+
+    cdef Slot* slots
+    cdef uint8_t* arena
+    cdef int64_t capacity, used, arena_capacity, arena_used
+
+    def __cinit__(self, values=None):
+        cdef bytes raw
+        cdef const uint8_t* start
+        self.resize(1 << 12)
+        for symbol, value in (values or {}).items():
+            raw = symbol.encode()
+            start = raw
+            if raw:
+                self.insert(scan(start, start + len(raw), False)).value = value
+
+    def __dealloc__(self):
+        free(self.slots)
+        free(self.arena)
+
+    cdef int resize(self, int64_t capacity) except -1 nogil:
+        cdef Slot* slots = <Slot*>calloc(capacity, sizeof(Slot))
+        cdef int64_t old, new
+        if slots == NULL:
+            with gil:
+                raise MemoryError()
+        for old in range(self.capacity):
+            if self.slots[old].length:
+                new = self.slots[old].hash & (capacity - 1)
+                while slots[new].length:
+                    new = (new + 1) & (capacity - 1)
+                slots[new] = self.slots[old]
+        free(self.slots)
+        self.slots, self.capacity = slots, capacity
+        return 0
+
+    cdef inline Slot* find(self, Word word) noexcept nogil:
+        """The word's slot, or the empty one where it belongs."""
+        cdef int64_t index = word.hash & (self.capacity - 1)
+        cdef Slot* slot = &self.slots[index]
+        while slot.length and not (
+            slot.tail == word.tail
+            and slot.length == word.length
+            and (word.length <= 8 or memcmp(self.arena + slot.offset, word.start, word.length - 8) == 0)
+        ):
+            index = (index + 1) & (self.capacity - 1)
+            slot = &self.slots[index]
+        return slot
+
+    cdef Slot* insert(self, Word word) except NULL nogil:
+        cdef Slot* slot = self.find(word)
+        cdef uint8_t* arena
+        if slot.length:
+            return slot
+        if word.length >> 32:
+            with gil:
+                raise ValueError("a word is over 4 GiB long")
+        if 2 * self.used >= self.capacity:
+            self.resize(2 * self.capacity)
+            slot = self.find(word)
+        if self.arena_used + word.length > self.arena_capacity:
+            arena = <uint8_t*>realloc(self.arena, 2 * (self.arena_used + word.length))
+            if arena == NULL:
+                with gil:
+                    raise MemoryError()
+            self.arena, self.arena_capacity = arena, 2 * (self.arena_used + word.length)
+        memcpy(self.arena + self.arena_used, word.start, word.length)
+        slot[0] = Slot(word.tail, <uint32_t>word.hash, <uint32_t>word.length, self.arena_used, 0)
+        self.arena_used += word.length
+        self.used += 1
+        return slot
+
+    def count(self, bytes text not None):
+        """Add one to the value of each word in the text."""
+        cdef const uint8_t* at = text
+        cdef const uint8_t* end = at + len(text)
+        cdef Word word
+        cdef Slot* slot
+        with nogil:
+            while at < end:
+                word = scan(at, end, True)
+                if word.length:
+                    slot = self.insert(word)
+                    slot.value += 1
+                    at += word.length
+                if at < end:
+                    at += space_width(at, end)
+
+    def merge(self, WordTable other not None):
+        """Add the other table's values to this one's."""
+        cdef int64_t index
+        cdef const uint8_t* start
+        cdef Slot* slot
+        if other is self:
+            raise ValueError("a table cannot be merged into itself")
+        while self.capacity < other.capacity:  # filling a smaller table in hash order would pile up collisions
+            self.resize(2 * self.capacity)
+        for index in range(other.capacity):
+            if other.slots[index].length:
+                start = other.arena + other.slots[index].offset
+                slot = self.insert(scan(start, start + other.slots[index].length, False))
+                slot.value += other.slots[index].value
+
+    def to_dict(self):
+        cdef int64_t index
+        cdef Slot* slot
+        words = {}
+        for index in range(self.capacity):
+            slot = &self.slots[index]
+            if slot.length:
+                words[(<char*>self.arena + slot.offset)[:slot.length].decode("utf-8")] = slot.value
+        return words
+
+    def encode(self, bytes text not None, int32_t unk, int32_t eos):
+        """The ids of lines that each end in LF and get `eos`, the lines' sizes, and the count of unknown words."""
+        if text and not text.endswith(b"\n"):
+            raise ValueError("the text must end in a line feed")
+        cdef int64_t lines = text.count(b"\n"), count = 0, line = 0, line_start = 0, unknown = 0
+        all_ids, all_sizes = np.empty(len(text) // 2 + lines, np.int32), np.empty(lines, np.int32)
+        cdef int32_t[::1] ids = all_ids, sizes = all_sizes
+        cdef const uint8_t* at = text
+        cdef const uint8_t* end = at + len(text)
+        cdef Word word
+        cdef Slot* slot
+        with nogil:
+            while at < end:
+                word = scan(at, end, True)
+                if word.length:
+                    slot = self.find(word)
+                    ids[count] = <int32_t>slot.value if slot.length else unk
+                    unknown += slot.length == 0
+                    count += 1
+                    at += word.length
+                if at[0] == 10:
+                    ids[count] = eos
+                    count += 1
+                    sizes[line] = <int32_t>(count - line_start)
+                    line, line_start = line + 1, count
+                at += space_width(at, end)
+        return all_ids[:count], all_sizes, unknown

@@ -1,0 +1,60 @@
+"""One token for each Unicode character, spaces included. A line's end is the end-of-sentence token."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from lmkit.data.corpus import Corpus
+from lmkit.data.tokenizers.base import JOINS_PREVIOUS, EncodedLines, Tokenizer
+from lmkit.data.tokenizers.counted import CountedConfig
+from lmkit.registry import register_tokenizer
+
+_LINE_FEED = ord("\n")
+
+
+def _code_points(chunk: bytes) -> np.ndarray:
+    return np.frombuffer(chunk.decode().encode("utf-32-le"), "<u4")
+
+
+def count_characters(corpus: Corpus) -> dict[str, int]:
+    counts = np.zeros(sys.maxunicode + 1, np.int64)
+    for chunk in corpus.chunks("Counting characters"):
+        found = np.bincount(_code_points(chunk))
+        counts[: len(found)] += found
+    return {chr(code): int(counts[code]) for code in np.flatnonzero(counts) if code != _LINE_FEED}
+
+
+@register_tokenizer("char", dataclass=CountedConfig)
+class CharacterTokenizer(Tokenizer):
+    @classmethod
+    def build(cls, cfg: CountedConfig, corpus: Corpus | None, workers: int) -> Self:
+        return cls(cfg.dictionary(corpus, count_characters), {})
+
+    @functools.cached_property
+    def _ids(self) -> np.ndarray:
+        ids = np.full(sys.maxunicode + 1, self.dictionary.special("unk"), np.int32)
+        for symbol, index in self.dictionary.indices.items():
+            if len(symbol) == 1:
+                ids[ord(symbol)] = index
+        ids[_LINE_FEED] = self.dictionary.special("eos")
+        return ids
+
+    def encode(self, text: str) -> list[int]:
+        return [self.dictionary.index(character) for character in text]
+
+    def encode_lines(self, chunk: bytes) -> EncodedLines:
+        codes = _code_points(chunk)
+        ids = self._ids[codes]
+        sizes = np.diff(np.flatnonzero(codes == _LINE_FEED), prepend=-1)
+        return EncodedLines(ids, sizes, int(np.count_nonzero(ids == self.dictionary.special("unk"))))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(self.dictionary[index] for index in ids)
+
+    def word_joins(self) -> np.ndarray:
+        return np.array(
+            [JOINS_PREVIOUS * (not symbol.isspace()) for symbol in self.dictionary.symbols], np.uint8
+        )

@@ -1,0 +1,144 @@
+"""SentencePiece: a model that is given, or a lossless BPE model that is trained here."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from lmkit.config import option
+from lmkit.data.corpus import Corpus
+from lmkit.data.dictionary import Dictionary, storable
+from lmkit.data.tokenizers.base import JOINS_PREVIOUS, EncodedLines, Tokenizer, needs_corpus
+from lmkit.data.tokenizers.sentencepiece_training import cut_at_spaces, train_model
+from lmkit.errors import UserError
+from lmkit.registry import register_tokenizer
+
+MODEL_FILE = "sentencepiece.model"
+SPACE = "\u2581"
+
+_MAX_MODEL_BYTES = 256 << 20
+_SEGMENT = 1 << 16  # characters; SentencePiece needs some 100 bytes for each one that it encodes at once
+# Protocol buffers merge what is appended: this is `normalizer_spec { add_dummy_prefix: false }`.
+_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+
+
+@dataclass
+class SentencePieceConfig:
+    vocab_size: int | None = option(
+        None, "the size to train, the four specials included (default: 8000)", min=5, max=10**6
+    )
+    tokenizer_source: str | None = option(None, "a trained model; the same as --tokenizer FILE.model")
+    tokenizer_sample_mb: float = option(16.0, "train on an even sample of at most this many MB", min=0.01)
+    srcdict: str | None = option(None, "with a given model: number its pieces as this dict.txt does")
+
+    def __post_init__(self) -> None:
+        if self.tokenizer_source and self.vocab_size:
+            raise UserError(
+                "A trained SentencePiece model has its size. Drop --vocab-size, or train a new one."
+            )
+        if self.srcdict and not self.tokenizer_source:
+            raise UserError(f"--srcdict needs the model that it belongs to: --tokenizer FOLDER/{MODEL_FILE}")
+
+
+def _processor(model: bytes, name: str) -> Any:
+    import sentencepiece
+
+    try:
+        if not model:
+            raise RuntimeError("empty")
+        return sentencepiece.SentencePieceProcessor(model_proto=model)
+    except (RuntimeError, OSError, ValueError):
+        raise UserError(f"{name} is damaged, or is not a SentencePiece model. Get a whole copy.") from None
+
+
+def _is_ordinary(processor: Any, piece: int) -> bool:
+    return not processor.is_control(piece) and not processor.is_unknown(piece)
+
+
+@register_tokenizer("sentencepiece", dataclass=SentencePieceConfig)
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, dictionary: Dictionary, files: Mapping[str, bytes]) -> None:
+        super().__init__(dictionary, files)
+        self.processor = _processor(files.get(MODEL_FILE, b""), MODEL_FILE)
+        pieces = self.processor.id_to_piece(list(range(self.processor.get_piece_size())))
+        self._ids = np.array([dictionary.index(storable(piece)) for piece in pieces], np.int32)
+        self._pieces = dict(zip(self._ids.tolist(), pieces, strict=True))
+        self._pieces.pop(dictionary.special("unk"), None)
+
+    @classmethod
+    def recognises(cls, source: str) -> bool:
+        return source.lower().endswith((".model", ".spm"))
+
+    @classmethod
+    def build(cls, cfg: SentencePieceConfig, corpus: Corpus | None, workers: int) -> Self:
+        if cfg.tokenizer_source:
+            path = Path(cfg.tokenizer_source).expanduser()
+            if not path.is_file() or path.stat().st_size > _MAX_MODEL_BYTES:
+                raise UserError(f"--tokenizer {path} does not exist, or is over the limit of 256 MiB.")
+            model = path.read_bytes()
+        else:
+            corpus = needs_corpus(corpus, "--tokenizer FILE.model")
+            model = train_model(corpus, cfg.vocab_size or 8000, int(cfg.tokenizer_sample_mb * 1e6))
+        processor = _processor(model, cfg.tokenizer_source or MODEL_FILE)
+        if cfg.srcdict:
+            return cls(Dictionary.load(Path(cfg.srcdict).expanduser()), {MODEL_FILE: model})
+        dictionary = Dictionary()
+        for piece in range(processor.get_piece_size()):
+            if _is_ordinary(processor, piece):
+                dictionary.add_symbol(storable(processor.id_to_piece(piece)))
+        return cls(dictionary, {MODEL_FILE: model})
+
+    @functools.cached_property
+    def _inside_word(self) -> Any:
+        """The same model, for text that does not start a word."""
+        return _processor(self._files[MODEL_FILE] + _NO_DUMMY_PREFIX, MODEL_FILE)
+
+    @functools.cached_property
+    def _adds_space(self) -> bool:
+        return bool(self.processor.encode("a") != self._inside_word.encode("a"))
+
+    def _continuation(self, text: str) -> list[int]:
+        """The pieces of text that follows other text of its line."""
+        starts_word = self._adds_space and text.startswith(" ") and len(text) > 1
+        pieces: list[int] = self.processor.encode(text[1:]) if starts_word else self._inside_word.encode(text)
+        return pieces
+
+    def _line(self, text: str) -> list[int]:
+        first, *rest = cut_at_spaces(text, _SEGMENT)
+        return [*self.processor.encode(first), *itertools.chain.from_iterable(map(self._continuation, rest))]
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._ids[self._line(text)].tolist())
+
+    def encode_around(self, parts: Sequence[str], special: int) -> list[int]:
+        """A piece carries the space before it, so the special token takes that space too."""
+        parts = [*(part.rstrip(" ") for part in parts[:-1]), parts[-1]]
+        ids = self.encode(parts[0])
+        for part in parts[1:]:
+            ids += [special, *self._ids[self._continuation(part)].tolist()]
+        return ids
+
+    def encode_lines(self, chunk: bytes) -> EncodedLines:
+        texts = chunk.decode().split("\n")[:-1]
+        short = [text if len(text) <= _SEGMENT else "" for text in texts]
+        lines = self.processor.encode(short, num_threads=1) if short else []
+        for index, text in enumerate(texts):
+            if len(text) > _SEGMENT:
+                lines[index] = self._line(text)
+        sizes = np.fromiter(map(len, lines), np.int64, len(lines))
+        ids = self._ids[np.fromiter(itertools.chain.from_iterable(lines), np.int32, sizes.sum())]
+        unknown = int(np.count_nonzero(ids == self.dictionary.special("unk")))
+        return EncodedLines(
+            np.insert(ids, np.cumsum(sizes), self.dictionary.special("eos")), sizes + 1, unknown
+        )
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.processor.decode([self._pieces.get(index, self.dictionary[index]) for index in ids]))
+
+    def word_joins(self) -> np.ndarray:
+        starts = np.array([symbol.startswith(SPACE) for symbol in self.dictionary.symbols])
+        return (~starts * JOINS_PREVIOUS).astype(np.uint8)

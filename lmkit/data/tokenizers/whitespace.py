@@ -1,0 +1,69 @@
+"""Text that is already tokenized: words as `str.split` finds them, as in fairseq."""
+
+import collections
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from lmkit.data.corpus import Corpus
+from lmkit.data.parallel import threaded_map
+from lmkit.data.tokenizers._words import WordTable
+from lmkit.data.tokenizers.base import JOINS_NEXT, JOINS_PREVIOUS, EncodedLines, Tokenizer
+from lmkit.data.tokenizers.counted import CountedConfig
+from lmkit.messages import notice
+from lmkit.registry import register_tokenizer
+
+
+def count_words(corpus: Corpus, workers: int) -> dict[str, int]:
+    tables: dict[int, WordTable] = collections.defaultdict(WordTable)  # one for each thread
+
+    def count(chunk: bytes) -> None:
+        tables[threading.get_ident()].count(chunk)
+
+    collections.deque(threaded_map(count, corpus.chunks("Counting words"), workers), maxlen=0)
+    total = WordTable()
+    while tables:
+        total.merge(tables.popitem()[1])
+    return total.to_dict()
+
+
+@register_tokenizer("whitespace", dataclass=CountedConfig)
+class WhitespaceTokenizer(Tokenizer):
+    @classmethod
+    def build(cls, cfg: CountedConfig, corpus: Corpus | None, workers: int) -> Self:
+        return cls(cfg.dictionary(corpus, lambda text: count_words(text, workers)), {})
+
+    @functools.cached_property
+    def _table(self) -> WordTable:
+        return WordTable(self.dictionary.indices)
+
+    def encode(self, text: str) -> list[int]:
+        return [self.dictionary.index(word) for word in text.split()]
+
+    def encode_lines(self, chunk: bytes) -> EncodedLines:
+        return EncodedLines(
+            *self._table.encode(chunk, self.dictionary.special("unk"), self.dictionary.special("eos"))
+        )
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(self.dictionary[index] for index in ids)
+
+    def word_joins(self) -> np.ndarray:
+        """Text that was cut into subwords beforehand shows its convention in the symbols."""
+        symbols = self.dictionary.symbols
+        marks = {
+            "\u2581": [JOINS_PREVIOUS * (not symbol.startswith("\u2581")) for symbol in symbols],
+            "\u0120": [JOINS_PREVIOUS * (not symbol.startswith("\u0120")) for symbol in symbols],
+            "##": [JOINS_PREVIOUS * (symbol.startswith("##") and len(symbol) > 2) for symbol in symbols],
+            "@@": [JOINS_NEXT * (symbol.endswith("@@") and len(symbol) > 2) for symbol in symbols],
+        }
+        for mark, joins in marks.items():
+            if sum(mark in symbol for symbol in symbols) > len(symbols) // 20:
+                return np.array(joins, np.uint8)
+        notice(
+            "The dictionary shows no subword marks (\u2581, \u0120, ## or @@), so each token is a whole word."
+        )
+        return super().word_joins()

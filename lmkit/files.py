@@ -1,0 +1,72 @@
+"""Writing files so that a crash or a second writer cannot damage them."""
+
+import contextlib
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from lmkit.errors import UserError
+from lmkit.messages import warn
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of names, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A stream whose bytes replace `path` once they are all on disk, or not at all."""
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+        sync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path, flag: str) -> Iterator[None]:
+    """Create the output folder that `flag` names, and be its only writer. The lock dies with the process."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("ab")
+    except OSError as error:
+        reason = "it is a file" if folder.is_file() else error.strerror
+        raise UserError(f"Cannot write into {folder}: {reason}. Choose another {flag}.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"Another lmkit command is writing into {folder}. Wait for it, or choose another {flag}."
+            ) from None
+        except OSError:
+            warn(f"The file system of {folder} has no locks. Make sure that only one command writes there.")
+        try:
+            yield
+        finally:
+            if made and [path.name for path in folder.glob("*")] == [
+                ".lock"
+            ]:  # a mistake leaves nothing behind
+                (folder / ".lock").unlink()
+                with contextlib.suppress(OSError):
+                    for path in made:
+                        path.rmdir()

@@ -1,0 +1,21 @@
+"""The operations that decide speed. Each file has a plain version that defines it, and the fast ones.
+
+Tensors are packed: a row for each real token, and no padding.
+"""
+
+from lmkit.kernels.activation import Activation, activate
+from lmkit.kernels.attention import attend
+from lmkit.kernels.dropout import Noise, dropout_add
+from lmkit.kernels.rotary import rotary_angles, rotate
+from lmkit.kernels.vocabulary_loss import vocabulary_loss
+
+__all__ = [
+    "Activation",
+    "Noise",
+    "activate",
+    "attend",
+    "dropout_add",
+    "rotary_angles",
+    "rotate",
+    "vocabulary_loss",
+]

@@ -1,0 +1,132 @@
+"""The C kernels of csrc/, behind checks of every shape and index. `native.py` is the only caller."""
+
+cimport cython
+from libc.stdint cimport int64_t, uint32_t
+
+cdef extern from "kernels.h" nogil:
+    enum: GELU, GELU_TANH, RELU, SILU
+
+    ctypedef struct Dropout:
+        const uint32_t* keys
+        uint32_t site, threshold
+        float scale
+
+    ctypedef struct Attention:
+        const float* qkv
+        float* out
+        float* log_sums
+        const float* grad_out
+        float* grad_qkv
+        const int64_t* offsets
+        int64_t sequences, heads, kv_heads, dim
+        int causal
+        Dropout dropout
+
+    ctypedef struct Kernels:
+        int (*attention)(const Attention*, int) noexcept nogil
+        void (*rotate)(const float*, float*, const float*, int64_t, int64_t, int64_t, int64_t, float, int) noexcept nogil
+        void (*dropout_add)(const float*, const float*, float*, int64_t, int64_t, Dropout, int) noexcept nogil
+        void (*activate)(const float*, const float*, float*, int64_t, int64_t, int, int, int) noexcept nogil
+        void (*cross_entropy)(float*, const int64_t*, float*, int64_t, int64_t, int, int) noexcept nogil
+
+    const Kernels* kernels_for(const char*)
+
+ctypedef const float[:, ::1] Input
+ctypedef float[:, ::1] Output
+
+ACTIVATIONS = {"gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU, "silu": SILU}
+
+
+def instruction_sets():
+    """Those that this CPU can run, the widest first."""
+    return [name for name in ("avx512", "avx2", "baseline") if kernels_for(name.encode()) != NULL]
+
+
+cdef int require(bint fits) except -1:
+    if not fits:
+        raise ValueError("the shapes or indices of a kernel's arguments do not fit one another")
+    return 0
+
+
+cdef bint shaped(Input array, int64_t rows, int64_t width):
+    return array is not None and array.shape[0] == rows and array.shape[1] == width
+
+
+cdef Dropout dropout_of(noise, int64_t rows) except *:
+    """`noise` is None or (keys, site, threshold, scale), and keeps the keys alive."""
+    cdef const uint32_t[::1] keys
+    if noise is None:
+        return Dropout(NULL, 0, 0, 1)
+    keys = noise[0]
+    require(keys.shape[0] == rows)
+    return Dropout(&keys[0], noise[1], noise[2], noise[3])
+
+
+@cython.final
+cdef class Native:
+    cdef const Kernels* kernels
+
+    def __cinit__(self, str instructions):
+        self.kernels = kernels_for(instructions.encode())
+        if self.kernels == NULL:
+            raise ValueError(f"this CPU cannot run the {instructions} kernels")
+
+    def attention(
+        self, Input qkv not None, Output out, Output log_sums, Input grad_out, Output grad_qkv,
+        const int64_t[::1] offsets not None, int64_t heads, int64_t kv_heads, bint causal, noise, int threads
+    ):
+        cdef int64_t rows = qkv.shape[0], sequences = offsets.shape[0] - 1, index, dim
+        cdef int failed
+        require(kv_heads > 0 and heads > 0 and heads % kv_heads == 0)
+        dim = qkv.shape[1] // (heads + 2 * kv_heads)
+        require(dim > 0 and shaped(qkv, rows, (heads + 2 * kv_heads) * dim))
+        require(shaped(out, rows, heads * dim) and shaped(log_sums, rows, heads))
+        require(grad_out is None or (shaped(grad_out, rows, heads * dim) and shaped(grad_qkv, rows, qkv.shape[1])))
+        require(sequences >= 0 and offsets[0] == 0 and offsets[sequences] == rows)
+        for index in range(sequences):
+            require(offsets[index] <= offsets[index + 1])
+        cdef Attention job = Attention(
+            &qkv[0, 0], &out[0, 0], &log_sums[0, 0], NULL, NULL, &offsets[0],
+            sequences, heads, kv_heads, dim, causal, dropout_of(noise, rows),
+        )
+        if grad_out is not None:
+            job.grad_out, job.grad_qkv = &grad_out[0, 0], &grad_qkv[0, 0]
+        with nogil:
+            failed = self.kernels.attention(&job, threads)
+        if failed:
+            raise MemoryError("no memory for attention's buffers")
+
+    def rotate(self, Input x not None, Output out, Input angles not None, int64_t heads, float sign, int threads):
+        cdef int64_t rows = x.shape[0], width = x.shape[1], dim = angles.shape[1]
+        require(shaped(out, rows, width) and angles.shape[0] == rows and dim % 2 == 0 and 0 <= heads * dim <= width)
+        with nogil:
+            self.kernels.rotate(&x[0, 0], &out[0, 0], &angles[0, 0], rows, width, heads, dim, sign, threads)
+
+    def dropout_add(self, Input x not None, Input residual, Output out, tuple noise not None, int threads):
+        cdef int64_t rows = x.shape[0], width = x.shape[1]
+        require(shaped(out, rows, width) and (residual is None or shaped(residual, rows, width)))
+        cdef const float* added = NULL if residual is None else &residual[0, 0]
+        cdef Dropout dropout = dropout_of(noise, rows)
+        with nogil:
+            self.kernels.dropout_add(&x[0, 0], added, &out[0, 0], rows, width, dropout, threads)
+
+    def activate(self, Input x not None, Input grad, Output out, str name, bint gated, int threads):
+        cdef int64_t rows = x.shape[0], width = x.shape[1] // (1 + gated)
+        cdef int kind = ACTIVATIONS[name]
+        require(x.shape[1] == width * (1 + gated) and (grad is None or shaped(grad, rows, width)))
+        require(shaped(out, rows, width if grad is None else x.shape[1]))
+        cdef const float* upstream = NULL if grad is None else &grad[0, 0]
+        with nogil:
+            self.kernels.activate(&x[0, 0], upstream, &out[0, 0], rows, width, kind, gated, threads)
+
+    def cross_entropy(
+        self, Output logits not None, const int64_t[::1] targets not None, float[::1] losses not None,
+        bint with_gradient, int threads
+    ):
+        cdef int64_t rows = logits.shape[0], width = logits.shape[1], row
+        require(targets.shape[0] == rows and losses.shape[0] == rows)
+        for row in range(rows):
+            if not 0 <= targets[row] < width:
+                raise IndexError(f"the target {targets[row]} is outside the vocabulary of {width}")
+        with nogil:
+            self.kernels.cross_entropy(&logits[0, 0], &targets[0], &losses[0], rows, width, with_gradient, threads)

@@ -1,0 +1,51 @@
+"""The feed-forward activation, plain or gated."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lmkit.kernels import native
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
+def plain_activate(x: Tensor, name: Activation, gated: bool = False) -> Tensor:
+    if not gated:
+        return _FUNCTIONS[name](x)
+    gate, value = x.chunk(2, dim=-1)
+    return _FUNCTIONS[name](gate) * value
+
+
+class _NativeActivate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, name: Activation, gated: bool) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.how = (name, gated)
+        out = x.new_empty(x.size(0), x.size(1) // (1 + gated))
+        native.call("activate", x, None, out, name, gated)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (x,) = ctx.saved_tensors
+        grad_x = x.new_empty(x.shape)
+        native.call("activate", x, grad, grad_x, *ctx.how)
+        return grad_x, None, None
+
+
+def activate(x: Tensor, name: Activation, gated: bool = False) -> Tensor:
+    """`f(x)` for [rows, width]; gated, `f(first half) * second half`."""
+    return _NativeActivate.apply(x, name, gated) if native.applies(x) else plain_activate(x, name, gated)

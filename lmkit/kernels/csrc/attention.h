@@ -1,0 +1,216 @@
+/* Attention over packed sequences: scores, softmax, dropout and values, for TILE queries at a time.
+
+   A job is one key-value head of one sequence. It writes only its own results, in a fixed order, so they do
+   not depend on the number of threads. The backward pass recomputes the probabilities. */
+
+enum { PANEL = 2 * LANES, TILE = 48, STRIP = 6 }; /* STRIP x PANEL sums fill 12 of 16 vector registers */
+
+typedef struct {
+    const float *at;
+    int64_t row_step, column_step;
+} Strided;
+
+INLINE void multiply_strip(float *c, int64_t c_step, Strided a, const float *b, int64_t b_step, int rows,
+                           int64_t depth, int add) {
+    vec left[STRIP], right[STRIP];
+    PRAGMA(GCC unroll 6)
+    for (int i = 0; i < rows; i++) {
+        left[i] = add ? load(c + i * c_step) : splat(0);
+        right[i] = add ? load(c + i * c_step + LANES) : splat(0);
+    }
+    for (int64_t k = 0; k < depth; k++, a.at += a.column_step, b += b_step) {
+        vec b_left = load(b), b_right = load(b + LANES);
+        PRAGMA(GCC unroll 6)
+        for (int i = 0; i < rows; i++) {
+            left[i] += a.at[i * a.row_step] * b_left;
+            right[i] += a.at[i * a.row_step] * b_right;
+        }
+    }
+    PRAGMA(GCC unroll 6)
+    for (int i = 0; i < rows; i++) {
+        store(c + i * c_step, left[i]);
+        store(c + i * c_step + LANES, right[i]);
+    }
+}
+
+/* c[rows, columns] = a[rows, depth] b[depth, columns], or += with `add`. Columns are rounded up to a PANEL. */
+static void multiply(float *c, int64_t c_step, Strided a, const float *b, int64_t b_step, int64_t rows,
+                     int64_t columns, int64_t depth, int add) {
+    for (int64_t j = 0; j < columns; j += PANEL) {
+        for (int64_t i = 0, strip; i < rows; i += strip) {
+            Strided part = {a.at + i * a.row_step, a.row_step, a.column_step};
+            float *to = c + i * c_step + j;
+            strip = rows - i >= STRIP ? STRIP : rows - i >= 4 ? 4 : rows - i >= 2 ? 2 : 1;
+            switch (strip) {
+                case STRIP: multiply_strip(to, c_step, part, b + j, b_step, STRIP, depth, add); break;
+                case 4: multiply_strip(to, c_step, part, b + j, b_step, 4, depth, add); break;
+                case 2: multiply_strip(to, c_step, part, b + j, b_step, 2, depth, add); break;
+                default: multiply_strip(to, c_step, part, b + j, b_step, 1, depth, add);
+            }
+        }
+    }
+}
+
+/* Copy rows of `dim` floats; with `pad` they are filled with zeros up to `to_step`. */
+INLINE void copy_rows(float *to, int64_t to_step, const float *from, int64_t from_step, int64_t rows,
+                      int64_t dim, int pad) {
+    for (int64_t i = 0; i < rows; i++, to += to_step, from += from_step) {
+        for (int64_t d = 0; d < dim; d += LANES) store_some(to + d, dim - d, load_some(from + d, dim - d, 0));
+        for (int64_t d = dim; pad && d < to_step; d++) to[d] = 0;
+    }
+}
+
+static void transpose(float *to, int64_t to_step, const float *from, int64_t from_step, int64_t rows,
+                      int64_t dim) {
+    for (int64_t i = 0; i < rows; i++)
+        for (int64_t d = 0; d < dim; d++) to[d * to_step + i] = from[i * from_step + d];
+    for (int64_t i = rows; i < round_up(rows, PANEL); i++)
+        for (int64_t d = 0; d < dim; d++) to[d * to_step + i] = 0;
+}
+
+typedef struct {
+    int64_t start, length, kv_head; /* the job */
+    int64_t wide, narrow;           /* the row steps of buffers with a column for each key, or each dimension */
+    int64_t qkv_step, key_at, value_at;
+    float scale;
+    float *keys_t, *values_t;                 /* [dim, wide] */
+    float *rows, *grad_keys, *grad_values;    /* [length, narrow]; `rows` holds the values, or backward the keys */
+    float *scores, *grad_scores;              /* [TILE, wide] */
+    float *queries, *grad_outs, *tile_result; /* [TILE, narrow] */
+} Job;
+
+INLINE uint32_t row_key(const Attention *a, int64_t token, int64_t head) {
+    return a->dropout.keys ? subkey(subkey(a->dropout.keys[token], a->dropout.site), (uint32_t)head) : 0;
+}
+
+/* The scores of queries `first` and up against the `keys` keys that any of them sees; -inf where one does not. */
+static void score_tile(const Attention *a, const Job *job, int64_t head, int64_t first, int64_t count,
+                       int64_t keys) {
+    Strided queries = {a->qkv + (job->start + first) * job->qkv_step + head * a->dim, job->qkv_step, 1};
+    multiply(job->scores, job->wide, queries, job->keys_t, job->wide, count, keys, a->dim, 0);
+    for (int64_t i = 0; i < count; i++)
+        for (int64_t j = a->causal ? first + i + 1 : keys; j < round_up(keys, LANES); j++)
+            job->scores[i * job->wide + j] = -INFINITY;
+}
+
+static void forward_tile(const Attention *a, const Job *job, int64_t head, int64_t first, int64_t count,
+                         int64_t keys) {
+    const Dropout dropout = a->dropout;
+    const float scale = job->scale;
+    float shares[TILE];
+    score_tile(a, job, head, first, count, keys);
+    for (int64_t i = 0; i < count; i++) {
+        int64_t token = job->start + first + i;
+        float *row = job->scores + i * job->wide, most = max_of_row(row, round_up(keys, LANES));
+        uint32_t key = row_key(a, token, head);
+        vec sums = splat(0);
+        for (int64_t j = 0; j < keys; j += LANES) {
+            vec e = exponential((load(row + j) - most) * scale);
+            sums += e;
+            store(row + j, dropout.keys ? e * dropout_factors(&dropout, key, j) : e);
+        }
+        float sum = sum_of(sums);
+        shares[i] = 1 / sum;
+        a->log_sums[token * a->heads + head] = most * scale + logf(sum);
+    }
+    Strided weights = {job->scores, job->wide, 1};
+    multiply(job->tile_result, job->narrow, weights, job->rows, job->narrow, count, a->dim, keys, 0);
+    for (int64_t i = 0; i < count; i++) {
+        float *out = a->out + ((job->start + first + i) * a->heads + head) * a->dim;
+        for (int64_t d = 0; d < a->dim; d += LANES)
+            store_some(out + d, a->dim - d, load(job->tile_result + i * job->narrow + d) * shares[i]);
+    }
+}
+
+static void backward_tile(const Attention *a, const Job *job, int64_t head, int64_t first, int64_t count,
+                          int64_t keys) {
+    const Dropout dropout = a->dropout;
+    const float scale = job->scale;
+    int64_t token = job->start + first, dim = a->dim, wide = job->wide, narrow = job->narrow;
+    int64_t query_at = token * job->qkv_step + head * dim, out_at = (token * a->heads + head) * dim;
+    copy_rows(job->queries, narrow, a->qkv + query_at, job->qkv_step, count, dim, 1);
+    copy_rows(job->grad_outs, narrow, a->grad_out + out_at, a->heads * dim, count, dim, 1);
+    score_tile(a, job, head, first, count, keys);
+    multiply(job->grad_scores, wide, (Strided){job->grad_outs, narrow, 1}, job->values_t, wide, count, keys, dim, 0);
+    for (int64_t i = 0; i < count; i++) {
+        float *row = job->scores + i * wide, *grad = job->grad_scores + i * wide;
+        const float *out = a->out + out_at + i * a->heads * dim;
+        vec products = splat(0);
+        for (int64_t d = 0; d < dim; d += LANES)
+            products += load_some(out + d, dim - d, 0) * load(job->grad_outs + i * narrow + d);
+        float expected = sum_of(products); /* the mean of the weights' gradients under the softmax */
+        float log_sum = a->log_sums[(token + i) * a->heads + head];
+        uint32_t key = row_key(a, token + i, head);
+        for (int64_t j = 0; j < keys; j += LANES) {
+            vec p = exponential(load(row + j) * scale - log_sum);
+            vec factors = dropout.keys ? dropout_factors(&dropout, key, j) : splat(1);
+            store(grad + j, p * (load(grad + j) * factors - expected) * scale);
+            store(row + j, p * factors);
+        }
+    }
+    multiply(job->tile_result, narrow, (Strided){job->grad_scores, wide, 1}, job->rows, narrow, count, dim, keys, 0);
+    copy_rows(a->grad_qkv + query_at, job->qkv_step, job->tile_result, narrow, count, dim, 0);
+    multiply(job->grad_keys, narrow, (Strided){job->grad_scores, 1, wide}, job->queries, narrow, keys, dim, count, 1);
+    multiply(job->grad_values, narrow, (Strided){job->scores, 1, wide}, job->grad_outs, narrow, keys, dim, count, 1);
+}
+
+static void run_job(const Attention *a, const Job *job) {
+    int64_t length = job->length, step = job->qkv_step, group = a->heads / a->kv_heads;
+    int backward = a->grad_out != NULL;
+    transpose(job->keys_t, job->wide, a->qkv + job->key_at, step, length, a->dim);
+    copy_rows(job->rows, job->narrow, a->qkv + (backward ? job->key_at : job->value_at), step, length, a->dim, 1);
+    if (backward) {
+        transpose(job->values_t, job->wide, a->qkv + job->value_at, step, length, a->dim);
+        memset(job->grad_keys, 0, length * job->narrow * sizeof(float));
+        memset(job->grad_values, 0, length * job->narrow * sizeof(float));
+    }
+    for (int64_t head = job->kv_head * group; head < (job->kv_head + 1) * group; head++) {
+        for (int64_t first = 0; first < length; first += TILE) {
+            int64_t count = smaller(TILE, length - first), keys = a->causal ? first + count : length;
+            (backward ? backward_tile : forward_tile)(a, job, head, first, count, keys);
+        }
+    }
+    if (backward) {
+        copy_rows(a->grad_qkv + job->key_at, step, job->grad_keys, job->narrow, length, a->dim, 0);
+        copy_rows(a->grad_qkv + job->value_at, step, job->grad_values, job->narrow, length, a->dim, 0);
+    }
+}
+
+/* Lay out one thread's buffers in one allocation, which starts at `keys_t`. */
+static int allocate(Job *job, int64_t longest, int64_t dim) {
+    job->wide = round_up(longest, 32) + 16; /* an odd number of cache lines, so rows spread over the cache's sets */
+    job->narrow = round_up(dim, PANEL);
+    float **buffers[] = {&job->keys_t, &job->values_t, &job->rows, &job->grad_keys, &job->grad_values,
+                         &job->scores, &job->grad_scores, &job->queries, &job->grad_outs, &job->tile_result};
+    int64_t by_key = dim * job->wide, by_row = longest * job->narrow;
+    int64_t scores = TILE * job->wide, tile = TILE * job->narrow;
+    int64_t sizes[] = {by_key, by_key, by_row, by_row, by_row, scores, scores, tile, tile, tile};
+    float *memory;
+    if (posix_memalign((void **)&memory, 64, (2 * by_key + 3 * by_row + 2 * scores + 3 * tile) * sizeof(float)))
+        return -1;
+    for (int i = 0; i < 10; memory += sizes[i++]) *buffers[i] = memory;
+    return 0;
+}
+
+static int attention(const Attention *a, int threads) {
+    int64_t longest = 1;
+    int failed = 0;
+    for (int64_t s = 0; s < a->sequences; s++)
+        if (a->offsets[s + 1] - a->offsets[s] > longest) longest = a->offsets[s + 1] - a->offsets[s];
+    PRAGMA(omp parallel num_threads(threads) reduction(| : failed))
+    {
+        Job job = {.qkv_step = (a->heads + 2 * a->kv_heads) * a->dim, .scale = 1 / sqrtf((float)a->dim)};
+        failed = allocate(&job, longest, a->dim);
+        PRAGMA(omp for schedule(dynamic))
+        for (int64_t index = 0; index < a->sequences * a->kv_heads; index++) {
+            job.kv_head = index % a->kv_heads;
+            job.start = a->offsets[index / a->kv_heads];
+            job.length = a->offsets[index / a->kv_heads + 1] - job.start;
+            job.key_at = job.start * job.qkv_step + (a->heads + job.kv_head) * a->dim;
+            job.value_at = job.key_at + a->kv_heads * a->dim;
+            if (!failed) run_job(a, &job);
+        }
+        free(job.keys_t);
+    }
+    return failed;
+}

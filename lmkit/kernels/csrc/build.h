@@ -1,0 +1,27 @@
+/* One build of all kernels, for vectors of LANES floats and the instruction set TARGET. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+
+#define PRAGMA_TEXT(text) _Pragma(#text)
+#define PRAGMA(text) PRAGMA_TEXT(text)
+
+#if defined(TARGET) && defined(__clang__)
+PRAGMA(clang attribute push(__attribute__((target(TARGET))), apply_to = function))
+#elif defined(TARGET)
+PRAGMA(GCC target(TARGET))
+#endif
+
+#include "vector.h"
+
+#include "rowwise.h"
+
+#include "attention.h"
+
+#if defined(TARGET) && defined(__clang__)
+PRAGMA(clang attribute pop)
+#endif
+
+const Kernels KERNELS = {attention, rotate, dropout_add, activate, cross_entropy};

@@ -1,0 +1,43 @@
+/* The CPU kernels' interface. All arrays are float32 and row-major; a row is one token. */
+#ifndef LMKIT_KERNELS_H
+#define LMKIT_KERNELS_H
+
+#include <stdint.h>
+
+enum { GELU, GELU_TANH, RELU, SILU };
+
+typedef struct {
+    const uint32_t *keys; /* one for each row; NULL is no dropout */
+    uint32_t site;        /* which dropout of the model this is */
+    uint32_t threshold;   /* an element is kept if its hash is at least this */
+    float scale;          /* 1 / (1 - p) */
+} Dropout;
+
+typedef struct {
+    const float *qkv;       /* [tokens, heads + 2 kv_heads, dim] */
+    float *out;             /* [tokens, heads, dim] */
+    float *log_sums;        /* [tokens, heads]: of the softmax, kept for the backward pass */
+    const float *grad_out;  /* like out; NULL in the forward pass */
+    float *grad_qkv;        /* like qkv */
+    const int64_t *offsets; /* [sequences + 1]: where each sequence starts */
+    int64_t sequences, heads, kv_heads, dim;
+    int causal;
+    Dropout dropout;
+} Attention;
+
+typedef struct {
+    int (*attention)(const Attention *, int threads); /* returns 0, or -1 without memory */
+    void (*rotate)(const float *x, float *out, const float *angles, int64_t rows, int64_t width, int64_t heads,
+                   int64_t dim, float sign, int threads);
+    void (*dropout_add)(const float *x, const float *residual, float *out, int64_t rows, int64_t width,
+                        Dropout dropout, int threads);
+    void (*activate)(const float *x, const float *grad, float *out, int64_t rows, int64_t width, int kind,
+                     int gated, int threads);
+    void (*cross_entropy)(float *logits, const int64_t *targets, float *losses, int64_t rows, int64_t width,
+                          int with_gradient, int threads);
+} Kernels;
+
+/* The kernels built for an instruction set, or NULL if this CPU cannot run them. */
+const Kernels *kernels_for(const char *instructions);
+
+#endif

@@ -1,0 +1,122 @@
+/* Kernels that treat each row alone, so that their results do not depend on the number of threads. */
+
+#define EACH_ROW PRAGMA(omp parallel for schedule(static) num_threads(threads) if (rows * width > 16384))
+
+/* Turn the first `heads` heads of each row by its angles, [cos | sin] of dim / 2 each; copy the others. */
+static void rotate(const float *x, float *out, const float *angles, int64_t rows, int64_t width, int64_t heads,
+                   int64_t dim, float sign, int threads) {
+    int64_t half = dim / 2;
+    EACH_ROW
+    for (int64_t row = 0; row < rows; row++) {
+        const float *from = x + row * width, *cosines = angles + row * dim;
+        float *to = out + row * width;
+        for (int64_t head = 0; head < heads; head++, from += dim, to += dim) {
+            for (int64_t j = 0; j < half; j += LANES) {
+                int64_t left = half - j;
+                vec c = load_some(cosines + j, left, 0), s = load_some(cosines + half + j, left, 0) * sign;
+                vec a = load_some(from + j, left, 0), b = load_some(from + half + j, left, 0);
+                store_some(to + j, left, a * c - b * s);
+                store_some(to + half + j, left, b * c + a * s);
+            }
+        }
+        memcpy(to, from, (width - heads * dim) * sizeof(float));
+    }
+}
+
+/* out = dropout(x) + residual; the residual may be NULL. */
+static void dropout_add(const float *x, const float *residual, float *out, int64_t rows, int64_t width,
+                        Dropout dropout, int threads) {
+    EACH_ROW
+    for (int64_t row = 0; row < rows; row++) {
+        const Dropout local = dropout; /* lets the compiler keep it in registers across the stores */
+        uint32_t key = subkey(local.keys[row], local.site);
+        for (int64_t j = 0, at = row * width; j < width; j += LANES, at += LANES) {
+            vec v = load_some(x + at, width - j, 0) * dropout_factors(&local, key, j);
+            store_some(out + at, width - j, residual ? v + load_some(residual + at, width - j, 0) : v);
+        }
+    }
+}
+
+INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(choose(x < -80.0f, splat(80.0f), -x))); }
+
+/* Every activation is x * gate(x). Gives its value, and its derivative in `slope`. */
+INLINE vec activation(vec x, int kind, vec *slope) {
+    vec gate, gate_slope;
+    if (kind == GELU) { /* the normal distribution's tail, by Abramowitz and Stegun's formula 26.2.17 */
+        vec density = 0.398942280f * exponential(-0.5f * x * x);
+        vec t = 1.0f / (1.0f + 0.2316419f * (vec)((ivec)x & 0x7FFFFFFF));
+        vec series = (((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t;
+        vec tail = density * t * (series + 0.319381530f);
+        gate = choose(x < 0.0f, tail, 1.0f - tail);
+        gate_slope = density;
+    } else if (kind == GELU_TANH) { /* (1 + tanh(u)) / 2 is sigmoid(2u) */
+        gate = sigmoid(1.595769122f * x * (1.0f + 0.044715f * x * x));
+        gate_slope = gate * (1.0f - gate) * 1.595769122f * (1.0f + 3 * 0.044715f * x * x);
+    } else if (kind == SILU) {
+        gate = sigmoid(x);
+        gate_slope = gate * (1.0f - gate);
+    } else {
+        gate = only_where(x > 0.0f, splat(1.0f));
+        gate_slope = splat(0.0f);
+    }
+    *slope = gate + x * gate_slope;
+    return x * gate;
+}
+
+INLINE void activate_row(const float *x, const float *grad, float *out, int64_t width, int kind, int gated) {
+    vec slope;
+    for (int64_t j = 0; !grad && j < width; j += LANES) {
+        vec value = activation(load_some(x + j, width - j, 0), kind, &slope);
+        store_some(out + j, width - j, gated ? value * load_some(x + width + j, width - j, 0) : value);
+    }
+    for (int64_t j = 0; grad && j < width; j += LANES) {
+        int64_t left = width - j;
+        vec value = activation(load_some(x + j, left, 0), kind, &slope), g = load_some(grad + j, left, 0);
+        store_some(out + j, left, gated ? g * slope * load_some(x + width + j, left, 0) : g * slope);
+        if (gated) store_some(out + width + j, left, g * value);
+    }
+}
+
+/* Without `grad`: out = f(x), or gated f(first half of x) * second half, `width` wide.
+   With it: out = the gradient of x. */
+static void activate(const float *x, const float *grad, float *out, int64_t rows, int64_t width, int kind,
+                     int gated, int threads) {
+    int64_t x_width = gated ? 2 * width : width, out_width = grad ? x_width : width;
+    EACH_ROW
+    for (int64_t row = 0; row < rows; row++) {
+        const float *from = x + row * x_width, *g = grad ? grad + row * width : NULL;
+        float *to = out + row * out_width;
+        switch (kind) { /* a constant in each call, so that each gets its own loop */
+            case GELU: activate_row(from, g, to, width, GELU, gated); break;
+            case GELU_TANH: activate_row(from, g, to, width, GELU_TANH, gated); break;
+            case SILU: activate_row(from, g, to, width, SILU, gated); break;
+            default: activate_row(from, g, to, width, RELU, gated);
+        }
+    }
+}
+
+/* Each row's loss. The logits are overwritten: `with_gradient`, by the loss's gradient. */
+static void cross_entropy(float *logits, const int64_t *targets, float *losses, int64_t rows, int64_t width,
+                          int with_gradient, int threads) {
+    EACH_ROW
+    for (int64_t row = 0; row < rows; row++) {
+        float *z = logits + row * width;
+        float most = max_of_row(z, width), wanted = z[targets[row]];
+        double sum = 0;
+        for (int64_t first = 0; first < width; first += 1024) { /* short runs keep the float sums exact enough */
+            vec sums = splat(0);
+            for (int64_t j = first; j < smaller(first + 1024, width); j += LANES) {
+                vec e = exponential(load_some(z + j, width - j, -INFINITY) - most);
+                store_some(z + j, width - j, e);
+                sums += e;
+            }
+            sum += sum_of(sums);
+        }
+        losses[row] = (float)log(sum) + (most - wanted);
+        if (with_gradient) {
+            float share = (float)(1 / sum);
+            for (int64_t j = 0; j < width; j++) z[j] *= share;
+            z[targets[row]] -= 1;
+        }
+    }
+}

@@ -1,0 +1,91 @@
+/* Vectors of LANES floats, in the vector extension of GCC and clang, and the functions that kernels share. */
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }
+INLINE void store(float *to, vec v) { *(unaligned_vec *)to = v; }
+
+/* For the end of a row, where only `left` floats may remain. */
+INLINE vec load_some(const float *from, int64_t left, float fill) {
+    if (__builtin_expect(left >= LANES, 1)) return load(from);
+    float some[LANES];
+    for (int i = 0; i < LANES; i++) some[i] = i < left ? from[i] : fill;
+    return load(some);
+}
+
+INLINE void store_some(float *to, int64_t left, vec v) {
+    if (__builtin_expect(left >= LANES, 1)) {
+        store(to, v);
+    } else {
+        float some[LANES];
+        store(some, v);
+        for (int i = 0; i < left; i++) to[i] = some[i];
+    }
+}
+
+INLINE vec only_where(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+
+INLINE float sum_of(vec v) {
+    float sum = 0;
+    for (int i = 0; i < LANES; i++) sum += v[i];
+    return sum;
+}
+
+INLINE float max_of_row(const float *row, int64_t width) {
+    vec even = splat(-INFINITY), odd = even; /* two chains, since each comparison waits for the last */
+    for (int64_t j = 0; j < width; j += 2 * LANES) {
+        vec a = load_some(row + j, width - j, -INFINITY);
+        vec b = load_some(row + j + LANES, width - j - LANES, -INFINITY);
+        even = choose(a > even, a, even);
+        odd = choose(b > odd, b, odd);
+    }
+    even = choose(odd > even, odd, even);
+    float most = even[0];
+    for (int i = 1; i < LANES; i++) most = even[i] > most ? even[i] : most;
+    return most;
+}
+
+/* e^x for x up to 88, within 2e-7 relative. It is 0 below -60, which keeps slow denormals out of later
+   products. NaN stays NaN. */
+INLINE vec exponential(vec x) {
+    const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves the nearest integer in the low bits */
+    vec shifted = x * 1.44269504f + rounder, whole = shifted - rounder;
+    vec r = x - whole * 0.693359375f + whole * 2.12194440e-4f; /* ln 2 in two parts */
+    vec series = r * (1.0f / 720) + 1.0f / 120;
+    series = series * r + 1.0f / 24;
+    series = series * r + 1.0f / 6;
+    series = series * r + 0.5f;
+    series = series * r + 1.0f;
+    series = series * r + 1.0f;
+    vec power = (vec)(((uvec)shifted + 127) << 23);
+    return only_where(~(x < -60.0f), series * power);
+}
+
+/* The hash behind dropout, as in `keep_mask` of dropout.py. The constants are Chris Wellons's lowbias32. */
+#define SCRAMBLE(x) (x ^= x >> 16, x *= 0x7FEB352Du, x ^= x >> 15, x *= 0x846CA68Bu, x ^= x >> 16)
+#define GOLDEN 0x9E3779B9u
+
+INLINE uint32_t subkey(uint32_t key, uint32_t counter) {
+    uint32_t x = key + counter * GOLDEN;
+    SCRAMBLE(x);
+    return x;
+}
+
+/* The factors, 0 or 1 / (1 - p), of columns `column` and up of the row with this key. */
+INLINE vec dropout_factors(const Dropout *dropout, uint32_t key, int64_t column) {
+    uvec steps;
+    for (int i = 0; i < LANES; i++) steps[i] = i * GOLDEN;
+    uvec x = steps + (key + (uint32_t)column * GOLDEN);
+    SCRAMBLE(x);
+    return only_where(x >= dropout->threshold, splat(dropout->scale));
+}

@@ -1,0 +1,45 @@
+"""Rotary positions. As in Hugging Face's models, dimension d of a head pairs with d + dim / 2."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lmkit.kernels import native
+
+
+def rotary_angles(positions: Tensor, longest: int, dim: int, theta: float) -> Tensor:
+    """[rows, dim]: the cosines, then the sines, of positions below `longest`."""
+    frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, device=positions.device).float() / dim)
+    angles = torch.arange(longest, device=positions.device)[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=1).index_select(0, positions)
+
+
+def plain_rotate(x: Tensor, angles: Tensor, heads: int) -> Tensor:
+    dim = angles.size(1)
+    cos, sin = angles[:, None, :].chunk(2, dim=-1)
+    first, second = x[:, : heads * dim].unflatten(1, (heads, dim)).chunk(2, dim=-1)
+    turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    return torch.cat([turned.flatten(1).to(x.dtype), x[:, heads * dim :]], dim=1)
+
+
+class _NativeRotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, angles: Tensor, heads: int) -> Tensor:
+        ctx.angles, ctx.heads = angles, heads
+        out = x.new_empty(x.shape)
+        native.call("rotate", x, out, angles, heads, 1.0)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        grad_x = grad.new_empty(grad.shape)
+        native.call("rotate", grad, grad_x, ctx.angles, ctx.heads, -1.0)
+        return grad_x, None, None
+
+
+def rotate(x: Tensor, angles: Tensor, heads: int) -> Tensor:
+    """Turn the first `heads` heads of each row of x, which are the queries and keys of a joint projection."""
+    return _NativeRotate.apply(x, angles, heads) if native.applies(x) else plain_rotate(x, angles, heads)

@@ -1,0 +1,65 @@
+"""Notices for the person who runs lmkit. They go to the `lmkit` logger, which commands print on stderr."""
+
+import contextlib
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+
+_LOGGER = logging.getLogger("lmkit")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_results: list[TextIO] = []  # the real standard output, while it is reserved
+
+
+def notice(message: str) -> None:
+    _LOGGER.info("%s", message)
+
+
+def warn(message: str) -> None:
+    _LOGGER.warning("%s", message)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a user's text cannot steer the terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def excerpt(text: str, limit: int = 60) -> str:
+    """A user's text, quoted and cut to a length that fits in a message."""
+    return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+class _StandardError(logging.Handler):
+    # Looks up sys.stderr at each message, because a live progress display swaps it.
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "WARNING: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def print_notices() -> None:
+    """Send notices to standard error. Commands call this; a program may configure `logging` instead."""
+    if not any(isinstance(handler, _StandardError) for handler in _LOGGER.handlers):
+        _LOGGER.addHandler(_StandardError())
+    _LOGGER.setLevel(logging.INFO)
+    _LOGGER.propagate = False
+
+
+@contextlib.contextmanager
+def reserved_output() -> Iterator[None]:
+    """Within the block only `emit` reaches standard output, so that a plugin's `print` cannot break JSON."""
+    _results.append(results_stream())
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _results.pop()
+
+
+def results_stream() -> TextIO:
+    return _results[-1] if _results else sys.stdout
+
+
+def emit(text: str, end: str = "\n") -> None:
+    """Print a result."""
+    print(text, end=end, file=results_stream(), flush=True)

@@ -1,0 +1,60 @@
+"""The architectures of the bidirectional model: the ModernBERT family, and fairseq's RoBERTa."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from lmkit.models.encoder_config import EncoderConfig
+from lmkit.models.sizes import gated_ffn_for, heads_for, rate_for
+from lmkit.registry import Preset, register_model_architecture
+
+Options = Mapping[str, Any]
+
+
+def _modernbert(layers: int, width: int, length: int) -> Preset:
+    def preset(given: Options) -> Options:
+        depth, dim = given.get("encoder_layers", layers), given.get("encoder_embed_dim", width)
+        return {
+            "family": "modernbert",
+            "encoder_layers": depth,
+            "encoder_embed_dim": dim,
+            "encoder_ffn_embed_dim": gated_ffn_for(dim),
+            "encoder_attention_heads": heads_for(dim, 32 if dim <= 256 else 64),
+            "encoder_normalize_before": True,
+            "dropout": 0.0,
+            "attention_dropout": 0.0,
+            "task.tokens_per_sample": given.get("max_positions") or length,
+            "optimization.lr": rate_for(dim, depth, pre_norm=True),
+        }
+
+    return preset
+
+
+def _roberta(layers: int, width: int, heads: int, pre_norm: bool = False) -> Preset:
+    def preset(given: Options) -> Options:
+        depth, dim = given.get("encoder_layers", layers), given.get("encoder_embed_dim", width)
+        return {
+            "encoder_layers": depth,
+            "encoder_embed_dim": dim,
+            # As in fairseq, these two do not follow the width, unless fairseq would fail.
+            "encoder_ffn_embed_dim": 4 * width,
+            "encoder_attention_heads": heads_for(dim, 64) if dim % heads else heads,
+            "encoder_normalize_before": pre_norm,
+            "layernorm_embedding": not pre_norm,
+            "task.tokens_per_sample": given.get("max_positions") or 1024,
+            "optimization.lr": rate_for(dim, depth, given.get("encoder_normalize_before", pre_norm)),
+        }
+
+    return preset
+
+
+_register = functools.partial(register_model_architecture, "encoder", dataclass=EncoderConfig)
+_register("modernbert_small")(_modernbert(layers=2, width=128, length=128))
+_register("modernbert_medium")(_modernbert(layers=6, width=384, length=256))
+_register("modernbert_base")(_modernbert(layers=12, width=768, length=512))
+_register("modernbert_large")(_modernbert(layers=24, width=1024, length=512))
+_register("roberta")(_roberta(layers=12, width=768, heads=12))
+_register("roberta_base")(_roberta(layers=12, width=768, heads=12))
+_register("roberta_large")(_roberta(layers=24, width=1024, heads=16))
+_register("roberta_prenorm")(_roberta(layers=12, width=768, heads=12, pre_norm=True))
+_register("xlm")(_roberta(layers=16, width=1280, heads=16))

@@ -1,0 +1,52 @@
+"""The transformer block."""
+
+from torch import Tensor, nn
+
+from lmkit.kernels import Noise, activate, attend, dropout_add, rotate
+from lmkit.modules.layout import Layout
+from lmkit.modules.spec import StackSpec
+
+
+class SelfAttention(nn.Module):
+    """Everything up to the output projection. Another attention pattern overrides `forward`."""
+
+    def __init__(self, spec: StackSpec) -> None:
+        super().__init__()
+        self.heads, self.kv_heads, self.causal = spec.heads, spec.kv_heads or spec.heads, spec.causal
+        self.qkv = nn.Linear(spec.width, (self.heads + 2 * self.kv_heads) * spec.head_width, spec.bias)
+        self.out = nn.Linear(spec.width, spec.width, spec.bias)
+
+    def forward(self, x: Tensor, layout: Layout, angles: Tensor | None, noise: Noise | None) -> Tensor:
+        qkv = self.qkv(x)
+        if angles is not None:
+            qkv = rotate(qkv, angles, self.heads + self.kv_heads)
+        return attend(qkv, layout.offsets, self.heads, self.kv_heads, self.causal, noise)
+
+
+class Block(nn.Module):
+    def __init__(self, spec: StackSpec, index: int, attention: type[SelfAttention] = SelfAttention) -> None:
+        super().__init__()
+        self.spec = spec
+        self.first_site = 1 + 4 * index  # of its four dropouts; the embeddings have site 0
+        self.attention_norm = spec.make_norm() if index or spec.first_norm else nn.Identity()
+        self.attention = attention(spec)
+        self.ffn_norm = spec.make_norm()
+        self.up = nn.Linear(spec.width, spec.ffn_width * (1 + spec.gated), spec.bias)
+        self.down = nn.Linear(spec.ffn_width, spec.width, spec.bias)
+
+    def forward(self, x: Tensor, layout: Layout, angles: Tensor | None, rows: Tensor | None = None) -> Tensor:
+        """[tokens, width] to the same, or to `rows` of it: nothing after attention mixes tokens."""
+        spec, site = self.spec, self.first_site
+
+        y = self.attention_norm(x) if spec.pre_norm else x
+        y = self.attention(y, layout, angles, layout.noise(spec.attention_dropout, site))
+        if rows is not None:
+            x, y = x.index_select(0, rows), y.index_select(0, rows)
+        x = dropout_add(self.attention.out(y), x, layout.noise(spec.attention_output_dropout, site + 1, rows))
+        x = x if spec.pre_norm else self.attention_norm(x)
+
+        y = self.ffn_norm(x) if spec.pre_norm else x
+        y = activate(self.up(y), spec.activation, spec.gated)
+        y = dropout_add(y, None, layout.noise(spec.activation_dropout, site + 2, rows))
+        x = dropout_add(self.down(y), x, layout.noise(spec.ffn_output_dropout, site + 3, rows))
+        return x if spec.pre_norm else self.ffn_norm(x)

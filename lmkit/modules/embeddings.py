@@ -1,0 +1,49 @@
+"""From token ids to the first layer's input."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from lmkit.kernels import dropout_add
+from lmkit.modules.layout import Layout
+from lmkit.modules.spec import StackSpec
+
+
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    """fairseq's table: all sines, then all cosines, then a zero if the width is odd."""
+    half = width // 2
+    frequencies = torch.exp(
+        torch.arange(half, device=positions.device) * (-math.log(10000) / max(half - 1, 1))
+    )
+    angles = positions[:, None] * frequencies
+    return nn.functional.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, width % 2))
+
+
+class Embeddings(nn.Module):
+    """Tokens and positions. To add other kinds of input, override `embed` and give the result to `Stack`."""
+
+    def __init__(self, spec: StackSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.tokens = nn.Embedding(spec.vocab_size, spec.width)
+        if spec.positions == "learned":
+            self.positions = nn.Embedding(spec.max_positions + spec.position_offset, spec.width)
+        self.norm = spec.make_norm() if spec.embedding_norm else nn.Identity()
+
+    def embed(self, tokens: Tensor, layout: Layout, **inputs: Tensor) -> Tensor:
+        """[tokens, width] from the packed ids and from any other packed inputs."""
+        if inputs:
+            raise TypeError(f"these embeddings have no use for {', '.join(inputs)}")
+        x = self.tokens(tokens)
+        if self.spec.embedding_scale != 1:
+            x = x * self.spec.embedding_scale
+        if self.spec.positions == "learned":
+            x = x + self.positions(layout.positions + self.spec.position_offset)
+        elif self.spec.positions == "sinusoidal":
+            x = x + sinusoids(layout.positions + self.spec.position_offset, self.spec.width).to(x.dtype)
+        return x
+
+    def forward(self, tokens: Tensor, layout: Layout, **inputs: Tensor) -> Tensor:
+        x = self.norm(self.embed(tokens, layout, **inputs))
+        return dropout_add(x, None, layout.noise(self.spec.embedding_dropout, site=0))

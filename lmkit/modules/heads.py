@@ -1,0 +1,33 @@
+"""From features to the vocabulary."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lmkit.kernels import activate, vocabulary_loss
+from lmkit.modules.spec import StackSpec
+
+
+class VocabularyHead(nn.Module):
+    def __init__(self, spec: StackSpec, tied_to: nn.Embedding | None, transform: bool, bias: bool) -> None:
+        """`transform` adds BERT's dense layer, activation and norm before the projection."""
+        super().__init__()
+        self.activation = spec.activation
+        self.dense = nn.Linear(spec.width, spec.width, spec.bias) if transform else None
+        self.norm = spec.make_norm() if transform else nn.Identity()
+        if tied_to is None:
+            self.weight = nn.Parameter(torch.empty(spec.vocab_size, spec.width).normal_(std=0.02))
+        else:
+            self.weight = tied_to.weight  # type: ignore[assignment]
+        self.bias = nn.Parameter(torch.zeros(spec.vocab_size)) if bias else None
+
+    def _transformed(self, features: Tensor) -> Tensor:
+        return features if self.dense is None else self.norm(activate(self.dense(features), self.activation))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Logits, [rows, vocabulary]."""
+        return F.linear(self._transformed(features), self.weight, self.bias)
+
+    def loss(self, features: Tensor, targets: Tensor) -> Tensor:
+        """The summed cross-entropy of one target a row, without the memory of the logits."""
+        return vocabulary_loss(self._transformed(features), self.weight, self.bias, targets)

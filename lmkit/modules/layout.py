@@ -1,0 +1,112 @@
+"""Where the real tokens of a right-padded batch are, and the keys of their dropout."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmkit.data.randomness import keys
+from lmkit.kernels import Noise
+
+_sample_keys: contextvars.ContextVar[tuple[np.ndarray, Iterator[int]]] = contextvars.ContextVar("sample_keys")
+
+
+@contextlib.contextmanager
+def keyed_dropout(seed: int, update: int, sample_ids: np.ndarray) -> Iterator[None]:
+    """Within the block, a sample's dropout depends on these three alone, and not on its batch.
+
+    Outside, or for a batch with other rows than samples, the keys come from torch's generator.
+    """
+    token = _sample_keys.set((keys(seed, update, sample_ids), itertools.count()))
+    try:
+        yield
+    finally:
+        _sample_keys.reset(token)
+
+
+def _draw_sample_keys(rows: int) -> np.ndarray:
+    samples, passes = _sample_keys.get((np.empty(0, np.uint64), itertools.count()))
+    if not len(samples) or rows % len(samples):
+        return keys(torch.randint(2**62, (rows,)).numpy())
+    # Each forward pass gets new keys. A sample may have several rows, as with multiple choices.
+    return keys(samples[:, None], next(passes), np.arange(rows // len(samples))).reshape(-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The packed order of a [batch, length] tensor: row after row, without the padding."""
+
+    lengths: np.ndarray  # [batch]
+    padded_length: int
+    device: torch.device
+    sample_keys: np.ndarray | None = None  # [batch]; None when not training
+
+    @classmethod
+    def of(cls, tokens: Tensor, lengths: Tensor | None, training: bool = False) -> "Layout":
+        """Without `lengths`, every position is real."""
+        if tokens.ndim != 2:
+            raise ValueError(f"tokens must be [batch, length], not {list(tokens.shape)}")
+        rows, longest = tokens.shape
+        sizes = np.full(rows, longest) if lengths is None else lengths.cpu().numpy().astype(np.int64)
+        if sizes.shape != (rows,) or not sizes.any() or sizes.min() < 0 or sizes.max() > longest:
+            raise ValueError(f"the lengths {sizes.tolist()} do not fit tokens of shape {[rows, longest]}")
+        return cls(sizes, longest, tokens.device, _draw_sample_keys(rows) if training else None)
+
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        """[batch + 1]: where each row's tokens start."""
+        return np.concatenate([[0], np.cumsum(self.lengths)])
+
+    @functools.cached_property
+    def longest(self) -> int:
+        return int(self.lengths.max())
+
+    @functools.cached_property
+    def _positions(self) -> np.ndarray:
+        return np.arange(self.offsets[-1]) - np.repeat(self.offsets[:-1], self.lengths)
+
+    @functools.cached_property
+    def positions(self) -> Tensor:
+        """[tokens]: each token's place in its row."""
+        return torch.from_numpy(self._positions).to(self.device, non_blocking=True)
+
+    @functools.cached_property
+    def _places(self) -> Tensor | None:
+        if self.lengths.min() == self.padded_length:
+            return None
+        real = np.arange(self.padded_length) < self.lengths[:, None]
+        return torch.from_numpy(np.flatnonzero(real)).to(self.device, non_blocking=True)
+
+    @functools.cached_property
+    def _token_keys(self) -> np.ndarray:
+        assert self.sample_keys is not None
+        return keys(np.repeat(self.sample_keys, self.lengths), self._positions).astype(np.uint32)
+
+    def pack(self, padded: Tensor) -> Tensor:
+        """[batch, length, ...] to [tokens, ...]."""
+        flat = padded.flatten(0, 1)
+        return flat if self._places is None else flat.index_select(0, self._places)
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        """[tokens, ...] to [batch, length, ...], with zeros for padding."""
+        shape = (len(self.lengths), self.padded_length)
+        if self._places is not None:
+            packed = packed.new_zeros(shape[0] * shape[1], *packed.shape[1:]).index_copy(
+                0, self._places, packed
+            )
+        return packed.unflatten(0, shape)
+
+    def noise(self, p: float, site: int, rows: Tensor | None = None) -> Noise | None:
+        """Dropout for all tokens, or for the packed `rows`. None if it is off."""
+        if not p or self.sample_keys is None:
+            return None
+        on_cpu = rows is not None and rows.is_cpu  # an accelerator's dropout does not read the keys
+        return Noise(
+            p, self._token_keys[rows.numpy()] if rows is not None and on_cpu else self._token_keys, site
+        )

@@ -1,0 +1,67 @@
+"""What a family of transformers decides. Every built-in model is one of these specs and a head."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
+
+from lmkit.errors import UserError
+from lmkit.kernels import Activation
+
+
+@dataclass(frozen=True)
+class StackSpec:
+    vocab_size: int
+    max_positions: int
+    layers: int
+    width: int
+    heads: int
+    ffn_width: int
+    kv_heads: int | None = None  # fewer than `heads` is grouped-query attention
+    causal: bool = False
+    activation: Activation = "gelu"
+    gated: bool = False
+    bias: bool = True  # in the linear layers and the norms
+
+    positions: Literal["learned", "sinusoidal", "rotary", "none"] = "learned"
+    position_offset: int = 0  # the row of the first token's position; fairseq starts at 2
+    rotary_theta: float = 10000.0
+    embedding_scale: float = 1.0
+
+    norm: Literal["layer", "rms"] = "layer"
+    norm_eps: float = 1e-5
+    pre_norm: bool = True
+    embedding_norm: bool = False
+    first_norm: bool = True  # False: the embedding's norm also serves the first attention
+    final_norm: bool = True
+
+    embedding_dropout: float = 0.0
+    attention_dropout: float = 0.0  # of the attention weights
+    attention_output_dropout: float = 0.0
+    activation_dropout: float = 0.0
+    ffn_output_dropout: float = 0.0
+    checkpoint_activations: bool = False
+
+    def __post_init__(self) -> None:
+        if self.width % self.heads:
+            raise UserError(
+                f"The width {self.width} is not a multiple of the {self.heads} attention heads. Change either."
+            )
+        if self.heads % (self.kv_heads or self.heads):
+            raise UserError(
+                f"The {self.heads} heads are not a multiple of the {self.kv_heads} key-value heads."
+            )
+        if self.positions == "rotary" and self.head_width % 2:
+            raise UserError(
+                f"Rotary positions need heads of even width, and {self.width} / {self.heads} is odd. "
+                "Change the width or the number of heads."
+            )
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    def make_norm(self) -> nn.Module:
+        if self.norm == "rms":
+            return nn.RMSNorm(self.width, self.norm_eps)
+        return nn.LayerNorm(self.width, self.norm_eps, bias=self.bias)

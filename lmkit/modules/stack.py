@@ -1,0 +1,72 @@
+"""Embeddings, blocks and a last norm."""
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lmkit.errors import UserError
+from lmkit.kernels import rotary_angles
+from lmkit.modules.block import Block, SelfAttention
+from lmkit.modules.embeddings import Embeddings
+from lmkit.modules.layout import Layout
+from lmkit.modules.spec import StackSpec
+
+
+class Stack(nn.Module):
+    def __init__(
+        self,
+        spec: StackSpec,
+        embeddings: Embeddings | None = None,
+        attention: type[SelfAttention] = SelfAttention,
+    ) -> None:
+        super().__init__()
+        self.spec = spec
+        self.embeddings = embeddings or Embeddings(spec)
+        self.blocks = nn.ModuleList(Block(spec, index, attention) for index in range(spec.layers))
+        self.norm = spec.make_norm() if spec.final_norm else nn.Identity()
+
+    def forward(
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        rows: Tensor | None = None,
+        states: list[Tensor] | None = None,
+        **inputs: Tensor,
+    ) -> Tensor:
+        """The packed features, [tokens, width], of [batch, length] ids and of other inputs of that shape.
+
+        With `rows`, only those packed rows are returned, and the last block computes no others.
+        `states` collects the output of the embeddings and of each block.
+        """
+        spec = self.spec
+        if layout.longest > spec.max_positions:
+            raise UserError(
+                f"The input has {layout.longest} tokens, and the model takes at most {spec.max_positions}. "
+                "Split or shorten it."
+            )
+        x = self.embeddings(
+            layout.pack(tokens), layout, **{name: layout.pack(v) for name, v in inputs.items()}
+        )
+        angles = None
+        if spec.positions == "rotary":
+            angles = rotary_angles(layout.positions, layout.longest, spec.head_width, spec.rotary_theta)
+        for block in self.blocks:
+            if states is not None:
+                states.append(x)
+            wanted = rows if block is self.blocks[-1] else None
+            if spec.checkpoint_activations and torch.is_grad_enabled():
+                x = checkpoint(block, x, layout, angles, wanted, use_reentrant=False)
+            else:
+                x = block(x, layout, angles, wanted)
+        if states is not None:
+            states.append(x)
+        return self.norm(x)
+
+
+def initialize_normal(module: nn.Module, std: float = 0.02) -> None:
+    """BERT's initial weights, for every linear layer and embedding in `module`."""
+    for part in module.modules():
+        if isinstance(part, nn.Linear | nn.Embedding):
+            nn.init.normal_(part.weight, std=std)
+        if isinstance(part, nn.Linear) and part.bias is not None:
+            nn.init.zeros_(part.bias)

@@ -1,0 +1,47 @@
+"""A linear warm-up, then half a cosine, which may restart."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lmkit.config import option
+from lmkit.errors import UserError
+from lmkit.optim.schedule import Schedule, ramp
+from lmkit.registry import register_lr_scheduler
+
+
+@dataclass
+class CosineConfig:
+    warmup_updates: int = option(0, "raise the rate linearly over N updates", min=0)
+    warmup_init_lr: float = option(-1.0, "the rate of the first update; below 0 means --min-lr")
+    min_lr: float = option(0.0, "the rate at the end of a period", min=0)
+    lr_period_updates: float = option(-1.0, "the first period; below 1 means all updates after the warm-up")
+    t_mult: float = option(1.0, "each period is this many times as long as the last", min=1)
+    lr_shrink: float = option(0.1, "each period's rates are this many times the last's", min=0, max=1)
+
+
+@register_lr_scheduler("cosine", dataclass=CosineConfig)
+class Cosine(Schedule):
+    cfg: CosineConfig
+
+    def __init__(self, cfg: CosineConfig, rates: Sequence[float], total: int | None) -> None:
+        super().__init__(cfg, rates, total)
+        if cfg.lr_period_updates < 1 and not total:
+            raise UserError("cosine needs to know its period. Give --max-update or --lr-period-updates.")
+        if cfg.min_lr >= self.peak:
+            raise UserError(f"--min-lr {cfg.min_lr} must be below --lr {self.peak}.")
+        rest = max((total or 0) - cfg.warmup_updates, 1)
+        self.period = cfg.lr_period_updates if cfg.lr_period_updates >= 1 else rest
+
+    def rate(self, updates: int, epoch: int) -> float:
+        cfg = self.cfg
+        if updates < cfg.warmup_updates:
+            first = cfg.min_lr if cfg.warmup_init_lr < 0 else cfg.warmup_init_lr
+            return ramp(first, self.peak, updates, cfg.warmup_updates)
+        period, into, restarts = self.period, float(updates - cfg.warmup_updates), 0.0
+        if cfg.t_mult == 1:
+            restarts, into = divmod(into, period)
+        while into >= period:
+            period, into, restarts = period * cfg.t_mult, into - period, restarts + 1
+        height = (1 + math.cos(math.pi * into / period)) / 2
+        return float(cfg.lr_shrink**restarts * (cfg.min_lr + (self.peak - cfg.min_lr) * height))

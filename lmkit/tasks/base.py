@@ -1,0 +1,143 @@
+"""The task contract."""
+
+import abc
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from lmkit.config import option
+from lmkit.data.binarize import PreprocessConfig, binarize
+from lmkit.data.dataset import IGNORE, Batch, Dataset
+from lmkit.data.folder import DataFolder, shard_paths
+from lmkit.data.folder_writer import FolderWriter
+from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
+from lmkit.errors import UserError
+
+
+@dataclass
+class TaskConfig:
+    data: str = option("", "the data folder; a:b:c gives one shard for each epoch")
+
+
+@dataclass(frozen=True)
+class Split:
+    """What `Task.load_dataset` is asked for."""
+
+    name: str
+    training: bool = False
+    epoch: int = 1  # picks the shard; always 1 outside training
+    combine: bool = False  # take name1, name2, ... too
+
+
+class Task(abc.ABC):
+    objective: ClassVar[str | None] = None  # "masked" or "causal" if it suits only such models and criterions
+    preprocess_config: ClassVar[type[PreprocessConfig]] = PreprocessConfig  # its fields become flags
+
+    def __init__(self, cfg: Any, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
+        """Read no data here: a task is also made from a checkpoint, which has the tokenizer and assets."""
+        self.cfg, self.tokenizer, self.assets = cfg, tokenizer, dict(assets)
+        self.dictionary = tokenizer.dictionary
+
+    @classmethod
+    def preprocess(cls, cfg: Any, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
+        """Write the data folder. By default, each line of text becomes one sequence of ids."""
+        binarize(cfg, make_tokenizer, out)
+
+    @classmethod
+    def setup(cls, cfg: Any) -> Self:
+        """The task for the folder `cfg.data`."""
+        if not cfg.data:
+            raise UserError(
+                "DATA is required: name a folder that lmkit-preprocess or fairseq-preprocess wrote."
+            )
+        first, *others = map(DataFolder, shard_paths(cfg.data))
+        tokenizer = first.tokenizer()
+        for shard in others:
+            has_own = shard.has_dictionary  # fairseq reads only the first shard's
+            if has_own and (difference := tokenizer.dictionary.difference(shard.tokenizer().dictionary)):
+                raise UserError(
+                    f"The shards {first.path} and {shard.path} have different dictionaries: {difference}. "
+                    "Preprocess them with one --srcdict, or one --tokenizer FILE."
+                )
+        return cls(cfg, tokenizer, first.assets())
+
+    @property
+    def folders(self) -> list[DataFolder]:
+        return [DataFolder(path) for path in shard_paths(self.cfg.data)]
+
+    @property
+    def shards(self) -> int:
+        """How many training sets take turns, one in each epoch."""
+        return len(shard_paths(self.cfg.data))
+
+    def parts(self, split: str) -> list[str]:
+        """The names that `Split.combine` joins: `split`, `split1`, `split2`, ..."""
+        return self.folders[0].parts(split)
+
+    def folder(self, split: Split) -> DataFolder:
+        """The shard of this split. Validation always reads the first."""
+        folders = self.folders
+        return folders[(split.epoch - 1) % len(folders)]
+
+    @property
+    def max_positions(self) -> int | None:
+        """The most tokens of a sample, if the task limits them."""
+        return None
+
+    @abc.abstractmethod
+    def load_dataset(self, split: Split) -> Dataset: ...
+
+    def fingerprint(self, split: str) -> dict[str, Any]:
+        """What decides which samples a split has. A run resumes only if this is unchanged."""
+        return {
+            "data": [
+                folder.open(name).fingerprint
+                for folder in self.folders
+                for name in folder.splits()
+                if name.partition(".")[0] in folder.parts(split)  # side arrays too, such as train.labels
+            ]
+        }
+
+    def evaluate(self, split: Split, predictions: Mapping[int, Any]) -> Mapping[str, float]:
+        """Figures that are no means, such as F1, from the criterion's predictions by sample id."""
+        return {}
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text as the model takes it. Each line ends in the end-of-sentence token."""
+        eos = self.dictionary.special("eos")
+        return [token for line in lines_of(text) for token in (*self.tokenizer.encode(line), eos)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The inverse of `encode`."""
+        specials = self.dictionary.specials
+        silent = {specials.get(role) for role in ("bos", "pad")} - {specials.get("eos")}
+        lines = itertools.groupby(
+            (token for token in ids if token not in silent), lambda t: t == specials.get("eos")
+        )
+        text = "".join(
+            "\n" * len(list(run)) if ends else self.tokenizer.decode(list(run)) for ends, run in lines
+        )
+        return text.removesuffix("\n")
+
+    def describe(self, batch: Batch, row: int) -> str:
+        """One sample of a batch, readably, for `lmkit-inspect`. A target stands as `[input→target]`."""
+        inputs = batch["net_input"]
+        tokens = np.asarray(inputs["src_tokens"][row])
+        tokens = tokens[: int(inputs["src_lengths"][row])] if "src_lengths" in inputs else tokens
+        words = [self.dictionary[token] for token in tokens.tolist()]
+        if "target" not in batch:
+            return " ".join(words)
+        target = np.asarray(batch["target"][row])
+        if self.objective is None:
+            return f"{' '.join(words)}\ntarget: {target[target != IGNORE].tolist()}"
+        for place in np.flatnonzero(target != IGNORE):
+            words[place] = f"[{words[place]}\u2192{self.dictionary[target[place]]}]"
+        return " ".join(words)
+
+
+def lines_of(text: str) -> list[str]:
+    """The lines that preprocessing would find in the text."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")

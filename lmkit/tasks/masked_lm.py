@@ -1,0 +1,67 @@
+"""Masked language modelling, as in RoBERTa: `<s>` and a block of text, masked anew in each epoch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmkit.data.blocks import TokenBlocks
+from lmkit.data.dataset import Batch
+from lmkit.data.dictionary import Dictionary
+from lmkit.data.masking import Masker, MaskingConfig
+from lmkit.data.randomness import keys
+from lmkit.data.tokenizers import Tokenizer
+from lmkit.registry import register_task
+from lmkit.tasks.base import Split, lines_of
+from lmkit.tasks.text import BlockDataset, TextConfig, TextTask
+
+MASK = "<mask>"
+
+
+@dataclass
+class MaskedLMConfig(MaskingConfig, TextConfig):
+    pass
+
+
+class MaskedLMDataset(BlockDataset):
+    def __init__(self, blocks: TokenBlocks, dictionary: Dictionary, masker: Masker, training: bool) -> None:
+        super().__init__(blocks, dictionary.pad, extra=1)
+        self.bos, self.masker, self.training = [dictionary.special("bos")], masker, training
+
+    def batch(self, indices: np.ndarray, seed: int, epoch: int) -> Batch:
+        items = []
+        for index, (start, end), key in zip(
+            indices.tolist(),
+            self.blocks.bounds(indices).tolist(),
+            keys(seed, epoch, indices).tolist(),
+            strict=True,
+        ):
+            tokens = np.concatenate([self.bos, self.blocks.read(start, end, seed, epoch)])
+            # However small a validation set is, it must have something to score.
+            source, target = self.masker(tokens, key, at_least_one=index == 0 and not self.training)
+            items.append({"src_tokens": source, "target": target})
+        return self.collate(items)
+
+
+@register_task(
+    "masked_lm", dataclass=MaskedLMConfig, defaults={"arch": "modernbert_small", "criterion": "masked_lm"}
+)
+class MaskedLMTask(TextTask):
+    cfg: MaskedLMConfig
+    objective = "masked"
+
+    def __init__(self, cfg: MaskedLMConfig, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
+        super().__init__(cfg, tokenizer, assets)
+        self.mask = self.dictionary.add_special("mask", MASK)
+
+    def load_dataset(self, split: Split) -> MaskedLMDataset:
+        masker = Masker(self.cfg, self.tokenizer)
+        return MaskedLMDataset(self.load_blocks(split, extra=1), self.dictionary, masker, split.training)
+
+    def encode(self, text: str) -> list[int]:
+        """`<s>`, then each line with its `</s>`. `<mask>` in the text is the mask token."""
+        ids = [self.dictionary.special("bos")]
+        for line in lines_of(text):
+            parts = line.replace(self.dictionary[self.mask], MASK).split(MASK)
+            ids += [*self.tokenizer.encode_around(parts, self.mask), self.dictionary.special("eos")]
+        return ids

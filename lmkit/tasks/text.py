@@ -1,0 +1,69 @@
+"""The base of tasks whose samples are blocks of running text."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lmkit.config import option
+from lmkit.data.blocks import BreakMode, ShortenMethod, TokenBlocks
+from lmkit.data.dataset import Dataset
+from lmkit.errors import UserError
+from lmkit.messages import notice
+from lmkit.tasks.base import Split, Task, TaskConfig
+
+
+@dataclass
+class TextConfig(TaskConfig):
+    tokens_per_sample: int = option(128, "the most tokens of a sample, special ones included", min=2)
+    sample_break_mode: BreakMode = option(
+        "none", "cut anywhere, fill with whole lines, do so within documents, or take one line a sample"
+    )
+    shorten_method: ShortenMethod = option("none", "cut lines that are too long; by default they are split")
+    shorten_data_split_list: str = option("", "shorten only these splits, separated by commas")
+
+
+class BlockDataset(Dataset):
+    """A sample for each block, with `extra` special tokens added to it."""
+
+    def __init__(self, blocks: TokenBlocks, pad: int, extra: int = 0) -> None:
+        self.blocks, self.pad, self.extra = blocks, pad, extra
+
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    def sizes(self, indices: np.ndarray) -> np.ndarray:
+        return self.blocks.sizes(indices) + self.extra
+
+    def max_size(self) -> int:
+        return self.blocks.max_size() + self.extra
+
+
+class TextTask(Task):
+    cfg: TextConfig
+
+    @property
+    def max_positions(self) -> int:
+        return self.cfg.tokens_per_sample
+
+    def load_blocks(self, split: Split, extra: int = 0) -> TokenBlocks:
+        """The split's blocks, which leave room for `extra` special tokens."""
+        cfg, folder = self.cfg, self.folder(split)
+        names = folder.parts(split.name) if split.combine else [split.name]
+        files = [folder.open(name, len(self.dictionary)) for name in names]
+        only = [name.strip() for name in cfg.shorten_data_split_list.split(",") if name.strip()]
+        method = cfg.shorten_method if not only or split.name in only else "none"
+        size = cfg.tokens_per_sample - extra
+        if size < 1:
+            raise UserError(f"--tokens-per-sample {cfg.tokens_per_sample} leaves no room for text. Raise it.")
+        blocks = TokenBlocks(files, size, cfg.sample_break_mode, method)
+        if blocks.long_lines:
+            fate = "they are split, and no token is lost"
+            if blocks.cut_tokens:
+                fate = f"{method} leaves out {blocks.cut_tokens:,} of their {blocks.long_tokens:,} tokens"
+            notice(f"{split.name}: {blocks.long_lines:,} lines are longer than {size} tokens; {fate}.")
+        return blocks
+
+    def fingerprint(self, split: str) -> dict[str, Any]:
+        cutting = ("tokens_per_sample", "sample_break_mode", "shorten_method", "shorten_data_split_list")
+        return super().fingerprint(split) | {name: getattr(self.cfg, name) for name in cutting}

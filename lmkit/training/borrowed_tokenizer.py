@@ -1,0 +1,36 @@
+"""`--tokenizer FOLDER` and `--tokenizer CHECKPOINT`: new text gets exactly the ids of existing data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lmkit.config import option
+from lmkit.data.corpus import Corpus
+from lmkit.data.folder import DICTIONARY, DataFolder
+from lmkit.data.tokenizers import Tokenizer
+from lmkit.errors import UserError
+from lmkit.registry import register_tokenizer
+
+
+@dataclass
+class BorrowedConfig:
+    tokenizer_source: str = option("", "a data folder or a checkpoint; the same as --tokenizer PATH")
+
+
+@register_tokenizer("borrowed", dataclass=BorrowedConfig)
+class BorrowedTokenizer:
+    """No tokenizer of its own: it builds whichever the source holds."""
+
+    @staticmethod
+    def recognises(source: str) -> bool:
+        return source.endswith(".pt") or (Path(source).expanduser() / DICTIONARY).is_file()
+
+    @staticmethod
+    def build(cfg: BorrowedConfig, corpus: Corpus | None, workers: int) -> Tokenizer:
+        if not cfg.tokenizer_source:
+            raise UserError("Name the data folder or the checkpoint to borrow from: --tokenizer PATH")
+        path = Path(cfg.tokenizer_source).expanduser()
+        if path.is_dir():
+            return DataFolder(path).tokenizer()
+        from lmkit.training.checkpoint import Checkpoint
+
+        return Checkpoint.read(path).tokenizer()

@@ -1,0 +1,155 @@
+"""The checkpoint file: plain dicts, lists and tensors, which `torch.load(weights_only=True)` opens."""
+
+import dataclasses
+import pickle
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmkit.config.settings import Setting
+from lmkit.data.dictionary import Dictionary
+from lmkit.data.tokenizers import Tokenizer, restore_tokenizer
+from lmkit.errors import UserError
+from lmkit.version import VERSION
+
+FORMAT_VERSION = 1
+_ZIP_MAGIC = b"PK\x03\x04"
+
+
+class DamagedCheckpoint(UserError):
+    """The file was a checkpoint, as far as one can tell, and is no longer whole."""
+
+
+class ForeignCheckpoint(UserError):
+    """The file is whole, and something other than lmkit wrote it."""
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    source: str  # for messages
+    config: dict[str, dict[str, Any]]  # as `Config.to_dict` gives it
+    model: dict[str, Tensor]
+    dictionary: Dictionary
+    tokenizer_name: str
+    tokenizer_files: dict[str, bytes]
+    assets: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    criterion: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    training: dict[str, Any] = dataclasses.field(default_factory=dict)  # empty if it cannot be resumed
+
+    @property
+    def updates(self) -> int:
+        return int(self.training.get("progress", {}).get("updates", 0))
+
+    def name(self, section: str) -> str | None:
+        """The registered name of its task, model, criterion or optimizer."""
+        return self.config.get(section, {}).get("_name")
+
+    def settings(self, section: str, *only: str) -> list[Setting]:
+        """A section of its config, or only some options of it, for another command to inherit."""
+        return [
+            Setting(f"{section}.{name}", value, f"{self.source}: {section}.{name}", optional=True)
+            for name, value in self.config.get(section, {}).items()
+            if name in only or not only
+        ]
+
+    def tokenizer(self) -> Tokenizer:
+        dictionary = Dictionary.from_state_dict(self.dictionary.state_dict())  # a task may add to it
+        return restore_tokenizer(self.tokenizer_name, dictionary, self.tokenizer_files)
+
+    def write(self, stream: BinaryIO) -> None:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "lmkit_version": VERSION,
+            "torch_version": str(torch.__version__),
+            "config": self.config,
+            "model": self.model,
+            "criterion": self.criterion,
+            "dictionary": self.dictionary.state_dict(),
+            "tokenizer": {"name": self.tokenizer_name, "files": _as_tensors(self.tokenizer_files)},
+            "assets": _as_tensors(self.assets),
+            "training": self.training,
+        }
+        torch.save(_on_host(content, "checkpoint", {}), stream)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Check the file and map it: its tensors take memory only as they are used."""
+        verify(path)
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError):
+            content = None
+        if not isinstance(content, dict) or "lmkit_version" not in content:
+            raise ForeignCheckpoint(f"{path} is not a checkpoint that lmkit wrote.")
+        try:
+            if content["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{path} is from the newer lmkit {content['lmkit_version']}. Upgrade lmkit.")
+            return cls(
+                str(path),
+                {section: dict(options) for section, options in content["config"].items()},
+                dict(content["model"]),
+                Dictionary.from_state_dict(content["dictionary"]),
+                content["tokenizer"]["name"],
+                _as_bytes(content["tokenizer"]["files"]),
+                _as_bytes(content["assets"]),
+                dict(content["criterion"]),
+                dict(content.get("training") or {}),
+            )
+        except (LookupError, TypeError, AttributeError) as error:
+            raise DamagedCheckpoint(f"{path} is incomplete ({error!r}). Use an unedited copy.") from None
+
+
+def verify(path: Path) -> None:
+    """Compare every record with its checksum, which `torch.load` does not."""
+    try:
+        with path.open("rb") as stream:
+            head = stream.read(len(_ZIP_MAGIC))
+            if head.startswith(b"\x80"):  # a bare pickle
+                raise ForeignCheckpoint(f"{path} is not a checkpoint that lmkit wrote.")
+            with zipfile.ZipFile(stream) as archive:
+                if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+                    raise ForeignCheckpoint(f"{path} is a compressed archive, not a checkpoint. Unpack it.")
+                if archive.testzip():
+                    raise zipfile.BadZipFile("a checksum is wrong")
+    except UserError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RuntimeError) as error:
+        raise DamagedCheckpoint(
+            f"{path} is damaged, cut short or no checkpoint ({error}). Use another, or copy it again."
+        ) from None
+    except OSError as error:
+        hint = " Name a .pt file in it." if path.is_dir() else ""
+        raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}.{hint}") from None
+
+
+def _as_tensors(files: Mapping[str, bytes]) -> dict[str, Tensor]:
+    return {
+        name: torch.from_numpy(np.frombuffer(content, np.uint8).copy()) for name, content in files.items()
+    }
+
+
+def _as_bytes(files: Mapping[str, Tensor]) -> dict[str, bytes]:
+    return {name: content.numpy().tobytes() for name, content in files.items()}
+
+
+def _on_host(value: Any, where: str, moved: dict[Any, Tensor]) -> Any:
+    """A copy that any machine can load safely. Tied weights stay one tensor."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Tensor):
+        key = (value.data_ptr(), value.shape, value.stride(), value.dtype)
+        return moved[key] if key in moved else moved.setdefault(key, value.detach().cpu())
+    if isinstance(value, Mapping):
+        return {key: _on_host(item, f"{where}.{key}", moved) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_on_host(item, where, moved) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, np.generic):
+        return value.item()
+    raise UserError(f"{where} is a {type(value).__name__}. Saved state may hold only tensors and plain data.")

@@ -1,0 +1,81 @@
+"""Whether a checkpoint belongs with a command, and if not, the first thing that differs."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lmkit.config import Config
+from lmkit.config.fields import flag_of, options_of, plain
+from lmkit.data.dictionary import Dictionary
+from lmkit.errors import UserError
+from lmkit.registry import ARCHITECTURES
+from lmkit.tasks.base import Task
+from lmkit.training.checkpoint import Checkpoint
+
+_CHOICES = {"model": "--arch"}
+_PER_LAUNCH = ("restore_file", "user_dir", "save_dir")
+
+
+def _flag(section: str, name: str) -> str:
+    if name == "_name":
+        return _CHOICES.get(section, flag_of(section))
+    return "DATA" if name == "data" else flag_of(name)
+
+
+def architecture_difference(checkpoint: Checkpoint, cfg: Config) -> str | None:
+    """An option that would give the checkpoint's weights another meaning."""
+    saved = checkpoint.config["model"]
+    for name, field in options_of(type(cfg.model)).items():
+        value = plain(getattr(cfg.model, name))
+        if name in saved and saved[name] != value and not field.metadata.get("tunable"):
+            return f"{flag_of(name)} is {saved[name]} there and {value} here"
+    return None
+
+
+def check_architecture(checkpoint: Checkpoint, cfg: Config) -> None:
+    if difference := architecture_difference(checkpoint, cfg):
+        raise UserError(f"{checkpoint.source} has another architecture: {difference}. Drop that option.")
+
+
+def dictionary_difference(saved: Dictionary, current: Dictionary) -> str | None:
+    difference = saved.difference(current)
+    return difference and f"its dictionary differs from the data's: {difference}"
+
+
+def run_difference(checkpoint: Checkpoint, cfg: Config, task: Task) -> str | None:
+    """Why the checkpoint is another run's. A change of data is fine if the data starts anew."""
+    if checkpoint.name("task") != cfg.names["task"]:
+        return f"--task is {checkpoint.name('task')} there and {cfg.names['task']} here"
+    arch, saved_arch = cfg.names["model"], checkpoint.name("model") or ""
+    other_arch = f"--arch is {saved_arch} there and {arch} here" if arch != saved_arch else None
+    if saved_arch not in ARCHITECTURES or ARCHITECTURES[saved_arch].target != ARCHITECTURES[arch].target:
+        return other_arch
+    if difference := architecture_difference(checkpoint, cfg):
+        return other_arch or difference
+    if difference := dictionary_difference(checkpoint.dictionary, task.dictionary):
+        return difference
+    start = checkpoint.config.get("checkpoint", {}).get("finetune_from_model")
+    if cfg.checkpoint.finetune_from_model not in (None, start):
+        return f"it started from {start or 'random weights'}, not from {cfg.checkpoint.finetune_from_model}"
+    if cfg.checkpoint.reset_dataloader or not checkpoint.training:
+        return None
+    saved, current = checkpoint.training["data"], plain(task.fingerprint(cfg.dataset.train_subset))
+    for name in (name for name in current if name in saved and saved[name] != current[name]):
+        what = f"{flag_of(name)} is {saved[name]} there and {current[name]} here"
+        if name == "data":
+            what = f"it was trained on other data ({checkpoint.config['task'].get('data')}, as it was then)"
+        return f"{what}; --reset-dataloader would go on from its weights with the new samples"
+    return None
+
+
+def changed_settings(saved: Mapping[str, Mapping[str, Any]], cfg: Config) -> Iterator[str]:
+    for section, options in cfg.to_dict().items():
+        before = saved.get(section, {})
+        same_kind = before.get("_name") == options.get("_name")
+        for name, value in options.items():
+            per_launch = name in _PER_LAUNCH or name.startswith("reset_")
+            if name in before and before[name] != value and not per_launch and (same_kind or name == "_name"):
+                yield f"{_flag(section, name)} changes from {_shown(before[name])} to {_shown(value)}"
+
+
+def _shown(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else "unset" if value is None else str(value)

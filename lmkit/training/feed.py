@@ -1,0 +1,123 @@
+"""The training data as a stream of updates, epoch after epoch and shard after shard."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from lmkit.config import Config
+from lmkit.data.batching import Limits, Position, epoch_batches
+from lmkit.data.dataset import Batch, Dataset, Subset
+from lmkit.data.loader import Loader
+from lmkit.errors import UserError
+from lmkit.messages import notice, warn
+from lmkit.tasks.base import Split, Task
+
+DEFAULT_MAX_TOKENS = 4096
+
+
+def load_checked(task: Task, split: Split, longest: int | None, skip_long: bool = False) -> Dataset:
+    """A split that has samples, all of which fit a model of `longest` positions."""
+    dataset = task.load_dataset(split)
+    if longest and dataset.max_size() > longest:
+        sizes = np.asarray(dataset.sizes(np.arange(len(dataset))))
+        long = np.flatnonzero(sizes > longest)
+        found = (
+            f"{split.name}: {len(long):,} of {len(sizes):,} samples ({sizes[long].sum():,} tokens) are longer "
+            f"than the model's {longest} positions"
+        )
+        if not skip_long:
+            skip = "" if split.training else ", or add --skip-invalid-size-inputs-valid-test"
+            raise UserError(f"{found}; sample {long[0]} has {sizes[long[0]]}. Shorten them{skip}.")
+        warn(f"{found}, and are left out.")
+        dataset = Subset(dataset, np.flatnonzero(sizes <= longest))
+    if not len(dataset):
+        raise UserError(f"The split {split.name!r} gives no samples. Check it with lmkit-inspect.")
+    return dataset
+
+
+def batch_limits(
+    dataset: Dataset, max_tokens: int | None, batch_size: int | None, multiple: int = 1
+) -> Limits:
+    if not max_tokens and not batch_size:
+        max_tokens = DEFAULT_MAX_TOKENS
+    elif max_tokens and dataset.max_size() > max_tokens:
+        warn(f"Some samples exceed --max-tokens {max_tokens} (up to {dataset.max_size()}); each is a batch.")
+    return Limits(max_tokens, batch_size, multiple)
+
+
+class Step(NamedTuple):
+    """The batches of one update."""
+
+    batches: list[Batch]
+    epoch: int
+    position: Position  # after them; after an epoch's last, the start of the next
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.position.epoch > self.epoch
+
+
+class Feed:
+    def __init__(self, cfg: Config, task: Task, longest: int | None) -> None:
+        self._cfg, self._task, self._longest = cfg, task, longest
+        options = cfg.dataset
+        self._shard, self._dataset = 0, self._load(0)
+        size, multiple = options.batch_size, options.required_batch_size_multiple
+        self.limits = batch_limits(self._dataset, options.max_tokens, size, multiple)
+        if size and size > multiple and size % multiple:
+            notice(
+                f"--required-batch-size-multiple {multiple} rounds batches down to {size - size % multiple}."
+            )
+        for shard in range(1, task.shards):  # so that a bad one is known before the first update
+            self._load(shard)
+
+    def dataset(self, epoch: int) -> Dataset:
+        shard = (epoch - 1) % self._task.shards
+        if shard != self._shard:
+            self._shard, self._dataset = shard, self._load(shard)
+        return self._dataset
+
+    def count_updates(self, epochs: int) -> int:
+        """The updates in that many epochs, taking each shard's number of batches from its first."""
+        total, batches = 0, []
+        for epoch in range(1, epochs + 1):
+            if epoch <= self._task.shards:
+                plan = epoch_batches(self.dataset(epoch), self.limits, Position(self._cfg.common.seed, epoch))
+                batches.append(sum(1 for _ in plan))
+            whole, rest = divmod(batches[(epoch - 1) % len(batches)], self._update_freq(epoch))
+            total += whole + bool(rest and not self._cfg.optimization.skip_remainder_batch)
+        return total
+
+    def steps(self, position: Position) -> Iterator[Step]:
+        """Without end. Close the generator to stop the workers."""
+        options = self._cfg.dataset
+        while True:
+            dataset = self.dataset(position.epoch)
+            with Loader(dataset, options.num_workers, options.data_buffer_size) as loader:
+                while self.dataset(position.epoch) is dataset:
+                    following = Position(self._cfg.common.seed, position.epoch + 1)
+                    yield from self._epoch(loader, position, following)
+                    position = following
+
+    def _epoch(self, loader: Loader, start: Position, following: Position) -> Iterator[Step]:
+        size = self._update_freq(start.epoch)
+        least = size if self._cfg.optimization.skip_remainder_batch else 1
+        stream = loader.load(epoch_batches(loader.dataset, self.limits, start))
+        group = list(itertools.islice(stream, size))
+        if len(group) < least and not start.samples:
+            raise UserError(f"An epoch has {len(group)} batches, too few for an update. Lower --update-freq.")
+        while len(group) >= least:
+            upcoming = list(itertools.islice(stream, size))
+            position = group[-1][1] if len(upcoming) >= least else following
+            yield Step([batch for batch, _ in group], start.epoch, position)
+            group = upcoming
+
+    def _update_freq(self, epoch: int) -> int:
+        sizes = self._cfg.optimization.update_freq
+        return sizes[min(epoch, len(sizes)) - 1]
+
+    def _load(self, shard: int) -> Dataset:
+        split = Split(self._cfg.dataset.train_subset, training=True, epoch=shard + 1, combine=True)
+        return load_checked(self._task, split, self._longest)

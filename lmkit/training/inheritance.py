@@ -1,0 +1,42 @@
+"""What a command takes from a checkpoint's config. The user's own settings rank above all of it."""
+
+from collections.abc import Sequence
+
+from lmkit.config.settings import Setting, last_value
+from lmkit.training.checkpoint import Checkpoint
+
+
+def _keeps(section: str, checkpoint: Checkpoint, user: Sequence[Setting]) -> bool:
+    return last_value(user, f"{section}._name") in (None, checkpoint.name(section))
+
+
+def for_resuming(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
+    """The architecture. A command that names another is left as it is, to be refused with the difference."""
+    if not _keeps("task", checkpoint, user):
+        return []
+    model = checkpoint.settings("model") if _keeps("model", checkpoint, user) else []
+    fine_tuned = checkpoint.config.get("checkpoint", {}).get("finetune_from_model")
+    length = checkpoint.settings("task", "tokens_per_sample") if fine_tuned else []
+    return [*checkpoint.settings("task", "_name"), *length, *model]
+
+
+def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
+    """The architecture and the length of samples. Longer samples than it knows raise its positions."""
+    model = checkpoint.settings("model")
+    length = last_value(user, "task.tokens_per_sample")
+    positions = [setting for setting in model if "positions" in setting.name and type(setting.value) is int]
+    if str(length).isdigit():
+        model += [Setting(s.key, length, s.origin, optional=True) for s in positions if s.value < int(length)]
+    return [*checkpoint.settings("task", "_name", "tokens_per_sample"), *model]
+
+
+def for_evaluation(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
+    """All that decides the figures, so that they equal those of the training's own validation."""
+    batches = ("batch_size", "max_tokens", "batch_size_valid", "max_tokens_valid")
+    typed = any(last_value(user, f"dataset.{name}") for name in (*batches, "max_sentences"))
+    inherited = checkpoint.settings("model")
+    inherited += checkpoint.settings("dataset", "fixed_validation_seed", *(() if typed else batches))
+    if not _keeps("task", checkpoint, user):
+        return [*inherited, *checkpoint.settings("task", "tokens_per_sample")]
+    criterion = checkpoint.settings("criterion") if _keeps("criterion", checkpoint, user) else []
+    return [*inherited, *checkpoint.settings("task"), *criterion]

@@ -1,0 +1,149 @@
+"""From the settings of a training command to a run that is fresh, fine-tuned or resumed."""
+
+import contextlib
+import dataclasses
+import signal
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from lmkit.config import Config
+from lmkit.config.resolve import TRAINING, resolve
+from lmkit.config.schema import CheckpointConfig
+from lmkit.config.settings import Setting
+from lmkit.errors import UserError
+from lmkit.files import exclusive
+from lmkit.messages import notice, warn
+from lmkit.registry import TASKS
+from lmkit.tasks.base import Task
+from lmkit.training.checkpoint import Checkpoint
+from lmkit.training.compatibility import changed_settings, check_architecture, run_difference
+from lmkit.training.device import Device
+from lmkit.training.inheritance import for_fine_tuning, for_resuming
+from lmkit.training.log import Log
+from lmkit.training.objective import Objective
+from lmkit.training.save_folder import LAST, SaveFolder, newest_checkpoint
+from lmkit.training.trainer import Trainer
+from lmkit.training.weights import load_pretrained
+
+DEFAULT_MAX_UPDATE = 2000
+FINE_TUNING_RATE = 0.1  # of the architecture's default
+
+
+@dataclasses.dataclass
+class Origin:
+    """The checkpoints that a command starts from. They are read first, since they decide its flags."""
+
+    in_folder: Checkpoint | None  # the save folder's newest
+    resumed: Checkpoint | None
+    pretrained: Checkpoint | None  # only its weights are taken
+
+    @classmethod
+    def find(cls, options: CheckpointConfig, open_model: Callable[[str], Checkpoint]) -> "Origin":
+        folder = Path(options.save_dir).expanduser()
+        newest = newest_checkpoint(folder)
+        if options.restore_file == LAST:
+            start = options.finetune_from_model
+            return cls(newest, newest, open_model(start) if start and not newest else None)
+        if not Path(options.restore_file).expanduser().exists():
+            inside = folder / options.restore_file
+            hint = f" Did you mean {inside}?" if inside.exists() else " Check its path."
+            raise UserError(f"--restore-file {options.restore_file} does not exist.{hint}")
+        restored = open_model(options.restore_file)
+        # fairseq's recipes fine-tune by restoring a file and resetting all else.
+        if (options.reset_optimizer and options.reset_dataloader) or not restored.training:
+            return cls(newest, None, restored)
+        return cls(newest, restored, None)
+
+    def inherited(self, user: Sequence[Setting]) -> list[Setting]:
+        if self.resumed:
+            return for_resuming(self.resumed, user)
+        return for_fine_tuning(self.pretrained, user) if self.pretrained else []
+
+
+def train(user: Sequence[Setting], origin: Origin, keeps_metrics: bool = True) -> signal.Signals | None:
+    """Run a training whose save folder the caller has locked. Returns the signal that stopped it, if any."""
+    cfg = resolve(TRAINING, user, origin.inherited(user)).config()
+    device = Device.choose(cfg.common)
+    task: Task = TASKS[cfg.names["task"]].target.setup(cfg.task)
+    _check_origin(origin, cfg, task)
+    _fill_defaults(cfg, origin)
+    folder = SaveFolder(cfg.checkpoint, origin.in_folder)
+    trainer = Trainer(cfg, task, Objective.build(cfg, task), device, folder)
+    size = sum(parameter.numel() for parameter in trainer.objective.parameters())
+    samples = len(trainer.feed.dataset(1))
+    notice(f"{cfg.names['model']} has {size:,} parameters. Training on {samples:,} samples, on {device}.")
+    if origin.resumed:
+        trainer.restore(origin.resumed)
+        notice(f"Resuming from {origin.resumed.source}, after update {trainer.progress.updates}.")
+        for change in changed_settings(origin.resumed.config, cfg):
+            notice(f"{change}.")
+    elif origin.pretrained:
+        load_pretrained(trainer.objective.model, origin.pretrained, task.dictionary)
+    origin.in_folder = origin.resumed = origin.pretrained = None  # frees their memory
+    with Log(cfg, folder.path if keeps_metrics else None) as log:
+        stopped_by = trainer.run(log)
+    if stopped_by:
+        saved = "Nothing is saved" if cfg.checkpoint.no_save else "Run the same command to resume"
+        notice(f"Stopped by {stopped_by.name} after update {trainer.progress.updates}. {saved}.")
+    elif not cfg.checkpoint.no_save:
+        notice(f"Done after update {trainer.progress.updates}. The checkpoints are in {folder.path}.")
+    return stopped_by
+
+
+def lock_save_folder(options: CheckpointConfig, stack: contextlib.ExitStack) -> bool:
+    """Hold the folder until `stack` closes. A run that saves nothing goes on without it, and gives False."""
+    try:
+        stack.enter_context(exclusive(Path(options.save_dir).expanduser(), "--save-dir"))
+    except UserError as error:
+        if not options.no_save:
+            raise
+        warn(f"{error} Going on without metrics.jsonl.")
+        return False
+    return True
+
+
+def _check_origin(origin: Origin, cfg: Config, task: Task) -> None:
+    options = cfg.checkpoint
+    if origin.in_folder and (difference := run_difference(origin.in_folder, cfg, task)):
+        raise UserError(
+            f"{origin.in_folder.source} is from another run: {difference}. Nothing was changed. "
+            "For a new run, choose another --save-dir."
+        )
+    if origin.resumed and origin.resumed is not origin.in_folder:
+        if difference := run_difference(origin.resumed, cfg, task):
+            raise UserError(
+                f"{origin.resumed.source} is from another run: {difference}. See --finetune-from-model."
+            )
+    if origin.pretrained:
+        check_architecture(origin.pretrained, cfg)
+    resets = (
+        options.reset_optimizer
+        or options.reset_dataloader
+        or options.reset_meters
+        or options.reset_lr_scheduler
+    )
+    if options.restore_file != LAST or (resets and origin.resumed):
+        warn(
+            "--restore-file and --reset-* apply on every launch, so this command would start over if it were "
+            "run again. To resume, drop them; --finetune-from-model needs no such care."
+        )
+
+
+def _fill_defaults(cfg: Config, origin: Origin) -> None:
+    """The defaults that depend on more than one section."""
+    limits, saving = cfg.optimization, cfg.checkpoint
+    if origin.resumed and not saving.finetune_from_model:
+        saving.finetune_from_model = origin.resumed.config["checkpoint"]["finetune_from_model"]
+    if "optimization.lr" not in cfg.given:
+        if saving.finetune_from_model or origin.pretrained:
+            limits.lr = [float(f"{rate * FINE_TUNING_RATE:.3g}") for rate in limits.lr]
+        if cfg.names["optimizer"] == "adam":
+            notice(f"Without --lr the rate is {limits.lr[0]:g}; fairseq's own default of 0.25 would diverge.")
+    if not (limits.max_update or limits.max_epoch or limits.stop_time_hours or saving.patience > 0):
+        if cfg.names["optimizer"] == "adam" or "optimization.max_update" in cfg.given:
+            notice("This run has no limit. Ctrl-C saves it and stops.")
+        else:
+            limits.max_update = getattr(cfg.lr_scheduler, "total_num_update", None) or DEFAULT_MAX_UPDATE
+            notice(f"Training for {limits.max_update:,} updates; --max-update sets another number.")
+    if saving.patience > 0 and cfg.dataset.disable_validation:
+        raise UserError("--patience needs validations. Drop it, or --disable-validation.")

@@ -1,0 +1,99 @@
+"""A run's rows, on their way to `metrics.jsonl` and to every reporter."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Self
+
+from lmkit.config import Config
+from lmkit.errors import RunError, UserError, suggestion
+from lmkit.files import atomic_write
+from lmkit.messages import notice
+from lmkit.registry import REPORTERS
+from lmkit.training.reporters.base import Reporter, Row, Status, to_json
+
+METRICS = "metrics.jsonl"
+SUPERSEDED = "metrics.superseded.jsonl"
+
+_FORMATS = {"json": "json", "simple": "simple", "progress": "progress", "tqdm": "progress", "none": "none"}
+
+
+class Log:
+    def __init__(self, cfg: Config, folder: Path | None = None) -> None:
+        """With `folder`, rows are also appended to its metrics.jsonl."""
+        self._cfg, self._metrics = cfg, folder and folder / METRICS
+        self._files = [path for path in (self._metrics, cfg.common.log_file) if path]
+        self._reporters: list[Reporter] = []
+        for name in _reporter_names(cfg):
+            entry = REPORTERS[name]
+            own = cfg.reporter if name == cfg.names.get("reporter") else entry.options()()
+            self._reporters.append(entry.target(own, cfg))
+        if cfg.common.log_file:
+            try:
+                Path(cfg.common.log_file).expanduser().open("a").close()
+            except OSError as error:
+                raise UserError(f"Cannot write --log-file {cfg.common.log_file}: {error.strerror}.") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for reporter in self._reporters:
+            reporter.close()
+
+    def start(self, updates: int) -> None:
+        """Training goes on after this update."""
+        if self._metrics and self._metrics.exists():
+            _set_aside_rows_after(updates, self._metrics)
+        for reporter in self._reporters:
+            reporter.start(updates)
+
+    def status(self, status: Status) -> None:
+        for reporter in self._reporters:
+            reporter.status(status)
+
+    def show(self, row: Row) -> None:
+        """Print a row that has been recorded before."""
+        self._reporters[0].row(row)
+
+    def write(self, row: Row) -> None:
+        for path in self._files:
+            try:
+                with Path(path).expanduser().open("a", encoding="utf-8") as stream:
+                    stream.write(to_json(row) + "\n")
+            except OSError as error:
+                raise RunError(f"Cannot write {path}: {error.strerror}. Make room, then resume.") from error
+        for reporter in self._reporters:
+            reporter.row(row)
+
+
+def _reporter_names(cfg: Config) -> list[str]:
+    """The one for the console comes first."""
+    common = cfg.common
+    chosen = (common.log_format or "progress").lower()
+    if chosen not in _FORMATS:
+        hint = suggestion(chosen, _FORMATS) or f" It takes: {', '.join(_FORMATS)}."
+        raise UserError(f"There is no --log-format {common.log_format}.{hint}")
+    console = _FORMATS[chosen]
+    if console == "progress" and (common.no_progress_bar or not sys.stderr.isatty()):
+        console = "simple"
+    services = {"tensorboard": common.tensorboard_logdir, "wandb": common.wandb_project}
+    names = [console, *(name for name, is_on in services.items() if is_on), cfg.names.get("reporter")]
+    return list(dict.fromkeys(name for name in names if name))
+
+
+def _set_aside_rows_after(updates: int, path: Path) -> None:
+    """Rows that a crash has torn, or whose updates will be made again, move to a file of their own."""
+    kept, superseded = [], []
+    for line in path.read_bytes().splitlines():
+        try:
+            stands = 0 < json.loads(line)["num_updates"] <= updates
+        except (ValueError, LookupError, TypeError, RecursionError):
+            stands = False
+        (kept if stands else superseded).append(line + b"\n")
+    if superseded:
+        with path.with_name(SUPERSEDED).open("ab") as stream:
+            stream.writelines(superseded)
+        notice(f"{len(superseded):,} rows of {path} are from beyond update {updates}; moved to {SUPERSEDED}.")
+    with atomic_write(path) as stream:
+        stream.writelines(kept)

@@ -1,0 +1,1 @@
+"""Where a run's figures go. No module here imports torch."""

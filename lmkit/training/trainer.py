@@ -1,0 +1,225 @@
+"""The training loop: update, log, validate, save, until a limit or a signal."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+import time
+
+from lmkit.config import Config
+from lmkit.config.fields import plain
+from lmkit.data.batching import Position
+from lmkit.errors import RunError, UserError, suggestion
+from lmkit.messages import notice, warn
+from lmkit.registry import LR_SCHEDULERS
+from lmkit.tasks.base import Task
+from lmkit.training.checkpoint import Checkpoint
+from lmkit.training.device import Device
+from lmkit.training.feed import Feed, Step
+from lmkit.training.log import Log
+from lmkit.training.objective import Objective
+from lmkit.training.progress import Progress
+from lmkit.training.reporters.base import Row, Status
+from lmkit.training.save_folder import SaveFolder
+from lmkit.training.stop_request import StopRequest
+from lmkit.training.tally import Tally
+from lmkit.training.updater import Updater
+from lmkit.training.validation import validations
+from lmkit.training.weights import load_exactly
+
+_NO_VALID_SPLIT = " Preprocess with --validpref, or add --disable-validation."
+
+
+class Trainer:
+    def __init__(
+        self, cfg: Config, task: Task, objective: Objective, device: Device, folder: SaveFolder
+    ) -> None:
+        self.cfg, self.task, self.device, self.folder = cfg, task, device, folder
+        self.objective = objective.to(device.place)
+        longest = objective.max_positions
+        self.feed = Feed(cfg, task, longest)
+        validates = not cfg.dataset.disable_validation
+        self.validations = validations(cfg, task, longest, _NO_VALID_SPLIT) if validates else []
+        self.updater = Updater(cfg, self.objective, device)
+        limits = cfg.optimization
+        self.total = limits.max_update or self.feed.count_updates(limits.max_epoch) or None
+        self.schedule = LR_SCHEDULERS[cfg.names["lr_scheduler"]].target(
+            cfg.lr_scheduler, limits.lr, self.total
+        )
+        self.progress, self.position = Progress(), Position(cfg.common.seed)
+        self.interval = self._new_tally()  # since the last `train` row
+        self._fingerprint = plain(task.fingerprint(cfg.dataset.train_subset))
+        self._ticked_at = self._saved_at = 0.0
+
+    def run(self, log: Log) -> signal.Signals | None:
+        """Train. Returns the signal that stopped the run early, if one did."""
+        if limit := self._limit_reached():
+            notice(f"This run has already finished: it reached {limit}. Raise that limit to train on.")
+            for row in self._validate(self.position.epoch - (not self.position.samples)):
+                log.show(row)
+            return None
+        log.start(self.progress.updates)
+        self._ticked_at = self._saved_at = time.monotonic()
+        with StopRequest() as stop, contextlib.closing(self.feed.steps(self.position)) as steps:
+            while True:
+                start = time.perf_counter()
+                step = next(steps)
+                applied = self._update(step, log, start)
+                score, is_best = self._validate_if_due(step, applied, log)
+                stopping = bool(self._limit_reached() or stop.signal)
+                self._save_if_due(step, score, is_best, stopping)
+                if stopping:
+                    return None if self._limit_reached() else stop.signal
+
+    def _update(self, step: Step, log: Log, start: float) -> bool:
+        progress = self.progress
+        outcome = self.updater.update(step.batches, self._rate(step.epoch), progress.updates)
+        self.position, now = step.position, time.monotonic()
+        progress.seconds, self._ticked_at = progress.seconds + now - self._ticked_at, now
+        if outcome.status == "overflow" and self.updater.loss_scale:
+            notice(f"float16 overflowed; the loss scale is now {self.updater.loss_scale.value:g}.")
+        elif outcome.status == "non-finite":
+            self._skip(step)
+        else:
+            progress.updates, progress.skipped = progress.updates + 1, 0
+            outcome.tally.seconds = time.perf_counter() - start
+            self.interval.merge(outcome.tally)
+            log.status(Status(progress.updates, self.total, step.epoch, outcome.tally.figures()))
+            if progress.updates % self.cfg.common.log_interval == 0:
+                log.write(self._row("train", step.epoch, self.interval.figures()))
+                self.interval = self._new_tally()
+        if self._limit_reached() and self.interval.samples:
+            log.write(self._row("train_tail", step.epoch, self.interval.figures()))
+        return outcome.status == "applied"
+
+    def _skip(self, step: Step) -> None:
+        self.progress.skipped += 1
+        ids = [index for batch in step.batches for index in batch["id"].tolist()]
+        samples = ", ".join(map(str, ids[:32])) + (f" and {len(ids) - 32} more" if len(ids) > 32 else "")
+        found = f"non-finite loss or gradient in update {self.progress.updates + 1}, on the samples {samples}"
+        if self.progress.skipped >= self.cfg.optimization.max_skipped_updates:
+            raise RunError(
+                f"Stopped after {self.progress.skipped} non-finite updates in a row; the checkpoints are "
+                f"unchanged. The last was a {found}. Lower --lr, or see them with lmkit-inspect --sample-ids."
+            )
+        warn(f"Skipped a {found}.")
+
+    def _validate_if_due(self, step: Step, applied: bool, log: Log) -> tuple[float | None, bool]:
+        """The score, if there is a new one, and whether it is the best so far."""
+        options, saving, progress = self.cfg.dataset, self.cfg.checkpoint, self.progress
+        intervals = (options.validate_interval_updates, saving.save_interval_updates)
+        due = applied and any(every and progress.updates % every == 0 for every in intervals)
+        due = due or (step.ends_epoch and step.epoch % options.validate_interval == 0)
+        due = due and progress.updates >= options.validate_after_updates
+        if not self.validations or not (due or self._limit_reached()):
+            return None, False
+        rows = self._validate(step.epoch)
+        score = self._score(rows[0])
+        is_best = progress.is_best(score, saving.maximize_best_checkpoint_metric)
+        if due:  # the closing validation must not use up the patience of a run that is later extended
+            progress.stale = 0 if is_best else progress.stale + 1
+        if progress.best is not None:
+            rows[0][f"best_{saving.best_checkpoint_metric}"] = progress.best
+        for row in rows:
+            log.write(row)
+        return score if math.isfinite(score) else None, is_best
+
+    def _save_if_due(self, step: Step, score: float | None, is_best: bool, stopping: bool) -> None:
+        options = self.cfg.checkpoint
+        names = self.folder.names(self.progress.updates, step.epoch, step.ends_epoch, score, is_best)
+        due = names or (step.ends_epoch and step.epoch % options.save_interval == 0)
+        due = due or 0 < options.save_interval_minutes * 60 < time.monotonic() - self._saved_at
+        if stopping or is_best or (due and not self.progress.skipped):
+            self._save(names, step.epoch)
+
+    def _save(self, names: list[str], epoch: int) -> None:
+        if self.cfg.checkpoint.no_save:
+            return
+        if not all(parameter.isfinite().all() for parameter in self.objective.parameters()):
+            raise RunError(
+                "The weights are no longer finite, so the checkpoints stay as they are. Lower --lr."
+            )
+        self.folder.save(self.checkpoint(), names, epoch)
+        self._saved_at = time.monotonic()
+
+    def checkpoint(self) -> Checkpoint:
+        updater, tokenizer = self.updater, self.task.tokenizer
+        training = {
+            "progress": dataclasses.asdict(self.progress),
+            "position": self.position.state_dict(),
+            "data": self._fingerprint,
+            "interval": self.interval.state_dict(),
+            "schedule": self.schedule.state_dict(),
+            "loss_scale": updater.loss_scale.state_dict() if updater.loss_scale else None,
+            "optimizer": None
+            if self.cfg.checkpoint.no_save_optimizer_state
+            else updater.optimizer.state_dict(),
+        }
+        return Checkpoint(
+            "this run",
+            self.cfg.to_dict(),
+            self.objective.model.state_dict(),
+            tokenizer.dictionary,
+            tokenizer.name,
+            tokenizer.files(),
+            self.task.assets,
+            self.objective.criterion.state_dict(),
+            training,
+        )
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Go on from a checkpoint of this run, except for what a `--reset-*` flag names."""
+        resets, names, state = self.cfg.checkpoint, self.cfg.names, checkpoint.training
+        load_exactly(self.objective.model, checkpoint.model, checkpoint.source)
+        if checkpoint.name("criterion") == names["criterion"]:
+            load_exactly(self.objective.criterion, checkpoint.criterion, checkpoint.source)
+        if not resets.reset_dataloader:
+            self.position = Position.from_state_dict(state["position"])
+        if resets.reset_optimizer:
+            return
+        self.progress = Progress(**state["progress"] | {"skipped": 0})
+        saved = checkpoint.config["checkpoint"]
+        goal = ("best_checkpoint_metric", "maximize_best_checkpoint_metric")
+        if resets.reset_meters or any(saved[name] != getattr(resets, name) for name in goal):
+            self.progress.best, self.progress.stale = None, 0
+        if not resets.reset_meters:
+            self.interval = Tally(self.objective.criterion.weights, state["interval"])
+        if not resets.reset_lr_scheduler and checkpoint.name("lr_scheduler") == names["lr_scheduler"]:
+            self.schedule.load_state_dict(state["schedule"])
+        if self.updater.loss_scale and state["loss_scale"]:
+            self.updater.loss_scale.load_state_dict(state["loss_scale"])
+        if checkpoint.name("optimizer") != names["optimizer"]:
+            raise UserError(
+                f"{checkpoint.source} was trained with --optimizer {checkpoint.name('optimizer')}. "
+                "Use that one, or add --reset-optimizer."
+            )
+        if state["optimizer"]:
+            self.updater.load_optimizer(state["optimizer"])
+        elif not self._limit_reached():
+            warn(f"{checkpoint.source} has no optimizer state, so the optimizer starts anew.")
+
+    def _validate(self, epoch: int) -> list[Row]:
+        return [self._row(v.split.name, epoch, v.run(self.objective, self.device)) for v in self.validations]
+
+    def _score(self, row: Row) -> float:
+        metric = self.cfg.checkpoint.best_checkpoint_metric
+        if metric not in row or metric == "split":
+            self._save([], self.position.epoch)  # the updates so far are not lost to a typing error
+            hint = suggestion(metric, row) or f" They are: {', '.join(list(row)[1:])}."
+            raise UserError(f"--best-checkpoint-metric {metric} is not among the validation's figures.{hint}")
+        return float(row[metric])
+
+    def _row(self, split: str, epoch: int, figures: dict[str, float]) -> Row:
+        """As in fairseq, `lr` is the rate of the next update."""
+        row: Row = {"split": split, "epoch": epoch, "num_updates": self.progress.updates}
+        scale = {"loss_scale": self.updater.loss_scale.value} if self.updater.loss_scale else {}
+        return row | figures | {"lr": self._rate(epoch)} | scale
+
+    def _rate(self, epoch: int) -> float:
+        return float(self.schedule.rate(self.progress.updates, epoch))
+
+    def _limit_reached(self) -> str | None:
+        return self.progress.limit_reached(self.cfg, self.position.epoch)
+
+    def _new_tally(self) -> Tally:
+        return Tally(self.objective.criterion.weights)

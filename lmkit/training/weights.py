@@ -1,0 +1,85 @@
+"""Putting a checkpoint's weights into a model: all of them exactly, or what fits, for fine-tuning."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from lmkit.data.dictionary import Dictionary
+from lmkit.errors import UserError
+from lmkit.messages import notice
+from lmkit.training.checkpoint import Checkpoint
+
+
+def load_exactly(module: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
+    own = module.state_dict()
+    if missing := [name for name in own if name not in weights]:
+        raise UserError(
+            f"{source} has no weights for {_listed(missing)}. Use --finetune-from-model to add them."
+        )
+    if extra := [name for name in weights if name not in own]:
+        raise UserError(f"{source} has weights that the model lacks: {_listed(extra)}. Check --arch.")
+    for name, tensor in own.items():
+        if isinstance(tensor, Tensor) and tensor.shape != weights[name].shape:
+            raise UserError(_misfit(name, weights[name], tensor, source))
+    module.load_state_dict(weights)
+
+
+def load_pretrained(model: nn.Module, checkpoint: Checkpoint, dictionary: Dictionary) -> None:
+    """Load every weight that the model has a place for, and report the others.
+
+    The vocabulary may have grown. A model whose other tables can change size has a method `fit_weight`.
+    """
+    own = model.state_dict()
+    rows = _rows_in(dictionary, checkpoint)
+    loaded, resized = {}, []
+    for name in (name for name in own if name in checkpoint.model):
+        saved, fresh = checkpoint.model[name], own[name]
+        if saved.shape != fresh.shape:
+            resized.append(f"{name} ({len(saved)} to {len(fresh)})")
+            if (len(saved), len(fresh), saved.shape[1:]) == (len(rows), len(dictionary), fresh.shape[1:]):
+                # A new symbol starts as the average one, which leaves the other predictions almost unchanged.
+                saved = saved.mean(0).expand_as(fresh).index_copy(0, rows, saved)
+            elif hasattr(model, "fit_weight"):
+                saved = model.fit_weight(name, saved)  # type: ignore[operator]
+            if saved.shape != fresh.shape:
+                raise UserError(_misfit(name, saved, fresh, checkpoint.source))
+        loaded[name] = saved
+    if not loaded:
+        raise UserError(f"{checkpoint.source} has no weight that this model could use. Check --arch.")
+    model.load_state_dict(loaded, strict=False)
+    shared = {own[name].data_ptr() for name in loaded}
+    added = [name for name in own if name not in loaded and own[name].data_ptr() not in shared]
+    left_out = [name for name in checkpoint.model if name not in own]
+    notice(f"Loaded {len(loaded)} weights from {checkpoint.source}.")
+    for title, names in (("Resized", resized), ("Added, at random", added), ("Left out", left_out)):
+        if names:
+            notice(f"{title}: {_listed(names, 12)}.")
+
+
+def _rows_in(dictionary: Dictionary, checkpoint: Checkpoint) -> Tensor:
+    """The new id of each saved one. Only special symbols that a task has appended may have moved."""
+    saved = checkpoint.dictionary
+    rows = list(range(len(saved)))
+    for index, symbol in enumerate(saved.symbols):
+        if dictionary.symbols[index : index + 1] != [symbol]:
+            appended = set(range(index, len(saved))) <= set(saved.specials.values())
+            if not appended or symbol not in dictionary or len(saved) == len(dictionary):
+                raise UserError(
+                    f"{checkpoint.source} was trained with another dictionary than the data's: "
+                    f"{saved.difference(dictionary)}. Preprocess with its tokenizer: "
+                    f"lmkit-preprocess --tokenizer {checkpoint.source}"
+                )
+            rows[index] = dictionary.index(symbol)
+    return torch.tensor(rows)
+
+
+def _misfit(name: str, saved: Tensor, own: Tensor, source: str) -> str:
+    return (
+        f"{name} has the shape {list(saved.shape)} in {source}, and {list(own.shape)} here. Check the sizes."
+    )
+
+
+def _listed(names: Iterable[str], most: int = 4) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
