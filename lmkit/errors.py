@@ -28,6 +28,5 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(
-            f"{purpose} needs a package that is missing ({error}). "
-            f'In the lmkit checkout, run: pip install ".[{extra}]"'
+            f'{purpose} needs a package that is missing ({error}). In the lmkit checkout, run: pip install ".[{extra}]"'
         ) from None

@@ -63,9 +63,7 @@ def exclusive(folder: Path, flag: str) -> Iterator[None]:
         try:
             yield
         finally:
-            if made and [path.name for path in folder.glob("*")] == [
-                ".lock"
-            ]:  # a mistake leaves nothing behind
+            if made and [path.name for path in folder.glob("*")] == [".lock"]:  # a mistake leaves nothing behind
                 (folder / ".lock").unlink()
                 with contextlib.suppress(OSError):
                     for path in made:

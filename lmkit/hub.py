@@ -78,9 +78,7 @@ class Handle:
         best = probabilities.topk(min(topk, len(self.dictionary) - len(specials)))
         fillings = [
             [self._filling(ids, place, *choice) for choice in zip(tokens, chances, strict=True)]
-            for place, tokens, chances in zip(
-                places, best.indices.tolist(), best.values.tolist(), strict=True
-            )
+            for place, tokens, chances in zip(places, best.indices.tolist(), best.values.tolist(), strict=True)
         ]
         return fillings[0] if len(places) == 1 else list(fillings)
 
@@ -92,14 +90,10 @@ class Handle:
     def _checked(self, ids: Ids | str) -> Tensor:
         ids = self.encode(ids) if isinstance(ids, str) else torch.as_tensor(ids)
         if ids.ndim not in (1, 2) or (ids.is_floating_point() and ids.numel()):
-            raise UserError(
-                f"Ids are whole numbers of shape [T] or [B, T], not {ids.dtype} {list(ids.shape)}."
-            )
+            raise UserError(f"Ids are whole numbers of shape [T] or [B, T], not {ids.dtype} {list(ids.shape)}.")
         ids = ids.long()
         if ((ids < 0) | (ids >= len(self.dictionary))).any():
-            raise UserError(
-                f"The ids of this model run from 0 to {len(self.dictionary) - 1}. Use its encode()."
-            )
+            raise UserError(f"The ids of this model run from 0 to {len(self.dictionary) - 1}. Use its encode().")
         return ids
 
     @torch.no_grad()

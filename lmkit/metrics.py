@@ -9,7 +9,7 @@ class Mean(NamedTuple):
     """A mean that has not been taken yet: `total` (a number or a scalar tensor) over `count` things."""
 
     total: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
 
 
 @dataclass

@@ -99,7 +99,7 @@ ARCHITECTURES = Registry(
     "--arch",
     {
         "lmkit.models.encoder_presets": "modernbert_small modernbert_medium modernbert_base modernbert_large "
-        "roberta roberta_base roberta_large roberta_prenorm xlm",
+        "roberta roberta_base roberta_large roberta_prenorm xlm"
     },
 )
 CRITERIONS = Registry(
@@ -155,9 +155,7 @@ def register_model(
     return decorate
 
 
-def register_model_architecture(
-    model: str, name: str, *, dataclass: type | None = None
-) -> Callable[[Preset], Preset]:
+def register_model_architecture(model: str, name: str, *, dataclass: type | None = None) -> Callable[[Preset], Preset]:
     """Register a preset of a model as `--arch NAME`.
 
     The decorated function gets the model options that the user set and returns defaults, so that sizes can

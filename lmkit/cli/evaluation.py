@@ -23,15 +23,11 @@ class ModelSource:
     """The model"""
 
     path: str = option("", "the model; the task and its options default to those of its training")
-    model_overrides: dict[str, Any] = option(
-        {}, "options as a Python dict; typing them as flags does the same"
-    )
+    model_overrides: dict[str, Any] = option({}, "options as a Python dict; typing them as flags does the same")
 
 
 def evaluation_schema(**sections: type) -> Schema:
-    return dataclasses.replace(
-        EVALUATION, sections={"common_eval": ModelSource, **sections, **EVALUATION.sections}
-    )
+    return dataclasses.replace(EVALUATION, sections={"common_eval": ModelSource, **sections, **EVALUATION.sections})
 
 
 @dataclasses.dataclass
@@ -57,14 +53,9 @@ class Evaluation:
         from lmkit.training.weights import load_exactly
 
         checkpoint, layout = open_model(source), arguments.line.layout
-        user = [
-            *fixed,
-            *arguments.settings(for_evaluation(checkpoint, [*fixed, *arguments.early]) + [*fixed]),
-        ]
+        user = [*fixed, *arguments.settings(for_evaluation(checkpoint, [*fixed, *arguments.early]) + [*fixed])]
         own = [setting for setting in user if setting.name == "model_overrides"]
-        overrides = (
-            resolve(Schema({"common_eval": ModelSource}, {}), own).sections["common_eval"].model_overrides
-        )
+        overrides = resolve(Schema({"common_eval": ModelSource}, {}), own).sections["common_eval"].model_overrides
         user = [*settings_from(overrides, "--model-overrides"), *user]
         resolved = resolve(layout, user, for_evaluation(checkpoint, user))
         cfg = resolved.config()

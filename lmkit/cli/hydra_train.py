@@ -21,9 +21,7 @@ def _parser() -> Parser:
         add_help=False,
     )
     parser.add_argument("overrides", nargs="*", metavar="section.option=value")
-    parser.add_argument(
-        "--config-dir", "-cd", "--config-path", "-cp", type=Path, help="the folder of YAML files"
-    )
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", type=Path, help="the folder of YAML files")
     parser.add_argument("--config-name", "-cn", help="the file to start from, without .yaml")
     parser.add_argument("--multirun", "-m", action="store_true", help="one run for each of option=a,b,c")
     parser.add_argument("--user-dir", action="append", help="a plugin's folder or .py file")

@@ -87,10 +87,7 @@ def _samples(task: Task, split: Split, seed: int, options: InspectConfig) -> Ite
 
 
 def _describe_folder(folder: DataFolder) -> dict[str, Any]:
-    report: dict[str, Any] = {
-        "folder": str(folder.path),
-        "written by": "lmkit" if folder.manifest else "fairseq",
-    }
+    report: dict[str, Any] = {"folder": str(folder.path), "written by": "lmkit" if folder.manifest else "fairseq"}
     if folder.has_dictionary:
         tokenizer = folder.tokenizer()
         report |= {"tokenizer": tokenizer.name, "symbols": len(tokenizer.dictionary)}
@@ -109,9 +106,7 @@ def _describe_model(source: str) -> dict[str, Any]:
     from lmkit.hub import open_model
 
     checkpoint = open_model(source)
-    sizes = {
-        weight.data_ptr(): weight.numel() for weight in checkpoint.model.values()
-    }  # tied ones count once
+    sizes = {weight.data_ptr(): weight.numel() for weight in checkpoint.model.values()}  # tied ones count once
     return {
         "model": source,
         "task": checkpoint.name("task"),

@@ -24,9 +24,7 @@ _DESCRIPTION = """Turn raw files into a data folder. --task NAME uses that task'
 
 
 def _line(task: type[Task]) -> CommandLine:
-    layout = Schema(
-        {"preprocess": task.preprocess_config}, {"tokenizer": TOKENIZERS}, {"tokenizer": "whitespace"}
-    )
+    layout = Schema({"preprocess": task.preprocess_config}, {"tokenizer": TOKENIZERS}, {"tokenizer": "whitespace"})
     return CommandLine("lmkit-preprocess", _DESCRIPTION, layout, switches=("task",))
 
 
@@ -44,9 +42,7 @@ def run(argv: Sequence[str]) -> int:
     cfg, tokenizer_cfg = resolved.sections["preprocess"], resolved.sections["tokenizer"]
 
     def make_tokenizer(corpus: Corpus | None) -> Tokenizer:
-        made: Tokenizer = TOKENIZERS[resolved.names["tokenizer"]].target.build(
-            tokenizer_cfg, corpus, cfg.threads
-        )
+        made: Tokenizer = TOKENIZERS[resolved.names["tokenizer"]].target.build(tokenizer_cfg, corpus, cfg.threads)
         return made
 
     # The number of workers is left out, because it changes nothing in the folder.

@@ -21,9 +21,7 @@ LINE = CommandLine(
 
 def run(argv: Sequence[str]) -> int:
     arguments = Arguments(LINE, argv)
-    return (
-        0 if arguments.answer_help(default_task="masked_lm") else launch(arguments.early, arguments.settings)
-    )
+    return 0 if arguments.answer_help(default_task="masked_lm") else launch(arguments.early, arguments.settings)
 
 
 def launch(early: Sequence[Setting], complete: Callable[[Sequence[Setting]], Sequence[Setting]]) -> int:
@@ -46,7 +44,5 @@ def checkpoint_options(
     own = [setting for setting in early if setting.name in options_of(CheckpointConfig)]
     if any(setting.interpolate and "${" in str(setting.value) for setting in own):
         return resolve(TRAINING, complete([])).config().checkpoint
-    options: CheckpointConfig = resolve(Schema({"checkpoint": CheckpointConfig}, {}), own).sections[
-        "checkpoint"
-    ]
+    options: CheckpointConfig = resolve(Schema({"checkpoint": CheckpointConfig}, {}), own).sections["checkpoint"]
     return options

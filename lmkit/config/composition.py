@@ -59,18 +59,14 @@ def _is_about_hydra(override: Override) -> bool:
     if not override.is_hydra_override():
         return False
     if override.key_or_group.startswith(("hydra/launcher", "hydra/sweeper")):
-        raise UserError(
-            f"{override.input_line}: Hydra's launchers and sweepers are not supported. Remove it."
-        )
+        raise UserError(f"{override.input_line}: Hydra's launchers and sweepers are not supported. Remove it.")
     notice(f"{override.input_line} changes nothing here: output goes to checkpoint.save_dir.")
     return True
 
 
 def _values(override: Override) -> Iterator[Any]:
     if override.is_interval_sweep():
-        raise UserError(
-            f"{override.input_line}: an interval needs a sweeper. List the values, or use range()."
-        )
+        raise UserError(f"{override.input_line}: an interval needs a sweeper. List the values, or use range().")
     values = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
     return (value.text if isinstance(value, QuotedString) else value for value in values)
 
@@ -109,14 +105,10 @@ def _compose_files(folder: Path, name: str | None, groups: list[str]) -> list[Se
     groups = [group if group.partition("=")[0] in in_defaults else f"+{group}" for group in groups]
     try:
         with warnings.catch_warnings(), hydra.initialize_config_dir(str(folder.resolve()), version_base=None):
-            warnings.simplefilter(
-                "ignore"
-            )  # they are about conventions of Hydra 1.0 that fairseq's files keep
+            warnings.simplefilter("ignore")  # they are about conventions of Hydra 1.0 that fairseq's files keep
             tree: Any = OmegaConf.to_container(hydra.compose(name, groups))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise UserError(
-            f"Cannot compose {path}: {str(error).partition('Config search path')[0].strip()}"
-        ) from None
+        raise UserError(f"Cannot compose {path}: {str(error).partition('Config search path')[0].strip()}") from None
     # fairseq's files open with "# @package _group_", which Hydra 1.3 takes as a key to nest them under.
     tree = tree.pop("_group_", {}) | tree
     if tree.pop("hydra", None):

@@ -73,10 +73,7 @@ _REFUSED: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 FAIRSEQ_DEFAULTS = {
-    name: default
-    for table in (_NO_EFFECT, _REFUSED)
-    for options in table.values()
-    for name, default in options.items()
+    name: default for table in (_NO_EFFECT, _REFUSED) for options in table.values() for name, default in options.items()
 }
 UNSUPPORTED_NAMES = {
     "nag": _ADAPTIVE,

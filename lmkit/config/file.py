@@ -21,9 +21,7 @@ def read_config(path: Path) -> list[Setting]:
     settings = []
     for key, line, node in _entries(root, path) if root else []:
         if key == "defaults":
-            raise UserError(
-                f"{path}, line {line}: a `defaults` list needs lmkit-hydra-train. Use that command."
-            )
+            raise UserError(f"{path}, line {line}: a `defaults` list needs lmkit-hydra-train. Use that command.")
         if key == "hydra":
             notice(f"{path}, line {line}: the hydra section changes nothing here.")
             continue
@@ -41,9 +39,7 @@ def compose_file(path: Path) -> yaml.MappingNode | None:
         with path.open("rb") as stream:
             raw = stream.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
-            raise UserError(
-                f"{path} is over the limit of {MAX_BYTES:,} bytes for a config. Is it the right file?"
-            )
+            raise UserError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a config. Is it the right file?")
         text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
@@ -84,7 +80,7 @@ def _check_depth(text: str, path: Path) -> None:
     for event in yaml.parse(text, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
-            line = event.start_mark.line + 1
+            line = event.start_mark.line + 1 if event.start_mark else 1
             raise UserError(f"{path}, line {line}: nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
@@ -104,7 +100,8 @@ def _check_size(root: yaml.Node | None, path: Path) -> None:
 
 
 def _entries(node: yaml.Node, path: Path) -> list[tuple[str, int, yaml.Node]]:
-    merged, own = {}, {}
+    merged: dict[str, tuple[str, int, yaml.Node]] = {}
+    own: dict[str, tuple[str, int, yaml.Node]] = {}
     for key, value in node.value:
         line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):

@@ -51,9 +51,7 @@ class CommandLine:
             if word.startswith("-"):
                 flag = word.partition("=")[0]
                 classes = classes_of(self.layout, chosen)
-                raise UserError(
-                    unknown_option(self.layout, classes, flag.lstrip("-").replace("-", "_"), flag)
-                )
+                raise UserError(unknown_option(self.layout, classes, flag.lstrip("-").replace("-", "_"), flag))
         if self.positional and rest:
             values[self.positional] = rest.pop(0)
         if rest:
@@ -94,9 +92,7 @@ class CommandLine:
         declared = {name for config in classes.values() for name in options_of(config)}
         for section, config in classes.items():
             entry = chosen.get(section)
-            title = (
-                f"{self.layout.components[section].flag} {entry.name}" if entry else inspect.getdoc(config)
-            )
+            title = f"{self.layout.components[section].flag} {entry.name}" if entry else inspect.getdoc(config)
             group = parser.add_argument_group(title)
             presets = entry.defaults({}) if entry else {}
             for field in options_of(config).values():
@@ -121,9 +117,7 @@ def _add_flag(group: Any, field: Option, flags: list[str], default: Any, declare
         how["action"] = "store_true"
         opposite = field.name.removeprefix("no_") if field.name.startswith("no_") else f"no_{field.name}"
         if opposite not in declared and opposite not in FAIRSEQ_DEFAULTS:
-            group.add_argument(
-                flag_of(opposite), dest=field.name, action="store_false", help=argparse.SUPPRESS
-            )
+            group.add_argument(flag_of(opposite), dest=field.name, action="store_false", help=argparse.SUPPRESS)
             text += f" (off: {flag_of(opposite)})" if default is not False else ""
     elif choices := choices_of(field.type):
         how["metavar"] = "{" + ",".join(choices) + "}"

@@ -107,9 +107,7 @@ def _defaults_of(entry: Entry, given: Mapping[str, Any]) -> list[Setting]:
     ]
 
 
-def _place(
-    layout: Schema, classes: Mapping[str, type], settings: Iterable[Setting]
-) -> dict[tuple[str, str], Setting]:
+def _place(layout: Schema, classes: Mapping[str, type], settings: Iterable[Setting]) -> dict[tuple[str, str], Setting]:
     """The winning setting of each (section, option). A bare name sets every section that has it."""
     placed = {}
     for setting in settings:
@@ -171,9 +169,7 @@ def _convert(
 
 def _convert_one(field: Option, section: str, setting: Setting) -> Any:
     if isinstance(setting.value, str) and setting.value == _REQUIRED:
-        raise UserError(
-            f"{setting.origin} is marked {_REQUIRED}, so it must be set: {section}.{field.name}=..."
-        )
+        raise UserError(f"{setting.origin} is marked {_REQUIRED}, so it must be set: {section}.{field.name}=...")
     try:
         return field.convert(setting.value)
     except (ValueError, TypeError) as error:
@@ -194,9 +190,7 @@ def _interpolate(
     tree: dict[str, dict[str, Any]] = {}
     for section, values in _convert(classes, winners, defer=True).items():
         defaults = {name: field.default for name, field in options_of(classes[section]).items()}
-        tree[section] = {
-            name: value for name, value in plain(defaults | values).items() if "${" not in str(value)
-        }
+        tree[section] = {name: value for name, value in plain(defaults | values).items() if "${" not in str(value)}
     whole = OmegaConf.create(tree)
     setting = next(iter(referring.values()))
     try:

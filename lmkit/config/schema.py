@@ -63,13 +63,9 @@ class DatasetConfig:
     data_buffer_size: int = option(10, "batches made ahead of their use", min=0)
     train_subset: str = option("train", "the split to train on")
     valid_subset: str = option("valid", "the splits to validate on, separated by commas")
-    combine_valid_subsets: bool = option(
-        False, "score valid, valid1, ... as one split", aliases=("combine_val",)
-    )
+    combine_valid_subsets: bool = option(False, "score valid, valid1, ... as one split", aliases=("combine_val",))
     ignore_unused_valid_subsets: bool = option(False, "do not mention that valid1, ... go unused")
-    batch_size_valid: int | None = option(
-        None, "--batch-size for validation", min=1, aliases=("max_sentences_valid",)
-    )
+    batch_size_valid: int | None = option(None, "--batch-size for validation", min=1, aliases=("max_sentences_valid",))
     max_tokens_valid: int | None = option(None, "--max-tokens for validation", min=1)
     validate_interval: int = option(1, "validate every N epochs", min=1)
     validate_interval_updates: int = option(0, "also validate every N updates", min=0)
@@ -109,9 +105,7 @@ class CheckpointConfig:
     """Checkpoints"""
 
     save_dir: str = option("checkpoints", "the folder of checkpoints and metrics.jsonl")
-    restore_file: str = option(
-        "checkpoint_last.pt", "resume from this file instead of the save folder's last"
-    )
+    restore_file: str = option("checkpoint_last.pt", "resume from this file instead of the save folder's last")
     finetune_from_model: str | None = option(None, "start from this model's weights and architecture")
     reset_optimizer: bool = option(False, "on resuming, forget the optimizer, schedule and update count")
     reset_lr_scheduler: bool = option(False, "on resuming, forget what the schedule has stored")

@@ -39,13 +39,7 @@ class Position:
     def state_dict(self) -> dict[str, Any]:
         planned = [batch.tolist() for batch in self.planned]
         limits = list(self.limits) if self.limits else None
-        return {
-            "seed": self.seed,
-            "epoch": self.epoch,
-            "samples": self.samples,
-            "planned": planned,
-            "limits": limits,
-        }
+        return {"seed": self.seed, "epoch": self.epoch, "samples": self.samples, "planned": planned, "limits": limits}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
@@ -78,10 +72,7 @@ def epoch_batches(
             samples += len(batch)
             # Under a token limit a window is reordered, so the count alone would not tell what is left of it.
             reordered = own is None and bool(limits.max_tokens or (start.planned and samples < _drawn(start)))
-            yield (
-                batch,
-                Position(start.seed, start.epoch, samples, _Rest(window, done) if reordered else (), limits),
-            )
+            yield (batch, Position(start.seed, start.epoch, samples, _Rest(window, done) if reordered else (), limits))
 
 
 def _drawn(position: Position) -> int:
@@ -125,7 +116,5 @@ def _batches_of(
     order = np.argsort(-sizes, kind="stable")
     batches = batch_by_size(indices[order], sizes[order], limits)
     if shuffle:
-        batches = [
-            batches[i] for i in np.argsort(keys(start.seed, start.epoch, indices[0], range(len(batches))))
-        ]
+        batches = [batches[i] for i in np.argsort(keys(start.seed, start.epoch, indices[0], range(len(batches))))]
     return batches

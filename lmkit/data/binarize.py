@@ -35,9 +35,7 @@ class PreprocessConfig(PluginConfig):
     json_key: str | None = option(None, 'read JSON Lines and take this key (default for *.jsonl: "text")')
     encoding: str | None = option(None, "of files without a byte-order mark (default: UTF-8)")
     encoding_errors: OnError = option("strict", "stop at invalid bytes, replace them, or skip their lines")
-    workers: int | None = option(
-        None, "threads; the output does not depend on it (default: all cores)", min=1
-    )
+    workers: int | None = option(None, "threads; the output does not depend on it (default: all cores)", min=1)
     dict_only: bool = option(False, "write only the dictionary and the tokenizer")
     dataset_impl: Layout = option("mmap", "the file format")
     only_source: bool = option(True, "there is one language, as always")

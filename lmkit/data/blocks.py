@@ -16,7 +16,7 @@ ShortenMethod = Literal["none", "truncate", "random_crop"]
 def block_bounds(sizes: np.ndarray, block_size: int, mode: BreakMode) -> np.ndarray:
     """[start, end) of each block in the stream of tokens, as fairseq makes them: a long line stays whole."""
     if mode in ("complete", "complete_doc"):
-        return fill_blocks(np.require(sizes, np.int32, "CA"), block_size, mode == "complete_doc")
+        return fill_blocks(np.require(sizes, np.int32, ["C", "A"]), block_size, mode == "complete_doc")
     if mode == "eos":
         ends = np.cumsum(sizes, dtype=np.int64)
         return np.stack([ends - sizes, ends], axis=1)[sizes > 0]
@@ -43,11 +43,7 @@ class TokenBlocks:
     """Blocks of at most `block_size` tokens from files laid end to end. A block reads only its own slice."""
 
     def __init__(
-        self,
-        files: Sequence[IndexedArrays],
-        block_size: int,
-        mode: BreakMode = "none",
-        shorten: ShortenMethod = "none",
+        self, files: Sequence[IndexedArrays], block_size: int, mode: BreakMode = "none", shorten: ShortenMethod = "none"
     ) -> None:
         self.files, self.block_size, self.shorten = files, block_size, shorten
         self._file_ends = np.cumsum([file.total for file in files])
@@ -75,11 +71,7 @@ class TokenBlocks:
         return -(-self.total // self.block_size) if self._bounds is None else len(self._bounds)
 
     def bounds(self, indices: np.ndarray) -> np.ndarray:
-        return (
-            _even_bounds(indices, self.block_size, self.total)
-            if self._bounds is None
-            else self._bounds[indices]
-        )
+        return _even_bounds(indices, self.block_size, self.total) if self._bounds is None else self._bounds[indices]
 
     def sizes(self, indices: np.ndarray) -> np.ndarray:
         return np.diff(self.bounds(indices))[:, 0]
@@ -102,11 +94,7 @@ class TokenBlocks:
         parts = []
         for line in range(kept.searchsorted(start, "right") - 1, kept.searchsorted(end)):
             spare = int(stored[line + 1] - stored[line] - (kept[line + 1] - kept[line]))
-            crop = (
-                int(keys(seed, epoch, line)[0]) % (spare + 1)
-                if spare and self.shorten == "random_crop"
-                else 0
-            )
+            crop = int(keys(seed, epoch, line)[0]) % (spare + 1) if spare and self.shorten == "random_crop" else 0
             shift = stored[line] + crop - kept[line]
             parts.append(self._read_stored(max(start, kept[line]) + shift, min(end, kept[line + 1]) + shift))
         return np.concatenate(parts)

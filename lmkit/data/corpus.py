@@ -33,18 +33,14 @@ class Corpus:
                     has_text = has_text or bool(chunk.decode().strip())
                     yield chunk
                 if not has_text:
-                    raise UserError(
-                        f"{file.name} has no text: it is empty or all blank. Give a file with text."
-                    )
+                    raise UserError(f"{file.name} has no text: it is empty or all blank. Give a file with text.")
                 after_records = is_json
                 self._report(file)
 
     def _lines(self, file: TextFile, advance: Callable[[float], None]) -> Iterator[bytes]:
         for first, text in file.chunks(advance):
             if first == 1 and text.startswith('{"') and text.partition("\n")[0].rstrip().endswith("}"):
-                self._once(
-                    warn, f"{file.name} looks like JSON Lines but is read as text. Add --json-key KEY?"
-                )
+                self._once(warn, f"{file.name} looks like JSON Lines but is read as text. Add --json-key KEY?")
             yield file.checked(first, text)
 
     def _records(self, file: TextFile, advance: Callable[[float], None]) -> Iterator[bytes]:
@@ -78,17 +74,13 @@ class Corpus:
                 "on each line; `jq -c '.[]'` makes that from a JSON array."
             ) from None
         if not isinstance(record, dict):
-            raise UserError(
-                f'{where} is not a JSON object. Write one object a line, as in {{"{key}": "..."}}.'
-            )
+            raise UserError(f'{where} is not a JSON object. Write one object a line, as in {{"{key}": "..."}}.')
         if key not in record:
             hint = suggestion(key, record) or f" It has: {', '.join(list(record)[:20])}."
             raise UserError(f"{where} has no key {key!r}.{hint} Name the text's key with --json-key.")
         if not isinstance(record[key], str):
             kind = "null" if record[key] is None else f"a {type(record[key]).__name__}"
-            raise UserError(
-                f"{where}: {key!r} is {kind}, not a string. Mend the record, or change --json-key."
-            )
+            raise UserError(f"{where}: {key!r} is {kind}, not a string. Mend the record, or change --json-key.")
         return record[key]
 
     def _report(self, file: TextFile) -> None:

@@ -22,9 +22,7 @@ class Dictionary:
     `specials` maps a role (`bos`, `pad`, `eos`, `unk`, `mask`) to its id.
     """
 
-    def __init__(
-        self, symbols: Iterable[str] | None = None, specials: Mapping[str, int] | None = None
-    ) -> None:
+    def __init__(self, symbols: Iterable[str] | None = None, specials: Mapping[str, int] | None = None) -> None:
         self.symbols = list(_FAIRSEQ_SYMBOLS if symbols is None else symbols)
         self.counts = [0] * len(self.symbols)
         self.specials = dict(FAIRSEQ_SPECIALS if symbols is None else specials or {})
@@ -43,9 +41,7 @@ class Dictionary:
     def special(self, role: str) -> int:
         """The id of a special symbol that the caller cannot do without."""
         if role not in self.specials:
-            raise UserError(
-                f"This needs a `{role}` token, and the tokenizer has none. Use another tokenizer."
-            )
+            raise UserError(f"This needs a `{role}` token, and the tokenizer has none. Use another tokenizer.")
         return self.specials[role]
 
     @property

@@ -61,9 +61,7 @@ class DataFolder:
         return {name: self._read(name) for name in (self.manifest or {}).get("assets", [])}
 
     def splits(self) -> list[str]:
-        return sorted(
-            path.name.removesuffix(".idx").removesuffix(".None-None") for path in self.path.glob("*.idx")
-        )
+        return sorted(path.name.removesuffix(".idx").removesuffix(".None-None") for path in self.path.glob("*.idx"))
 
     def has(self, split: str) -> bool:
         listed = split in (self.manifest or {}).get("splits", {})
@@ -86,19 +84,13 @@ class DataFolder:
 
     def _prefix(self, split: str) -> Path:
         bare = self.path / f"{split}.None-None"  # what fairseq writes without --only-source
-        return (
-            bare
-            if paths_of(bare)[1].exists() and not paths_of(self.path / split)[1].exists()
-            else self.path / split
-        )
+        return bare if paths_of(bare)[1].exists() and not paths_of(self.path / split)[1].exists() else self.path / split
 
     def _read(self, name: str) -> bytes:
         try:
             return (self.path / name).read_bytes()
         except OSError as error:
-            raise UserError(
-                f"Cannot read {self.path / name}: {error.strerror}. Copy the whole folder."
-            ) from None
+            raise UserError(f"Cannot read {self.path / name}: {error.strerror}. Copy the whole folder.") from None
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
@@ -110,9 +102,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
             raise ValueError(f"it is over the limit of {_MAX_MANIFEST_BYTES:,} bytes")
         manifest = json.loads(path.read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format {manifest['format_version']}, from a newer lmkit. Upgrade lmkit."
-            )
+            raise UserError(f"{path} has format {manifest['format_version']}, from a newer lmkit. Upgrade lmkit.")
         _check_shape(manifest)
     except UserError:
         raise
@@ -125,14 +115,9 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def _check_shape(manifest: dict[str, Any]) -> None:
-    expected = [(manifest[key], kind) for key, kind in _MANIFEST_TYPES.items()]
+    expected: list[tuple[Any, type]] = [(manifest[key], kind) for key, kind in _MANIFEST_TYPES.items()]
     made, tokenizer = manifest["dictionary"], manifest["tokenizer"]
-    expected += [
-        (made["size"], int),
-        (made["fairseq"], bool),
-        (made["fingerprint"], str),
-        (made["specials"], dict),
-    ]
+    expected += [(made["size"], int), (made["fairseq"], bool), (made["fingerprint"], str), (made["specials"], dict)]
     expected += [(tokenizer["name"], str), (tokenizer["files"], list)]
     for value, kind in expected:
         if not isinstance(value, kind):

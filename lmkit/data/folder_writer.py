@@ -50,9 +50,7 @@ class FolderWriter:
         self._keeps_old = True
 
     @contextlib.contextmanager
-    def split(
-        self, name: str, dtype: DTypeLike | None = None, layout: Layout = "mmap"
-    ) -> Iterator[IndexedWriter]:
+    def split(self, name: str, dtype: DTypeLike | None = None, layout: Layout = "mmap") -> Iterator[IndexedWriter]:
         """A writer of token ids, or with `dtype` of a side array such as labels or spans."""
         dtype = token_dtype(len(self._dictionary)) if dtype is None else dtype
         with IndexedWriter(self._staging / name, dtype, layout) as writer:
@@ -146,8 +144,6 @@ def write_folder(path: Path, recipe: Mapping[str, Any], overwrite: bool = False)
             yield writer
             writer._finish(recipe)
         except OSError as error:
-            raise RunError(
-                f"Cannot write into {path}: {error.strerror or error}. It is unchanged."
-            ) from error
+            raise RunError(f"Cannot write into {path}: {error.strerror or error}. It is unchanged.") from error
         finally:
             shutil.rmtree(path / _STAGING, ignore_errors=True)

@@ -21,9 +21,7 @@ _MMAP_MAGIC, _MMAP_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQ")
 _LAZY_MAGIC, _LAZY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s5Q")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _STEP = 1 << 20  # elements handled at a time, which keeps memory flat
-_WINDOWS = (
-    64  # of _STEP elements: a file up to this size is checked whole on opening, a larger one in samples
-)
+_WINDOWS = 64  # of _STEP elements: a file up to this size is checked whole on opening, a larger one in samples
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -109,9 +107,7 @@ class IndexedArrays:
         self._starts = np.frombuffer(index, "<i8", count, starts_at)
         needed = (int(self._starts[-1]) // self._unit + int(self.sizes[-1])) * dtype.itemsize if count else 0
         if len(data) != needed:
-            raise self._damaged(
-                self._bin, f"it has {len(data):,} bytes, and {self._idx.name} lists {needed:,}"
-            )
+            raise self._damaged(self._bin, f"it has {len(data):,} bytes, and {self._idx.name} lists {needed:,}")
         if self.vocab_size is not None and dtype.kind == "f":
             raise self._damaged(self._idx, "it holds floating-point numbers, not token ids")
         self._data = np.frombuffer(data, dtype)
@@ -125,9 +121,7 @@ class IndexedArrays:
             ends = start + np.cumsum(sizes)
             wrong = (sizes < 0) | (self._starts[first : first + _STEP] != ends - sizes)
             if wrong.any():
-                raise self._damaged(
-                    self._idx, f"entry {first + wrong.argmax()} does not follow the one before"
-                )
+                raise self._damaged(self._idx, f"entry {first + wrong.argmax()} does not follow the one before")
             start = int(ends[-1])
 
     @staticmethod
@@ -147,9 +141,7 @@ class IndexedArrays:
 
     @staticmethod
     def _damaged(path: Path, how: str) -> UserError:
-        return UserError(
-            f"{path} is damaged or cut short: {how}. Copy it again, or run lmkit-preprocess again."
-        )
+        return UserError(f"{path} is damaged or cut short: {how}. Copy it again, or run lmkit-preprocess again.")
 
 
 def _map(path: Path) -> Any:

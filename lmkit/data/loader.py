@@ -35,9 +35,7 @@ class Loader:
                     f"{type(dataset).__name__} cannot be sent to a worker process: {error}. Use --num-workers 0."
                 ) from error
             # Spawned, because a fork would copy the state of OpenMP's and CUDA's threads without the threads.
-            self._pool = ProcessPoolExecutor(
-                workers, multiprocessing.get_context("spawn"), _start_worker, setup
-            )
+            self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, setup)
         elif ahead:
             self._pool = ThreadPoolExecutor(1)
 

@@ -41,9 +41,7 @@ class Masker:
         weights = np.array(counts, np.float64).clip(0)
         weights[specials] = 0
         if cfg.random_token_prob and not weights.any():
-            raise UserError(
-                "--freq-weighted-replacement needs counts, and those of the dictionary are all 0."
-            )
+            raise UserError("--freq-weighted-replacement needs counts, and those of the dictionary are all 0.")
         self._rows = RowMasker(
             dictionary.special("mask"),
             cfg.mask_prob,
@@ -67,8 +65,6 @@ class Masker:
         """
         source = np.array(tokens, np.int64)
         target = np.full(len(source), IGNORE, np.int64)
-        eligible = (
-            np.ones(len(source), np.uint8) if protected is None else np.logical_not(protected).view(np.uint8)
-        )
+        eligible = np.ones(len(source), np.uint8) if protected is None else np.logical_not(protected).view(np.uint8)
         self._rows.mask(source, target, eligible, key, at_least_one)
         return source, target

@@ -34,7 +34,7 @@ _BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_U
 
 # Undecodable bytes become a lone surrogate, which no valid text holds, so that their line can be found.
 _MARK = "\udcff"
-codecs.register_error("lmkit.mark", lambda error: (_MARK, error.end))  # type: ignore[attr-defined]
+codecs.register_error("lmkit.mark", lambda error: (_MARK, error.end))
 
 
 @dataclasses.dataclass

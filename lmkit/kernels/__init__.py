@@ -9,13 +9,4 @@ from lmkit.kernels.dropout import Noise, dropout_add
 from lmkit.kernels.rotary import rotary_angles, rotate
 from lmkit.kernels.vocabulary_loss import vocabulary_loss
 
-__all__ = [
-    "Activation",
-    "Noise",
-    "activate",
-    "attend",
-    "dropout_add",
-    "rotary_angles",
-    "rotate",
-    "vocabulary_loss",
-]
+__all__ = ["Activation", "Noise", "activate", "attend", "dropout_add", "rotary_angles", "rotate", "vocabulary_loss"]

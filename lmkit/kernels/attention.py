@@ -65,13 +65,7 @@ def fused_attend(
 class _NativeAttend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        qkv: Tensor,
-        offsets: np.ndarray,
-        heads: int,
-        kv_heads: int,
-        causal: bool,
-        noise: Noise | None,
+        ctx: Any, qkv: Tensor, offsets: np.ndarray, heads: int, kv_heads: int, causal: bool, noise: Noise | None
     ) -> Tensor:
         ctx.how = (offsets, heads, kv_heads, causal, noise.for_kernel() if noise else None)
         out = qkv.new_empty(qkv.size(0), qkv.size(1) // (heads + 2 * kv_heads) * heads)
@@ -90,12 +84,7 @@ class _NativeAttend(torch.autograd.Function):
 
 
 def attend(
-    qkv: Tensor,
-    offsets: np.ndarray,
-    heads: int,
-    kv_heads: int,
-    causal: bool = False,
-    noise: Noise | None = None,
+    qkv: Tensor, offsets: np.ndarray, heads: int, kv_heads: int, causal: bool = False, noise: Noise | None = None
 ) -> Tensor:
     if native.applies(qkv):
         return _NativeAttend.apply(qkv, offsets, heads, kv_heads, causal, noise)

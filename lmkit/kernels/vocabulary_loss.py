@@ -16,9 +16,7 @@ _ACCELERATOR_LOGITS = 1 << 28  # elements of a chunk
 
 def plain_vocabulary_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
     logits = F.linear(hidden, weight, bias)
-    return F.cross_entropy(
-        logits.to(torch.promote_types(logits.dtype, torch.float32)), targets, reduction="sum"
-    )
+    return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), targets, reduction="sum")
 
 
 def recomputed_vocabulary_loss(

@@ -17,11 +17,7 @@ class EncoderConfig:
     encoder_ffn_embed_dim: int = option(3072, "the width of the feed-forward layer", min=1)
     encoder_attention_heads: int = option(12, "the number of heads", min=1)
     max_positions: int | None = option(
-        None,
-        "the longest input (default: --tokens-per-sample)",
-        min=1,
-        tunable=True,
-        aliases=("max_source_positions",),
+        None, "the longest input (default: --tokens-per-sample)", min=1, tunable=True, aliases=("max_source_positions",)
     )
     activation_fn: ActivationName = option("gelu", "gelu_accurate and gelu_fast are the tanh approximation")
     encoder_normalize_before: bool = option(False, "pre-norm, with a last norm after the blocks")

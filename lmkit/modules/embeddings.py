@@ -13,9 +13,7 @@ from lmkit.modules.spec import StackSpec
 def sinusoids(positions: Tensor, width: int) -> Tensor:
     """fairseq's table: all sines, then all cosines, then a zero if the width is odd."""
     half = width // 2
-    frequencies = torch.exp(
-        torch.arange(half, device=positions.device) * (-math.log(10000) / max(half - 1, 1))
-    )
+    frequencies = torch.exp(torch.arange(half, device=positions.device) * (-math.log(10000) / max(half - 1, 1)))
     angles = positions[:, None] * frequencies
     return nn.functional.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, width % 2))
 

@@ -97,9 +97,7 @@ class Layout:
         """[tokens, ...] to [batch, length, ...], with zeros for padding."""
         shape = (len(self.lengths), self.padded_length)
         if self._places is not None:
-            packed = packed.new_zeros(shape[0] * shape[1], *packed.shape[1:]).index_copy(
-                0, self._places, packed
-            )
+            packed = packed.new_zeros(shape[0] * shape[1], *packed.shape[1:]).index_copy(0, self._places, packed)
         return packed.unflatten(0, shape)
 
     def noise(self, p: float, site: int, rows: Tensor | None = None) -> Noise | None:
@@ -107,6 +105,4 @@ class Layout:
         if not p or self.sample_keys is None:
             return None
         on_cpu = rows is not None and rows.is_cpu  # an accelerator's dropout does not read the keys
-        return Noise(
-            p, self._token_keys[rows.numpy()] if rows is not None and on_cpu else self._token_keys, site
-        )
+        return Noise(p, self._token_keys[rows.numpy()] if rows is not None and on_cpu else self._token_keys, site)

@@ -48,9 +48,7 @@ class StackSpec:
                 f"The width {self.width} is not a multiple of the {self.heads} attention heads. Change either."
             )
         if self.heads % (self.kv_heads or self.heads):
-            raise UserError(
-                f"The {self.heads} heads are not a multiple of the {self.kv_heads} key-value heads."
-            )
+            raise UserError(f"The {self.heads} heads are not a multiple of the {self.kv_heads} key-value heads.")
         if self.positions == "rotary" and self.head_width % 2:
             raise UserError(
                 f"Rotary positions need heads of even width, and {self.width} / {self.heads} is odd. "

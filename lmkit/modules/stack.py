@@ -14,10 +14,7 @@ from lmkit.modules.spec import StackSpec
 
 class Stack(nn.Module):
     def __init__(
-        self,
-        spec: StackSpec,
-        embeddings: Embeddings | None = None,
-        attention: type[SelfAttention] = SelfAttention,
+        self, spec: StackSpec, embeddings: Embeddings | None = None, attention: type[SelfAttention] = SelfAttention
     ) -> None:
         super().__init__()
         self.spec = spec
@@ -44,9 +41,7 @@ class Stack(nn.Module):
                 f"The input has {layout.longest} tokens, and the model takes at most {spec.max_positions}. "
                 "Split or shorten it."
             )
-        x = self.embeddings(
-            layout.pack(tokens), layout, **{name: layout.pack(v) for name, v in inputs.items()}
-        )
+        x = self.embeddings(layout.pack(tokens), layout, **{name: layout.pack(v) for name, v in inputs.items()})
         angles = None
         if spec.positions == "rotary":
             angles = rotary_angles(layout.positions, layout.longest, spec.head_width, spec.rotary_theta)

@@ -21,9 +21,7 @@ FAIRSEQ_DEFAULTS = {
 
 @dataclass
 class AdamConfig:
-    adam_betas: tuple[float, float] = option(
-        (0.9, 0.999), "the decay of the two moments", min=0, max=1 - 1e-9
-    )
+    adam_betas: tuple[float, float] = option((0.9, 0.999), "the decay of the two moments", min=0, max=1 - 1e-9)
     adam_eps: float = option(1e-8, "added to the root of the second moment, before bias correction", min=0)
     weight_decay: float = option(0.0, "decoupled decay of every parameter", min=0, aliases=("wd",))
 

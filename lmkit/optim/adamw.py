@@ -23,10 +23,7 @@ def adamw(cfg: AdamWConfig, module: "torch.nn.Module") -> "torch.optim.Optimizer
 
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     groups = [
-        {
-            "params": [parameter for parameter in trained if parameter.ndim > 1],
-            "weight_decay": cfg.weight_decay,
-        },
+        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": cfg.weight_decay},
         {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, betas=cfg.adam_betas, eps=cfg.adam_eps, fused=True)

@@ -21,7 +21,5 @@ class InverseSqrt(Schedule):
     def rate(self, updates: int, epoch: int) -> float:
         warmup = self.cfg.warmup_updates
         if updates < warmup:
-            return ramp(
-                max(self.cfg.warmup_init_lr, 0), self.peak, updates, warmup
-            )  # fairseq's -1 is "unset"
+            return ramp(max(self.cfg.warmup_init_lr, 0), self.peak, updates, warmup)  # fairseq's -1 is "unset"
         return self.peak * math.sqrt(warmup / updates)

@@ -25,9 +25,7 @@ class PolynomialDecay(Schedule):
         super().__init__(cfg, rates, total)
         self.end = cfg.total_num_update or total or 0
         if not self.end:
-            raise UserError(
-                "polynomial_decay needs to know its end. Give --max-update or --total-num-update."
-            )
+            raise UserError("polynomial_decay needs to know its end. Give --max-update or --total-num-update.")
 
     def rate(self, updates: int, epoch: int) -> float:
         cfg = self.cfg

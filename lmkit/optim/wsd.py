@@ -12,9 +12,7 @@ class WarmupStableDecayConfig:
     warmup_updates: int | None = option(
         None, "raise the rate linearly over N updates (default: 2%, from 50 to 2000)", min=0
     )
-    decay_fraction: float = option(
-        0.4, "lower the rate linearly over this last share of the run", min=0, max=1
-    )
+    decay_fraction: float = option(0.4, "lower the rate linearly over this last share of the run", min=0, max=1)
     total_num_update: int | None = option(None, "reach the end rate at update N (default: the last)", min=1)
     end_learning_rate: float = option(0.0, "the rate at the end", min=0)
 

@@ -50,9 +50,7 @@ class Task(abc.ABC):
     def setup(cls, cfg: Any) -> Self:
         """The task for the folder `cfg.data`."""
         if not cfg.data:
-            raise UserError(
-                "DATA is required: name a folder that lmkit-preprocess or fairseq-preprocess wrote."
-            )
+            raise UserError("DATA is required: name a folder that lmkit-preprocess or fairseq-preprocess wrote.")
         first, *others = map(DataFolder, shard_paths(cfg.data))
         tokenizer = first.tokenizer()
         for shard in others:
@@ -114,12 +112,8 @@ class Task(abc.ABC):
         """The inverse of `encode`."""
         specials = self.dictionary.specials
         silent = {specials.get(role) for role in ("bos", "pad")} - {specials.get("eos")}
-        lines = itertools.groupby(
-            (token for token in ids if token not in silent), lambda t: t == specials.get("eos")
-        )
-        text = "".join(
-            "\n" * len(list(run)) if ends else self.tokenizer.decode(list(run)) for ends, run in lines
-        )
+        lines = itertools.groupby((token for token in ids if token not in silent), lambda t: t == specials.get("eos"))
+        text = "".join("\n" * len(list(run)) if ends else self.tokenizer.decode(list(run)) for ends, run in lines)
         return text.removesuffix("\n")
 
     def describe(self, batch: Batch, row: int) -> str:

@@ -31,10 +31,7 @@ class MaskedLMDataset(BlockDataset):
     def batch(self, indices: np.ndarray, seed: int, epoch: int) -> Batch:
         items = []
         for index, (start, end), key in zip(
-            indices.tolist(),
-            self.blocks.bounds(indices).tolist(),
-            keys(seed, epoch, indices).tolist(),
-            strict=True,
+            indices.tolist(), self.blocks.bounds(indices).tolist(), keys(seed, epoch, indices).tolist(), strict=True
         ):
             tokens = np.concatenate([self.bos, self.blocks.read(start, end, seed, epoch)])
             # However small a validation set is, it must have something to score.
@@ -43,9 +40,7 @@ class MaskedLMDataset(BlockDataset):
         return self.collate(items)
 
 
-@register_task(
-    "masked_lm", dataclass=MaskedLMConfig, defaults={"arch": "modernbert_small", "criterion": "masked_lm"}
-)
+@register_task("masked_lm", dataclass=MaskedLMConfig, defaults={"arch": "modernbert_small", "criterion": "masked_lm"})
 class MaskedLMTask(TextTask):
     cfg: MaskedLMConfig
     objective = "masked"

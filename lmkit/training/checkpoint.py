@@ -129,9 +129,7 @@ def verify(path: Path) -> None:
 
 
 def _as_tensors(files: Mapping[str, bytes]) -> dict[str, Tensor]:
-    return {
-        name: torch.from_numpy(np.frombuffer(content, np.uint8).copy()) for name, content in files.items()
-    }
+    return {name: torch.from_numpy(np.frombuffer(content, np.uint8).copy()) for name, content in files.items()}
 
 
 def _as_bytes(files: Mapping[str, Tensor]) -> dict[str, bytes]:

@@ -23,8 +23,8 @@ def _flag(section: str, name: str) -> str:
 
 def architecture_difference(checkpoint: Checkpoint, cfg: Config) -> str | None:
     """An option that would give the checkpoint's weights another meaning."""
-    saved = checkpoint.config["model"]
-    for name, field in options_of(type(cfg.model)).items():
+    saved, kind = checkpoint.config["model"], cfg.model.__class__
+    for name, field in options_of(kind).items():
         value = plain(getattr(cfg.model, name))
         if name in saved and saved[name] != value and not field.metadata.get("tunable"):
             return f"{flag_of(name)} is {saved[name]} there and {value} here"

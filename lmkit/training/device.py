@@ -57,7 +57,7 @@ class Device:
     def put(self, value: Any) -> Any:
         """A batch with its arrays as tensors on this device."""
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            value = torch.from_numpy(np.require(value, np.float32 if value.dtype == float else None, "CW"))
+            value = torch.from_numpy(np.require(value, np.float32 if value.dtype == float else value.dtype, ["C", "W"]))
         if isinstance(value, torch.Tensor):
             return value.to(self.place, non_blocking=True)
         if isinstance(value, Mapping):

@@ -1,7 +1,7 @@
 """The training data as a stream of updates, epoch after epoch and shard after shard."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -37,9 +37,7 @@ def load_checked(task: Task, split: Split, longest: int | None, skip_long: bool 
     return dataset
 
 
-def batch_limits(
-    dataset: Dataset, max_tokens: int | None, batch_size: int | None, multiple: int = 1
-) -> Limits:
+def batch_limits(dataset: Dataset, max_tokens: int | None, batch_size: int | None, multiple: int = 1) -> Limits:
     if not max_tokens and not batch_size:
         max_tokens = DEFAULT_MAX_TOKENS
     elif max_tokens and dataset.max_size() > max_tokens:
@@ -67,9 +65,7 @@ class Feed:
         size, multiple = options.batch_size, options.required_batch_size_multiple
         self.limits = batch_limits(self._dataset, options.max_tokens, size, multiple)
         if size and size > multiple and size % multiple:
-            notice(
-                f"--required-batch-size-multiple {multiple} rounds batches down to {size - size % multiple}."
-            )
+            notice(f"--required-batch-size-multiple {multiple} rounds batches down to {size - size % multiple}.")
         for shard in range(1, task.shards):  # so that a bad one is known before the first update
             self._load(shard)
 
@@ -90,7 +86,7 @@ class Feed:
             total += whole + bool(rest and not self._cfg.optimization.skip_remainder_batch)
         return total
 
-    def steps(self, position: Position) -> Iterator[Step]:
+    def steps(self, position: Position) -> Generator[Step, None, None]:
         """Without end. Close the generator to stop the workers."""
         options = self._cfg.dataset
         while True:

@@ -111,17 +111,10 @@ def _check_origin(origin: Origin, cfg: Config, task: Task) -> None:
         )
     if origin.resumed and origin.resumed is not origin.in_folder:
         if difference := run_difference(origin.resumed, cfg, task):
-            raise UserError(
-                f"{origin.resumed.source} is from another run: {difference}. See --finetune-from-model."
-            )
+            raise UserError(f"{origin.resumed.source} is from another run: {difference}. See --finetune-from-model.")
     if origin.pretrained:
         check_architecture(origin.pretrained, cfg)
-    resets = (
-        options.reset_optimizer
-        or options.reset_dataloader
-        or options.reset_meters
-        or options.reset_lr_scheduler
-    )
+    resets = options.reset_optimizer or options.reset_dataloader or options.reset_meters or options.reset_lr_scheduler
     if options.restore_file != LAST or (resets and origin.resumed):
         warn(
             "--restore-file and --reset-* apply on every launch, so this command would start over if it were "

@@ -84,7 +84,8 @@ def _reporter_names(cfg: Config) -> list[str]:
 
 def _set_aside_rows_after(updates: int, path: Path) -> None:
     """Rows that a crash has torn, or whose updates will be made again, move to a file of their own."""
-    kept, superseded = [], []
+    kept: list[bytes] = []
+    superseded: list[bytes] = []
     for line in path.read_bytes().splitlines():
         try:
             stands = 0 < json.loads(line)["num_updates"] <= updates

@@ -26,9 +26,7 @@ class Progress:
         reached = {
             f"--max-update {limits.max_update}": 0 < limits.max_update <= self.updates,
             f"--max-epoch {limits.max_epoch}": 0 < limits.max_epoch < next_epoch,
-            f"--stop-time-hours {limits.stop_time_hours:g}": 0
-            < limits.stop_time_hours * 3600
-            <= self.seconds,
+            f"--stop-time-hours {limits.stop_time_hours:g}": 0 < limits.stop_time_hours * 3600 <= self.seconds,
             f"--patience {patience}": 0 < patience <= self.stale,
         }
         return next((limit for limit, is_reached in reached.items() if is_reached), None)

@@ -27,8 +27,7 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
     others = [
         path
         for path in folder.glob("checkpoint*")
-        if path.name in (BEST, PREVIOUS)
-        or any(kind.fullmatch(path.name) for kind in (_EPOCH, _UPDATE, _SCORED))
+        if path.name in (BEST, PREVIOUS) or any(kind.fullmatch(path.name) for kind in (_EPOCH, _UPDATE, _SCORED))
     ]
     problem = None
     try:
@@ -59,9 +58,7 @@ class SaveFolder:
         self.path, self._cfg = Path(cfg.save_dir).expanduser(), cfg
         self._last_is_whole = newest is None or Path(newest.source) == self.path / LAST
 
-    def names(
-        self, updates: int, epoch: int, ends_epoch: bool, score: float | None, is_best: bool
-    ) -> list[str]:
+    def names(self, updates: int, epoch: int, ends_epoch: bool, score: float | None, is_best: bool) -> list[str]:
         """The names that are due, apart from checkpoint_last.pt. `score` is that of a fresh validation."""
         cfg, names = self._cfg, []
         if ends_epoch and epoch % cfg.save_interval == 0 and not cfg.no_epoch_checkpoints:
@@ -129,9 +126,7 @@ class SaveFolder:
 
     def _numbered(self, kind: re.Pattern[str], now: int) -> list[tuple[int, Path]]:
         """Newest first. Files from beyond `now`, which a rewound run has left, are not ours to remove."""
-        found = [
-            (int(match[1]), path) for path in self.path.iterdir() if (match := kind.fullmatch(path.name))
-        ]
+        found = [(int(match[1]), path) for path in self.path.iterdir() if (match := kind.fullmatch(path.name))]
         return sorted((entry for entry in found if entry[0] <= now), reverse=True)
 
     def _scored(self) -> list[tuple[float, Path]]:

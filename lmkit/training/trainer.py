@@ -31,9 +31,7 @@ _NO_VALID_SPLIT = " Preprocess with --validpref, or add --disable-validation."
 
 
 class Trainer:
-    def __init__(
-        self, cfg: Config, task: Task, objective: Objective, device: Device, folder: SaveFolder
-    ) -> None:
+    def __init__(self, cfg: Config, task: Task, objective: Objective, device: Device, folder: SaveFolder) -> None:
         self.cfg, self.task, self.device, self.folder = cfg, task, device, folder
         self.objective = objective.to(device.place)
         longest = objective.max_positions
@@ -43,9 +41,7 @@ class Trainer:
         self.updater = Updater(cfg, self.objective, device)
         limits = cfg.optimization
         self.total = limits.max_update or self.feed.count_updates(limits.max_epoch) or None
-        self.schedule = LR_SCHEDULERS[cfg.names["lr_scheduler"]].target(
-            cfg.lr_scheduler, limits.lr, self.total
-        )
+        self.schedule = LR_SCHEDULERS[cfg.names["lr_scheduler"]].target(cfg.lr_scheduler, limits.lr, self.total)
         self.progress, self.position = Progress(), Position(cfg.common.seed)
         self.interval = self._new_tally()  # since the last `train` row
         self._fingerprint = plain(task.fingerprint(cfg.dataset.train_subset))
@@ -136,9 +132,7 @@ class Trainer:
         if self.cfg.checkpoint.no_save:
             return
         if not all(parameter.isfinite().all() for parameter in self.objective.parameters()):
-            raise RunError(
-                "The weights are no longer finite, so the checkpoints stay as they are. Lower --lr."
-            )
+            raise RunError("The weights are no longer finite, so the checkpoints stay as they are. Lower --lr.")
         self.folder.save(self.checkpoint(), names, epoch)
         self._saved_at = time.monotonic()
 
@@ -151,9 +145,7 @@ class Trainer:
             "interval": self.interval.state_dict(),
             "schedule": self.schedule.state_dict(),
             "loss_scale": updater.loss_scale.state_dict() if updater.loss_scale else None,
-            "optimizer": None
-            if self.cfg.checkpoint.no_save_optimizer_state
-            else updater.optimizer.state_dict(),
+            "optimizer": None if self.cfg.checkpoint.no_save_optimizer_state else updater.optimizer.state_dict(),
         }
         return Checkpoint(
             "this run",

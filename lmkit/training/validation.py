@@ -28,9 +28,7 @@ class Validation:
         self._task, self.split = task, Split(name, combine=options.combine_valid_subsets)
         self.dataset = load_checked(task, self.split, longest, options.skip_invalid_size_inputs_valid_test)
         self._limits = batch_limits(
-            self.dataset,
-            options.max_tokens_valid or options.max_tokens,
-            options.batch_size_valid or options.batch_size,
+            self.dataset, options.max_tokens_valid or options.max_tokens, options.batch_size_valid or options.batch_size
         )
 
     def run(
@@ -44,11 +42,7 @@ class Validation:
         predictions: dict[int, Any] = {}
         objective.eval()
         device.seed(seed)
-        with (
-            torch.no_grad(),
-            device.precision(),
-            Loader(self.dataset, ahead=options.data_buffer_size) as loader,
-        ):
+        with torch.no_grad(), device.precision(), Loader(self.dataset, ahead=options.data_buffer_size) as loader:
             for batch, _ in loader.load(itertools.islice(plan, options.max_valid_steps)):
                 scores = objective(device.put(batch))
                 tally.add(scores, batch)

@@ -14,9 +14,7 @@ from lmkit.training.checkpoint import Checkpoint
 def load_exactly(module: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
     own = module.state_dict()
     if missing := [name for name in own if name not in weights]:
-        raise UserError(
-            f"{source} has no weights for {_listed(missing)}. Use --finetune-from-model to add them."
-        )
+        raise UserError(f"{source} has no weights for {_listed(missing)}. Use --finetune-from-model to add them.")
     if extra := [name for name in weights if name not in own]:
         raise UserError(f"{source} has weights that the model lacks: {_listed(extra)}. Check --arch.")
     for name, tensor in own.items():
@@ -75,9 +73,7 @@ def _rows_in(dictionary: Dictionary, checkpoint: Checkpoint) -> Tensor:
 
 
 def _misfit(name: str, saved: Tensor, own: Tensor, source: str) -> str:
-    return (
-        f"{name} has the shape {list(saved.shape)} in {source}, and {list(own.shape)} here. Check the sizes."
-    )
+    return f"{name} has the shape {list(saved.shape)} in {source}, and {list(own.shape)} here. Check the sizes."
 
 
 def _listed(names: Iterable[str], most: int = 4) -> str:

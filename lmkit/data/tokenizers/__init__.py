@@ -1,11 +1,5 @@
 """Tokenizers turn text into the ids of their dictionary, and travel with data and checkpoints."""
 
-from lmkit.data.tokenizers.base import (
-    EncodedLines,
-    Tokenizer,
-    TokenizerFactory,
-    restore_tokenizer,
-    tokenizer_name_for,
-)
+from lmkit.data.tokenizers.base import EncodedLines, Tokenizer, TokenizerFactory, restore_tokenizer, tokenizer_name_for
 
 __all__ = ["EncodedLines", "Tokenizer", "TokenizerFactory", "restore_tokenizer", "tokenizer_name_for"]

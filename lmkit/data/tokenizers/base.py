@@ -81,9 +81,7 @@ TokenizerFactory = Callable[[Corpus | None], Tokenizer]
 
 def needs_corpus(corpus: Corpus | None, instead: str) -> Corpus:
     if corpus is None:
-        raise UserError(
-            f"The dictionary is built from the training text. Give --trainpref FILE, or {instead}."
-        )
+        raise UserError(f"The dictionary is built from the training text. Give --trainpref FILE, or {instead}.")
     return corpus
 
 
@@ -99,7 +97,5 @@ def tokenizer_name_for(source: str) -> str:
             if TOKENIZERS[name].target.recognises(source):
                 return name
         if Path(source).exists():
-            raise UserError(
-                f"--tokenizer {source} is no kind of tokenizer file that lmkit reads. See --help."
-            )
+            raise UserError(f"--tokenizer {source} is no kind of tokenizer file that lmkit reads. See --help.")
     return TOKENIZERS[source].name

@@ -55,6 +55,4 @@ class CharacterTokenizer(Tokenizer):
         return "".join(self.dictionary[index] for index in ids)
 
     def word_joins(self) -> np.ndarray:
-        return np.array(
-            [JOINS_PREVIOUS * (not symbol.isspace()) for symbol in self.dictionary.symbols], np.uint8
-        )
+        return np.array([JOINS_PREVIOUS * (not symbol.isspace()) for symbol in self.dictionary.symbols], np.uint8)

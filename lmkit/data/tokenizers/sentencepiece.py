@@ -37,9 +37,7 @@ class SentencePieceConfig:
 
     def __post_init__(self) -> None:
         if self.tokenizer_source and self.vocab_size:
-            raise UserError(
-                "A trained SentencePiece model has its size. Drop --vocab-size, or train a new one."
-            )
+            raise UserError("A trained SentencePiece model has its size. Drop --vocab-size, or train a new one.")
         if self.srcdict and not self.tokenizer_source:
             raise UserError(f"--srcdict needs the model that it belongs to: --tokenizer FOLDER/{MODEL_FILE}")
 
@@ -132,9 +130,7 @@ class SentencePieceTokenizer(Tokenizer):
         sizes = np.fromiter(map(len, lines), np.int64, len(lines))
         ids = self._ids[np.fromiter(itertools.chain.from_iterable(lines), np.int32, sizes.sum())]
         unknown = int(np.count_nonzero(ids == self.dictionary.special("unk")))
-        return EncodedLines(
-            np.insert(ids, np.cumsum(sizes), self.dictionary.special("eos")), sizes + 1, unknown
-        )
+        return EncodedLines(np.insert(ids, np.cumsum(sizes), self.dictionary.special("eos")), sizes + 1, unknown)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.processor.decode([self._pieces.get(index, self.dictionary[index]) for index in ids]))

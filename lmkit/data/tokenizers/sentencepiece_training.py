@@ -72,9 +72,7 @@ def train_model(corpus: Corpus, vocab_size: int, sample_bytes: int) -> bytes:
     sentences = sample_sentences(corpus, sample_bytes)
     with_bytes = vocab_size >= _SMALLEST_WITH_BYTES
     coverage = _coverage(sentences, vocab_size, with_bytes)
-    notice(
-        f"Training a SentencePiece model of {vocab_size:,} pieces on {sum(map(len, sentences)) / 1e6:.1f} MB"
-    )
+    notice(f"Training a SentencePiece model of {vocab_size:,} pieces on {sum(map(len, sentences)) / 1e6:.1f} MB")
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(

@@ -44,9 +44,7 @@ class WhitespaceTokenizer(Tokenizer):
         return [self.dictionary.index(word) for word in text.split()]
 
     def encode_lines(self, chunk: bytes) -> EncodedLines:
-        return EncodedLines(
-            *self._table.encode(chunk, self.dictionary.special("unk"), self.dictionary.special("eos"))
-        )
+        return EncodedLines(*self._table.encode(chunk, self.dictionary.special("unk"), self.dictionary.special("eos")))
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(self.dictionary[index] for index in ids)
@@ -63,7 +61,5 @@ class WhitespaceTokenizer(Tokenizer):
         for mark, joins in marks.items():
             if sum(mark in symbol for symbol in symbols) > len(symbols) // 20:
                 return np.array(joins, np.uint8)
-        notice(
-            "The dictionary shows no subword marks (\u2581, \u0120, ## or @@), so each token is a whole word."
-        )
+        notice("The dictionary shows no subword marks (\u2581, \u0120, ## or @@), so each token is a whole word.")
         return super().word_joins()

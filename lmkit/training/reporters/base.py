@@ -42,9 +42,7 @@ class Reporter:
 
 def to_json(row: Row) -> str:
     """JSON has no infinity, so a figure that is not finite becomes null."""
-    return json.dumps(
-        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
-    )
+    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()})
 
 
 def to_line(row: Row) -> str:

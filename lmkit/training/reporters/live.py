@@ -45,9 +45,7 @@ class LiveReporter(Reporter):
 
     def row(self, row: Row) -> None:
         if self._display and results_stream().isatty():
-            self._display.console.print(
-                to_line(row), markup=False, emoji=False, highlight=False, soft_wrap=True
-            )
+            self._display.console.print(to_line(row), markup=False, emoji=False, highlight=False, soft_wrap=True)
         else:
             emit(to_line(row))
 

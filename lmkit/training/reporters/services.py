@@ -22,17 +22,13 @@ class TensorBoardReporter(Reporter):
     def __init__(self, cfg: Any, run: Config) -> None:
         super().__init__(cfg, run)
         self._module = import_extra("torch.utils.tensorboard", "logs", "TensorBoard logging")
-        self._folder = Path(
-            run.common.tensorboard_logdir or Path(run.checkpoint.save_dir, "tensorboard")
-        ).expanduser()
+        self._folder = Path(run.common.tensorboard_logdir or Path(run.checkpoint.save_dir, "tensorboard")).expanduser()
         self._writers: dict[str, Any] = {}
         self._first_step: int | None = None
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise UserError(
-                f"Cannot write into --tensorboard-logdir {self._folder}: {error.strerror}."
-            ) from None
+            raise UserError(f"Cannot write into --tensorboard-logdir {self._folder}: {error.strerror}.") from None
 
     def start(self, updates: int) -> None:
         self._first_step = updates + 1  # hides what a crashed launch logged beyond its checkpoint
@@ -40,9 +36,7 @@ class TensorBoardReporter(Reporter):
     def row(self, row: Row) -> None:
         split = row["split"].removesuffix("_tail")
         if split not in self._writers:
-            self._writers[split] = self._module.SummaryWriter(
-                self._folder / split, purge_step=self._first_step
-            )
+            self._writers[split] = self._module.SummaryWriter(self._folder / split, purge_step=self._first_step)
         for name, value in _numbers(row).items():
             self._writers[split].add_scalar(name, value, row.get("num_updates", 0))
         self._writers[split].flush()
@@ -71,13 +65,9 @@ class WandbReporter(Reporter):
 
     def _open(self, **how: Any) -> None:
         try:
-            self._session = self._wandb.init(
-                project=self.run.common.wandb_project, config=self.run.to_dict(), **how
-            )
+            self._session = self._wandb.init(project=self.run.common.wandb_project, config=self.run.to_dict(), **how)
         except self._wandb.Error as error:
-            raise UserError(
-                f"Weights & Biases: {error} Run `wandb login`, or set WANDB_MODE=offline."
-            ) from None
+            raise UserError(f"Weights & Biases: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
         self._session.define_metric("*", step_metric="num_updates")
 
     def row(self, row: Row) -> None:

@@ -1,0 +1,1 @@
+"""lmkit beside its peers, through their real commands. Run `python -m benchmarks`."""

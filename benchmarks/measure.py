@@ -1,0 +1,72 @@
+"""One clock and one memory gauge for every toolkit, both outside its process."""
+
+import dataclasses
+import itertools
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+LMKIT = [sys.executable, "-m", "lmkit"]
+WARM_UP = 2  # updates that are not timed
+
+_UPDATE = re.compile(r'"num_updates": "?(\d+)')
+
+
+@dataclasses.dataclass
+class Measurement:
+    seconds: float
+    peak_mb: float  # resident, of the largest single process
+    logged_at: dict[int, float]  # when each update's row appeared
+    output: str
+
+    @property
+    def seconds_per_update(self) -> float:
+        times = [at for update, at in sorted(self.logged_at.items()) if update >= WARM_UP]
+        return statistics.median(after - before for before, after in itertools.pairwise(times))
+
+
+def measure(command: Sequence[str | Path], folder: Path) -> Measurement:
+    environment = os.environ | {"PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
+    lines: list[str] = []
+    logged_at: dict[int, float] = {}
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    for line in process.stdout or ():
+        lines.append(line)
+        if match := _UPDATE.search(line):
+            logged_at.setdefault(int(match[1]), time.perf_counter())
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{''.join(lines[-30:])}")
+    peak = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return Measurement(time.perf_counter() - start, peak, logged_at, "".join(lines))
+
+
+def compare(
+    title: str,
+    commands: Mapping[str, Sequence[str | Path]],
+    speed: Callable[[Measurement], float],
+    unit: str,
+    folder: Path,
+    rounds: int,
+) -> None:
+    """Run the commands in turn, `rounds` times over, and print each one's median beside lmkit's."""
+    runs: dict[str, list[Measurement]] = {name: [] for name in commands}
+    for _, (name, command) in itertools.product(range(rounds), commands.items()):
+        runs[name].append(measure(command, folder))
+        print(f"{title}, {name}: {speed(runs[name][-1]):,.1f} {unit}", file=sys.stderr)
+    speeds = {name: sorted(map(speed, found)) for name, found in runs.items()}
+    print(f"\n| {title} | {unit} | Range | lmkit's speed-up | Peak MB |\n|---|---|---|---|---|")
+    for name, found in speeds.items():
+        median, peak = statistics.median(found), max(run.peak_mb for run in runs[name])
+        ratio = "" if name == "lmkit" else f"{statistics.median(speeds['lmkit']) / median:.2f}x"
+        shown = ",.0f" if median > 200 else ".1f"
+        print(f"| {name} | {median:{shown}} | {found[0]:{shown}} to {found[-1]:{shown}} | {ratio} | {peak:,.0f} |")

@@ -1,0 +1,61 @@
+import functools
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side; those about threads ask for more
+
+import pytest
+import torch
+
+from support import FAIRSEQ, FIXTURES, TINY, make_data, prose, run
+
+
+@functools.cache
+def _hub_answers():
+    try:
+        import huggingface_hub
+
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "config.json")
+    except Exception:
+        return False
+    return True
+
+
+def pytest_runtest_setup(item):
+    needs = {
+        "shared": (FIXTURES.is_dir, "the reference fixtures are absent (LMKIT_SHARED)"),
+        "fairseq": ((FAIRSEQ / "bin" / "fairseq-train").exists, "fairseq is absent (python -m benchmarks.peers)"),
+        "hub": (_hub_answers, "the Hugging Face hub cannot be reached"),
+        "gpu": (torch.cuda.is_available, "there is no CUDA device"),
+    }
+    for marker, (is_present, reason) in needs.items():
+        if item.get_closest_marker(marker) and not is_present():
+            pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """8 batches of 4 x 16 an epoch."""
+    return make_data(tmp_path_factory.mktemp("corpus") / "data", prose(52), prose(20, seed=1))
+
+
+@pytest.fixture
+def train(data):
+    return lambda *flags, **how: run("train", data, "--task masked_lm", TINY, *flags, **how)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A folder with SentencePiece data and a model that has learnt it."""
+    folder = tmp_path_factory.mktemp("trained")
+    make_data(folder / "data", prose(600), prose(40, seed=1), "--tokenizer sentencepiece --vocab-size 130")
+    sizes = "--encoder-embed-dim 48 --tokens-per-sample 32 --sample-break-mode eos --batch-size 32 --lr 0.01"
+    result = run(
+        "train", folder / "data", "--task masked_lm --max-update 250 --log-format json --cpu --save-dir", folder, sizes
+    )
+    (folder / "stdout.jsonl").write_text(result.out)
+    return folder

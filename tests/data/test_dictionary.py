@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import pytest
+
+from lmkit import Dictionary, UserError
+
+
+def load(content):
+    Path("dict.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Dictionary.load(Path("dict.txt"))
+
+
+@pytest.mark.parametrize(
+    "content", ["a 2\r\né 1\r\n", "\ufeffa 2\né 1", "a 2 \né 1\n\n", "a 2\né 1\n".encode("utf-16")]
+)
+def test_files_as_people_save_them(content):
+    assert load(content).to_text() == "a 2\né 1\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a 1\nb 1\na 1\n", "line 3: 'a' is a duplicate"),
+        ("a 1\n\nb 1\n", "line 2.*blank"),
+        ('{"a": 0, "b": 1}\n', "line 1.*JSON"),
+        ("<unk>\t0\n▁the\t-3.2\n", "line 1.*SentencePiece"),
+        ("[PAD]\n[UNK]\n", "line 1.*WordPiece"),
+        ("a\t5\n", "line 1.*tab"),
+        ("     12 the\n", "line 1.*count comes first"),
+        ("", "empty"),
+    ],
+)
+def test_another_format_is_named(content, message):
+    with pytest.raises(UserError, match=f"dict.txt.*{message}"):
+        load(content)
+
+
+def test_overwrite_adds_a_row_and_survives_saving():
+    text = "<unk> 5 #fairseq:overwrite\na 1\n"
+    dictionary = load(text)
+    assert (dictionary.special("unk"), dictionary.index("<unk>"), len(dictionary)) == (3, 4, 6)
+    assert dictionary.to_text() == text

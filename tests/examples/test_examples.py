@@ -1,0 +1,25 @@
+import subprocess
+import sys
+
+from support import ROOT, make_data, prose, run, spawn
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_the_demo_runs_to_its_masks():
+    done = subprocess.run([sys.executable, EXAMPLES / "demo/demo.py", "--updates", "3"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("<mask>") == 5
+
+
+def test_the_tutorials_plugin_learns():
+    make_data("data", prose(600), prose(100, seed=1))
+    flags = "--task replaced_tokens --width 32 --tokens-per-sample 16 --batch-size 32 --max-update 300 --lr 0.01"
+    row = spawn("train data --log-format json --user-dir", EXAMPLES / "replaced_tokens", flags).rows()[-1]
+    assert row["loss"] < 0.45  # the share of replaced tokens alone gives 0.57 bits
+    assert row["precision"] > 60
+
+
+def test_the_roberta_recipe_runs(data):
+    flags = "--max-update 1 --encoder-layers 1 --log-format json"
+    assert run("train", data, "--config", EXAMPLES / "roberta/small.yaml", flags).rows()[-1]["split"] == "valid"

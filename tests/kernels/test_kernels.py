@@ -1,0 +1,135 @@
+"""Each fast path against the plain version in float64, gradients included."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lmkit import kernels
+from lmkit.kernels import Noise, native
+from lmkit.kernels.attention import fused_attend, plain_attend
+from lmkit.kernels.dropout import keep_mask
+from lmkit.kernels.vocabulary_loss import plain_vocabulary_loss, recomputed_vocabulary_loss
+
+
+@pytest.fixture(params=native.choices())
+def build(request):
+    torch.manual_seed(0)
+    with native.use_kernels(request.param):
+        yield
+
+
+def noise(rows, p=0.3, site=2):
+    return Noise(p, np.random.default_rng(0).integers(2**32, size=rows, dtype=np.uint32), site)
+
+
+def with_gradients(function, inputs, dtype):
+    inputs = [x.detach().to(dtype).requires_grad_() for x in inputs]
+    out = function(*inputs)
+    weights = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+    return [out, *torch.autograd.grad((out * weights).sum(), inputs)]
+
+
+def agree(function, *inputs, plain=None, tolerance=2e-5):
+    """No compiled kernel takes float64, so that selects the plain version."""
+    fast, exact = with_gradients(function, inputs, torch.float32), with_gradients(plain or function, inputs, float)
+    for ours, theirs in zip(fast, exact, strict=True):
+        torch.testing.assert_close(ours.double(), theirs, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("p", [0, 0.3])
+@pytest.mark.parametrize(
+    ("lengths", "heads", "kv_heads", "dim"),
+    [([1], 1, 1, 2), ([5, 0, 17, 48], 3, 3, 7), ([49, 131], 4, 2, 32), ([97, 16], 3, 1, 40)],
+)
+def test_attention(build, lengths, heads, kv_heads, dim, causal, p):
+    offsets, rows = np.cumsum([0, *lengths]), sum(lengths)
+    how = (offsets, heads, kv_heads, causal, noise(rows, p) if p else None)
+    agree(lambda qkv: kernels.attend(qkv, *how), torch.randn(rows, (heads + 2 * kv_heads) * dim))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("lengths", [[6, 6], [9, 0, 2]])
+def test_torchs_fused_attention_equals_the_plain_one(lengths, causal):
+    how = (np.cumsum([0, *lengths]), 4, 2, causal, None)
+    qkv = torch.randn(sum(lengths), 8 * 8)
+    agree(lambda x: fused_attend(x, *how), qkv, plain=lambda x: plain_attend(x, *how))
+
+
+def test_attention_survives_large_scores(build):
+    agree(lambda x: kernels.attend(x, np.array([0, 20]), 1, 1), torch.randn(20, 24) * 8, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "relu", "silu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation(build, name, gated):
+    x = torch.randn(9, 38) * 3
+    x[0, :4] = torch.tensor([-200, 200, -20, 20])
+    agree(lambda x: kernels.activate(x, name, gated), x, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("p", [0.1, 1.0])
+def test_dropout(build, p):
+    agree(lambda x, y: kernels.dropout_add(x, y, noise(11, p)), torch.randn(11, 37), torch.randn(11, 37))
+    agree(lambda x: kernels.dropout_add(x, None, noise(11, p)), torch.randn(11, 37))
+
+
+def test_dropout_keeps_its_share_and_is_uncorrelated():
+    mask, other_site = (keep_mask(noise(2000, 0.1, site), 256).float() for site in (0, 1))
+    assert mask.mean() == pytest.approx(0.9, abs=0.002)
+    for a, b in ((mask, other_site), (mask[1:], mask[:-1]), (mask[:, 1:], mask[:, :-1])):
+        assert abs(np.corrcoef(a.flatten(), b.flatten())[0, 1]) < 0.006
+
+
+@pytest.mark.parametrize("dim", [2, 6, 64])
+def test_rotary(build, dim):
+    angles = kernels.rotary_angles(torch.tensor([0, 1, 2, 0, 1]), 3, dim, 10000.0)
+    agree(lambda x: kernels.rotate(x, angles, 3), torch.randn(5, 4 * dim))
+
+
+@pytest.mark.parametrize(("rows", "symbols"), [(1, 3), (37, 101), (1100, 67), (0, 5)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_vocabulary_loss(build, rows, symbols, biased):
+    targets = torch.randint(symbols, (rows,))
+    inputs = [torch.randn(rows, 12), torch.randn(symbols, 12), torch.randn(symbols)][: 2 + biased]
+    agree(
+        lambda hidden, weight, bias=None: kernels.vocabulary_loss(hidden, weight, bias, targets),
+        *inputs,
+        plain=lambda hidden, weight, bias=None: F.cross_entropy(
+            F.linear(hidden, weight, bias), targets, reduction="sum"
+        ),
+        tolerance=2e-4,
+    )
+
+
+def test_the_recomputed_loss_equals_the_plain_one():
+    targets = torch.randint(9, (20,))
+    agree(
+        lambda hidden, weight: recomputed_vocabulary_loss(hidden, weight, None, targets, rows=6),
+        torch.randn(20, 4),
+        torch.randn(9, 4),
+        plain=lambda hidden, weight: plain_vocabulary_loss(hidden, weight, None, targets),
+    )
+
+
+def test_a_target_outside_the_vocabulary_is_an_error(build):
+    with pytest.raises((ValueError, IndexError)):
+        kernels.vocabulary_loss(torch.randn(2, 4), torch.randn(5, 4), None, torch.tensor([1, 5]))
+
+
+def test_nan_is_not_hidden(build):
+    x = torch.randn(4, 24)
+    x[1, 0] = torch.nan
+    assert kernels.attend(x, np.array([0, 4]), 1, 1)[1].isnan().all()
+    assert all(kernels.activate(x, name)[1, 0].isnan() for name in ("gelu", "gelu_tanh", "relu", "silu"))
+    assert kernels.vocabulary_loss(x, torch.randn(5, 24), None, torch.arange(4)).isnan()
+
+
+def test_the_number_of_threads_changes_no_bit_of_attention():
+    qkv, results = torch.randn(150, 96), []
+    for threads in (3, 1):
+        torch.set_num_threads(threads)
+        attend = lambda x: kernels.attend(x, np.array([0, 60, 150]), 4, 4, False, noise(150))  # noqa: E731
+        results.append(with_gradients(attend, [qkv], torch.float32))
+    assert all(map(torch.equal, *results))
