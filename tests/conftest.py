@@ -53,9 +53,9 @@ def trained(tmp_path_factory):
     """A folder with SentencePiece data and a model that has learnt it."""
     folder = tmp_path_factory.mktemp("trained")
     make_data(folder / "data", prose(600), prose(40, seed=1), "--tokenizer sentencepiece --vocab-size 130")
-    sizes = "--encoder-embed-dim 48 --tokens-per-sample 32 --sample-break-mode eos --batch-size 32 --lr 0.01"
+    sizes = "--encoder-embed-dim 48 --tokens-per-sample 32 --sample-break-mode eos --batch-size 32 --mask-prob 0.25"
     result = run(
-        "train", folder / "data", "--task masked_lm --max-update 250 --log-format json --cpu --save-dir", folder, sizes
+        "train", folder / "data", "--task masked_lm --max-update 400 --log-format json --cpu --save-dir", folder, sizes
     )
     (folder / "stdout.jsonl").write_text(result.out)
     return folder

@@ -12,7 +12,9 @@ class Blocks(lmkit.BlockDataset):
     def item(self, index, rng):
         return {"src_tokens": self.blocks.get(index), "target": rng.permutation(self.blocks.get(index))}
 
-@lmkit.register_task("mine", dataclass=lmkit.TextConfig, defaults={"arch": "modernbert_small", "criterion": "masked_lm"})
+DEFAULTS = {"arch": "modernbert_small", "criterion": "masked_lm"}
+
+@lmkit.register_task("mine", dataclass=lmkit.TextConfig, defaults=DEFAULTS)
 class Mine(lmkit.TextTask):
     def load_dataset(self, split):
         return Blocks(self.load_blocks(split), 1)

@@ -51,7 +51,7 @@ class Resolved:
         """The sections of a run, which must have its task, model and criterion."""
         for section, choices in EVALUATION.components.items():
             if section not in self.names:
-                raise UserError(f"{choices.flag} is required. It takes: {', '.join(choices.names())}.")
+                raise UserError(_required(choices))
         known = {field.name for field in dataclasses.fields(schema.Config)}
         sections = {name: section for name, section in self.sections.items() if name in known}
         return schema.Config(**sections, names=self.names, given=self.given)
@@ -145,12 +145,18 @@ def unknown_option(layout: Schema, classes: Mapping[str, type], name: str, origi
         for other in choices.names()
         if name in options_of(choices[other].options())
     ]
+    if owners and "task" not in classes and "task" in layout.components:
+        return _required(layout.components["task"])
     if owners:
         return f"{origin} is an option of {' or '.join(owners[:4])}, which this command does not use."
     spell = flag_of if origin.startswith("--") else str
     known = [name for config in classes.values() for name in options_of(config)]
     known += [choices.flag[2:].replace("-", "_") for choices in layout.components.values()]
     return f"{origin} is not an option.{suggestion(spell(name), map(spell, known)) or ' See --help.'}"
+
+
+def _required(choices: Registry) -> str:
+    return f"{choices.flag} is required. It takes: {', '.join(choices.names())}."
 
 
 def _refers(setting: Setting) -> bool:

@@ -75,10 +75,13 @@ class Dictionary:
     ) -> Self:
         """Symbols by falling count, ties by code point. `size` includes the specials but not the filler."""
         dictionary = cls()
-        ranked = sorted(symbol for symbol, n in counts.items() if n >= threshold and symbol not in dictionary)
-        ranked.sort(key=counts.__getitem__, reverse=True)  # stable, also in reverse
-        for symbol in ranked[: max(size - len(dictionary), 0)] if size > 0 else ranked:
-            dictionary.add_symbol(symbol, counts[symbol])
+        ranked = sorted(
+            (-n, symbol) for symbol, n in counts.items() if n >= threshold and symbol not in _FAIRSEQ_SYMBOLS
+        )
+        ranked = ranked[: max(size - len(dictionary), 0)] if size > 0 else ranked
+        dictionary.symbols += [symbol for _, symbol in ranked]
+        dictionary.counts += [-negated for negated, _ in ranked]
+        dictionary.indices = {symbol: index for index, symbol in enumerate(dictionary.symbols)}
         filler = 0
         while len(dictionary) % padding_factor:
             dictionary.add_symbol(f"madeupword{filler:04d}")
@@ -114,12 +117,13 @@ class Dictionary:
         return dictionary
 
     def to_text(self) -> str:
-        seen: set[str] = set()
-        lines = []
-        for index, (symbol, count) in enumerate(zip(self.symbols, self.counts, strict=True)):
-            flag = _OVERWRITE if symbol in seen or index in self._flagged else ""
-            lines.append(f"{symbol} {count}{flag}\n")
-            seen.add(symbol)
+        lines = [f"{symbol} {count}\n" for symbol, count in zip(self.symbols, self.counts, strict=True)]
+        repeated = set(self._flagged)
+        if len(self.indices) < len(self):
+            first = {symbol: index for index, symbol in reversed(list(enumerate(self.symbols)))}
+            repeated |= set(range(len(self))) - set(first.values())
+        for index in repeated:
+            lines[index] = f"{lines[index][:-1]}{_OVERWRITE}\n"
         return "".join(lines[4:] if self.is_fairseq else lines)
 
     def state_dict(self) -> dict[str, Any]:

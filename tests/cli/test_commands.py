@@ -27,7 +27,7 @@ def test_each_command_is_installed_and_a_mistake_exits_2(command):
 def test_validate_repeats_the_trainings_last_validation(trained):
     last = json.loads((trained / "stdout.jsonl").read_text().splitlines()[-1])
     (row,) = run("validate", trained / "data", "--log-format json --cpu --path", trained / "checkpoint_last.pt").rows()
-    assert (row["split"], row["loss"], row["num_updates"]) == ("valid", last["loss"], 250)
+    assert (row["split"], row["loss"], row["num_updates"]) == ("valid", last["loss"], 400)
 
 
 def test_validate_takes_other_batches_splits_and_options(trained):
@@ -36,7 +36,7 @@ def test_validate_takes_other_batches_splits_and_options(trained):
     rows = run(*command, "--batch-size 3 --valid-subset valid,train").rows()
     assert [row["split"] for row in rows] == ["valid", "train"]
     assert rows[0]["loss"] == pytest.approx(usual["loss"], rel=1e-4)
-    assert run(*command, "--model-overrides \"{'mask_prob': 0.5}\"").rows()[0]["sample_size"] > 2 * usual["sample_size"]
+    assert run(*command, "--model-overrides \"{'mask_prob': 0.7}\"").rows()[0]["sample_size"] > 2 * usual["sample_size"]
     assert "--encoder-attention-heads is 2 there and 4 here" in refusal(*command, "--encoder-attention-heads 4")
 
 
@@ -48,7 +48,7 @@ def test_inspect(trained):
     (folder,) = run("inspect --log-format json", trained / "data").rows()
     assert (folder["tokenizer"], folder["splits"]["train"]["sequences"]) == ("sentencepiece", 600)
     (model,) = run("inspect --log-format json", trained / "checkpoint_last.pt").rows()
-    assert (model["architecture"], model["updates"]) == ("modernbert_small", 250)
+    assert (model["architecture"], model["updates"]) == ("modernbert_small", 400)
 
 
 def test_inspect_shows_samples_as_the_model_gets_them():

@@ -167,7 +167,7 @@ def test_a_killed_run_never_loads_and_needs_no_cleaning():
     os.mkfifo("pipe")
     process = start("preprocess --trainpref pipe --destdir out")
     with Path("pipe").open("w") as pipe:
-        pipe.write(prose(10))
+        print(prose(10), file=pipe, flush=True)
         assert "Another lmkit command" in refusal("preprocess --trainpref pipe --destdir out")
         process.kill()
         process.communicate()

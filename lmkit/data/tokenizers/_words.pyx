@@ -4,10 +4,14 @@ import numpy as np
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free, realloc
+from libc.stdlib cimport calloc, free, malloc, qsort, realloc
 from libc.string cimport memcmp, memcpy
 
+cdef extern from *:
+    void __builtin_prefetch(const void*) noexcept nogil
+
 cdef enum:
+    AHEAD = 32  # words whose slots are fetched from memory together
     LETTER = 0
     SPACE = 1
     MAYBE_SPACE = 2  # the first byte of some spaces beyond ASCII
@@ -30,6 +34,20 @@ cdef struct Slot:
     uint32_t length  # 0 in an empty slot
     int64_t offset  # of its bytes in the arena
     int64_t value
+
+cdef struct Ranked:
+    const uint8_t* start
+    int64_t length
+    int64_t value
+
+
+cdef int by_falling_value(const void* first, const void* second) noexcept nogil:
+    """Ties go by bytes, which in UTF-8 is by code points."""
+    cdef const Ranked* a = <const Ranked*>first
+    cdef const Ranked* b = <const Ranked*>second
+    if a.value != b.value:
+        return -1 if a.value > b.value else 1
+    return memcmp(a.start, b.start, min(a.length, b.length)) or (a.length > b.length) - (a.length < b.length)
 
 
 cdef inline int space_width(const uint8_t* at, const uint8_t* end) noexcept nogil:
@@ -69,7 +87,7 @@ cdef class WordTable:
     def __cinit__(self, values=None):
         cdef bytes raw
         cdef const uint8_t* start
-        self.resize(1 << 12)
+        self.resize(1 << max(12, (2 * len(values or {})).bit_length()))
         for symbol, value in (values or {}).items():
             raw = symbol.encode()
             start = raw
@@ -132,21 +150,36 @@ cdef class WordTable:
         self.used += 1
         return slot
 
+    cdef inline int read_ahead(self, const uint8_t** cursor, const uint8_t* end, Word* words) noexcept nogil:
+        """The next words, at most AHEAD. A line feed stands among them as a word of length 0."""
+        cdef const uint8_t* at = cursor[0]
+        cdef int count = 0
+        while at < end and count < AHEAD - 1:
+            words[count] = scan(at, end, True)
+            if words[count].length:
+                __builtin_prefetch(&self.slots[words[count].hash & (self.capacity - 1)])
+                at += words[count].length
+                count += 1
+            if at < end:
+                words[count].length = 0
+                count += at[0] == 10
+                at += space_width(at, end)
+        cursor[0] = at
+        return count
+
     def count(self, bytes text not None):
         """Add one to the value of each word in the text."""
         cdef const uint8_t* at = text
         cdef const uint8_t* end = at + len(text)
-        cdef Word word
+        cdef Word words[AHEAD]
         cdef Slot* slot
+        cdef int index
         with nogil:
             while at < end:
-                word = scan(at, end, True)
-                if word.length:
-                    slot = self.insert(word)
-                    slot.value += 1
-                    at += word.length
-                if at < end:
-                    at += space_width(at, end)
+                for index in range(self.read_ahead(&at, end, words)):
+                    if words[index].length:
+                        slot = self.insert(words[index])
+                        slot.value += 1
 
     def merge(self, WordTable other not None):
         """Add the other table's values to this one's."""
@@ -164,14 +197,25 @@ cdef class WordTable:
                 slot.value += other.slots[index].value
 
     def to_dict(self):
-        cdef int64_t index
+        """The words with their values, the highest first."""
+        cdef Ranked* ranked = <Ranked*>malloc((self.used + 1) * sizeof(Ranked))
+        cdef int64_t index, count = 0
         cdef Slot* slot
-        words = {}
-        for index in range(self.capacity):
-            slot = &self.slots[index]
-            if slot.length:
-                words[(<char*>self.arena + slot.offset)[:slot.length].decode("utf-8")] = slot.value
-        return words
+        if ranked == NULL:
+            raise MemoryError()
+        try:
+            for index in range(self.capacity):
+                slot = &self.slots[index]
+                if slot.length:
+                    ranked[count] = Ranked(self.arena + slot.offset, slot.length, slot.value)
+                    count += 1
+            qsort(ranked, count, sizeof(Ranked), by_falling_value)
+            words = {}
+            for index in range(count):
+                words[(<char*>ranked[index].start)[:ranked[index].length].decode("utf-8")] = ranked[index].value
+            return words
+        finally:
+            free(ranked)
 
     def encode(self, bytes text not None, int32_t unk, int32_t eos):
         """The ids of lines that each end in LF and get `eos`, the lines' sizes, and the count of unknown words."""
@@ -182,21 +226,19 @@ cdef class WordTable:
         cdef int32_t[::1] ids = all_ids, sizes = all_sizes
         cdef const uint8_t* at = text
         cdef const uint8_t* end = at + len(text)
-        cdef Word word
+        cdef Word words[AHEAD]
         cdef Slot* slot
+        cdef int index
         with nogil:
             while at < end:
-                word = scan(at, end, True)
-                if word.length:
-                    slot = self.find(word)
-                    ids[count] = <int32_t>slot.value if slot.length else unk
-                    unknown += slot.length == 0
+                for index in range(self.read_ahead(&at, end, words)):
+                    if words[index].length:
+                        slot = self.find(words[index])
+                        ids[count] = <int32_t>slot.value if slot.length else unk
+                        unknown += slot.length == 0
+                    else:
+                        ids[count] = eos
+                        sizes[line] = <int32_t>(count + 1 - line_start)
+                        line, line_start = line + 1, count + 1
                     count += 1
-                    at += word.length
-                if at[0] == 10:
-                    ids[count] = eos
-                    count += 1
-                    sizes[line] = <int32_t>(count - line_start)
-                    line, line_start = line + 1, count
-                at += space_width(at, end)
         return all_ids[:count], all_sizes, unknown

@@ -133,7 +133,10 @@ class SentencePieceTokenizer(Tokenizer):
         return EncodedLines(np.insert(ids, np.cumsum(sizes), self.dictionary.special("eos")), sizes + 1, unknown)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.processor.decode([self._pieces.get(index, self.dictionary[index]) for index in ids]))
+        mask = self.dictionary.specials.get("mask")  # it has taken the space before it
+        pieces = [self._pieces.get(index, self.dictionary[index]) for index in ids]
+        runs = [[SPACE, piece] if index == mask else [piece] for index, piece in zip(ids, pieces, strict=True)]
+        return str(self.processor.decode(list(itertools.chain.from_iterable(runs))))
 
     def word_joins(self) -> np.ndarray:
         starts = np.array([symbol.startswith(SPACE) for symbol in self.dictionary.symbols])

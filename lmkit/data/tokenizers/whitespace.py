@@ -24,7 +24,7 @@ def count_words(corpus: Corpus, workers: int) -> dict[str, int]:
         tables[threading.get_ident()].count(chunk)
 
     collections.deque(threaded_map(count, corpus.chunks("Counting words"), workers), maxlen=0)
-    total = WordTable()
+    total = tables.popitem()[1]
     while tables:
         total.merge(tables.popitem()[1])
     return total.to_dict()
