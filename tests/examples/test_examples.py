@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -23,3 +24,10 @@ def test_the_tutorials_plugin_learns():
 def test_the_roberta_recipe_runs(data):
     flags = "--max-update 1 --encoder-layers 1 --log-format json"
     assert run("train", data, "--config", EXAMPLES / "roberta/small.yaml", flags).rows()[-1]["split"] == "valid"
+
+
+def test_the_tutorial_quotes_the_plugin_as_it_is():
+    source = (EXAMPLES / "replaced_tokens/__init__.py").read_text()
+    quotes = re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)
+    assert len(quotes) >= 5
+    assert [quote for quote in quotes if quote not in source] == []
