@@ -4,9 +4,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import preprocessing, training
+from benchmarks import generation, preprocessing, training
 
-BENCHMARKS = {"preprocess": preprocessing.preprocess, "mlm": training.mlm}
+BENCHMARKS = {
+    "preprocess": preprocessing.preprocess,
+    "mlm": training.mlm,
+    "clm": training.clm,
+    "generate": generation.generate,
+}
 
 
 def main() -> None:

@@ -37,6 +37,13 @@ def _workload(name: str, flags: str, folder: Path, rounds: int) -> None:
     compare(name, commands, lambda run: BATCH * LENGTH / run.seconds_per_update, "tokens/s", folder, rounds)
 
 
+def clm(folder: Path, rounds: int) -> None:
+    gpt = "--arch transformer_lm_gpt --decoder-learned-pos --share-decoder-input-output-embed --no-scale-embedding"
+    _workload(
+        "clm", f"--task language_modeling {gpt} --activation-fn gelu_accurate {_sizes('decoder')}", folder, rounds
+    )
+
+
 def mlm(folder: Path, rounds: int) -> None:
     flags = f"--task masked_lm --criterion masked_lm --arch roberta --max-positions {LENGTH} {_sizes('encoder')}"
     _workload("mlm", flags, folder, rounds)

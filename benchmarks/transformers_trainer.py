@@ -31,9 +31,27 @@ def masked(length: int, symbols: int) -> tuple[Any, Any]:
     return transformers.RobertaForMaskedLM(config), transformers.DataCollatorForLanguageModeling(tokenizer)
 
 
+def causal(length: int, symbols: int) -> tuple[Any, Any]:
+    config = transformers.GPT2Config(
+        vocab_size=symbols,
+        n_positions=length,
+        n_embd=256,
+        n_layer=4,
+        n_head=4,
+        bos_token_id=0,
+        eos_token_id=2,
+        use_cache=False,
+    )
+
+    def collate(samples: list[dict[str, list[int]]]) -> Any:
+        return transformers.default_data_collator([sample | {"labels": sample["input_ids"]} for sample in samples])
+
+    return transformers.GPT2LMHeadModel(config), collate
+
+
 def main() -> None:
     updates, batch, length, symbols = map(int, sys.argv[2:])
-    model, collator = {"mlm": masked}[sys.argv[1]](length, symbols)
+    model, collator = {"mlm": masked, "clm": causal}[sys.argv[1]](length, symbols)
     blocks = np.fromfile("data/train.bin", np.uint16, updates * batch * length).reshape(-1, length)
     arguments = transformers.TrainingArguments(
         "transformers",

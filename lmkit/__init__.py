@@ -30,16 +30,23 @@ if TYPE_CHECKING:
     from lmkit.data.tokenizers import TokenizerFactory as TokenizerFactory
     from lmkit.errors import RunError as RunError
     from lmkit.errors import UserError as UserError
-    from lmkit.hub import Handle as Handle
-    from lmkit.hub import load as load
+    from lmkit.hub.handle import Handle as Handle
+    from lmkit.hub.handle import load as load
+    from lmkit.interop.base import Converter as Converter
+    from lmkit.interop.base import Link as Link
+    from lmkit.interop.base import block_links as block_links
+    from lmkit.interop.huggingface.family import Family as Family
     from lmkit.messages import notice as notice
     from lmkit.messages import warn as warn
     from lmkit.metrics import Mean as Mean
     from lmkit.metrics import Scores as Scores
     from lmkit.models.base import LanguageModel as LanguageModel
     from lmkit.models.base import Model as Model
+    from lmkit.models.decoder import Decoder as Decoder
+    from lmkit.models.decoder_config import DecoderConfig as DecoderConfig
     from lmkit.models.encoder import Encoder as Encoder
     from lmkit.models.encoder_config import EncoderConfig as EncoderConfig
+    from lmkit.models.heads import Heads as Heads
     from lmkit.modules import Embeddings as Embeddings
     from lmkit.modules import Layout as Layout
     from lmkit.modules import Stack as Stack
@@ -48,7 +55,9 @@ if TYPE_CHECKING:
     from lmkit.modules.stack import initialize_normal as initialize_normal
     from lmkit.optim.schedule import Schedule as Schedule
     from lmkit.plugins import import_user_dir as import_user_dir
+    from lmkit.registry import register_converter as register_converter
     from lmkit.registry import register_criterion as register_criterion
+    from lmkit.registry import register_huggingface_family as register_huggingface_family
     from lmkit.registry import register_lr_scheduler as register_lr_scheduler
     from lmkit.registry import register_model as register_model
     from lmkit.registry import register_model_architecture as register_model_architecture
@@ -59,11 +68,15 @@ if TYPE_CHECKING:
     from lmkit.tasks.base import Split as Split
     from lmkit.tasks.base import Task as Task
     from lmkit.tasks.base import TaskConfig as TaskConfig
+    from lmkit.tasks.language_modeling import LanguageModelingConfig as LanguageModelingConfig
+    from lmkit.tasks.language_modeling import LanguageModelingTask as LanguageModelingTask
     from lmkit.tasks.masked_lm import MaskedLMConfig as MaskedLMConfig
     from lmkit.tasks.masked_lm import MaskedLMTask as MaskedLMTask
     from lmkit.tasks.text import BlockDataset as BlockDataset
     from lmkit.tasks.text import TextConfig as TextConfig
     from lmkit.tasks.text import TextTask as TextTask
+    from lmkit.training.checkpoint import Checkpoint as Checkpoint
+    from lmkit.training.loaded import LoadedModel as LoadedModel
     from lmkit.training.reporters.base import Reporter as Reporter
 
 _EXPORTS = {
@@ -79,7 +92,15 @@ _EXPORTS = {
     "data.text": "TextFile",
     "data.tokenizers": "Tokenizer TokenizerFactory",
     "errors": "RunError UserError",
-    "hub": "Handle load",
+    "hub.handle": "Handle load",
+    "interop.base": "Converter Link block_links",
+    "interop.huggingface.family": "Family",
+    "models.decoder": "Decoder",
+    "models.decoder_config": "DecoderConfig",
+    "models.heads": "Heads",
+    "tasks.language_modeling": "LanguageModelingConfig LanguageModelingTask",
+    "training.checkpoint": "Checkpoint",
+    "training.loaded": "LoadedModel",
     "messages": "notice warn",
     "metrics": "Mean Scores",
     "models.base": "LanguageModel Model",
@@ -89,7 +110,8 @@ _EXPORTS = {
     "modules.stack": "initialize_normal",
     "optim.schedule": "Schedule",
     "plugins": "import_user_dir",
-    "registry": "register_criterion register_lr_scheduler register_model register_model_architecture "
+    "registry": "register_converter register_criterion register_huggingface_family "
+    "register_lr_scheduler register_model register_model_architecture "
     "register_optimizer register_reporter register_task register_tokenizer",
     "tasks.base": "Split Task TaskConfig",
     "tasks.masked_lm": "MaskedLMConfig MaskedLMTask",

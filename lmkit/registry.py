@@ -92,14 +92,18 @@ def _source(target: Any) -> str:
         return str(target.__module__)
 
 
-TASKS = Registry("task", "--task", {"lmkit.tasks.masked_lm": "masked_lm"})
-MODELS = Registry("model", "--arch", {"lmkit.models.encoder": "encoder"})
+TASKS = Registry("task", "--task", {f"lmkit.tasks.{name}": name for name in ("masked_lm", "language_modeling")})
+MODELS = Registry("model", "--arch", {"lmkit.models.encoder": "encoder", "lmkit.models.decoder": "decoder"})
 ARCHITECTURES = Registry(
     "architecture",
     "--arch",
     {
         "lmkit.models.encoder_presets": "modernbert_small modernbert_medium modernbert_base modernbert_large "
-        "roberta roberta_base roberta_large roberta_prenorm xlm"
+        "roberta roberta_base roberta_large roberta_prenorm xlm bert_base bert_large distilbert",
+        "lmkit.models.decoder_presets": "llama_small llama_medium llama_base llama_large gpt2 gpt2_medium gpt2_large "
+        "gpt2_xl transformer_lm transformer_lm_big transformer_lm_gpt "
+        + " ".join(f"transformer_lm_gpt2_{size}" for size in ("tiny", "small", "medium", "big", "big_wide", "bigger"))
+        + "".join(f" transformer_lm_gpt3_{size}" for size in ("small", "medium", "large", "xl", "2_7", "6_7")),
     },
 )
 CRITERIONS = Registry(
@@ -120,7 +124,9 @@ TOKENIZERS = Registry(
         "lmkit.data.tokenizers.whitespace": "whitespace",
         "lmkit.data.tokenizers.character": "char",
         "lmkit.data.tokenizers.sentencepiece": "sentencepiece",
-        "lmkit.training.borrowed_tokenizer": "borrowed",
+        "lmkit.data.tokenizers.huggingface": "huggingface",
+        "lmkit.data.tokenizers.wordpiece": "wordpiece",
+        "lmkit.interop.borrowed_tokenizer": "borrowed",
     },
 )
 REPORTERS = Registry(
@@ -132,7 +138,22 @@ REPORTERS = Registry(
         "lmkit.training.reporters.services": "tensorboard wandb",
     },
 )
+CONVERTERS = Registry(
+    "model format",
+    "--to",
+    {"lmkit.interop.native": "lmkit", "lmkit.interop.fairseq": "fairseq", "lmkit.interop.huggingface": "huggingface"},
+)
+HUGGINGFACE_FAMILIES = Registry(
+    "Hugging Face model type",
+    "model_type",
+    {
+        "lmkit.interop.huggingface.encoders": "bert roberta xlm-roberta distilbert modernbert",
+        "lmkit.interop.huggingface.decoders": "gpt2 llama",
+    },
+)
 
+register_converter = CONVERTERS.register
+register_huggingface_family = HUGGINGFACE_FAMILIES.register
 register_task = TASKS.register
 register_criterion = CRITERIONS.register
 register_optimizer = OPTIMIZERS.register

@@ -49,6 +49,14 @@ def train(data):
 
 
 @pytest.fixture(scope="session")
+def causal(trained):
+    """The checkpoint of a causal model that has learnt the same data."""
+    sizes = "--decoder-embed-dim 48 --tokens-per-sample 32 --batch-size 16 --max-update 200"
+    run("train", trained / "data", "--task language_modeling --cpu --save-dir", trained / "causal", sizes)
+    return trained / "causal/checkpoint_last.pt"
+
+
+@pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A folder with SentencePiece data and a model that has learnt it."""
     folder = tmp_path_factory.mktemp("trained")

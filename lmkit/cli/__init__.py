@@ -17,6 +17,10 @@ COMMANDS = {
     "train": "train a model, or resume its training",
     "hydra-train": "the same, configured through Hydra",
     "validate": "score a model on a split",
+    "eval-lm": "measure a causal model's perplexity",
+    "generate": "continue prompts",
+    "convert": "write a model for Hugging Face, fairseq or lmkit",
+    "plot": "draw the curves of runs",
     "inspect": "describe a data folder, a checkpoint or a task's samples",
 }
 
@@ -65,3 +69,7 @@ train_command = functools.partial(_script, "train")
 hydra_train_command = functools.partial(_script, "hydra-train")
 validate_command = functools.partial(_script, "validate")
 inspect_command = functools.partial(_script, "inspect")
+eval_lm_command = functools.partial(_script, "eval-lm")
+generate_command = functools.partial(_script, "generate")
+convert_command = functools.partial(_script, "convert")
+plot_command = functools.partial(_script, "plot")

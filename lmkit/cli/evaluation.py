@@ -45,7 +45,7 @@ class Evaluation:
         source = last_value(arguments.early, "common_eval.path")
         if not source:
             raise UserError("--path MODEL is required, as in --path checkpoints/checkpoint_best.pt.")
-        from lmkit.hub import open_model
+        from lmkit.interop import open_model
         from lmkit.training.compatibility import check_architecture, dictionary_difference
         from lmkit.training.device import Device
         from lmkit.training.inheritance import for_evaluation
@@ -53,7 +53,7 @@ class Evaluation:
         from lmkit.training.weights import load_exactly
 
         checkpoint, layout = open_model(source), arguments.line.layout
-        user = [*fixed, *arguments.settings(for_evaluation(checkpoint, [*fixed, *arguments.early]) + [*fixed])]
+        user = [*fixed, *arguments.settings(for_evaluation(checkpoint, arguments.early))]
         own = [setting for setting in user if setting.name == "model_overrides"]
         overrides = resolve(Schema({"common_eval": ModelSource}, {}), own).sections["common_eval"].model_overrides
         user = [*settings_from(overrides, "--model-overrides"), *user]
@@ -62,7 +62,7 @@ class Evaluation:
         check_architecture(checkpoint, cfg)
         device = Device.choose(cfg.common)
         task: Task = TASKS[cfg.names["task"]].target.setup(cfg.task)
-        if difference := dictionary_difference(checkpoint.dictionary, task.dictionary):
+        if difference := dictionary_difference(checkpoint, task.dictionary):
             raise UserError(f"{source}: {difference}. Preprocess with its own: --tokenizer {source}")
         objective = Objective.build(cfg, task)
         load_exactly(objective.model, checkpoint.model, checkpoint.source)

@@ -14,7 +14,7 @@ from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.settings import last_value
 from lmkit.data.dataset import make_batch
-from lmkit.data.folder import DICTIONARY, DataFolder, shard_paths
+from lmkit.data.folder import DataFolder, shard_paths
 from lmkit.errors import UserError
 from lmkit.messages import emit, printable
 from lmkit.registry import TASKS
@@ -72,8 +72,8 @@ def run(argv: Sequence[str]) -> int:
 def _is_data(source: str) -> bool:
     path = Path(shard_paths(source)[0]).expanduser()
     if path.is_dir():
-        return (path / DICTIONARY).exists() or not any(path.glob("*.pt"))
-    return not path.exists() and path.suffix != ".pt"
+        return any(path.glob("*.idx")) or not any([*path.glob("*.pt"), *path.glob("config.json")])
+    return not path.exists() and path.suffix != ".pt" and not source.startswith("hf:")
 
 
 def _samples(task: Task, split: Split, seed: int, options: InspectConfig) -> Iterator[dict[str, Any]]:
@@ -103,7 +103,7 @@ def _describe_folder(folder: DataFolder) -> dict[str, Any]:
 
 
 def _describe_model(source: str) -> dict[str, Any]:
-    from lmkit.hub import open_model
+    from lmkit.interop import open_model
 
     checkpoint = open_model(source)
     sizes = {weight.data_ptr(): weight.numel() for weight in checkpoint.model.values()}  # tied ones count once

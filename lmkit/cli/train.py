@@ -26,7 +26,7 @@ def run(argv: Sequence[str]) -> int:
 
 def launch(early: Sequence[Setting], complete: Callable[[Sequence[Setting]], Sequence[Setting]]) -> int:
     """`complete` gives all of the user's settings, once it is told what a checkpoint hands down."""
-    from lmkit.hub import open_model
+    from lmkit.interop import open_model
     from lmkit.training.launch import Origin, lock_save_folder, train
 
     options = checkpoint_options(early, complete)

@@ -23,15 +23,17 @@ _NO_EFFECT: dict[str, dict[str, Any]] = {
         "use_plasma_view": False, "plasma_path": "/tmp/plasma", "softmax_batch": None,
         "write_checkpoints_asynchronously": False, "amp_batch_retries": 2, "use_old_adam": False,
     },
-    "the model computes on real tokens only": {"required_seq_len_multiple": 1},
+    "the model computes on real tokens only": {
+        "required_seq_len_multiple": 1, "pad_to_fixed_length": False, "pad_to_fixed_bsz": False,
+    },
     "the format of the data is told from its files": {"dataset_impl": None},
     "batches are drawn anew in every epoch": {
         "update_epoch_batch_itr": False, "update_ordered_indices_seed": False, "grouped_shuffling": False,
     },
     "lmkit does its own logging": {"reset_logging": False, "suppress_crashes": False, "quiet": False},
     "this command does not use it": {
-        "gen_subset": "test", "scoring": "bleu", "joined_dictionary": False, "pooler_dropout": 0.0,
-        "pooler_activation_fn": "tanh", "load_checkpoint_heads": False,
+        "gen_subset": "test", "future_target": False, "scoring": "bleu", "joined_dictionary": False,
+        "load_checkpoint_heads": False,
     },
 }  # fmt: skip
 
@@ -69,6 +71,9 @@ _REFUSED: dict[str, dict[str, Any]] = {
         "quant_noise_scalar": 0, "quantization_config_path": None, "include_target_tokens": False,
         "spectral_norm_classification_head": False, "mha_reg_scale_factor": 0, "ffn_reg_scale_factor": 0,
         "mha_heads_to_keep": -1, "ffn_blocks_to_remove": -1, "results_path": None, "post_process": None,
+        "scale_fc": False, "scale_attn": False, "scale_heads": False, "scale_resids": False, "base_layers": 0,
+        "character_embeddings": False, "self_target": False, "past_target": False, "output_dictionary_size": -1,
+        "output_word_probs": False, "output_word_stats": False, "beam": 1,
     },
 }  # fmt: skip
 

@@ -52,7 +52,7 @@ class CommandLine:
                 flag = word.partition("=")[0]
                 classes = classes_of(self.layout, chosen)
                 raise UserError(unknown_option(self.layout, classes, flag.lstrip("-").replace("-", "_"), flag))
-        if self.positional and rest:
+        if self.positional and rest and self.positional not in values:
             values[self.positional] = rest.pop(0)
         if rest:
             raise UserError(f"The word {rest[0]!r} belongs to no flag. Quote a value that has spaces.")
@@ -97,7 +97,7 @@ class CommandLine:
             presets = entry.defaults({}) if entry else {}
             for field in options_of(config).values():
                 flags = [flag_of(name) for name in field.names if flag_of(name) not in taken]
-                if field.name != self.positional and flag_of(field.name) in flags:
+                if (field.name != self.positional or field.name == "path") and flag_of(field.name) in flags:
                     _add_flag(group, field, flags, presets.get(field.name, field.default), declared)
                     taken.update(flags)
         for name, default in FAIRSEQ_DEFAULTS.items():
@@ -123,7 +123,7 @@ def _add_flag(group: Any, field: Option, flags: list[str], default: Any, declare
         how["metavar"] = "{" + ",".join(choices) + "}"
     elif typing.get_origin(field.type) is list and typing.get_args(field.type) == (str,):
         how |= {"action": "extend", "nargs": "+"} if field.metadata.get("many") else {"action": "append"}
-        how["metavar"] = "PATH"
+        how["metavar"] = "TEXT" if field.name == "prompt" else "PATH"
     else:
         how["metavar"] = {int: "N", str: "TEXT"}.get(field.type, "X")
     group.add_argument(flags[0], help=text.replace("%", "%%"), **how)

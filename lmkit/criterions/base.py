@@ -32,18 +32,18 @@ def count_targets(target: Tensor) -> int:
 
 def token_loss(model: nn.Module, batch: Batch) -> Tensor:
     """The summed cross-entropy of `batch["target"]`, by the model's own `target_loss` if it has one."""
-    if _has_current_target_loss(model):
+    if is_current(model, "target_loss"):
         return model.target_loss(batch["target"], **batch["net_input"])  # type: ignore[operator]
     logits, _ = model(**batch["net_input"])
     scored = batch["target"] != IGNORE
     return F.cross_entropy(logits[scored].float(), batch["target"][scored], reduction="sum")
 
 
-def _has_current_target_loss(model: nn.Module) -> bool:
-    """An inherited `target_loss` would bypass a `forward` that a subclass has changed."""
+def is_current(model: nn.Module, shortcut: str) -> bool:
+    """Whether the model has that method. An inherited one would bypass a `forward` that a subclass has changed."""
     for ancestor in type(model).__mro__:
-        if "target_loss" in vars(ancestor) or "forward" in vars(ancestor):
-            return "target_loss" in vars(ancestor)
+        if shortcut in vars(ancestor) or "forward" in vars(ancestor):
+            return shortcut in vars(ancestor)
     return False
 
 

@@ -110,13 +110,14 @@ def write_split(
     dictionary = tokenizer.dictionary
     counts = np.zeros(len(dictionary), np.int64)
     unknown = 0
+    tokenizer.prepare(corpus)
     with out.split(split, layout=cfg.dataset_impl) as writer:
         for lines in threaded_map(tokenizer.encode_lines, corpus.chunks(f"Encoding {split}"), cfg.threads):
             writer.add(lines.ids, lines.sizes)
             unknown += lines.unknown
             if not any(dictionary.counts):
                 counts += np.bincount(lines.ids, minlength=len(counts))
-    out.splits[split] |= {"unknown": unknown, "sources": [file.name for file in corpus.files]}
+    out.splits[split] |= {"unknown": unknown, "bytes": corpus.size, "sources": [file.name for file in corpus.files]}
     notice(f"{split}: {writer.count:,} lines, {writer.total:,} tokens, {unknown / writer.total:.2%} unknown")
     share = unknown / max(writer.total - writer.count, 1)
     if share > _MANY_UNKNOWN:

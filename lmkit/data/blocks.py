@@ -99,6 +99,18 @@ class TokenBlocks:
             parts.append(self._read_stored(max(start, kept[line]) + shift, min(end, kept[line + 1]) + shift))
         return np.concatenate(parts)
 
+    def starts_of(self, unit: str) -> np.ndarray:
+        """Where each of the `lines` or `documents` starts in the shortened stream."""
+        lines = self._lines[1] if self._lines else _edges(np.concatenate([file.sizes for file in self.files]))
+        if unit == "lines":
+            return np.unique(lines[:-1])
+        firsts = np.cumsum([0, *map(len, self.files)])
+        return lines[np.concatenate([f.documents()[:, 0] + n for f, n in zip(self.files, firsts, strict=False)])]
+
+    def follows_cut_line(self, place: int) -> bool:
+        """Whether a line starts there, after one that shortening may have robbed of its end token."""
+        return self._lines is not None and self._lines[1][self._lines[1].searchsorted(place)] == place
+
     def _read_stored(self, start: int, end: int) -> np.ndarray:
         if len(self.files) == 1:
             return self.files[0].read(start, end)

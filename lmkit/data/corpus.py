@@ -18,19 +18,22 @@ class Corpus:
         """With `json_key` every file is JSON Lines. Without, those named so are, with the key "text"."""
         self.files = files
         self.json_key = json_key
+        self.size = 0  # bytes of text in the last pass, with one for each line's end
         self._reported: set[str] = set()
 
     def chunks(self, title: str) -> Iterator[bytes]:
         """One pass, under a progress bar. Each chunk is whole lines that end in LF."""
         with progress(title, sum(file.path.stat().st_size for file in self.files)) as advance:
-            after_records = False
+            after_records, self.size = False, 0
             for file in self.files:
                 is_json = self.json_key is not None or _suffix(file.name) in _JSON_SUFFIXES
                 if after_records:
+                    self.size += 1
                     yield b"\n"
                 has_text = False
                 for chunk in self._records(file, advance) if is_json else self._lines(file, advance):
                     has_text = has_text or bool(chunk.decode().strip())
+                    self.size += len(chunk)
                     yield chunk
                 if not has_text:
                     raise UserError(f"{file.name} has no text: it is empty or all blank. Give a file with text.")

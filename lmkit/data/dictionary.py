@@ -159,7 +159,7 @@ def _diagnose(line: str) -> str:
         r".*\t-?\d+\.\d.*|<unk>\t0": "this seems to be a SentencePiece .vocab. Give its .model to --tokenizer.",
         r".*\t-?\d+": "a tab stands before the count. Use a space.",
         r"\s*\d+\s+\S+": "the count comes first, as from `uniq -c`. Swap the two columns.",
-        r"\S+": "this seems to be a vocabulary without counts, such as WordPiece's vocab.txt. Add a count.",
+        r"\S+": "this seems to be a vocabulary without counts, such as WordPiece's. Give it to --tokenizer.",
     }
     cure = next((text for pattern, text in guesses.items() if re.fullmatch(pattern, line)), "mend the line.")
     return f"{excerpt(line)}; {cure}"

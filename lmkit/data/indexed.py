@@ -63,6 +63,11 @@ class IndexedArrays:
         """The number of elements in all arrays."""
         return len(self._data)
 
+    def documents(self) -> np.ndarray:
+        """[first, end) of each document's sequences. Blank lines, which hold only their end token, part them."""
+        has_text = np.concatenate([[False], self.sizes > 1, [False]])
+        return np.flatnonzero(has_text[1:] != has_text[:-1]).reshape(-1, 2)
+
     def read(self, start: int, end: int) -> np.ndarray:
         """A copy of elements `start` to `end` of the arrays laid end to end; integers come as int64."""
         part = self._data[start:end]

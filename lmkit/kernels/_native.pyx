@@ -20,6 +20,7 @@ cdef extern from "kernels.h" nogil:
         const int64_t* offsets
         int64_t sequences, heads, kv_heads, dim
         int causal
+        int64_t window
         Dropout dropout
 
     ctypedef struct Kernels:
@@ -73,11 +74,12 @@ cdef class Native:
 
     def attention(
         self, Input qkv not None, Output out, Output log_sums, Input grad_out, Output grad_qkv,
-        const int64_t[::1] offsets not None, int64_t heads, int64_t kv_heads, bint causal, noise, int threads
+        const int64_t[::1] offsets not None, int64_t heads, int64_t kv_heads, bint causal, noise,
+        int64_t window, int threads
     ):
         cdef int64_t rows = qkv.shape[0], sequences = offsets.shape[0] - 1, index, dim
         cdef int failed
-        require(kv_heads > 0 and heads > 0 and heads % kv_heads == 0)
+        require(kv_heads > 0 and heads > 0 and heads % kv_heads == 0 and 0 <= window <= rows)
         dim = qkv.shape[1] // (heads + 2 * kv_heads)
         require(dim > 0 and shaped(qkv, rows, (heads + 2 * kv_heads) * dim))
         require(shaped(out, rows, heads * dim) and shaped(log_sums, rows, heads))
@@ -87,7 +89,7 @@ cdef class Native:
             require(offsets[index] <= offsets[index + 1])
         cdef Attention job = Attention(
             &qkv[0, 0], &out[0, 0], &log_sums[0, 0], NULL, NULL, &offsets[0],
-            sequences, heads, kv_heads, dim, causal, dropout_of(noise, rows),
+            sequences, heads, kv_heads, dim, causal, window, dropout_of(noise, rows),
         )
         if grad_out is not None:
             job.grad_out, job.grad_qkv = &grad_out[0, 0], &grad_qkv[0, 0]
@@ -105,7 +107,9 @@ cdef class Native:
     def dropout_add(self, Input x not None, Input residual, Output out, tuple noise not None, int threads):
         cdef int64_t rows = x.shape[0], width = x.shape[1]
         require(shaped(out, rows, width) and (residual is None or shaped(residual, rows, width)))
-        cdef const float* added = NULL if residual is None else &residual[0, 0]
+        cdef const float* added = NULL
+        if residual is not None:
+            added = &residual[0, 0]
         cdef Dropout dropout = dropout_of(noise, rows)
         with nogil:
             self.kernels.dropout_add(&x[0, 0], added, &out[0, 0], rows, width, dropout, threads)
@@ -115,7 +119,9 @@ cdef class Native:
         cdef int kind = ACTIVATIONS[name]
         require(x.shape[1] == width * (1 + gated) and (grad is None or shaped(grad, rows, width)))
         require(shaped(out, rows, width if grad is None else x.shape[1]))
-        cdef const float* upstream = NULL if grad is None else &grad[0, 0]
+        cdef const float* upstream = NULL
+        if grad is not None:
+            upstream = &grad[0, 0]
         with nogil:
             self.kernels.activate(&x[0, 0], upstream, &out[0, 0], rows, width, kind, gated, threads)
 

@@ -11,13 +11,17 @@ from torch.autograd.function import once_differentiable
 
 from lmkit.kernels import native
 
-Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "relu_squared", "tanh", "linear"]
+_COMPILED = ("gelu", "gelu_tanh", "relu", "silu")
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
     "silu": F.silu,
+    "relu_squared": lambda x: F.relu(x).square(),
+    "tanh": torch.tanh,
+    "linear": lambda x: x,
 }
 
 
@@ -48,4 +52,5 @@ class _NativeActivate(torch.autograd.Function):
 
 def activate(x: Tensor, name: Activation, gated: bool = False) -> Tensor:
     """`f(x)` for [rows, width]; gated, `f(first half) * second half`."""
-    return _NativeActivate.apply(x, name, gated) if native.applies(x) else plain_activate(x, name, gated)
+    is_compiled = name in _COMPILED and native.applies(x)
+    return _NativeActivate.apply(x, name, gated) if is_compiled else plain_activate(x, name, gated)

@@ -1,7 +1,8 @@
 """Self-attention within each of many packed sequences.
 
 `qkv` is [tokens, (heads + 2 kv_heads) * dim]: the queries, the keys, then the values. Sequence s is rows
-`offsets[s]` to `offsets[s + 1]`. The result is [tokens, heads * dim].
+`offsets[s]` to `offsets[s + 1]`. The result is [tokens, heads * dim]. With `window`, a token sees only those
+at most that far away.
 """
 
 import itertools
@@ -23,17 +24,27 @@ def _split_heads(qkv: Tensor, heads: int, kv_heads: int) -> tuple[Tensor, ...]:
     return tuple(by_head.split([heads, kv_heads, kv_heads], dim=-3))
 
 
+def _visible(length: int, causal: bool, window: int | None, device: torch.device) -> Tensor:
+    """[queries, keys]"""
+    reach = length if window is None else window
+    return torch.ones(length, length, dtype=torch.bool, device=device).tril(0 if causal else reach).triu(-reach)
+
+
 def plain_attend(
-    qkv: Tensor, offsets: np.ndarray, heads: int, kv_heads: int, causal: bool, noise: Noise | None
+    qkv: Tensor,
+    offsets: np.ndarray,
+    heads: int,
+    kv_heads: int,
+    causal: bool,
+    noise: Noise | None,
+    window: int | None = None,
 ) -> Tensor:
     results = []
     for start, end in itertools.pairwise(offsets.tolist()):
         q, k, v = _split_heads(qkv[start:end], heads, kv_heads)
         k, v = (x.repeat_interleave(heads // kv_heads, dim=0) for x in (k, v))
         scores = q @ k.mT / q.size(-1) ** 0.5  # [heads, queries, keys]
-        if causal:
-            scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
-        weights = scores.softmax(-1)
+        weights = scores.masked_fill(~_visible(end - start, causal, window, qkv.device), -torch.inf).softmax(-1)
         if noise is not None:
             keep = keep_mask(noise._replace(keys=noise.keys[start:end]), heads, end - start)
             weights = weights * keep.transpose(0, 1) * noise.scale
@@ -42,7 +53,13 @@ def plain_attend(
 
 
 def fused_attend(
-    qkv: Tensor, offsets: np.ndarray, heads: int, kv_heads: int, causal: bool, noise: Noise | None
+    qkv: Tensor,
+    offsets: np.ndarray,
+    heads: int,
+    kv_heads: int,
+    causal: bool,
+    noise: Noise | None,
+    window: int | None = None,
 ) -> Tensor:
     """torch's fused attention, for accelerators. Uneven sequences are padded for this one step."""
     lengths = np.diff(offsets)
@@ -54,6 +71,9 @@ def fused_attend(
         qkv = qkv.new_zeros(real.size, qkv.size(1)).index_copy(0, places, qkv)
         if not causal:  # a causal query never reaches the padding to its right
             mask = torch.from_numpy(real[:, None, None, :]).to(qkv.device, non_blocking=True)
+    if window is not None:
+        near, causal = _visible(real.shape[1], causal, window, qkv.device), False
+        mask = near if mask is None else near & mask | torch.eye(len(near), dtype=torch.bool, device=qkv.device)
     q, k, v = _split_heads(qkv.unflatten(0, real.shape), heads, kv_heads)
     out = F.scaled_dot_product_attention(
         q, k, v, mask, noise.p if noise else 0.0, is_causal=causal, enable_gqa=heads != kv_heads
@@ -65,9 +85,17 @@ def fused_attend(
 class _NativeAttend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, offsets: np.ndarray, heads: int, kv_heads: int, causal: bool, noise: Noise | None
+        ctx: Any,
+        qkv: Tensor,
+        offsets: np.ndarray,
+        heads: int,
+        kv_heads: int,
+        causal: bool,
+        noise: Noise | None,
+        window: int | None,
     ) -> Tensor:
-        ctx.how = (offsets, heads, kv_heads, causal, noise.for_kernel() if noise else None)
+        reach = len(qkv) if window is None else min(window, len(qkv))
+        ctx.how = (offsets, heads, kv_heads, causal, noise.for_kernel() if noise else None, reach)
         out = qkv.new_empty(qkv.size(0), qkv.size(1) // (heads + 2 * kv_heads) * heads)
         log_sums = qkv.new_empty(qkv.size(0), heads)
         native.call("attention", qkv, out, log_sums, None, None, *ctx.how)
@@ -80,12 +108,18 @@ class _NativeAttend(torch.autograd.Function):
         qkv, out, log_sums = ctx.saved_tensors
         grad_qkv = qkv.new_empty(qkv.shape)
         native.call("attention", qkv, out, log_sums, grad, grad_qkv, *ctx.how)
-        return grad_qkv, None, None, None, None, None
+        return grad_qkv, None, None, None, None, None, None
 
 
 def attend(
-    qkv: Tensor, offsets: np.ndarray, heads: int, kv_heads: int, causal: bool = False, noise: Noise | None = None
+    qkv: Tensor,
+    offsets: np.ndarray,
+    heads: int,
+    kv_heads: int,
+    causal: bool = False,
+    noise: Noise | None = None,
+    window: int | None = None,
 ) -> Tensor:
     if native.applies(qkv):
-        return _NativeAttend.apply(qkv, offsets, heads, kv_heads, causal, noise)
-    return (plain_attend if qkv.is_cpu else fused_attend)(qkv, offsets, heads, kv_heads, causal, noise)
+        return _NativeAttend.apply(qkv, offsets, heads, kv_heads, causal, noise, window)
+    return (plain_attend if qkv.is_cpu else fused_attend)(qkv, offsets, heads, kv_heads, causal, noise, window)

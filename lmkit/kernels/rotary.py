@@ -1,5 +1,7 @@
 """Rotary positions. As in Hugging Face's models, dimension d of a head pairs with d + dim / 2."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,11 +11,21 @@ from torch.autograd.function import once_differentiable
 from lmkit.kernels import native
 
 
-def rotary_angles(positions: Tensor, longest: int, dim: int, theta: float) -> Tensor:
-    """[rows, dim]: the cosines, then the sines, of positions below `longest`."""
+def rotary_angles(positions: Tensor, dim: int, theta: float, scaling: Mapping[str, float] | None = None) -> Tensor:
+    """[rows, dim]: the cosines, then the sines.
+
+    `scaling` slows the rotation by its `factor`: all of it, or as in Llama 3 only that of long wavelengths.
+    """
     frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, device=positions.device).float() / dim)
-    angles = torch.arange(longest, device=positions.device)[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], dim=1).index_select(0, positions)
+    if scaling:
+        kept = torch.zeros_like(frequencies)
+        if "low_freq_factor" in scaling:
+            turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
+            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+            kept = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / scaling["factor"], frequencies, kept)
+    angles = positions[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
 def plain_rotate(x: Tensor, angles: Tensor, heads: int) -> Tensor:

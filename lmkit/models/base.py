@@ -2,10 +2,13 @@
 
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from lmkit.data.dataset import IGNORE
-from lmkit.modules import Layout, Stack, VocabularyHead
+from lmkit.kernels import dropout_add
+from lmkit.models.heads import Heads
+from lmkit.modules import KeyValueCache, Layout, Pooler, Stack, VocabularyHead
 
 
 class Model(nn.Module):
@@ -23,13 +26,25 @@ class Model(nn.Module):
 
 
 class LanguageModel(Model):
-    """The shared stack under a vocabulary head."""
+    """The shared stack under a vocabulary head, classifiers, or both."""
 
-    def __init__(self, stack: Stack, head: VocabularyHead) -> None:
+    def __init__(self, stack: Stack, head: VocabularyHead | None) -> None:
         super().__init__()
         self.stack, self.head = stack, head
         self.max_positions = stack.spec.max_positions
         self.objective = "causal" if stack.spec.causal else "masked"
+        self.add_classifiers(Heads(), "first")
+
+    def add_classifiers(
+        self, heads: Heads, pooling: str, pooler: Pooler | None = None, dropout: float = 0.0, pools_tokens: bool = False
+    ) -> None:
+        """`pooling` is first, last or mean. With `pools_tokens`, the pooler also precedes the tokens' classifier."""
+        width = self.stack.spec.output_width or self.stack.spec.width
+        self.pooler = pooler
+        self.classifier = nn.Linear(width, heads.classes, bias=pooler is not None) if heads.classes else None
+        self.token_classifier = nn.Linear(width, heads.token_classes) if heads.token_classes else None
+        self.pair_classifier = nn.Linear(width, 2) if heads.pair else None
+        self._pooling, self._dropout, self._pools_tokens = pooling, dropout, pools_tokens
 
     def forward(
         self,
@@ -37,23 +52,75 @@ class LanguageModel(Model):
         src_lengths: Tensor | None = None,
         features_only: bool = False,
         return_all_hiddens: bool = False,
+        src_restarts: Tensor | None = None,
         **inputs: Tensor,
     ) -> tuple[Tensor, dict[str, Any]]:
-        """Logits [batch, length, vocabulary], or features [batch, length, width]; zeros at padding."""
-        layout = Layout.of(src_tokens, src_lengths, self.training)
+        """Logits, [batch, classes] or [batch, length, classes or vocabulary], or features; zeros at padding."""
+        layout = Layout.of(src_tokens, src_lengths, self.training, src_restarts)
         states: list[Tensor] | None = [] if return_all_hiddens else None
+        if self.classifier is not None and not features_only and states is None:
+            return self.classifier(self._dropped(self._pooled(src_tokens, layout, **inputs), layout, pooled=True)), {}
         features = self.stack(src_tokens, layout, states=states, **inputs)
-        extra = {} if states is None else {"inner_states": [layout.unpack(state) for state in states]}
-        return layout.unpack(features if features_only else self.head(features)), extra
+        extra: dict[str, Any] = {} if states is None else {"inner_states": [layout.unpack(state) for state in states]}
+        if self.pair_classifier is not None and self.pooler is not None:
+            extra["pair_logits"] = self.pair_classifier(self.pooler(features[layout.first_rows]))
+        if self.token_classifier is not None and not features_only:
+            features = self.pooler(features) if self.pooler is not None and self._pools_tokens else features
+            features = self.token_classifier(self._dropped(features, layout, pooled=False))
+        elif self.head is not None and not features_only:
+            features = self.head(features)
+        return layout.unpack(features), extra
 
     def target_loss(
-        self, target: Tensor, src_tokens: Tensor, src_lengths: Tensor | None = None, **inputs: Tensor
+        self, target: Tensor, src_tokens: Tensor, src_lengths: Tensor | None = None, **inputs: Any
     ) -> Tensor:
         """The summed cross-entropy where `target` is not IGNORE. Other positions get no logits."""
-        layout = Layout.of(src_tokens, src_lengths, self.training)
+        return self.target_loss_and_pair_logits(target, src_tokens, src_lengths, **inputs)[0]
+
+    def target_loss_and_pair_logits(
+        self,
+        target: Tensor,
+        src_tokens: Tensor,
+        src_lengths: Tensor | None = None,
+        src_restarts: Tensor | None = None,
+        **inputs: Tensor,
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.head is None:
+            raise TypeError("this model has no vocabulary head, because its task asks for none")
+        layout = Layout.of(src_tokens, src_lengths, self.training, src_restarts)
         target = layout.pack(target)
-        rows: Tensor | None = (target != IGNORE).nonzero().squeeze(1)
-        if rows is not None and len(rows) == len(target):
-            rows = None
-        features = self.stack(src_tokens, layout, rows, **inputs)
-        return self.head.loss(features, target if rows is None else target[rows])
+        rows = (target != IGNORE).nonzero().squeeze(1)
+        if self.pair_classifier is None or self.pooler is None:
+            features = self.stack(src_tokens, layout, None if len(rows) == len(target) else rows, **inputs)
+            return self.head.loss(features, target[rows]), None
+        features = self.stack(src_tokens, layout, torch.cat([rows, layout.first_rows]), **inputs)
+        loss = self.head.loss(features[: len(rows)], target[rows])
+        return loss, self.pair_classifier(self.pooler(features[len(rows) :]))
+
+    def next_logits(self, src_tokens: Tensor, src_lengths: Tensor | None, cache: KeyValueCache) -> Tensor:
+        """[batch, vocabulary] after each row's tokens, which continue those in the cache."""
+        assert self.head is not None
+        layout = Layout.of(src_tokens, src_lengths, cache=cache)
+        return self.head(self.stack(src_tokens, layout, layout.last_rows if src_tokens.size(1) > 1 else None))
+
+    def fit_weight(self, name: str, saved: Tensor) -> Tensor | None:
+        """A pretrained weight in the shape that it has here, or None to start it anew."""
+        own = self.get_parameter(name)
+        if name.endswith("embeddings.positions.weight"):
+            # Repeating the table keeps its local order, which random rows would not have (Beltagy et al., 2020).
+            offset = self.stack.spec.position_offset
+            return torch.cat([saved[:offset], saved[offset:][torch.arange(len(own) - offset) % (len(saved) - offset)]])
+        return None if "classifier." in name else saved
+
+    def _pooled(self, tokens: Tensor, layout: Layout, **inputs: Tensor) -> Tensor:
+        if self._pooling == "mean":
+            sums = layout.unpack(self.stack(tokens, layout, **inputs)).sum(1)
+            features = sums / torch.from_numpy(layout.lengths).to(sums)[:, None]
+        else:
+            rows = layout.first_rows if self._pooling == "first" else layout.last_rows
+            features = self.stack(tokens, layout, rows, **inputs)
+        return features if self.pooler is None else self.pooler(features)
+
+    def _dropped(self, features: Tensor, layout: Layout, pooled: bool) -> Tensor:
+        site = 1 + 4 * self.stack.spec.layers  # the one after the last block's
+        return dropout_add(features, None, layout.noise(self._dropout, site, layout.first_rows if pooled else None))

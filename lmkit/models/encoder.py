@@ -1,44 +1,48 @@
-"""The bidirectional model: RoBERTa or ModernBERT, on the shared stack."""
+"""The bidirectional model: ModernBERT, RoBERTa, BERT or DistilBERT, on the shared stack."""
 
 import dataclasses
-from typing import Any, cast
+from typing import Any
 
-from lmkit.kernels import Activation
+from lmkit.models.activations import kernel_activation
 from lmkit.models.base import LanguageModel
-from lmkit.models.encoder_config import KERNEL_ACTIVATIONS, EncoderConfig
-from lmkit.modules import Stack, StackSpec, VocabularyHead
+from lmkit.models.encoder_config import EncoderConfig
+from lmkit.models.heads import Heads
+from lmkit.modules import Pooler, Stack, StackSpec, VocabularyHead
 from lmkit.modules.stack import initialize_normal
 from lmkit.registry import register_model
 
 
 def encoder_spec(cfg: EncoderConfig, vocab_size: int, max_positions: int) -> StackSpec:
-    roberta = StackSpec(
+    classic = StackSpec(
         vocab_size,
         max_positions,
         cfg.encoder_layers,
         cfg.encoder_embed_dim,
         cfg.encoder_attention_heads,
         cfg.encoder_ffn_embed_dim,
-        activation=cast(Activation, KERNEL_ACTIVATIONS.get(cfg.activation_fn, cfg.activation_fn)),
-        position_offset=2,
+        activation=kernel_activation(cfg.activation_fn),
+        segments=cfg.num_segments,
+        window=cfg.attention_window,
+        global_every=cfg.global_attention_every,
+        position_offset=2 if cfg.family == "roberta" else 0,
         norm_eps=cfg.norm_eps,
         pre_norm=cfg.encoder_normalize_before,
         embedding_norm=cfg.layernorm_embedding,
         final_norm=cfg.encoder_normalize_before,
         embedding_dropout=cfg.dropout,
         attention_dropout=cfg.attention_dropout,
-        attention_output_dropout=cfg.dropout,
+        attention_output_dropout=0.0 if cfg.family == "distilbert" else cfg.dropout,
         activation_dropout=cfg.activation_dropout,
         ffn_output_dropout=cfg.dropout,
         checkpoint_activations=cfg.checkpoint_activations,
     )
-    if cfg.family == "roberta":
-        return roberta
+    if cfg.family != "modernbert":
+        return classic
     return dataclasses.replace(
-        roberta,
+        classic,
         positions="rotary",
-        position_offset=0,
         rotary_theta=cfg.rotary_theta,
+        local_rotary_theta=cfg.local_rotary_theta,
         gated=True,
         bias=False,
         first_norm=not (cfg.layernorm_embedding and cfg.encoder_normalize_before),
@@ -53,5 +57,17 @@ class Encoder(LanguageModel):
             cfg.max_positions = spec.max_positions  # part of the weights' shape, so it must be saved
         stack = Stack(spec)
         tied_to = None if cfg.untie_weights_roberta else stack.embeddings.tokens
-        super().__init__(stack, VocabularyHead(spec, tied_to, transform=True, bias=True))
+        heads: Heads = getattr(task, "heads", Heads())
+        activation = kernel_activation(cfg.head_activation_fn or cfg.activation_fn)
+        modern = cfg.family == "modernbert"  # its pooler is like its vocabulary head, and serves tokens too
+        pooler = None
+        if heads.pooler or heads.pair or heads.classes or (modern and heads.token_classes):
+            pooler = Pooler(spec, activation if modern else kernel_activation(cfg.pooler_activation_fn), norm=modern)
+        head = (
+            VocabularyHead(spec, tied_to, transform=True, bias=True, activation=activation)
+            if heads.vocabulary
+            else None
+        )
+        super().__init__(stack, head)
+        self.add_classifiers(heads, cfg.pooling, pooler, cfg.pooler_dropout, pools_tokens=modern)
         initialize_normal(self)

@@ -1,4 +1,4 @@
-"""The architectures of the bidirectional model: the ModernBERT family, and fairseq's RoBERTa."""
+"""The architectures of the bidirectional model: the ModernBERT family, fairseq's RoBERTa, and BERT."""
 
 import functools
 from collections.abc import Mapping
@@ -48,6 +48,26 @@ def _roberta(layers: int, width: int, heads: int, pre_norm: bool = False) -> Pre
     return preset
 
 
+def _bert(layers: int, width: int, family: str = "bert") -> Preset:
+    def preset(given: Options) -> Options:
+        depth, dim = given.get("encoder_layers", layers), given.get("encoder_embed_dim", width)
+        return {
+            "family": family,
+            "encoder_layers": depth,
+            "encoder_embed_dim": dim,
+            "encoder_ffn_embed_dim": 4 * dim,
+            "encoder_attention_heads": heads_for(dim, 64),
+            "num_segments": 2 if family == "bert" else 0,
+            "norm_eps": 1e-12,
+            "pooler_activation_fn": "tanh" if family == "bert" else "relu",
+            "pooler_dropout": 0.1,
+            "task.tokens_per_sample": given.get("max_positions") or 512,
+            "optimization.lr": rate_for(dim, depth, pre_norm=False),
+        }
+
+    return preset
+
+
 _register = functools.partial(register_model_architecture, "encoder", dataclass=EncoderConfig)
 _register("modernbert_small")(_modernbert(layers=2, width=128, length=128))
 _register("modernbert_medium")(_modernbert(layers=6, width=384, length=256))
@@ -58,3 +78,6 @@ _register("roberta_base")(_roberta(layers=12, width=768, heads=12))
 _register("roberta_large")(_roberta(layers=24, width=1024, heads=16))
 _register("roberta_prenorm")(_roberta(layers=12, width=768, heads=12, pre_norm=True))
 _register("xlm")(_roberta(layers=16, width=1280, heads=16))
+_register("bert_base")(_bert(layers=12, width=768))
+_register("bert_large")(_bert(layers=24, width=1024))
+_register("distilbert")(_bert(layers=6, width=768, family="distilbert"))

@@ -10,17 +10,22 @@ from lmkit.modules.spec import StackSpec
 class SelfAttention(nn.Module):
     """Everything up to the output projection. Another attention pattern overrides `forward`."""
 
-    def __init__(self, spec: StackSpec) -> None:
+    def __init__(self, spec: StackSpec, index: int) -> None:
         super().__init__()
         self.heads, self.kv_heads, self.causal = spec.heads, spec.kv_heads or spec.heads, spec.causal
+        self.window = spec.window_of(index)
         self.qkv = nn.Linear(spec.width, (self.heads + 2 * self.kv_heads) * spec.head_width, spec.bias)
-        self.out = nn.Linear(spec.width, spec.width, spec.bias)
+        self.out = nn.Linear(self.heads * spec.head_width, spec.width, spec.bias)
 
     def forward(self, x: Tensor, layout: Layout, angles: Tensor | None, noise: Noise | None) -> Tensor:
         qkv = self.qkv(x)
         if angles is not None:
             qkv = rotate(qkv, angles, self.heads + self.kv_heads)
-        return attend(qkv, layout.offsets, self.heads, self.kv_heads, self.causal, noise)
+        if layout.cache is not None:
+            layout.cache.store(self, qkv, layout.places_in_cache, self.heads, self.kv_heads)
+            if layout.cache.lengths.any():
+                return layout.cache.attend(self, qkv, self.heads, self.window)
+        return attend(qkv, layout.offsets, self.heads, self.kv_heads, self.causal, noise, self.window)
 
 
 class Block(nn.Module):
@@ -29,7 +34,7 @@ class Block(nn.Module):
         self.spec = spec
         self.first_site = 1 + 4 * index  # of its four dropouts; the embeddings have site 0
         self.attention_norm = spec.make_norm() if index or spec.first_norm else nn.Identity()
-        self.attention = attention(spec)
+        self.attention = attention(spec, index)
         self.ffn_norm = spec.make_norm()
         self.up = nn.Linear(spec.width, spec.ffn_width * (1 + spec.gated), spec.bias)
         self.down = nn.Linear(spec.ffn_width, spec.width, spec.bias)

@@ -24,18 +24,26 @@ class Embeddings(nn.Module):
     def __init__(self, spec: StackSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.tokens = nn.Embedding(spec.vocab_size, spec.width)
+        self.tokens = nn.Embedding(spec.vocab_size, spec.input_width or spec.width)
+        projects = spec.input_width not in (None, spec.width)
+        self.projection = nn.Linear(self.tokens.embedding_dim, spec.width, bias=False) if projects else nn.Identity()
+        self.segments = nn.Embedding(spec.segments, spec.width) if spec.segments else None
         if spec.positions == "learned":
             self.positions = nn.Embedding(spec.max_positions + spec.position_offset, spec.width)
         self.norm = spec.make_norm() if spec.embedding_norm else nn.Identity()
 
-    def embed(self, tokens: Tensor, layout: Layout, **inputs: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, layout: Layout, src_segments: Tensor | None = None, **inputs: Tensor) -> Tensor:
         """[tokens, width] from the packed ids and from any other packed inputs."""
         if inputs:
             raise TypeError(f"these embeddings have no use for {', '.join(inputs)}")
         x = self.tokens(tokens)
-        if self.spec.embedding_scale != 1:
-            x = x * self.spec.embedding_scale
+        x = self.projection(x if self.spec.embedding_scale == 1 else x * self.spec.embedding_scale)
+        if self.segments is not None:  # with one kind, as in RoBERTa, segments are not told apart
+            x = x + (
+                self.segments(src_segments)
+                if src_segments is not None and self.spec.segments > 1
+                else self.segments.weight[0]
+            )
         if self.spec.positions == "learned":
             x = x + self.positions(layout.positions + self.spec.position_offset)
         elif self.spec.positions == "sinusoidal":

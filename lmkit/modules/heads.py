@@ -1,22 +1,29 @@
-"""From features to the vocabulary."""
+"""From features to the vocabulary, or to classes."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmkit.kernels import activate, vocabulary_loss
+from lmkit.kernels import Activation, activate, vocabulary_loss
 from lmkit.modules.spec import StackSpec
 
 
 class VocabularyHead(nn.Module):
-    def __init__(self, spec: StackSpec, tied_to: nn.Embedding | None, transform: bool, bias: bool) -> None:
+    def __init__(
+        self,
+        spec: StackSpec,
+        tied_to: nn.Embedding | None,
+        transform: bool,
+        bias: bool,
+        activation: Activation | None = None,
+    ) -> None:
         """`transform` adds BERT's dense layer, activation and norm before the projection."""
         super().__init__()
-        self.activation = spec.activation
+        self.activation = activation or spec.activation
         self.dense = nn.Linear(spec.width, spec.width, spec.bias) if transform else None
         self.norm = spec.make_norm() if transform else nn.Identity()
         if tied_to is None:
-            self.weight = nn.Parameter(torch.empty(spec.vocab_size, spec.width).normal_(std=0.02))
+            self.weight = nn.Parameter(torch.empty(spec.vocab_size, spec.output_width or spec.width).normal_(std=0.02))
         else:
             self.weight = tied_to.weight  # type: ignore[assignment]
         self.bias = nn.Parameter(torch.zeros(spec.vocab_size)) if bias else None
@@ -31,3 +38,16 @@ class VocabularyHead(nn.Module):
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """The summed cross-entropy of one target a row, without the memory of the logits."""
         return vocabulary_loss(self._transformed(features), self.weight, self.bias, targets)
+
+
+class Pooler(nn.Module):
+    """The dense layer before a classifier."""
+
+    def __init__(self, spec: StackSpec, activation: Activation, norm: bool = False) -> None:
+        super().__init__()
+        self.activation = activation
+        self.dense = nn.Linear(spec.width, spec.width, spec.bias)
+        self.norm = spec.make_norm() if norm else nn.Identity()
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.norm(activate(self.dense(features), self.activation))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lmkit.data.randomness import keys
 from lmkit.kernels import Noise
+from lmkit.modules.cache import KeyValueCache
 
 _sample_keys: contextvars.ContextVar[tuple[np.ndarray, Iterator[int]]] = contextvars.ContextVar("sample_keys")
 
@@ -46,47 +47,82 @@ class Layout:
     padded_length: int
     device: torch.device
     sample_keys: np.ndarray | None = None  # [batch]; None when not training
+    restarts: np.ndarray | None = None  # [batch, length]: where a new sequence starts inside a row
+    cache: KeyValueCache | None = None  # of the tokens before these
 
     @classmethod
-    def of(cls, tokens: Tensor, lengths: Tensor | None, training: bool = False) -> "Layout":
-        """Without `lengths`, every position is real."""
+    def of(
+        cls,
+        tokens: Tensor,
+        lengths: Tensor | None,
+        training: bool = False,
+        restarts: Tensor | None = None,
+        cache: KeyValueCache | None = None,
+    ) -> "Layout":
+        """Without `lengths`, every position is real. At a restart, attention and positions begin anew."""
         if tokens.ndim != 2:
             raise ValueError(f"tokens must be [batch, length], not {list(tokens.shape)}")
         rows, longest = tokens.shape
         sizes = np.full(rows, longest) if lengths is None else lengths.cpu().numpy().astype(np.int64)
         if sizes.shape != (rows,) or not sizes.any() or sizes.min() < 0 or sizes.max() > longest:
             raise ValueError(f"the lengths {sizes.tolist()} do not fit tokens of shape {[rows, longest]}")
-        return cls(sizes, longest, tokens.device, _draw_sample_keys(rows) if training else None)
+        starts = None if restarts is None else restarts.cpu().numpy().astype(bool)
+        return cls(sizes, longest, tokens.device, _draw_sample_keys(rows) if training else None, starts, cache)
 
     @functools.cached_property
-    def offsets(self) -> np.ndarray:
-        """[batch + 1]: where each row's tokens start."""
+    def _row_offsets(self) -> np.ndarray:
         return np.concatenate([[0], np.cumsum(self.lengths)])
 
     @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        """[sequences + 1]: where each sequence's tokens start."""
+        if self.restarts is None:
+            return self._row_offsets
+        return np.union1d(self._row_offsets, np.flatnonzero(self.restarts[self._real]))
+
+    @property
+    def first_rows(self) -> Tensor:
+        """[batch]: the packed row of each sample's first token."""
+        return self._on_device(self._row_offsets[:-1])
+
+    @property
+    def last_rows(self) -> Tensor:
+        return self._on_device(self._row_offsets[1:] - 1)
+
+    @functools.cached_property
     def longest(self) -> int:
-        return int(self.lengths.max())
+        """One more than the highest position."""
+        return int(self._positions.max()) + 1
 
     @functools.cached_property
     def _positions(self) -> np.ndarray:
-        return np.arange(self.offsets[-1]) - np.repeat(self.offsets[:-1], self.lengths)
+        earlier = 0 if self.cache is None else np.repeat(self.cache.lengths, self.lengths)
+        return np.arange(self.offsets[-1]) - np.repeat(self.offsets[:-1], np.diff(self.offsets)) + earlier
 
     @functools.cached_property
     def positions(self) -> Tensor:
-        """[tokens]: each token's place in its row."""
-        return torch.from_numpy(self._positions).to(self.device, non_blocking=True)
+        """[tokens]: each token's place in its sequence."""
+        return self._on_device(self._positions)
+
+    @functools.cached_property
+    def places_in_cache(self) -> tuple[Tensor, Tensor]:
+        return self._on_device(np.repeat(np.arange(len(self.lengths)), self.lengths)), self.positions
+
+    @property
+    def _real(self) -> np.ndarray:
+        return np.arange(self.padded_length) < self.lengths[:, None]
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
 
     @functools.cached_property
     def _places(self) -> Tensor | None:
-        if self.lengths.min() == self.padded_length:
-            return None
-        real = np.arange(self.padded_length) < self.lengths[:, None]
-        return torch.from_numpy(np.flatnonzero(real)).to(self.device, non_blocking=True)
+        return None if self.lengths.min() == self.padded_length else self._on_device(np.flatnonzero(self._real))
 
     @functools.cached_property
     def _token_keys(self) -> np.ndarray:
         assert self.sample_keys is not None
-        return keys(np.repeat(self.sample_keys, self.lengths), self._positions).astype(np.uint32)
+        return keys(np.repeat(self.sample_keys, self.lengths), np.nonzero(self._real)[1]).astype(np.uint32)
 
     def pack(self, padded: Tensor) -> Tensor:
         """[batch, length, ...] to [tokens, ...]."""

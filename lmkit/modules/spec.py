@@ -1,6 +1,7 @@
 """What a family of transformers decides. Every built-in model is one of these specs and a head."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from torch import nn
@@ -17,8 +18,15 @@ class StackSpec:
     width: int
     heads: int
     ffn_width: int
+    _: KW_ONLY
     kv_heads: int | None = None  # fewer than `heads` is grouped-query attention
+    head_dim: int | None = None  # by default the heads share the width
+    input_width: int | None = None  # of the token embeddings, which are then projected
+    output_width: int | None = None  # the features are projected to this
+    segments: int = 0  # kinds of segment that have an embedding, as in BERT
     causal: bool = False
+    window: int | None = None  # how far attention reaches in the local layers
+    global_every: int = 0  # with a window, every n-th layer from the first on has none
     activation: Activation = "gelu"
     gated: bool = False
     bias: bool = True  # in the linear layers and the norms
@@ -26,6 +34,8 @@ class StackSpec:
     positions: Literal["learned", "sinusoidal", "rotary", "none"] = "learned"
     position_offset: int = 0  # the row of the first token's position; fairseq starts at 2
     rotary_theta: float = 10000.0
+    local_rotary_theta: float | None = None
+    rotary_scaling: Mapping[str, float] | None = None
     embedding_scale: float = 1.0
 
     norm: Literal["layer", "rms"] = "layer"
@@ -43,7 +53,7 @@ class StackSpec:
     checkpoint_activations: bool = False
 
     def __post_init__(self) -> None:
-        if self.width % self.heads:
+        if self.width % self.heads and not self.head_dim:
             raise UserError(
                 f"The width {self.width} is not a multiple of the {self.heads} attention heads. Change either."
             )
@@ -57,7 +67,13 @@ class StackSpec:
 
     @property
     def head_width(self) -> int:
-        return self.width // self.heads
+        return self.head_dim or self.width // self.heads
+
+    def window_of(self, layer: int) -> int | None:
+        return None if self.global_every and layer % self.global_every == 0 else self.window
+
+    def theta_of(self, layer: int) -> float:
+        return (self.window_of(layer) is not None and self.local_rotary_theta) or self.rotary_theta
 
     def make_norm(self) -> nn.Module:
         if self.norm == "rms":

@@ -21,6 +21,8 @@ class Stack(nn.Module):
         self.embeddings = embeddings or Embeddings(spec)
         self.blocks = nn.ModuleList(Block(spec, index, attention) for index in range(spec.layers))
         self.norm = spec.make_norm() if spec.final_norm else nn.Identity()
+        projects = spec.output_width not in (None, spec.width)
+        self.projection = nn.Linear(spec.width, spec.output_width or 0, bias=False) if projects else nn.Identity()
 
     def forward(
         self,
@@ -42,10 +44,12 @@ class Stack(nn.Module):
                 "Split or shorten it."
             )
         x = self.embeddings(layout.pack(tokens), layout, **{name: layout.pack(v) for name, v in inputs.items()})
-        angles = None
-        if spec.positions == "rotary":
-            angles = rotary_angles(layout.positions, layout.longest, spec.head_width, spec.rotary_theta)
-        for block in self.blocks:
+        thetas = {spec.theta_of(index) for index in range(spec.layers)} if spec.positions == "rotary" else ()
+        by_theta = {
+            theta: rotary_angles(layout.positions, spec.head_width, theta, spec.rotary_scaling) for theta in thetas
+        }
+        for index, block in enumerate(self.blocks):
+            angles = by_theta.get(spec.theta_of(index))
             if states is not None:
                 states.append(x)
             wanted = rows if block is self.blocks[-1] else None
@@ -55,7 +59,9 @@ class Stack(nn.Module):
                 x = block(x, layout, angles, wanted)
         if states is not None:
             states.append(x)
-        return self.norm(x)
+        if layout.cache is not None:
+            layout.cache.lengths = layout.cache.lengths + layout.lengths
+        return self.projection(self.norm(x))
 
 
 def initialize_normal(module: nn.Module, std: float = 0.02) -> None:

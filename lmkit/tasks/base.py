@@ -15,6 +15,7 @@ from lmkit.data.folder import DataFolder, shard_paths
 from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
+from lmkit.models.heads import Heads
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Split:
 class Task(abc.ABC):
     objective: ClassVar[str | None] = None  # "masked" or "causal" if it suits only such models and criterions
     preprocess_config: ClassVar[type[PreprocessConfig]] = PreprocessConfig  # its fields become flags
+    heads = Heads()  # what a built-in model gets on top of its stack
 
     def __init__(self, cfg: Any, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
         """Read no data here: a task is also made from a checkpoint, which has the tokenizer and assets."""
@@ -103,18 +105,31 @@ class Task(abc.ABC):
         """Figures that are no means, such as F1, from the criterion's predictions by sample id."""
         return {}
 
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special ids that `encode` puts before and after a text."""
+        return [], [self.dictionary.special("eos")]
+
+    @property
+    def separator(self) -> list[int]:
+        """The special ids between the two texts of a pair."""
+        return [self.dictionary.special("eos")]
+
     def encode(self, text: str) -> list[int]:
-        """The ids of a text as the model takes it. Each line ends in the end-of-sentence token."""
+        """The ids of a text as the model takes it. The end-of-sentence token stands between its lines."""
         eos = self.dictionary.special("eos")
-        return [token for line in lines_of(text) for token in (*self.tokenizer.encode(line), eos)]
+        lines = [token for line in lines_of(text) for token in (eos, *self.tokenizer.encode(line))]
+        return self.frame[0] + lines[1:] + self.frame[1]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The inverse of `encode`."""
-        specials = self.dictionary.specials
+        specials, opening = self.dictionary.specials, self.frame[0]
+        ids = ids[len(opening) :] if list(ids[: len(opening)]) == opening else ids
         silent = {specials.get(role) for role in ("bos", "pad")} - {specials.get("eos")}
         lines = itertools.groupby((token for token in ids if token not in silent), lambda t: t == specials.get("eos"))
-        text = "".join("\n" * len(list(run)) if ends else self.tokenizer.decode(list(run)) for ends, run in lines)
-        return text.removesuffix("\n")
+        parts = [[None] * len(list(run)) if ends else [self.tokenizer.decode(list(run))] for ends, run in lines]
+        texts = list(itertools.chain(*parts))
+        return "".join("\n" if text is None else text for text in texts[: len(texts) - (texts[-1:] == [None])])
 
     def describe(self, batch: Batch, row: int) -> str:
         """One sample of a batch, readably, for `lmkit-inspect`. A target stands as `[input→target]`."""

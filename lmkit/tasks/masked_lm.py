@@ -53,10 +53,15 @@ class MaskedLMTask(TextTask):
         masker = Masker(self.cfg, self.tokenizer)
         return MaskedLMDataset(self.load_blocks(split, extra=1), self.dictionary, masker, split.training)
 
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        return [self.dictionary.special("bos")], [self.dictionary.special("eos")]
+
     def encode(self, text: str) -> list[int]:
         """`<s>`, then each line with its `</s>`. `<mask>` in the text is the mask token."""
-        ids = [self.dictionary.special("bos")]
-        for line in lines_of(text):
+        ids, closing = self.frame
+        # A pretrained tokenizer has its own treatment of newlines.
+        for line in [text] if self.tokenizer.frame is not None else lines_of(text):
             parts = line.replace(self.dictionary[self.mask], MASK).split(MASK)
-            ids += [*self.tokenizer.encode_around(parts, self.mask), self.dictionary.special("eos")]
+            ids += self.tokenizer.encode_around(parts, self.mask) + closing
         return ids

@@ -41,6 +41,7 @@ class Checkpoint:
     assets: dict[str, bytes] = dataclasses.field(default_factory=dict)
     criterion: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # empty if it cannot be resumed
+    knows_symbols: bool = True  # False if it came without a dictionary, so that only its size is known
 
     @property
     def updates(self) -> int:
@@ -74,6 +75,7 @@ class Checkpoint:
             "tokenizer": {"name": self.tokenizer_name, "files": _as_tensors(self.tokenizer_files)},
             "assets": _as_tensors(self.assets),
             "training": self.training,
+            "knows_symbols": self.knows_symbols,
         }
         torch.save(_on_host(content, "checkpoint", {}), stream)
 
@@ -100,6 +102,7 @@ class Checkpoint:
                 _as_bytes(content["assets"]),
                 dict(content["criterion"]),
                 dict(content.get("training") or {}),
+                content.get("knows_symbols", True),
             )
         except (LookupError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(f"{path} is incomplete ({error!r}). Use an unedited copy.") from None

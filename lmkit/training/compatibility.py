@@ -36,7 +36,10 @@ def check_architecture(checkpoint: Checkpoint, cfg: Config) -> None:
         raise UserError(f"{checkpoint.source} has another architecture: {difference}. Drop that option.")
 
 
-def dictionary_difference(saved: Dictionary, current: Dictionary) -> str | None:
+def dictionary_difference(checkpoint: Checkpoint, current: Dictionary) -> str | None:
+    saved = checkpoint.dictionary
+    if not checkpoint.knows_symbols:
+        return None if len(saved) == len(current) else f"it has {len(saved):,} symbols, and the data {len(current):,}"
     difference = saved.difference(current)
     return difference and f"its dictionary differs from the data's: {difference}"
 
@@ -51,7 +54,7 @@ def run_difference(checkpoint: Checkpoint, cfg: Config, task: Task) -> str | Non
         return other_arch
     if difference := architecture_difference(checkpoint, cfg):
         return other_arch or difference
-    if difference := dictionary_difference(checkpoint.dictionary, task.dictionary):
+    if difference := dictionary_difference(checkpoint, task.dictionary):
         return difference
     start = checkpoint.config.get("checkpoint", {}).get("finetune_from_model")
     if cfg.checkpoint.finetune_from_model not in (None, start):

@@ -8,19 +8,21 @@ from torch import Tensor, nn
 from lmkit.data.dictionary import Dictionary
 from lmkit.errors import UserError
 from lmkit.messages import notice
+from lmkit.models.heads import HEAD_PREFIXES
 from lmkit.training.checkpoint import Checkpoint
 
 
 def load_exactly(module: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
+    """Every weight must be there and fit. Only heads that the task has no use for may be left over."""
     own = module.state_dict()
     if missing := [name for name in own if name not in weights]:
         raise UserError(f"{source} has no weights for {_listed(missing)}. Use --finetune-from-model to add them.")
-    if extra := [name for name in weights if name not in own]:
+    if extra := [name for name in weights if name not in own and not name.startswith(HEAD_PREFIXES)]:
         raise UserError(f"{source} has weights that the model lacks: {_listed(extra)}. Check --arch.")
     for name, tensor in own.items():
         if isinstance(tensor, Tensor) and tensor.shape != weights[name].shape:
             raise UserError(_misfit(name, weights[name], tensor, source))
-    module.load_state_dict(weights)
+    module.load_state_dict({name: weights[name] for name in own})
 
 
 def load_pretrained(model: nn.Module, checkpoint: Checkpoint, dictionary: Dictionary) -> None:
@@ -34,21 +36,24 @@ def load_pretrained(model: nn.Module, checkpoint: Checkpoint, dictionary: Dictio
     for name in (name for name in own if name in checkpoint.model):
         saved, fresh = checkpoint.model[name], own[name]
         if saved.shape != fresh.shape:
-            resized.append(f"{name} ({len(saved)} to {len(fresh)})")
+            before = len(saved)
             if (len(saved), len(fresh), saved.shape[1:]) == (len(rows), len(dictionary), fresh.shape[1:]):
                 # A new symbol starts as the average one, which leaves the other predictions almost unchanged.
                 saved = saved.mean(0).expand_as(fresh).index_copy(0, rows, saved)
             elif hasattr(model, "fit_weight"):
                 saved = model.fit_weight(name, saved)  # type: ignore[operator]
+                if saved is None:
+                    continue
             if saved.shape != fresh.shape:
                 raise UserError(_misfit(name, saved, fresh, checkpoint.source))
+            resized.append(f"{name} ({before} to {len(fresh)})")
         loaded[name] = saved
     if not loaded:
         raise UserError(f"{checkpoint.source} has no weight that this model could use. Check --arch.")
     model.load_state_dict(loaded, strict=False)
     shared = {own[name].data_ptr() for name in loaded}
     added = [name for name in own if name not in loaded and own[name].data_ptr() not in shared]
-    left_out = [name for name in checkpoint.model if name not in own]
+    left_out = [name for name in checkpoint.model if name not in loaded]
     notice(f"Loaded {len(loaded)} weights from {checkpoint.source}.")
     for title, names in (("Resized", resized), ("Added, at random", added), ("Left out", left_out)):
         if names:
@@ -59,7 +64,11 @@ def _rows_in(dictionary: Dictionary, checkpoint: Checkpoint) -> Tensor:
     """The new id of each saved one. Only special symbols that a task has appended may have moved."""
     saved = checkpoint.dictionary
     rows = list(range(len(saved)))
-    for index, symbol in enumerate(saved.symbols):
+    if not checkpoint.knows_symbols and len(saved) != len(dictionary):
+        raise UserError(
+            f"{checkpoint.source} has {len(saved):,} symbols, and the data {len(dictionary):,}. Use its own data."
+        )
+    for index, symbol in enumerate(saved.symbols if checkpoint.knows_symbols else ()):
         if dictionary.symbols[index : index + 1] != [symbol]:
             appended = set(range(index, len(saved))) <= set(saved.specials.values())
             if not appended or symbol not in dictionary or len(saved) == len(dictionary):

@@ -57,6 +57,18 @@ def test_torchs_fused_attention_equals_the_plain_one(lengths, causal):
     agree(lambda x: fused_attend(x, *how), qkv, plain=lambda x: plain_attend(x, *how))
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("window", [0, 3, 50, 999])
+def test_attention_in_a_window(build, window, causal):
+    how = (np.array([0, 170, 175]), 2, 1, causal)
+    agree(lambda x: kernels.attend(x, *how, noise(175), window), torch.randn(175, 32))
+    agree(
+        lambda x: fused_attend(x, *how, None, window),
+        torch.randn(175, 32),
+        plain=lambda x: plain_attend(x, *how, None, window),
+    )
+
+
 def test_attention_survives_large_scores(build):
     agree(lambda x: kernels.attend(x, np.array([0, 20]), 1, 1), torch.randn(20, 24) * 8, tolerance=2e-3)
 
@@ -84,7 +96,7 @@ def test_dropout_keeps_its_share_and_is_uncorrelated():
 
 @pytest.mark.parametrize("dim", [2, 6, 64])
 def test_rotary(build, dim):
-    angles = kernels.rotary_angles(torch.tensor([0, 1, 2, 0, 1]), 3, dim, 10000.0)
+    angles = kernels.rotary_angles(torch.tensor([0, 1, 2, 0, 1]), dim, 10000.0)
     agree(lambda x: kernels.rotate(x, angles, 3), torch.randn(5, 4 * dim))
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import lmkit
 from lmkit.cli import main
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -113,3 +114,15 @@ def randomise(module, std=0.2):
             gain = parameter.ndim == 1 and "norm" in name.lower() and name.endswith("weight")
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * std + gain)
     return module
+
+
+def random_model(data, flags, path="random.pt"):
+    """The checkpoint of a small model of which every parameter is random."""
+    side = "encoder" if "masked_lm" in flags else "decoder"
+    sizes = f"--{side}-layers 2 --{side}-embed-dim 16 --{side}-attention-heads 4 --{side}-ffn-embed-dim 24"
+    once = f"--tokens-per-sample 96 --batch-size 1 --max-update 1 --cpu --disable-validation --save-dir {path}.run"
+    run("train", Path(data), sizes, once, flags)
+    content = saved(f"{path}.run")
+    content["model"] = randomise(lmkit.load(f"{path}.run/checkpoint_last.pt").model).state_dict()
+    torch.save(content, path)
+    return Path(path)

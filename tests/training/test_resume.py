@@ -177,7 +177,7 @@ def test_moved_data_and_checkpoints_resume(train, data):
 
 
 def test_fine_tuning_takes_the_architecture_and_then_resumes(trained):
-    command = ("train", trained / "data", "--task masked_lm --sample-break-mode eos --log-format json --cpu")
+    command = ("train", trained / "data", "--task masked_lm --sample-break-mode eos --mask-prob 0.25 --log-format json")
     command += ("--finetune-from-model", trained / "checkpoint_last.pt")
     pretrained = json.loads((trained / "stdout.jsonl").read_text().splitlines()[-1])["loss"]
     row = run(*command, "--max-update 1").rows()[-1]

@@ -25,6 +25,8 @@ class EncodedLines(NamedTuple):
 
 
 class Tokenizer(abc.ABC):
+    frame: tuple[list[int], list[int]] | None = None  # the ids that a pretrained tokenizer puts around a text
+
     def __init__(self, dictionary: Dictionary, files: Mapping[str, bytes]) -> None:
         """A tokenizer is its dictionary and its files: the two restore it from data or from a checkpoint."""
         self.dictionary = dictionary
@@ -50,6 +52,14 @@ class Tokenizer(abc.ABC):
 
     def files(self) -> dict[str, bytes]:
         return dict(self._files)
+
+    @property
+    def is_lossless(self) -> bool:
+        """Whether decoding gives back any text that has no unknown token, so that bits per byte mean something."""
+        return False
+
+    def prepare(self, corpus: Corpus) -> None:  # noqa: B027
+        """Called before each split is encoded."""
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]:

@@ -42,6 +42,10 @@ class CharacterTokenizer(Tokenizer):
         ids[_LINE_FEED] = self.dictionary.special("eos")
         return ids
 
+    @property
+    def is_lossless(self) -> bool:
+        return True
+
     def encode(self, text: str) -> list[int]:
         return [self.dictionary.index(character) for character in text]
 

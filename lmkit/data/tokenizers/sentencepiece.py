@@ -99,6 +99,11 @@ class SentencePieceTokenizer(Tokenizer):
     def _adds_space(self) -> bool:
         return bool(self.processor.encode("a") != self._inside_word.encode("a"))
 
+    @property
+    def is_lossless(self) -> bool:
+        probe = " Two  Spaces,\t\ufb01 "
+        return self.processor.normalize(probe).replace(SPACE, " ") in (probe, f" {probe}")
+
     def _continuation(self, text: str) -> list[int]:
         """The pieces of text that follows other text of its line."""
         starts_word = self._adds_space and text.startswith(" ") and len(text) > 1

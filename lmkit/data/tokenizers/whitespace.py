@@ -50,16 +50,19 @@ class WhitespaceTokenizer(Tokenizer):
         return " ".join(self.dictionary[index] for index in ids)
 
     def word_joins(self) -> np.ndarray:
-        """Text that was cut into subwords beforehand shows its convention in the symbols."""
-        symbols = self.dictionary.symbols
-        marks = {
-            "\u2581": [JOINS_PREVIOUS * (not symbol.startswith("\u2581")) for symbol in symbols],
-            "\u0120": [JOINS_PREVIOUS * (not symbol.startswith("\u0120")) for symbol in symbols],
-            "##": [JOINS_PREVIOUS * (symbol.startswith("##") and len(symbol) > 2) for symbol in symbols],
-            "@@": [JOINS_NEXT * (symbol.endswith("@@") and len(symbol) > 2) for symbol in symbols],
-        }
-        for mark, joins in marks.items():
-            if sum(mark in symbol for symbol in symbols) > len(symbols) // 20:
-                return np.array(joins, np.uint8)
-        notice("The dictionary shows no subword marks (\u2581, \u0120, ## or @@), so each token is a whole word.")
-        return super().word_joins()
+        return joins_by_marks(self.dictionary.symbols)
+
+
+def joins_by_marks(symbols: Sequence[str], known_mark: str | None = None) -> np.ndarray:
+    """Subwords show their convention in the symbols."""
+    marks = {
+        "\u2581": [JOINS_PREVIOUS * (not symbol.startswith("\u2581")) for symbol in symbols],
+        "\u0120": [JOINS_PREVIOUS * (not symbol.startswith("\u0120")) for symbol in symbols],
+        "##": [JOINS_PREVIOUS * (symbol.startswith("##") and len(symbol) > 2) for symbol in symbols],
+        "@@": [JOINS_NEXT * (symbol.endswith("@@") and len(symbol) > 2) for symbol in symbols],
+    }
+    for mark in [known_mark] if known_mark else marks:
+        if known_mark or sum(mark in symbol for symbol in symbols) > len(symbols) // 20:
+            return np.array(marks[mark], np.uint8)
+    notice("The dictionary shows no subword marks (\u2581, \u0120, ## or @@), so each token is a whole word.")
+    return np.zeros(len(symbols), np.uint8)

@@ -83,22 +83,29 @@ INLINE uint32_t row_key(const Attention *a, int64_t token, int64_t head) {
     return a->dropout.keys ? subkey(subkey(a->dropout.keys[token], a->dropout.site), (uint32_t)head) : 0;
 }
 
-/* The scores of queries `first` and up against the `keys` keys that any of them sees; -inf where one does not. */
-static void score_tile(const Attention *a, const Job *job, int64_t head, int64_t first, int64_t count,
-                       int64_t keys) {
-    Strided queries = {a->qkv + (job->start + first) * job->qkv_step + head * a->dim, job->qkv_step, 1};
-    multiply(job->scores, job->wide, queries, job->keys_t, job->wide, count, keys, a->dim, 0);
-    for (int64_t i = 0; i < count; i++)
-        for (int64_t j = a->causal ? first + i + 1 : keys; j < round_up(keys, LANES); j++)
-            job->scores[i * job->wide + j] = -INFINITY;
+/* Queries `first` and up, and the keys `from` and up that any of them sees. */
+typedef struct {
+    int64_t head, first, count, from, keys;
+} Tile;
+
+/* The tile's scores, with -inf where a query does not see a key. */
+static void score_tile(const Attention *a, const Job *job, Tile t) {
+    Strided queries = {a->qkv + (job->start + t.first) * job->qkv_step + t.head * a->dim, job->qkv_step, 1};
+    multiply(job->scores, job->wide, queries, job->keys_t + t.from, job->wide, t.count, t.keys, a->dim, 0);
+    for (int64_t i = 0; i < t.count; i++) {
+        float *row = job->scores + i * job->wide;
+        int64_t own = t.first + i - t.from, end = smaller(own + (a->causal ? 0 : a->window) + 1, t.keys);
+        for (int64_t j = 0; j < own - a->window; j++) row[j] = -INFINITY;
+        for (int64_t j = end; j < round_up(t.keys, LANES); j++) row[j] = -INFINITY;
+    }
 }
 
-static void forward_tile(const Attention *a, const Job *job, int64_t head, int64_t first, int64_t count,
-                         int64_t keys) {
+static void forward_tile(const Attention *a, const Job *job, Tile t) {
+    const int64_t head = t.head, first = t.first, count = t.count, keys = t.keys, skipped = t.from * job->narrow;
     const Dropout dropout = a->dropout;
     const float scale = job->scale;
     float shares[TILE];
-    score_tile(a, job, head, first, count, keys);
+    score_tile(a, job, t);
     for (int64_t i = 0; i < count; i++) {
         int64_t token = job->start + first + i;
         float *row = job->scores + i * job->wide, most = max_of_row(row, round_up(keys, LANES));
@@ -107,14 +114,14 @@ static void forward_tile(const Attention *a, const Job *job, int64_t head, int64
         for (int64_t j = 0; j < keys; j += LANES) {
             vec e = exponential((load(row + j) - most) * scale);
             sums += e;
-            store(row + j, dropout.keys ? e * dropout_factors(&dropout, key, j) : e);
+            store(row + j, dropout.keys ? e * dropout_factors(&dropout, key, t.from + j) : e);
         }
         float sum = sum_of(sums);
         shares[i] = 1 / sum;
         a->log_sums[token * a->heads + head] = most * scale + logf(sum);
     }
     Strided weights = {job->scores, job->wide, 1};
-    multiply(job->tile_result, job->narrow, weights, job->rows, job->narrow, count, a->dim, keys, 0);
+    multiply(job->tile_result, job->narrow, weights, job->rows + skipped, job->narrow, count, a->dim, keys, 0);
     for (int64_t i = 0; i < count; i++) {
         float *out = a->out + ((job->start + first + i) * a->heads + head) * a->dim;
         for (int64_t d = 0; d < a->dim; d += LANES)
@@ -122,16 +129,17 @@ static void forward_tile(const Attention *a, const Job *job, int64_t head, int64
     }
 }
 
-static void backward_tile(const Attention *a, const Job *job, int64_t head, int64_t first, int64_t count,
-                          int64_t keys) {
+static void backward_tile(const Attention *a, const Job *job, Tile t) {
+    const int64_t head = t.head, first = t.first, count = t.count, keys = t.keys, skipped = t.from * job->narrow;
     const Dropout dropout = a->dropout;
     const float scale = job->scale;
     int64_t token = job->start + first, dim = a->dim, wide = job->wide, narrow = job->narrow;
     int64_t query_at = token * job->qkv_step + head * dim, out_at = (token * a->heads + head) * dim;
     copy_rows(job->queries, narrow, a->qkv + query_at, job->qkv_step, count, dim, 1);
     copy_rows(job->grad_outs, narrow, a->grad_out + out_at, a->heads * dim, count, dim, 1);
-    score_tile(a, job, head, first, count, keys);
-    multiply(job->grad_scores, wide, (Strided){job->grad_outs, narrow, 1}, job->values_t, wide, count, keys, dim, 0);
+    score_tile(a, job, t);
+    Strided grad_outs = {job->grad_outs, narrow, 1};
+    multiply(job->grad_scores, wide, grad_outs, job->values_t + t.from, wide, count, keys, dim, 0);
     for (int64_t i = 0; i < count; i++) {
         float *row = job->scores + i * wide, *grad = job->grad_scores + i * wide;
         const float *out = a->out + out_at + i * a->heads * dim;
@@ -143,15 +151,17 @@ static void backward_tile(const Attention *a, const Job *job, int64_t head, int6
         uint32_t key = row_key(a, token + i, head);
         for (int64_t j = 0; j < keys; j += LANES) {
             vec p = exponential(load(row + j) * scale - log_sum);
-            vec factors = dropout.keys ? dropout_factors(&dropout, key, j) : splat(1);
+            vec factors = dropout.keys ? dropout_factors(&dropout, key, t.from + j) : splat(1);
             store(grad + j, p * (load(grad + j) * factors - expected) * scale);
             store(row + j, p * factors);
         }
     }
-    multiply(job->tile_result, narrow, (Strided){job->grad_scores, wide, 1}, job->rows, narrow, count, dim, keys, 0);
+    Strided grads = {job->grad_scores, wide, 1}, grads_t = {job->grad_scores, 1, wide};
+    Strided weights_t = {job->scores, 1, wide};
+    multiply(job->tile_result, narrow, grads, job->rows + skipped, narrow, count, dim, keys, 0);
     copy_rows(a->grad_qkv + query_at, job->qkv_step, job->tile_result, narrow, count, dim, 0);
-    multiply(job->grad_keys, narrow, (Strided){job->grad_scores, 1, wide}, job->queries, narrow, keys, dim, count, 1);
-    multiply(job->grad_values, narrow, (Strided){job->scores, 1, wide}, job->grad_outs, narrow, keys, dim, count, 1);
+    multiply(job->grad_keys + skipped, narrow, grads_t, job->queries, narrow, keys, dim, count, 1);
+    multiply(job->grad_values + skipped, narrow, weights_t, job->grad_outs, narrow, keys, dim, count, 1);
 }
 
 static void run_job(const Attention *a, const Job *job) {
@@ -166,8 +176,10 @@ static void run_job(const Attention *a, const Job *job) {
     }
     for (int64_t head = job->kv_head * group; head < (job->kv_head + 1) * group; head++) {
         for (int64_t first = 0; first < length; first += TILE) {
-            int64_t count = smaller(TILE, length - first), keys = a->causal ? first + count : length;
-            (backward ? backward_tile : forward_tile)(a, job, head, first, count, keys);
+            int64_t count = smaller(TILE, length - first);
+            int64_t from = first > a->window ? (first - a->window) / PANEL * PANEL : 0;
+            int64_t end = smaller(first + count + (a->causal ? 0 : a->window), length);
+            (backward ? backward_tile : forward_tile)(a, job, (Tile){head, first, count, from, end - from});
         }
     }
     if (backward) {

@@ -22,6 +22,7 @@ typedef struct {
     const int64_t *offsets; /* [sequences + 1]: where each sequence starts */
     int64_t sequences, heads, kv_heads, dim;
     int causal;
+    int64_t window; /* a query sees keys at most this far away */
     Dropout dropout;
 } Attention;
 

@@ -8,6 +8,7 @@ from lmkit.data.corpus import Corpus
 from lmkit.data.folder import DICTIONARY, DataFolder
 from lmkit.data.tokenizers import Tokenizer
 from lmkit.errors import UserError
+from lmkit.interop import open_model
 from lmkit.registry import register_tokenizer
 
 
@@ -31,6 +32,7 @@ class BorrowedTokenizer:
         path = Path(cfg.tokenizer_source).expanduser()
         if path.is_dir():
             return DataFolder(path).tokenizer()
-        from lmkit.training.checkpoint import Checkpoint
-
-        return Checkpoint.read(path).tokenizer()
+        checkpoint = open_model(path)
+        if not checkpoint.knows_symbols:
+            raise UserError(f"{path} came without its dictionary. Give that to --srcdict.")
+        return checkpoint.tokenizer()

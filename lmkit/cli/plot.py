@@ -1,0 +1,102 @@
+"""`lmkit-plot`"""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lmkit.config.flags import Parser
+from lmkit.data.text import TextFile
+from lmkit.errors import UserError, import_extra, suggestion
+from lmkit.messages import emit, notice, printable, warn
+
+_TITLES = {"loss": "loss (bits)", "lr": "learning rate", "wps": "tokens a second", "ppl": "perplexity"}
+_ONLY_TRAINING = ("lr", "wps")
+_MARKERS = "os^Dv"
+
+Rows = list[dict[str, Any]]
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = Parser("lmkit-plot", description="Draw the curves of one or more runs.", add_help=False)
+    parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a save folder, or a file of JSON rows")
+    parser.add_argument("--output", "--out", "-o", type=Path, default=Path("curves.png"), help="a .png, .svg or .pdf")
+    parser.add_argument("--metrics", default="loss,lr,wps", help="a panel for each (default: loss,lr,wps)")
+    parser.add_argument("--label", action="append", default=[], help="a run's name in the legend; may be repeated")
+    parser.add_argument("--user-dir", action="append", help="accepted as in every command; rows need no plugin")
+    if {"-h", "--help"} & set(argv):
+        emit(parser.format_help(), end="")
+        return 0
+    options = parser.parse_intermixed_args(argv)
+    if options.output.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--output {options.output} must end in .png, .svg or .pdf.")
+    if options.label and len(options.label) != len(options.runs):
+        raise UserError(f"There are {len(options.runs)} runs and {len(options.label)} --label. Give one for each.")
+    runs = list(zip(options.label or map(str, options.runs), map(_read, options.runs), strict=True))
+    metrics, logged = (
+        options.metrics.replace(",", " ").split(),
+        {key for _, rows in runs for row in rows for key in row},
+    )
+    for metric in (metric for metric in metrics or ["--metrics"] if metric not in logged - {"split"}):
+        raise UserError(
+            f"No run has logged {metric}.{suggestion(metric, logged) or ' They have: ' + ', '.join(sorted(logged))}"
+        )
+    try:
+        _draw(runs, metrics).savefig(options.output.expanduser(), dpi=130)
+    except OSError as error:
+        raise UserError(f"Cannot write {options.output}: {error.strerror}.") from None
+    notice(f"Wrote {options.output}.")
+    return 0
+
+
+def _read(run: Path) -> Rows:
+    path = run.expanduser() / "metrics.jsonl" if run.expanduser().is_dir() else run.expanduser()
+    lines, rows = [(number, line) for number, line in TextFile(path).lines() if line.strip()], []
+    for number, line in lines:
+        try:
+            row = json.loads(line)
+            rows.append(
+                row | {"split": str(row["split"]).removesuffix("_tail"), "num_updates": float(row["num_updates"])}
+            )
+        except (ValueError, LookupError, TypeError, RecursionError):
+            if number != lines[-1][0] or not rows:
+                raise UserError(f"{path}, line {number} is not a row of lmkit's log. Mend or remove it.") from None
+            warn(f"{path}, line {number} is cut short, as by a run that is still writing, and is left out.")
+    if not rows:
+        raise UserError(f"{path} has no rows yet.")
+    return rows
+
+
+def _draw(runs: Sequence[tuple[str, Rows]], metrics: Sequence[str]) -> Any:
+    """A colour for each run: a line for its training, and markers for its validations."""
+    figure = import_extra("matplotlib.figure", "logs", "lmkit-plot").Figure(
+        (4.6 * len(metrics), 4), layout="constrained"
+    )
+    legend: dict[str, Any] = {}
+    for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
+        for colour, (label, rows) in enumerate(runs):
+            others = sorted({row["split"] for row in rows} - {"train"}) if metric not in _ONLY_TRAINING else []
+            for kind, split in enumerate(["train", *others]):
+                numbers = (row for row in rows if row["split"] == split and isinstance(row.get(metric), int | float))
+                points = sorted((row["num_updates"], row[metric]) for row in numbers if math.isfinite(row[metric]))
+                if points:
+                    marker = _MARKERS[(kind - 1) % len(_MARKERS)] if kind else "." * (len(points) == 1)
+                    style = {
+                        "color": f"C{colour}",
+                        "marker": marker,
+                        "linestyle": ":" if kind else "-",
+                        "markersize": 5,
+                    }
+                    (legend[printable(f"{label}, {split}")],) = axes.plot(*zip(*points, strict=True), **style)
+        axes.set_title(_TITLES.get(metric, printable(metric)), parse_math=False)
+        axes.set_xlabel("update")
+        axes.grid(alpha=0.3)
+        if metric in _ONLY_TRAINING:
+            axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+    shown = figure.legend(
+        legend.values(), ["label"] * len(legend), loc="outside lower center", ncols=min(len(legend), 4) or 1
+    )
+    for text, label in zip(shown.get_texts(), legend, strict=True):  # as they are, whatever $ or _ they hold
+        text.set(text=label, parse_math=False)
+    return figure

@@ -1,0 +1,166 @@
+"""A Hugging Face tokenizer, with its own ids. Loading it once needs `transformers`; using it, `tokenizers`."""
+
+import contextlib
+import functools
+import itertools
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from lmkit.config import option
+from lmkit.data.corpus import Corpus
+from lmkit.data.dictionary import Dictionary, storable
+from lmkit.data.tokenizers.base import EncodedLines, Tokenizer
+from lmkit.data.tokenizers.sentencepiece_training import cut_at_spaces
+from lmkit.data.tokenizers.whitespace import joins_by_marks
+from lmkit.errors import UserError, import_extra
+from lmkit.registry import register_tokenizer
+
+TOKENIZER_FILE = "tokenizer.json"
+VOCABULARY_FILES = (TOKENIZER_FILE, "vocab.txt", "vocab.json", "tokenizer.model", "sentencepiece.bpe.model")
+HUB_PREFIX = "hf:"
+
+_ROLES = {"bos": ("cls", "bos"), "eos": ("sep", "eos"), "pad": ("pad",), "unk": ("unk",), "mask": ("mask",)}
+_SEGMENT = 1 << 20  # characters; `tokenizers` needs some 100 bytes for each one that it encodes at once
+
+
+@dataclass
+class HuggingFaceConfig:
+    tokenizer_source: str = option("", "hf:NAME or a Hugging Face folder; the same as --tokenizer SOURCE")
+    keep_newlines: bool = option(False, "end a line with its own newline, as GPT-2 saw text, not with the end token")
+
+
+@contextlib.contextmanager
+def quiet_transformers(source: str) -> Iterator[Any]:
+    """The `transformers` module, with its chatter off and its failures turned into messages about `source`."""
+    transformers = import_extra("transformers", "huggingface", f"Reading {source}")
+    logs = transformers.utils.logging
+    level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    if not source.startswith(HUB_PREFIX):  # a download may show its progress
+        logs.disable_progress_bar()
+    try:
+        yield transformers
+    except UserError:
+        raise
+    except Exception as error:  # it raises many kinds, from several libraries
+        reason = " ".join(str(error).split())[:400]
+        raise UserError(f"transformers cannot handle {source}: {type(error).__name__}: {reason}") from error
+    finally:
+        logs.set_verbosity(level)
+        if had_bars:
+            logs.enable_progress_bar()
+
+
+def location(source: str) -> dict[str, Any]:
+    """The arguments of `from_pretrained` for a folder or `hf:NAME[@REVISION]`. They allow no foreign code."""
+    if source.startswith(HUB_PREFIX):
+        name, _, revision = source.removeprefix(HUB_PREFIX).partition("@")
+        return {"pretrained_model_name_or_path": name, "revision": revision or "main", "trust_remote_code": False}
+    path = Path(source).expanduser()
+    folder = path.parent if path.is_file() else path
+    return {"pretrained_model_name_or_path": str(folder), "local_files_only": True, "trust_remote_code": False}
+
+
+@register_tokenizer("huggingface", dataclass=HuggingFaceConfig)
+class HuggingFaceTokenizer(Tokenizer):
+    keeps_newlines = False  # only while preprocessing
+
+    def __init__(self, dictionary: Dictionary, files: Mapping[str, bytes]) -> None:
+        super().__init__(dictionary, files)
+        tokenizers = import_extra("tokenizers", "huggingface", "This tokenizer")
+        try:
+            self.backend = tokenizers.Tokenizer.from_str(files[TOKENIZER_FILE].decode())
+        except Exception as error:  # it raises the base class
+            raise UserError(f"{TOKENIZER_FILE} is damaged ({error}). Get a whole copy.") from None
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+    @classmethod
+    def recognises(cls, source: str) -> bool:
+        path = Path(source).expanduser()
+        is_folder = not (path / "dict.txt").exists() and any((path / name).is_file() for name in VOCABULARY_FILES)
+        return source.startswith(HUB_PREFIX) or path.name == TOKENIZER_FILE or is_folder
+
+    @classmethod
+    def build(cls, cfg: HuggingFaceConfig, corpus: Corpus | None, workers: int) -> Self:
+        if not cfg.tokenizer_source:
+            raise UserError("Name the tokenizer: --tokenizer hf:NAME, or a Hugging Face folder.")
+        tokenizer = cls.load(cfg.tokenizer_source)
+        tokenizer.keeps_newlines = cfg.keep_newlines
+        if cfg.keep_newlines and not tokenizer.encode("\n"):
+            raise UserError(f"{cfg.tokenizer_source} has no token for a newline. Drop --keep-newlines.")
+        return tokenizer
+
+    @classmethod
+    def load(cls, source: str) -> Self:
+        """With filler symbols up to the size of its model's vocabulary, so that its data suits that model."""
+        with quiet_transformers(source) as transformers, tempfile.TemporaryDirectory() as folder:
+            loaded = transformers.AutoTokenizer.from_pretrained(**location(source))
+            loaded.backend_tokenizer.no_truncation()
+            loaded.backend_tokenizer.no_padding()
+            loaded.save_pretrained(folder)
+            files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+            size = 0
+            with contextlib.suppress(OSError, ValueError):  # a tokenizer may come without a model
+                size = getattr(transformers.AutoConfig.from_pretrained(**location(source)), "vocab_size", 0)
+        files["tokenizer_config.json"] = _portable(files["tokenizer_config.json"])
+        specials = {}
+        for role, names in _ROLES.items():
+            found = [index for name in names if (index := getattr(loaded, f"{name}_token_id")) is not None]
+            specials |= {role: found[0]} if found else {}
+        return cls(dictionary_of(loaded.get_vocab(), specials, size), files)
+
+    @functools.cached_property
+    def frame(self) -> tuple[list[int], list[int]]:  # type: ignore[override]
+        probe = self.backend.encode("a")
+        inner = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        return (probe.ids[: inner[0]], probe.ids[inner[-1] + 1 :]) if inner else ([], [])
+
+    @property
+    def is_lossless(self) -> bool:
+        probe = " Two  Spaces,\té \ufb01 \U0001f600"
+        return self.decode(self.encode(probe)) == probe
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.backend.encode(text, add_special_tokens=False).ids)
+
+    def encode_around(self, parts: Sequence[str], special: int) -> list[int]:
+        if (token := self.backend.id_to_token(special)) is not None:
+            return self.encode(token.join(parts))
+        return super().encode_around([*(part.rstrip(" ") for part in parts[:-1]), parts[-1]], special)
+
+    def encode_lines(self, chunk: bytes) -> EncodedLines:
+        ending, closing = ("\n", []) if self.keeps_newlines else ("", [self.dictionary.special("eos")])
+        texts = [cut_at_spaces(line + ending, _SEGMENT) for line in chunk.decode().split("\n")[:-1]]
+        parts = iter(self.backend.encode_batch_fast([*itertools.chain(*texts)], add_special_tokens=False))
+        lines = [[*itertools.chain(*(next(parts).ids for _ in text)), *closing] for text in texts]
+        ids = np.fromiter(itertools.chain(*lines), np.int32)
+        unk = self.dictionary.specials.get("unk")
+        unknown = 0 if unk == self.dictionary.specials.get("eos") else int(np.count_nonzero(ids == unk))
+        return EncodedLines(ids, np.fromiter(map(len, lines), np.int32), unknown)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.backend.decode(list(ids), skip_special_tokens=False))
+
+    def word_joins(self) -> np.ndarray:
+        prefix = getattr(self.backend.model, "continuing_subword_prefix", None)
+        return joins_by_marks(self.dictionary.symbols, "##" if prefix == "##" else None)
+
+
+def dictionary_of(vocabulary: Mapping[str, int], specials: Mapping[str, int], size: int = 0) -> Dictionary:
+    by_id = {index: storable(token) for token, index in vocabulary.items()}
+    size = max(size, max(by_id) + 1)
+    return Dictionary((by_id.get(index) or f"madeupword{index:04d}" for index in range(size)), specials)
+
+
+def _portable(config: bytes) -> bytes:
+    """Without what says where it was loaded from, so that two copies of a tokenizer compare equal."""
+    options = json.loads(config)
+    kept = {k: v for k, v in options.items() if k not in ("is_local", "local_files_only", "name_or_path", "revision")}
+    return json.dumps(kept, indent=1, sort_keys=True).encode()

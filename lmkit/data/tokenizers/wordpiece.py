@@ -1,0 +1,100 @@
+"""A WordPiece `vocab.txt`: one token a line, whose id is its line's number from 0."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from lmkit.config import option
+from lmkit.data.corpus import Corpus
+from lmkit.data.text import TextFile
+from lmkit.data.tokenizers._words import WordTable
+from lmkit.data.tokenizers.base import EncodedLines
+from lmkit.data.tokenizers.huggingface import TOKENIZER_FILE, HuggingFaceTokenizer, dictionary_of
+from lmkit.errors import UserError, import_extra
+from lmkit.messages import excerpt, notice
+from lmkit.registry import register_tokenizer
+
+_SPECIALS = {
+    "unk": ("[UNK]", "<unk>"),
+    "bos": ("[CLS]", "<s>"),
+    "eos": ("[SEP]", "</s>"),
+    "pad": ("[PAD]", "<pad>"),
+    "mask": ("[MASK]", "<mask>"),
+}
+
+
+@dataclass
+class WordPieceConfig:
+    tokenizer_source: str = option("", "a vocab.txt; the same as --tokenizer vocab.txt")
+    lowercase: bool | None = option(None, "lower-case text and strip accents (default: if the tokens have no capitals)")
+    pretokenized: bool | None = option(None, "the text is already cut into tokens (default: if its start looks so)")
+
+
+@register_tokenizer("wordpiece", dataclass=WordPieceConfig)
+class WordPieceTokenizer(HuggingFaceTokenizer):
+    reads_tokens = False  # only while preprocessing
+
+    @classmethod
+    def recognises(cls, source: str) -> bool:
+        return source.lower().endswith(".txt") and not Path(source).name.startswith("dict.")
+
+    @classmethod
+    def build(cls, cfg: Any, corpus: Corpus | None, workers: int) -> Self:
+        tokenizers = import_extra("tokenizers", "huggingface", "A WordPiece vocabulary")
+        tokens = _read_vocabulary(Path(cfg.tokenizer_source).expanduser())
+        vocabulary = {token: index for index, token in enumerate(tokens)}
+        names = {}
+        for role, spellings in _SPECIALS.items():
+            if known := [name for name in spellings if name in vocabulary]:
+                names[role] = known[0]
+            elif role != "mask":  # a masked task adds its own
+                names[role] = spellings[names.get("unk") != "[UNK]"]
+                vocabulary[names[role]] = max(vocabulary.values()) + 1
+                notice(f"{cfg.tokenizer_source} has no {names[role]}, so it gets the id {vocabulary[names[role]]}.")
+        words = [token for token in tokens if token[:1] + token[-1:] not in ("[]", "<>")]
+        lowercase = not any("A" <= char <= "Z" for char in "".join(words)) if cfg.lowercase is None else cfg.lowercase
+        backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=names["unk"]))
+        backend.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=lowercase)
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        backend.decoder = tokenizers.decoders.WordPiece()
+        backend.add_special_tokens(list(names.values()))
+        first, last = ((names[role], vocabulary[names[role]]) for role in ("bos", "eos"))
+        backend.post_processor = tokenizers.processors.BertProcessing(last, first)
+        dictionary = dictionary_of(vocabulary, {role: vocabulary[name] for role, name in names.items()})
+        tokenizer = cls(dictionary, {TOKENIZER_FILE: backend.to_str().encode()})
+        tokenizer.reads_tokens = cfg.pretokenized
+        return tokenizer
+
+    def prepare(self, corpus: Corpus) -> None:
+        if self.reads_tokens is None:
+            words = next(corpus.chunks("Reading"), b"").decode().split()
+            pieces = [word for word in words if word.startswith("##") and len(word) > 2]
+            known = sum(word in self.dictionary for word in words)
+            self.reads_tokens = any(piece in self.dictionary for piece in pieces) and known >= 0.98 * len(words)
+            if self.reads_tokens:
+                notice("The text is already cut into WordPiece tokens, and is read so. --no-pretokenized cuts it anew.")
+
+    @functools.cached_property
+    def _table(self) -> WordTable:
+        return WordTable(self.dictionary.indices)
+
+    def encode_lines(self, chunk: bytes) -> EncodedLines:
+        if not self.reads_tokens:
+            return super().encode_lines(chunk)
+        return EncodedLines(*self._table.encode(chunk, self.dictionary.special("unk"), self.dictionary.special("eos")))
+
+
+def _read_vocabulary(path: Path) -> list[str]:
+    lines = [line.strip(" \t") for _, line in TextFile(path).lines()]
+    while lines and not lines[-1]:
+        lines.pop()
+    if not lines:
+        raise UserError(f"{path} is empty. A WordPiece vocabulary has one token on each line.")
+    for number, line in enumerate(lines, 1):
+        if not line or " " in line or "\t" in line:
+            cure = "A dictionary with counts goes to --srcdict." if line else "Remove it; later ids then shift."
+            raise UserError(f"{path}, line {number} is not one token: {excerpt(line)}. {cure}")
+    if repeated := len(lines) - len(set(lines)):
+        notice(f"{path} repeats {repeated} tokens. As in BERT, each gets the id of its last line.")
+    return lines

@@ -1,0 +1,84 @@
+"""Continuing prompts, a token at a time."""
+
+import dataclasses
+import secrets
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lmkit.criterions.base import is_current
+from lmkit.data.dataset import pad_rows
+from lmkit.data.randomness import keys
+from lmkit.errors import UserError
+from lmkit.hub.sampling import Sampling
+from lmkit.messages import notice
+from lmkit.modules import KeyValueCache
+
+_KEPT_SHARE = 0.75  # of the model's positions, when a text outgrows them
+
+
+def next_tokens(
+    model: nn.Module, prompts: Sequence[Sequence[int]], how: Sampling, eos: int | None, first_number: int = 0
+) -> Iterator[dict[int, int]]:
+    """For each step, the new token of each prompt that goes on. A closing `eos` is among them.
+
+    A prompt's draws depend on the seed and on its number, counted from `first_number`, and not on its batch.
+    """
+    limit = getattr(model, "max_positions", None) or 2**62
+    if (longest := max(map(len, prompts))) > limit:
+        raise UserError(f"A prompt has {longest} tokens, and the model takes at most {limit}. Shorten it.")
+    seed = secrets.randbits(52) if how.seed is None else how.seed
+    texts = {number: list(prompt) for number, prompt in enumerate(prompts)}  # what the model sees of each
+    reader = _Reader(model, min(limit, longest + how.max_new_tokens))
+    told = False
+    for step in range(how.max_new_tokens):
+        for number in [number for number, text in texts.items() if len(text) > limit]:
+            texts[number] = texts[number][-max(int(limit * _KEPT_SHARE), 1) :]
+            reader.cache = None
+            if not told:
+                notice(f"The text has outgrown the model's {limit} positions, so it goes on from the end of it.")
+            told = True
+        draws = (keys(seed, first_number + np.array(list(texts)), step) >> np.uint64(11)) / 2.0**53
+        chosen = dict(zip(texts, _choose(reader.logits(list(texts.values())), how, draws), strict=True))
+        yield chosen
+        going_on = [row for row, token in enumerate(chosen.values()) if token != eos or how.ignore_eos]
+        if not going_on:
+            return
+        if reader.cache and len(going_on) < len(texts):
+            reader.cache.keep(going_on)
+        texts = {number: [*texts[number], chosen[number]] for number in np.array(list(texts))[going_on].tolist()}
+
+
+@dataclasses.dataclass
+class _Reader:
+    """Runs the model on texts that have each grown by one token, through a cache if the model has one."""
+
+    model: nn.Module
+    capacity: int
+    cache: KeyValueCache | None = None
+
+    @torch.inference_mode()
+    def logits(self, texts: list[list[int]]) -> Tensor:
+        device = next(self.model.parameters()).device
+        new = texts if self.cache is None else [text[-1:] for text in texts]
+        tokens, lengths = torch.from_numpy(pad_rows(new, 0)).to(device), torch.tensor([len(text) for text in new])
+        if not is_current(self.model, "next_logits"):
+            output, _ = self.model(src_tokens=tokens, src_lengths=lengths.to(device))
+            return output[torch.arange(len(texts)), lengths - 1]
+        self.cache = self.cache or KeyValueCache(len(texts), self.capacity)
+        return self.model.next_logits(tokens, lengths, self.cache)  # type: ignore[operator]
+
+
+def _choose(logits: Tensor, how: Sampling, draws: np.ndarray) -> list[int]:
+    """One token a row. `draws` are uniform in [0, 1)."""
+    if how.is_greedy:
+        return logits.argmax(-1).tolist()
+    best = logits.topk(min(how.top_k or logits.size(1), logits.size(1)))
+    chances = (best.values.cpu().double() / (how.temperature or 1.0)).softmax(-1)
+    if how.top_p:
+        chances = chances * (chances.cumsum(-1) - chances < how.top_p)
+    sums = chances.cumsum(-1)
+    picked = (sums <= torch.from_numpy(draws)[:, None] * sums[:, -1:]).sum(-1, keepdim=True)
+    return best.indices.cpu().gather(1, picked)[:, 0].tolist()

@@ -1,0 +1,189 @@
+"""`lmkit.load`: a trained model with its tokenizer, ready for raw text."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lmkit.config import Config
+from lmkit.config.resolve import Schema, resolve
+from lmkit.config.settings import settings_from
+from lmkit.errors import UserError
+from lmkit.hub.generation import next_tokens
+from lmkit.hub.sampling import Sampling
+from lmkit.interop import open_model
+from lmkit.models.base import LanguageModel
+from lmkit.plugins import import_user_dir
+from lmkit.tasks.base import Task
+from lmkit.training.loaded import LoadedModel
+
+Ids = Tensor | Sequence[int]
+
+
+class Filling(NamedTuple):
+    """As in fairseq: the text with one mask filled, the filling's probability, and the filling."""
+
+    text: str
+    probability: float
+    token: str
+
+
+class Handle:
+    """Its methods compute no gradients; `model` is an ordinary module, in evaluation mode."""
+
+    def __init__(self, cfg: Config, task: Task, model: nn.Module) -> None:
+        self.cfg, self.task, self.model = cfg, task, model
+        self.dictionary = task.dictionary
+
+    def encode(self, text: str) -> Tensor:
+        """The ids as the model takes them, special tokens included."""
+        return torch.tensor(self.task.encode(text), dtype=torch.long)
+
+    def decode(self, ids: Ids) -> str:
+        """The text of the ids. Special tokens are left out, but for masks and the ends of inner lines."""
+        if (checked := self._checked(ids)).ndim != 1:
+            raise UserError("decode takes the ids of one text.")
+        return self.task.decode(checked.tolist())
+
+    def log_probs(self, ids: Ids | str) -> Tensor:
+        """[T, V] for T ids, or [B, T, V] for B rows of equal length: the model's output at each position.
+
+        With a classifier, classes take the place of the vocabulary; those of a whole text have no T.
+        """
+        heads = self.task.heads
+        if isinstance(self.model, LanguageModel) and not (heads.vocabulary or heads.classes or heads.token_classes):
+            raise UserError("This model has no head, and so no probabilities. Use extract_features, or fine-tune it.")
+        return self._run(ids)[0].float().log_softmax(-1)
+
+    def extract_features(self, ids: Ids | str, return_all_hiddens: bool = False) -> Any:
+        """The last layer's [T, width], or a list of that for the embeddings and for each layer."""
+        if return_all_hiddens:
+            return self._run(ids, features_only=True, return_all_hiddens=True)[1]
+        return self._run(ids, features_only=True)[0]
+
+    def fill_mask(self, text: str, topk: int = 5) -> list[Any]:
+        """The likeliest `Filling`s of the `<mask>` in the text. With several masks, a list for each."""
+        ids, mask = self.encode(text), self.dictionary.specials.get("mask")
+        if mask is None or not self._predicts_tokens("masked"):
+            raise UserError("fill_mask needs a masked language model, with its vocabulary head.")
+        places = (ids == mask).nonzero()[:, 0].tolist()
+        if not places or topk < 1:
+            raise UserError("fill_mask needs a text with <mask> in it, and a topk of at least 1.")
+        probabilities = self.log_probs(ids)[places].exp().cpu()
+        specials = set(self.dictionary.specials.values())
+        probabilities[:, sorted(specials)] = -1
+        best = probabilities.topk(min(topk, len(self.dictionary) - len(specials)))
+        fillings = [
+            [self._filling(ids, place, *choice) for choice in zip(tokens, chances, strict=True)]
+            for place, tokens, chances in zip(places, best.indices.tolist(), best.values.tolist(), strict=True)
+        ]
+        return fillings[0] if len(places) == 1 else list(fillings)
+
+    def generate(self, prompt: Any = "", **options: Any) -> Any:
+        """The prompt with its continuation; for a list of prompts, a list. See `Sampling` for the options.
+
+        A prompt is a text or ids, and the result is of the same kind.
+        """
+        is_batch = not isinstance(prompt, str | Tensor) and not (len(prompt) and isinstance(prompt[0], int))
+        prompts = list(prompt) if is_batch or getattr(prompt, "ndim", 1) == 2 else [prompt]
+        ids = [self.prompt_ids(each) for each in prompts]
+        results = [
+            each + self.continuation(before, new) if isinstance(each, str) else torch.tensor(before + new)
+            for each, before, new in zip(prompts, ids, self.generate_ids(ids, _sampling(options)), strict=True)
+        ]
+        return results if is_batch or getattr(prompt, "ndim", 1) == 2 else results[0]
+
+    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
+        """The continuation, in pieces of text as they are made."""
+        return self.stream_ids(self.prompt_ids(prompt), _sampling(options))
+
+    def prompt_ids(self, prompt: Ids | str) -> list[int]:
+        if not self._predicts_tokens("causal"):
+            raise UserError("Only a causal language model can generate. For a masked one, use fill_mask.")
+        return self._checked(prompt).tolist() or [self.dictionary.special("eos")]
+
+    def generate_ids(self, prompts: list[list[int]], how: Sampling, first_number: int = 0) -> list[list[int]]:
+        """The new ids of each prompt, with the end token if one was reached."""
+        new: list[list[int]] = [[] for _ in prompts]
+        eos = self.dictionary.specials.get("eos")
+        for step in next_tokens(self.model, prompts, how, eos, first_number) if prompts else ():
+            for number, token in step.items():
+                new[number].append(token)
+        return new
+
+    def stream_ids(self, prompt: list[int], how: Sampling, number: int = 0) -> Iterator[str]:
+        new, shown = [], ""
+        for step in next_tokens(self.model, [prompt], how, self.dictionary.specials.get("eos"), number):
+            new.append(step[0])
+            text = self.continuation(prompt, new).rstrip("\ufffd")  # a character may still lack some of its bytes
+            if len(text) > len(shown):
+                yield text[len(shown) :]
+                shown = text
+        if rest := self.continuation(prompt, new)[len(shown) :]:
+            yield rest
+
+    def continuation(self, prompt: list[int], new: list[int]) -> str:
+        """The text that `new` adds. It is decoded after the prompt, which decides on a space between them."""
+        eos = self.dictionary.special("eos")
+        before, whole = (
+            self.task.decode([*ids, eos]) for ids in (prompt, prompt + new[: len(new) - (new[-1:] == [eos])])
+        )
+        return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
+
+    def _predicts_tokens(self, objective: str) -> bool:
+        heads = self.task.heads
+        suits = (getattr(self.model, "objective", None) or self.task.objective or objective) == objective
+        return suits and not (
+            isinstance(self.model, LanguageModel) and (heads.classes or heads.token_classes or not heads.vocabulary)
+        )
+
+    def _filling(self, ids: Tensor, place: int, token: int, probability: float) -> Filling:
+        filled = ids.clone()
+        filled[place] = token
+        return Filling(self.decode(filled), probability, self.task.tokenizer.decode([token]).strip())
+
+    def _checked(self, ids: Ids | str) -> Tensor:
+        ids = self.encode(ids) if isinstance(ids, str) else torch.as_tensor(ids)
+        if ids.ndim not in (1, 2) or (ids.is_floating_point() and ids.numel()):
+            raise UserError(f"Ids are whole numbers of shape [T] or [B, T], not {ids.dtype} {list(ids.shape)}.")
+        ids = ids.long()
+        if ((ids < 0) | (ids >= len(self.dictionary))).any():
+            raise UserError(f"The ids of this model run from 0 to {len(self.dictionary) - 1}. Use its encode().")
+        return ids
+
+    @torch.no_grad()
+    def _run(self, ids: Ids | str, **how: bool) -> tuple[Tensor, list[Tensor]]:
+        ids = self._checked(ids)
+        if not ids.numel():
+            raise UserError("There are no ids to run the model on.")
+        tokens = ids.reshape(-1, ids.size(-1)).to(next(self.model.parameters()).device)
+        lengths = tokens.new_full((len(tokens),), tokens.size(1))
+        output, extra = self.model(src_tokens=tokens, src_lengths=lengths, **how)
+        states = (extra or {}).get("inner_states", [])
+        return (output, states) if ids.ndim == 2 else (output[0], [state[0] for state in states])
+
+
+def _sampling(options: dict[str, Any]) -> Sampling:
+    """Checked as the flags of lmkit-generate are."""
+    settings = settings_from(options, "generate")
+    how: Sampling = resolve(Schema({"generation": Sampling}, {}), settings).sections["generation"]
+    return how
+
+
+def load(
+    model: str | os.PathLike[str],
+    user_dir: str | os.PathLike[str] | Sequence[str] | None = None,
+    device: str | torch.device | None = None,
+    data: str | os.PathLike[str] | None = None,
+    **overrides: Any,
+) -> Handle:
+    """Open a model, on the CPU unless `device` is given. `overrides` are options, as in `dropout=0.0`.
+
+    `data` is the folder with the dictionary of a fairseq checkpoint, which has none inside it.
+    """
+    for path in [user_dir] if isinstance(user_dir, str | os.PathLike) else user_dir or []:
+        import_user_dir(path)
+    loaded = LoadedModel.of(open_model(model, data), settings_from(overrides, "lmkit.load"))
+    return Handle(loaded.cfg, loaded.task, loaded.model.to(device))

@@ -1,0 +1,33 @@
+"""Other toolkits' models, in and out. Each format is a registered `Converter`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lmkit.errors import UserError
+from lmkit.messages import notice
+from lmkit.registry import CONVERTERS
+
+if TYPE_CHECKING:
+    from lmkit.training.checkpoint import Checkpoint
+
+_BUILT_IN = ("huggingface", "lmkit", "fairseq")  # in the order in which they are asked
+_IN_A_FOLDER = ("model.pt", "checkpoint_best.pt", "checkpoint_last.pt")
+
+
+def open_model(source: str | os.PathLike[str], data: str | os.PathLike[str] | None = None) -> "Checkpoint":
+    """Whatever a command's MODEL names. `data` has the dictionary, for a format that keeps it apart."""
+    name = os.path.expanduser(source)  # noqa: PTH111
+    for kind in [*(kind for kind in CONVERTERS.names() if kind not in _BUILT_IN), *_BUILT_IN]:
+        if CONVERTERS[kind].target.recognises(name):
+            checkpoint: Checkpoint = CONVERTERS[kind].target.read(name, data and os.fspath(data))
+            return checkpoint
+    for inside in (Path(name, file) for file in _IN_A_FOLDER if Path(name, file).is_file()):
+        if inside.name != _IN_A_FOLDER[0]:
+            notice(f"Using {inside}.")
+        return open_model(inside, data)
+    if Path(name).is_dir():
+        raise UserError(
+            f"The folder {name} holds no model: it has no config.json, and none of {', '.join(_IN_A_FOLDER)}."
+        )
+    raise UserError(f"The model {name} does not exist. Check its path, or write hf:NAME for one on the hub.")

@@ -1,0 +1,89 @@
+"""Writing a model in another format: staged, checked against the original, and only then put in place."""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lmkit.errors import RunError, UserError
+from lmkit.interop.base import MODEL_FILE
+from lmkit.messages import excerpt, notice
+from lmkit.registry import CONVERTERS
+from lmkit.training.loaded import LoadedModel
+
+TOLERANCE = 1e-3  # of an output, and as much again for each unit of its size
+
+
+def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = False) -> None:
+    """`destination` is a folder, or for a format that is one file, a name that ends in .pt."""
+    converter = CONVERTERS[kind].target
+    is_file = destination.suffix == ".pt"
+    folder = destination.parent if is_file else destination
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".converting-", dir=destination.parent) as name:
+            staging = Path(name)
+            converter.write(loaded, staging)
+            result = staging / MODEL_FILE if (staging / MODEL_FILE).exists() else staging
+            if is_file and result == staging:
+                raise UserError(f"--to {kind} writes a folder, and {destination} is named like a file. Drop the .pt.")
+            moves = {
+                file: destination if is_file and file == result else folder / file.name for file in staging.iterdir()
+            }
+            taken = [new for old, new in moves.items() if new.exists() and (old == result or not _same(old, new))]
+            if taken and not overwrite:
+                raise UserError(f"{taken[0]} exists. Choose another destination, or add --overwrite.")
+            if converter.recognises(str(result)):
+                again = LoadedModel.of(converter.read(str(result), None))
+                compare(loaded, again.task.encode, lambda ids: outputs(again, ids), "read back by lmkit")
+            folder.mkdir(exist_ok=True)
+            for old, new in moves.items():
+                old.replace(new)
+    except OSError as error:
+        raise UserError(f"Cannot write {destination}: {error.strerror or error}.") from None
+
+
+def _same(first: Path, second: Path) -> bool:
+    return first.stat().st_size == second.stat().st_size < 1 << 26 and first.read_bytes() == second.read_bytes()
+
+
+@torch.no_grad()
+def outputs(loaded: LoadedModel, ids: Tensor) -> Tensor:
+    output: Tensor = loaded.model(src_tokens=ids, src_lengths=torch.tensor([ids.size(1)]))[0]
+    return output
+
+
+def compare(
+    loaded: LoadedModel, encode: Callable[[str], Sequence[int]], run: Callable[[Tensor], Tensor], reader: str
+) -> None:
+    """Raise unless a written model turns raw text into the same ids, and those into the same outputs."""
+    worst = 0.0
+    for text in _probes(loaded):
+        ids = loaded.task.encode(text)
+        if loaded.checkpoint.knows_symbols and _fused(encode(text), loaded) != _fused(ids, loaded):
+            raise RunError(f"The result, {reader}, gives other ids for {excerpt(text)}. Nothing was written.")
+        tokens = torch.tensor([ids[: getattr(loaded.model, "max_positions", None)]])
+        ours, theirs = outputs(loaded, tokens), run(tokens)
+        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, TOLERANCE, TOLERANCE):
+            raise RunError(f"The result, {reader}, gives other outputs for {excerpt(text)}. Nothing was written.")
+        worst = max(worst, float((ours - theirs).abs().max()))
+    notice(f"Checked the result, {reader}: the same ids, and outputs within {worst:.0e}.")
+
+
+def _fused(ids: Sequence[int], loaded: LoadedModel) -> list[int]:
+    """Tokenizers differ in whether unknown pieces side by side are one unknown token or several."""
+    unk = loaded.task.dictionary.specials.get("unk")
+    return [
+        token for before, token in itertools.pairwise([None, *ids]) if token is not None and not before == token == unk
+    ]
+
+
+def _probes(loaded: LoadedModel) -> list[str]:
+    dictionary, tokenizer = loaded.task.dictionary, loaded.task.tokenizer
+    ordinary = [index for index in range(len(dictionary)) if index not in dictionary.specials.values()]
+    known = tokenizer.decode(ordinary[:: max(len(ordinary) // 24, 1)])
+    mask = dictionary[dictionary.specials["mask"]] if "mask" in dictionary.specials else "a"
+    return [known, f"The naïve {mask}, of 1999.", " two  spaces\tand\n\nlines \U0001f600 "]

@@ -1,0 +1,80 @@
+"""Opening a fairseq checkpoint without running any code that it names."""
+
+import argparse
+import contextlib
+import pickle
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lmkit.errors import UserError
+from lmkit.training.checkpoint import verify
+
+# Objects that checkpoints hold beside their tensors. Each is read as a `_Husk`; none is imported.
+_HARMLESS = re.compile(
+    r"(fairseq|omegaconf)\..*|numpy\.(dtype|_?core\.multiarray\.scalar)|typing\.Any|collections\.defaultdict"
+    r"|(builtins|__builtin__)\.(dict|list|int|long|float|str|unicode|bool)"
+)
+# A file in the format before torch 1.6 cannot be asked which objects it holds.
+_IN_OLD_FILES = [
+    f"fairseq.{module}.{meter}Meter"
+    for module in ("meters", "logging.meters")
+    for meter in ("Average", "Time", "Stopwatch")
+]
+
+
+class _Husk:
+    """Keeps the arguments and the state that a pickle gives it, and does nothing."""
+
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def load_fairseq_file(path: Path) -> dict[str, Any]:
+    names = _IN_OLD_FILES
+    if zipfile.is_zipfile(path):
+        verify(path)
+        with contextlib.suppress(ValueError, RuntimeError, pickle.UnpicklingError):
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    names = [name for name in names if name != "argparse.Namespace"]
+    if unsafe := [name for name in names if not _HARMLESS.fullmatch(name)]:
+        raise UserError(
+            f"{path} names the Python object {unsafe[0]}, which lmkit will not load. Save only its weights."
+        )
+    husks: list[Any] = [(type("Husk", (_Husk,), {}), name) for name in names]
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace, *husks]), warnings.catch_warnings(action="ignore"):
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"{path} is damaged, or is no checkpoint that can be loaded safely.") from error
+    if (
+        not isinstance(content, dict)
+        or not isinstance(content.get("model"), dict)
+        or not (content.get("cfg") or content.get("args"))
+    ):
+        raise UserError(
+            f"{path} is not a checkpoint of lmkit or of fairseq. For a Hugging Face model, name its folder."
+        )
+    return content
+
+
+def as_plain(value: Any, depth: int = 0) -> Any:
+    """A config as dicts, whether it was a Namespace or OmegaConf's nodes."""
+    if depth > 16:
+        return None
+    if isinstance(value, _Husk):
+        state = value.state if isinstance(value.state, dict) else {}
+        inner = state.get("_content", state.get("_val", value.arguments[0] if value.arguments else None))
+        return as_plain(inner, depth + 1)
+    value = vars(value) if isinstance(value, argparse.Namespace) else value
+    return {key: as_plain(item, depth + 1) for key, item in value.items()} if isinstance(value, dict) else value

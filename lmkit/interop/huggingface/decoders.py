@@ -1,0 +1,186 @@
+"""GPT-2 and Llama."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmkit.interop.base import Link, block_links, require_options
+from lmkit.interop.huggingface.family import Family
+from lmkit.models.decoder import Decoder
+from lmkit.models.decoder_config import DecoderConfig
+from lmkit.modules.embeddings import sinusoids
+from lmkit.registry import register_huggingface_family
+from lmkit.training.loaded import LoadedModel
+
+_TOKENS, _POSITIONS = "stack.embeddings.tokens.weight", "stack.embeddings.positions.weight"
+
+
+class _DecoderFamily(Family):
+    task, pretraining_kind = "language_modeling", "CausalLM"
+
+    def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
+        cfg = loaded.cfg.model
+        require_options(
+            cfg, self.name, decoder_normalize_before=True, no_decoder_final_norm=False, layernorm_embedding=False
+        )
+        require_options(cfg, self.name, decoder_input_dim=None, decoder_output_dim=None)
+        if not cfg.no_scale_embedding:  # scaled once here, they are no longer those of the output
+            weights[_TOKENS] = weights[_TOKENS] * cfg.decoder_embed_dim**0.5
+        return {
+            "hidden_size": cfg.decoder_embed_dim,
+            "num_hidden_layers": cfg.decoder_layers,
+            "num_attention_heads": cfg.decoder_attention_heads,
+            "max_position_embeddings": loaded.model.max_positions,
+            "tie_word_embeddings": cfg.share_decoder_input_output_embed and cfg.no_scale_embedding,
+        }
+
+    @staticmethod
+    def base_options(config: Any) -> dict[str, Any]:
+        return {
+            "decoder_embed_dim": config.hidden_size,
+            "decoder_layers": config.num_hidden_layers,
+            "decoder_attention_heads": config.num_attention_heads,
+            "max_target_positions": config.max_position_embeddings,
+            "share_decoder_input_output_embed": config.tie_word_embeddings,
+            "decoder_normalize_before": True,
+            "no_scale_embedding": True,
+        }
+
+
+@register_huggingface_family("gpt2")
+class Gpt2(_DecoderFamily):
+    """fairseq's pre-norm models go out as this too, with their sinusoids as a table."""
+
+    arch = "gpt2"
+
+    @classmethod
+    def accepts(cls, loaded: LoadedModel) -> bool:
+        return type(loaded.model) is Decoder and loaded.cfg.model.family != "llama"
+
+    def options(self, config: Any) -> DecoderConfig:
+        self.require(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
+        return DecoderConfig(
+            "gpt2",
+            decoder_ffn_embed_dim=config.n_inner or 4 * config.n_embd,
+            activation_fn=self.our_activation(config, "activation_function"),
+            decoder_learned_pos=True,
+            norm_eps=config.layer_norm_epsilon,
+            dropout=config.resid_pdrop,
+            attention_dropout=config.attn_pdrop,
+            **self.base_options(config),
+        )
+
+    def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
+        cfg = loaded.cfg.model
+        require_options(cfg, self.name, decoder_kv_heads=None, decoder_head_dim=None)
+        assert isinstance(loaded.model, Decoder)
+        spec = loaded.model.stack.spec
+        places = torch.arange(spec.max_positions) + spec.position_offset
+        table = sinusoids(places, spec.width) * (spec.positions == "sinusoidal")
+        weights[_POSITIONS] = weights[_POSITIONS][places] if spec.positions == "learned" else table
+        return super().config(loaded, weights) | {
+            "n_inner": cfg.decoder_ffn_embed_dim,
+            "activation_function": self.their_activation(cfg.activation_fn),
+            "layer_norm_epsilon": cfg.norm_eps,
+            "resid_pdrop": cfg.dropout,
+            "embd_pdrop": cfg.dropout,
+            "attn_pdrop": cfg.attention_dropout,
+        }
+
+    def links(self, options: DecoderConfig, kind: str) -> list[Link]:
+        block = [
+            Link("attention_norm", "ln_1"),
+            Link("attention.qkv", "attn.c_attn", transposed=True),
+            Link("attention.out", "attn.c_proj", transposed=True),
+            Link("ffn_norm", "ln_2"),
+            Link("up", "mlp.c_fc", transposed=True),
+            Link("down", "mlp.c_proj", transposed=True),
+        ]
+        return [
+            Link("stack.embeddings.tokens", "transformer.wte"),
+            Link("stack.embeddings.positions", "transformer.wpe"),
+            *block_links(options.decoder_layers, "transformer.h", block),
+            Link("stack.norm", "transformer.ln_f"),
+            _head_link(kind, for_tokens="classifier"),
+        ]
+
+
+@register_huggingface_family("llama")
+class Llama(_DecoderFamily):
+    arch = "llama_base"
+
+    @classmethod
+    def accepts(cls, loaded: LoadedModel) -> bool:
+        return type(loaded.model) is Decoder and loaded.cfg.model.family == "llama"
+
+    def options(self, config: Any) -> DecoderConfig:
+        self.require(config, attention_bias=False, mlp_bias=False)
+        rope = dict(config.rope_parameters)
+        if rope["rope_type"] not in ("default", "linear", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
+            self.require(config, rope_parameters={})
+        scaling = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+        heads = config.num_attention_heads
+        return DecoderConfig(
+            "llama",
+            decoder_ffn_embed_dim=config.intermediate_size,
+            decoder_kv_heads=None if config.num_key_value_heads == heads else config.num_key_value_heads,
+            decoder_head_dim=None if config.head_dim * heads == config.hidden_size else config.head_dim,
+            activation_fn=self.our_activation(config, "hidden_act"),
+            norm_eps=config.rms_norm_eps,
+            rotary_theta=rope["rope_theta"],
+            rotary_scaling={
+                name: rope[name] for name in scaling[: {"linear": 1, "llama3": 4}.get(rope["rope_type"], 0)]
+            },
+            dropout=0.0,
+            attention_dropout=config.attention_dropout,
+            **self.base_options(config),
+        )
+
+    def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
+        cfg = loaded.cfg.model
+        require_options(cfg, self.name, decoder_learned_pos=False, no_token_positional_embeddings=False)
+        rope_type = {0: "default", 1: "linear"}.get(len(cfg.rotary_scaling), "llama3")
+        return super().config(loaded, weights) | {
+            "intermediate_size": cfg.decoder_ffn_embed_dim,
+            "num_key_value_heads": cfg.decoder_kv_heads,
+            "head_dim": cfg.decoder_head_dim,
+            "hidden_act": self.their_activation(cfg.activation_fn),
+            "rms_norm_eps": cfg.norm_eps,
+            "rope_parameters": {"rope_type": rope_type, "rope_theta": cfg.rotary_theta, **cfg.rotary_scaling},
+            "attention_dropout": cfg.attention_dropout,
+        }
+
+    def links(self, options: DecoderConfig, kind: str) -> list[Link]:
+        heads = options.decoder_attention_heads
+        dim, kv_heads = (
+            options.decoder_head_dim or options.decoder_embed_dim // heads,
+            options.decoder_kv_heads or heads,
+        )
+        block = [
+            Link("attention_norm", "input_layernorm"),
+            Link(
+                "attention.qkv",
+                [f"self_attn.{part}_proj" for part in "qkv"],
+                sizes=[heads * dim, *[kv_heads * dim] * 2],
+            ),
+            Link("attention.out", "self_attn.o_proj"),
+            Link("ffn_norm", "post_attention_layernorm"),
+            Link("up", ["mlp.gate_proj", "mlp.up_proj"]),
+            Link("down", "mlp.down_proj"),
+        ]
+        body = "transformer" if kind == "QuestionAnswering" else "model"
+        return [
+            Link("stack.embeddings.tokens", f"{body}.embed_tokens"),
+            *block_links(options.decoder_layers, f"{body}.layers", block),
+            Link("stack.norm", f"{body}.norm"),
+            _head_link(kind, for_tokens="score"),
+        ]
+
+
+def _head_link(kind: str, for_tokens: str) -> Link:
+    return {
+        "SequenceClassification": Link("classifier", "score"),
+        "TokenClassification": Link("token_classifier", for_tokens),
+        "QuestionAnswering": Link("token_classifier", "qa_outputs"),
+    }.get(kind, Link("head", "lm_head"))

@@ -1,0 +1,40 @@
+"""lmkit's own checkpoints, as one format among the others."""
+
+import dataclasses
+import zipfile
+from pathlib import Path
+
+from lmkit.interop.base import MODEL_FILE, Converter
+from lmkit.registry import register_converter
+from lmkit.training.checkpoint import Checkpoint
+from lmkit.training.loaded import LoadedModel
+
+_MARK = b"lmkit_version"  # among the first keys of the pickle
+
+
+@register_converter("lmkit")
+class NativeConverter(Converter):
+    @classmethod
+    def recognises(cls, source: str) -> bool:
+        """Also any file that is no other toolkit's, so that its damage gets a message."""
+        if not Path(source).is_file():
+            return False
+        try:
+            with zipfile.ZipFile(source) as archive:
+                (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+                with archive.open(name) as stream:
+                    return _MARK in stream.read(256)
+        except (zipfile.BadZipFile, ValueError, OSError, RuntimeError):
+            with Path(source).open("rb") as raw:
+                return not raw.read(1).startswith(b"\x80")
+
+    @classmethod
+    def read(cls, source: str, data: str | None) -> Checkpoint:
+        return Checkpoint.read(Path(source))
+
+    @classmethod
+    def write(cls, loaded: LoadedModel, folder: Path) -> None:
+        """The model alone, without the state of its training."""
+        checkpoint = dataclasses.replace(loaded.checkpoint, model=loaded.model.state_dict(), training={})
+        with (folder / MODEL_FILE).open("wb") as stream:
+            checkpoint.write(stream)

@@ -1,0 +1,14 @@
+"""fairseq's names for activations, and the kernels' names for them."""
+
+from typing import TYPE_CHECKING, Literal, cast
+
+if TYPE_CHECKING:
+    from lmkit.kernels import Activation
+
+ActivationName = Literal[
+    "gelu", "gelu_accurate", "gelu_fast", "relu", "relu_squared", "silu", "swish", "tanh", "linear"
+]
+
+
+def kernel_activation(name: str) -> "Activation":
+    return cast("Activation", {"gelu_accurate": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}.get(name, name))

@@ -1,0 +1,90 @@
+"""The causal model: Llama, GPT-2 or fairseq's transformer_lm, on the shared stack."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from lmkit.models.activations import kernel_activation
+from lmkit.models.base import LanguageModel
+from lmkit.models.decoder_config import DecoderConfig
+from lmkit.models.heads import Heads
+from lmkit.modules import Stack, StackSpec, VocabularyHead
+from lmkit.modules.stack import initialize_normal
+from lmkit.registry import register_model
+
+
+def decoder_spec(cfg: DecoderConfig, vocab_size: int, max_positions: int) -> StackSpec:
+    llama = cfg.family == "llama"
+    positions: Literal["learned", "sinusoidal", "rotary", "none"] = "rotary" if llama else "sinusoidal"
+    positions = "none" if cfg.no_token_positional_embeddings else "learned" if cfg.decoder_learned_pos else positions
+    return StackSpec(
+        vocab_size,
+        max_positions,
+        cfg.decoder_layers,
+        cfg.decoder_embed_dim,
+        cfg.decoder_attention_heads,
+        cfg.decoder_ffn_embed_dim,
+        kv_heads=cfg.decoder_kv_heads,
+        head_dim=cfg.decoder_head_dim,
+        input_width=cfg.decoder_input_dim,
+        output_width=cfg.decoder_output_dim,
+        causal=True,
+        activation=kernel_activation(cfg.activation_fn),
+        gated=llama,
+        bias=not llama,
+        positions=positions,
+        position_offset=2 if cfg.family == "transformer_lm" else 0,
+        rotary_theta=cfg.rotary_theta,
+        rotary_scaling={name: float(value) for name, value in cfg.rotary_scaling.items()},
+        embedding_scale=1.0 if cfg.no_scale_embedding else math.sqrt(cfg.decoder_embed_dim),
+        norm="rms" if llama else "layer",
+        norm_eps=cfg.norm_eps,
+        pre_norm=cfg.decoder_normalize_before,
+        embedding_norm=cfg.layernorm_embedding,
+        final_norm=cfg.decoder_normalize_before and not cfg.no_decoder_final_norm,
+        embedding_dropout=cfg.dropout,
+        attention_dropout=cfg.attention_dropout,
+        attention_output_dropout=cfg.dropout,
+        activation_dropout=cfg.activation_dropout,
+        ffn_output_dropout=cfg.dropout,
+        checkpoint_activations=cfg.checkpoint_activations,
+    )
+
+
+@register_model("decoder", dataclass=DecoderConfig)
+class Decoder(LanguageModel):
+    def __init__(self, cfg: DecoderConfig, task: Any) -> None:
+        spec = decoder_spec(cfg, len(task.dictionary), cfg.max_target_positions or task.max_positions or 1024)
+        if spec.positions == "learned":
+            cfg.max_target_positions = spec.max_positions  # part of the weights' shape, so it must be saved
+        stack = Stack(spec)
+        heads: Heads = getattr(task, "heads", Heads())
+        tied_to = stack.embeddings.tokens if cfg.share_decoder_input_output_embed else None
+        super().__init__(
+            stack, VocabularyHead(spec, tied_to, transform=False, bias=False) if heads.vocabulary else None
+        )
+        self.add_classifiers(Heads(heads.classes, heads.token_classes), pooling="last")
+        with torch.no_grad():
+            self._initialize_as_fairseq() if cfg.family == "transformer_lm" else self._initialize_as_gpt2()
+
+    def _initialize_as_gpt2(self) -> None:
+        """What each block adds to the residual stream shrinks with the depth."""
+        initialize_normal(self)
+        for name, parameter in self.stack.blocks.named_parameters():
+            if name.endswith(("out.weight", "down.weight")):
+                parameter /= math.sqrt(2 * self.stack.spec.layers)
+
+    def _initialize_as_fairseq(self) -> None:
+        """The feed-forward layers keep torch's defaults."""
+        width = self.stack.spec.width
+        for name, parameter in self.named_parameters():
+            if name.endswith(("tokens.weight", "positions.weight", "head.weight")):
+                nn.init.normal_(parameter, std=parameter.size(1) ** -0.5)
+            elif name.endswith("qkv.weight"):  # Xavier's, for each of the three, with a gain of 1 / sqrt(2)
+                nn.init.uniform_(parameter, -math.sqrt(1.5 / width), math.sqrt(1.5 / width))
+            elif name.endswith(("out.weight", "projection.weight")):
+                nn.init.xavier_uniform_(parameter)
+            elif name.endswith("out.bias"):
+                nn.init.zeros_(parameter)

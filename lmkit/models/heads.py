@@ -1,0 +1,30 @@
+"""What a task wants a built-in model to predict."""
+
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass
+from typing import Self
+
+LABELS = "labels.json"  # the asset that names a classifier's classes
+HEAD_PREFIXES = ("head.", "pooler.", "pair_classifier.", "classifier.", "token_classifier.")
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The model's output is that of the first head here that it has."""
+
+    classes: int = 0  # of the whole text; 1 is a regression
+    token_classes: int = 0  # of each token; 2 serve as the start and the end of a span
+    vocabulary: bool = True
+    pair: bool = False  # BERT's second objective, on two segments
+    pooler: bool = False  # keep BERT's pooler, although no classifier needs it
+
+    @classmethod
+    def of(cls, weights: Mapping[str, Sized]) -> Self:
+        """The heads that a state dict holds."""
+        return cls(
+            len(weights.get("classifier.weight", ())),
+            len(weights.get("token_classifier.weight", ())),
+            "head.weight" in weights,
+            "pair_classifier.weight" in weights,
+            "pooler.dense.weight" in weights,
+        )

@@ -1,0 +1,113 @@
+"""Causal language modelling: each token is predicted from those before it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from lmkit.config import option
+from lmkit.data.blocks import TokenBlocks
+from lmkit.data.dataset import IGNORE, Batch, Item
+from lmkit.data.dictionary import Dictionary
+from lmkit.errors import UserError
+from lmkit.messages import warn
+from lmkit.registry import register_task
+from lmkit.tasks.base import Split
+from lmkit.tasks.text import BlockDataset, TextConfig, TextTask
+
+
+@dataclass
+class LanguageModelingConfig(TextConfig):
+    add_bos_token: bool = option(False, "put <s> before the input and the target, as fairseq does")
+    isolate: Literal["none", "documents", "lines"] = option("none", "in a sample, these cannot see one another")
+    context_window: int = option(0, "in evaluation, N tokens of each sample are earlier context, not scored", min=0)
+
+    def __post_init__(self) -> None:
+        if self.context_window >= self.tokens_per_sample:
+            raise UserError(
+                f"--context-window {self.context_window} comes out of the {self.tokens_per_sample} tokens of a "
+                "sample, and leaves none to score. Lower it."
+            )
+
+
+class ShiftedBlocks(BlockDataset):
+    """The target is a block. The input is the same stretch of the stream, one token earlier."""
+
+    def __init__(
+        self, blocks: TokenBlocks, dictionary: Dictionary, bos: bool, context: int, restarts: np.ndarray | None
+    ) -> None:
+        """`restarts` are the places in the stream whose tokens see nothing before them."""
+        super().__init__(blocks, dictionary.pad, extra=bos + context)
+        self.eos, self.bos = dictionary.special("eos"), [dictionary.special("bos")] if bos else []
+        self.context, self.restarts, self.scores_bos = context, restarts, True
+
+    def batch(self, indices: np.ndarray, seed: int, epoch: int) -> Batch:
+        batch = self.collate(
+            [self._item(start, end, seed, epoch) for start, end in self.blocks.bounds(indices).tolist()]
+        )
+        return batch | {"ntokens": int((batch["target"] != IGNORE).sum())}
+
+    def _item(self, start: int, end: int, seed: int, epoch: int) -> Item:
+        first = max(start - self.context, 0)
+        stretch = self.blocks.read(max(first - 1, 0), end, seed, epoch)
+        stretch = stretch if first else np.insert(stretch, 0, self.eos)
+        source, target = stretch[:-1].copy(), stretch[1:]
+        if self.blocks.follows_cut_line(first):
+            source[0] = self.eos
+        target[: start - first] = IGNORE
+        item = {"src_tokens": source, "target": target}
+        if self.restarts is not None:
+            places = self.restarts[slice(*self.restarts.searchsorted([first, end]))] - first
+            source[places] = self.eos
+            item["src_restarts"] = np.isin(np.arange(len(source)), places[places > 0])
+        if self.bos:
+            heads = {"src_tokens": self.bos[0], "target": self.bos[0] if self.scores_bos else IGNORE}
+            item = {key: np.insert(row, 0, heads.get(key, 0)) for key, row in item.items()}
+        return item
+
+
+@register_task(
+    "language_modeling",
+    dataclass=LanguageModelingConfig,
+    defaults={"arch": "llama_small", "criterion": "cross_entropy"},
+)
+class LanguageModelingTask(TextTask):
+    cfg: LanguageModelingConfig
+    objective = "causal"
+    scores_bos = True  # lmkit-eval-lm counts only the text's own tokens
+
+    @property
+    def max_positions(self) -> int:
+        return self.cfg.tokens_per_sample + self.cfg.add_bos_token
+
+    def load_dataset(self, split: Split) -> ShiftedBlocks:
+        cfg = self.cfg
+        context = 0 if split.training else cfg.context_window
+        blocks = self.load_blocks(split, extra=context)
+        restarts = None if cfg.isolate == "none" else blocks.starts_of(cfg.isolate)
+        if restarts is not None and len(restarts) < 2:
+            warn(f"{split.name} is a single document, with no blank line in it. Did you mean --isolate lines?")
+        dataset = ShiftedBlocks(blocks, self.dictionary, cfg.add_bos_token, context, restarts)
+        dataset.scores_bos = self.scores_bos
+        return dataset
+
+    def fingerprint(self, split: str) -> dict[str, Any]:
+        return super().fingerprint(split) | {"add_bos_token": self.cfg.add_bos_token}
+
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """A text starts as a line does in training, unless a pretrained tokenizer has a custom for prompts."""
+        own = self.tokenizer.frame
+        if own is not None and not own[1] and not self.cfg.add_bos_token:
+            return own
+        bos = [self.dictionary.special("bos")] if self.cfg.add_bos_token else []
+        return [*bos, self.dictionary.special("eos")], []
+
+    def encode(self, text: str) -> list[int]:
+        """The text is left open, to be continued."""
+        if self.tokenizer.frame is not None:  # a pretrained tokenizer has its own treatment of newlines
+            return [*self.frame[0], *self.tokenizer.encode(text)]
+        eos = self.dictionary.special("eos")
+        lines = [token for line in re.split("\r\n|\r|\n", text) for token in (eos, *self.tokenizer.encode(line))]
+        return self.frame[0] + lines[1:]

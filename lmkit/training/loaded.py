@@ -1,0 +1,37 @@
+"""A checkpoint made into a task and a model again, without any data."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+from torch import nn
+
+from lmkit.config import Config
+from lmkit.config.resolve import EVALUATION, resolve
+from lmkit.config.settings import Setting
+from lmkit.models.heads import Heads
+from lmkit.registry import TASKS
+from lmkit.tasks.base import Task
+from lmkit.training.checkpoint import Checkpoint
+from lmkit.training.compatibility import check_architecture
+from lmkit.training.inheritance import for_evaluation
+from lmkit.training.objective import build_model
+from lmkit.training.weights import load_exactly
+
+
+@dataclasses.dataclass
+class LoadedModel:
+    checkpoint: Checkpoint
+    cfg: Config
+    task: Task
+    model: nn.Module  # in evaluation mode, with all the heads that the checkpoint has
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, user: Sequence[Setting] = ()) -> Self:
+        cfg = resolve(EVALUATION, user, for_evaluation(checkpoint, user)).config()
+        check_architecture(checkpoint, cfg)
+        task = TASKS[cfg.names["task"]].target(cfg.task, checkpoint.tokenizer(), checkpoint.assets)
+        task.heads = Heads.of(checkpoint.model)
+        model = build_model(cfg, task)
+        load_exactly(model, checkpoint.model, checkpoint.source)
+        return cls(checkpoint, cfg, task, model.eval())
