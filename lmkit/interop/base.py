@@ -74,7 +74,8 @@ def import_weights(theirs: Mapping[str, Tensor], links: Iterable[Link]) -> tuple
 
 
 def export_weights(ours: Mapping[str, Tensor], links: Iterable[Link], target: str) -> dict[str, Tensor]:
-    theirs, used = {}, set()
+    theirs: dict[str, Tensor] = {}
+    used = set()
     for link in links:
         for leaf in ("weight", "bias"):
             if (name := f"{link.ours}.{leaf}") in ours:

@@ -193,7 +193,7 @@ def _without_last(dictionary: Dictionary, drop: bool) -> str:
 
 
 def _with_current_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    current = {}
+    current: dict[str, Tensor] = {}
     for name, weight in weights.items():
         for old, new in _OLD_NAMES.items():
             name = re.sub(old, new, name)

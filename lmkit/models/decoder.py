@@ -74,7 +74,7 @@ class Decoder(LanguageModel):
         initialize_normal(self)
         for name, parameter in self.stack.blocks.named_parameters():
             if name.endswith(("out.weight", "down.weight")):
-                parameter /= math.sqrt(2 * self.stack.spec.layers)
+                parameter.div_(math.sqrt(2 * self.stack.spec.layers))
 
     def _initialize_as_fairseq(self) -> None:
         """The feed-forward layers keep torch's defaults."""

@@ -9,8 +9,9 @@ from lmkit.registry import register_lr_scheduler
 
 @dataclass
 class WarmupStableDecayConfig:
-    warmup_updates: int | None = option(
-        None, "raise the rate linearly over N updates (default: 2%, from 50 to 2000)", min=0
+    warmup_updates: int | None = option(None, "raise the rate linearly over N updates", min=0)
+    warmup_fraction: float | None = option(
+        None, "or over this share of the run (default: a fifth, but from 50 to 2000 updates)", min=0, max=1
     )
     decay_fraction: float = option(0.4, "lower the rate linearly over this last share of the run", min=0, max=1)
     total_num_update: int | None = option(None, "reach the end rate at update N (default: the last)", min=1)
@@ -24,7 +25,11 @@ class WarmupStableDecay(Schedule):
     def rate(self, updates: int, epoch: int) -> float:
         cfg = self.cfg
         total = cfg.total_num_update or self.total or 0
-        warmup = min(max(total // 50, 50), 2000) if cfg.warmup_updates is None else cfg.warmup_updates
+        warmup = cfg.warmup_updates
+        if warmup is None and cfg.warmup_fraction is not None and total:
+            warmup = round(total * cfg.warmup_fraction)
+        elif warmup is None:  # with less, a small model can stay at the loss of word frequencies for long
+            warmup = min(max(total // 5, 50), 2000) if total else 500
         if updates < warmup:
             return ramp(0, self.peak, updates + 1, warmup)
         decay_from = max(total - round(total * cfg.decay_fraction), warmup)

@@ -110,7 +110,7 @@ class HuggingFaceTokenizer(Tokenizer):
             with contextlib.suppress(OSError, ValueError):  # a tokenizer may come without a model
                 size = getattr(transformers.AutoConfig.from_pretrained(**location(source)), "vocab_size", 0)
         files["tokenizer_config.json"] = _portable(files["tokenizer_config.json"])
-        specials = {}
+        specials: dict[str, int] = {}
         for role, names in _ROLES.items():
             found = [index for name in names if (index := getattr(loaded, f"{name}_token_id")) is not None]
             specials |= {role: found[0]} if found else {}
