@@ -1,11 +1,9 @@
 """Greedy generation with pretrained models, which this downloads. Both toolkits run in this one process."""
 
-import statistics
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks.measure import median_seconds
 from benchmarks.peers import install_transformers
 
 MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M")
@@ -44,11 +42,4 @@ def _speeds(name: str, prompts: list[str], rounds: int) -> list[float]:
 
     if ours() != theirs():  # also warms both up
         sys.exit(f"The two toolkits generate different tokens with {name}.")
-    times = [(_seconds(ours), _seconds(theirs)) for _ in range(rounds)]
-    return [len(prompts) * NEW_TOKENS / statistics.median(column) for column in zip(*times, strict=True)]
-
-
-def _seconds(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
+    return [len(prompts) * NEW_TOKENS / seconds for seconds in median_seconds(ours, theirs, rounds)]

@@ -70,3 +70,14 @@ def compare(
         ratio = "" if name == "lmkit" else f"{statistics.median(speeds['lmkit']) / median:.2f}x"
         shown = ",.0f" if median > 200 else ".1f"
         print(f"| {name} | {median:{shown}} | {found[0]:{shown}} to {found[-1]:{shown}} | {ratio} | {peak:,.0f} |")
+
+
+def median_seconds(ours: Callable[[], object], theirs: Callable[[], object], rounds: int) -> list[float]:
+    """For two functions of this process, which take turns."""
+    times: list[list[float]] = [[], []]
+    for _ in range(rounds):
+        for function, column in zip((ours, theirs), times, strict=True):
+            start = time.perf_counter()
+            function()
+            column.append(time.perf_counter() - start)
+    return [statistics.median(column) for column in times]

@@ -1,11 +1,14 @@
-"""Installing the peers. `python -m benchmarks.peers` installs fairseq alone, for the tests."""
+"""Installing the peers. `python -m benchmarks.peers` installs those that the tests use."""
 
 import importlib.util
 import os
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -30,5 +33,27 @@ def install_transformers() -> None:
         subprocess.run([sys.executable, "-m", "pip", "install", "-q", *missing], check=True)
 
 
+def megatron_folder() -> Path:
+    return Path(os.environ.get("LMKIT_MEGATRON") or ROOT / ".peers" / "megatron")
+
+
+def install_megatron() -> None:
+    """Without its dependencies, which its data code does not need."""
+    if not (megatron_folder() / "megatron").exists():
+        options = ["-q", "--no-deps", "--only-binary", ":all:", "--target", str(megatron_folder())]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, "megatron-core==0.16.1"], check=True)
+
+
+def megatron_module(name: str) -> Any:
+    """A module of `megatron.core.datasets`, unchanged. The rest of the package wants a GPU, so it is stood in for."""
+    for package in ("megatron", "megatron.core"):
+        sys.modules.setdefault(package, types.ModuleType(package))
+        sys.modules[package].__path__ = [str(megatron_folder().joinpath(*package.split(".")))]
+    for module in ("utils", "tokenizers"):
+        sys.modules.setdefault(f"megatron.core.{module}", mock.MagicMock(MegatronTokenizerBase=object))
+    return importlib.import_module(f"megatron.core.datasets.{name}")
+
+
 if __name__ == "__main__":
-    print(fairseq_bin())
+    install_megatron()
+    fairseq_bin()

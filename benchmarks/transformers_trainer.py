@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import tokenizers
+import torch
 import transformers
 
 
@@ -49,10 +50,30 @@ def causal(length: int, symbols: int) -> tuple[Any, Any]:
     return transformers.GPT2LMHeadModel(config), collate
 
 
-def main() -> None:
-    updates, batch, length, symbols = map(int, sys.argv[2:])
-    model, collator = {"mlm": masked, "clm": causal}[sys.argv[1]](length, symbols)
-    blocks = np.fromfile("data/train.bin", np.uint16, updates * batch * length).reshape(-1, length)
+def bert(updates: int, batch: int, *lengths: int) -> None:
+    """With a batch of all the samples, each is padded to the longest. With less, they go together by length."""
+    rng = np.random.default_rng(0)
+
+    def collate(samples: list[dict[str, int]]) -> dict[str, Any]:
+        sizes = np.array([sample["length"] for sample in samples])[:, None]
+        ids, places = rng.integers(5, 30_000, (len(sizes), sizes.max())), np.arange(sizes.max())
+        arrays = {
+            "input_ids": ids * (places < sizes),
+            "attention_mask": places < sizes,
+            "token_type_ids": places > sizes // 2,
+            "labels": np.where((rng.random(ids.shape) < 0.15) & (places < sizes), ids, -100),
+            "next_sentence_label": rng.integers(2, size=len(sizes)),
+        }
+        return {name: torch.from_numpy(array).long() for name, array in arrays.items()}
+
+    model = transformers.BertForPreTraining(transformers.BertConfig())
+    how = {"gradient_accumulation_steps": len(lengths) // batch, "train_sampling_strategy": "sequential"}
+    train(
+        model, collate, [{"length": length} for length in lengths], updates, batch, remove_unused_columns=False, **how
+    )
+
+
+def train(model: Any, collator: Any, samples: list[Any], updates: int, batch: int, **how: Any) -> None:
     arguments = transformers.TrainingArguments(
         "transformers",
         per_device_train_batch_size=batch,
@@ -62,10 +83,20 @@ def main() -> None:
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
+        **how,
     )
-    samples = [{"input_ids": block} for block in blocks.tolist()]
     transformers.Trainer(model, arguments, collator, samples, callbacks=[PrintUpdates()]).train()
 
 
+def main(workload: str, *numbers: int) -> None:
+    if workload == "bert":
+        bert(*numbers)
+        return
+    updates, batch, length, symbols = numbers
+    blocks = np.fromfile("data/train.bin", np.uint16, updates * batch * length).reshape(-1, length)
+    model, collator = {"mlm": masked, "clm": causal}[workload](length, symbols)
+    train(model, collator, [{"input_ids": block} for block in blocks.tolist()], updates, batch)
+
+
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1], *map(int, sys.argv[2:]))

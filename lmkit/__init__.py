@@ -15,7 +15,12 @@ if TYPE_CHECKING:
     from lmkit.criterions.base import Criterion as Criterion
     from lmkit.criterions.base import count_targets as count_targets
     from lmkit.criterions.base import token_loss as token_loss
+    from lmkit.criterions.span import SpanCriterion as SpanCriterion
+    from lmkit.criterions.span import decode_spans as decode_spans
+    from lmkit.criterions.span import span_losses as span_losses
+    from lmkit.data.binarize import FilesConfig as FilesConfig
     from lmkit.data.binarize import PreprocessConfig as PreprocessConfig
+    from lmkit.data.binarize import input_files as input_files
     from lmkit.data.blocks import TokenBlocks as TokenBlocks
     from lmkit.data.dataset import IGNORE as IGNORE
     from lmkit.data.dataset import Batch as Batch
@@ -23,11 +28,16 @@ if TYPE_CHECKING:
     from lmkit.data.dictionary import Dictionary as Dictionary
     from lmkit.data.folder import DataFolder as DataFolder
     from lmkit.data.folder_writer import FolderWriter as FolderWriter
+    from lmkit.data.indexed import IndexedArrays as IndexedArrays
     from lmkit.data.masking import Masker as Masker
     from lmkit.data.masking import MaskingConfig as MaskingConfig
     from lmkit.data.text import TextFile as TextFile
     from lmkit.data.tokenizers import Tokenizer as Tokenizer
     from lmkit.data.tokenizers import TokenizerFactory as TokenizerFactory
+    from lmkit.data.windows import Span as Span
+    from lmkit.data.windows import SpanExample as SpanExample
+    from lmkit.data.windows import SpanWindows as SpanWindows
+    from lmkit.data.windows import best_spans as best_spans
     from lmkit.errors import RunError as RunError
     from lmkit.errors import UserError as UserError
     from lmkit.hub.handle import Handle as Handle
@@ -65,13 +75,23 @@ if TYPE_CHECKING:
     from lmkit.registry import register_reporter as register_reporter
     from lmkit.registry import register_task as register_task
     from lmkit.registry import register_tokenizer as register_tokenizer
+    from lmkit.tasks.base import Predictor as Predictor
     from lmkit.tasks.base import Split as Split
     from lmkit.tasks.base import Task as Task
     from lmkit.tasks.base import TaskConfig as TaskConfig
+    from lmkit.tasks.bert_pretraining import BertPretrainingConfig as BertPretrainingConfig
+    from lmkit.tasks.bert_pretraining import BertPretrainingTask as BertPretrainingTask
+    from lmkit.tasks.corpus import CorpusConfig as CorpusConfig
+    from lmkit.tasks.corpus import CorpusTask as CorpusTask
     from lmkit.tasks.language_modeling import LanguageModelingConfig as LanguageModelingConfig
     from lmkit.tasks.language_modeling import LanguageModelingTask as LanguageModelingTask
     from lmkit.tasks.masked_lm import MaskedLMConfig as MaskedLMConfig
     from lmkit.tasks.masked_lm import MaskedLMTask as MaskedLMTask
+    from lmkit.tasks.scoring import answer_scores as answer_scores
+    from lmkit.tasks.span_qa import SpanQAConfig as SpanQAConfig
+    from lmkit.tasks.span_qa import SpanQATask as SpanQATask
+    from lmkit.tasks.supervised import SupervisedConfig as SupervisedConfig
+    from lmkit.tasks.supervised import SupervisedTask as SupervisedTask
     from lmkit.tasks.text import BlockDataset as BlockDataset
     from lmkit.tasks.text import TextConfig as TextConfig
     from lmkit.tasks.text import TextTask as TextTask
@@ -82,7 +102,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "config": "option",
     "criterions.base": "Criterion count_targets token_loss",
-    "data.binarize": "PreprocessConfig",
+    "data.binarize": "FilesConfig PreprocessConfig input_files",
     "data.blocks": "TokenBlocks",
     "data.dataset": "IGNORE Batch Dataset",
     "data.dictionary": "Dictionary",
@@ -92,6 +112,14 @@ _EXPORTS = {
     "data.text": "TextFile",
     "data.tokenizers": "Tokenizer TokenizerFactory",
     "errors": "RunError UserError",
+    "criterions.span": "SpanCriterion decode_spans span_losses",
+    "data.windows": "Span SpanExample SpanWindows best_spans",
+    "data.indexed": "IndexedArrays",
+    "tasks.corpus": "CorpusConfig CorpusTask",
+    "tasks.supervised": "SupervisedConfig SupervisedTask",
+    "tasks.span_qa": "SpanQAConfig SpanQATask",
+    "tasks.scoring": "answer_scores",
+    "tasks.bert_pretraining": "BertPretrainingConfig BertPretrainingTask",
     "hub.handle": "Handle load",
     "interop.base": "Converter Link block_links",
     "interop.huggingface.family": "Family",
@@ -113,7 +141,7 @@ _EXPORTS = {
     "registry": "register_converter register_criterion register_huggingface_family "
     "register_lr_scheduler register_model register_model_architecture "
     "register_optimizer register_reporter register_task register_tokenizer",
-    "tasks.base": "Split Task TaskConfig",
+    "tasks.base": "Predictor Split Task TaskConfig",
     "tasks.masked_lm": "MaskedLMConfig MaskedLMTask",
     "tasks.text": "BlockDataset TextConfig TextTask",
     "training.reporters.base": "Reporter",

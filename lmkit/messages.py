@@ -20,6 +20,16 @@ def warn(message: str) -> None:
     _LOGGER.warning("%s", message)
 
 
+@contextlib.contextmanager
+def unless_repeated(repeated: bool) -> Iterator[None]:
+    """Silence a block that has been run, and has said its piece, before."""
+    before, _LOGGER.disabled = _LOGGER.disabled, _LOGGER.disabled or repeated
+    try:
+        yield
+    finally:
+        _LOGGER.disabled = before
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a user's text cannot steer the terminal."""
     return _CONTROLS.sub(lambda match: ascii(match.group())[1:-1], text)

@@ -92,14 +92,21 @@ def _source(target: Any) -> str:
         return str(target.__module__)
 
 
-TASKS = Registry("task", "--task", {f"lmkit.tasks.{name}": name for name in ("masked_lm", "language_modeling")})
+TASKS = Registry(
+    "task",
+    "--task",
+    {
+        f"lmkit.tasks.{name}": name
+        for name in ("masked_lm", "language_modeling", "bert_pretraining", "sentence_prediction", "span_qa")
+    },
+)
 MODELS = Registry("model", "--arch", {"lmkit.models.encoder": "encoder", "lmkit.models.decoder": "decoder"})
 ARCHITECTURES = Registry(
     "architecture",
     "--arch",
     {
         "lmkit.models.encoder_presets": "modernbert_small modernbert_medium modernbert_base modernbert_large "
-        "roberta roberta_base roberta_large roberta_prenorm xlm bert_base bert_large distilbert",
+        "roberta roberta_base roberta_large roberta_prenorm xlm bert_small bert_base bert_large distilbert",
         "lmkit.models.decoder_presets": "llama_small llama_medium llama_base llama_large gpt2 gpt2_medium gpt2_large "
         "gpt2_xl transformer_lm transformer_lm_big transformer_lm_gpt "
         + " ".join(f"transformer_lm_gpt2_{size}" for size in ("tiny", "small", "medium", "big", "big_wide", "bigger"))
@@ -109,7 +116,10 @@ ARCHITECTURES = Registry(
 CRITERIONS = Registry(
     "criterion",
     "--criterion",
-    {"lmkit.criterions.masked_lm": "masked_lm", "lmkit.criterions.cross_entropy": "cross_entropy"},
+    {
+        f"lmkit.criterions.{name}": name
+        for name in ("masked_lm", "cross_entropy", "bert_pretraining", "sentence_prediction", "span")
+    },
 )
 OPTIMIZERS = Registry("optimizer", "--optimizer", {"lmkit.optim.adamw": "adamw", "lmkit.optim.adam": "adam"})
 LR_SCHEDULERS = Registry(

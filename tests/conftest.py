@@ -6,6 +6,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side; those about threa
 import pytest
 import torch
 
+from benchmarks.peers import megatron_folder
 from support import FAIRSEQ, FIXTURES, TINY, make_data, prose, run
 
 
@@ -24,6 +25,7 @@ def pytest_runtest_setup(item):
     needs = {
         "shared": (FIXTURES.is_dir, "the reference fixtures are absent (LMKIT_SHARED)"),
         "fairseq": ((FAIRSEQ / "bin" / "fairseq-train").exists, "fairseq is absent (python -m benchmarks.peers)"),
+        "megatron": (megatron_folder().is_dir, "megatron-core is absent (python -m benchmarks.peers)"),
         "hub": (_hub_answers, "the Hugging Face hub cannot be reached"),
         "gpu": (torch.cuda.is_available, "there is no CUDA device"),
     }

@@ -19,6 +19,7 @@ COMMANDS = {
     "validate": "score a model on a split",
     "eval-lm": "measure a causal model's perplexity",
     "generate": "continue prompts",
+    "predict": "write a model's predictions for raw files",
     "convert": "write a model for Hugging Face, fairseq or lmkit",
     "plot": "draw the curves of runs",
     "inspect": "describe a data folder, a checkpoint or a task's samples",
@@ -73,3 +74,4 @@ eval_lm_command = functools.partial(_script, "eval-lm")
 generate_command = functools.partial(_script, "generate")
 convert_command = functools.partial(_script, "convert")
 plot_command = functools.partial(_script, "plot")
+predict_command = functools.partial(_script, "predict")

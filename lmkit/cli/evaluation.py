@@ -9,7 +9,6 @@ from lmkit.config import Config, option
 from lmkit.config.resolve import EVALUATION, Schema, resolve
 from lmkit.config.settings import Setting, last_value, settings_from
 from lmkit.errors import UserError
-from lmkit.registry import TASKS
 from lmkit.tasks.base import Task
 
 if TYPE_CHECKING:
@@ -49,7 +48,7 @@ class Evaluation:
         from lmkit.training.compatibility import check_architecture, dictionary_difference
         from lmkit.training.device import Device
         from lmkit.training.inheritance import for_evaluation
-        from lmkit.training.objective import Objective
+        from lmkit.training.objective import Objective, set_up_task
         from lmkit.training.weights import load_exactly
 
         checkpoint, layout = open_model(source), arguments.line.layout
@@ -61,11 +60,10 @@ class Evaluation:
         cfg = resolved.config()
         check_architecture(checkpoint, cfg)
         device = Device.choose(cfg.common)
-        task: Task = TASKS[cfg.names["task"]].target.setup(cfg.task)
+        task = set_up_task(cfg, checkpoint, exactly=True)
         if difference := dictionary_difference(checkpoint, task.dictionary):
             raise UserError(f"{source}: {difference}. Preprocess with its own: --tokenizer {source}")
         objective = Objective.build(cfg, task)
         load_exactly(objective.model, checkpoint.model, checkpoint.source)
-        if checkpoint.name("criterion") == cfg.names["criterion"]:
-            load_exactly(objective.criterion, checkpoint.criterion, checkpoint.source)
+        objective.load_criterion(checkpoint, cfg)
         return cls(cfg, resolved.sections, checkpoint, task, objective.to(device.place), device)

@@ -15,6 +15,8 @@ from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.settings import last_value
 from lmkit.data.dataset import make_batch
 from lmkit.data.folder import DataFolder, shard_paths
+from lmkit.data.indexed import IndexedArrays
+from lmkit.data.megatron import prefix_of
 from lmkit.errors import UserError
 from lmkit.messages import emit, printable
 from lmkit.registry import TASKS
@@ -50,16 +52,20 @@ def run(argv: Sequence[str]) -> int:
     resolved = resolve(LINE.layout, user)
     options: InspectConfig = resolved.sections["inspect"]
     source = options.data or last_value(user, "task.data")
-    if not source:
+    if not source and "task" not in resolved.names:
         raise UserError("Name a data folder or a checkpoint. See --help.")
     as_json = resolved.sections["common"].log_format == "json"
     if "task" in resolved.names:
         cfg = resolved.config()
         task: Task = TASKS[cfg.names["task"]].target.setup(cfg.task)
         training = options.subset == cfg.dataset.train_subset
-        split = Split(options.subset, training, options.epoch if training else 1, combine=training)
         seed = cfg.common.seed if training else cfg.dataset.validation_seed
-        reports = list(_samples(task, split, seed, options))
+        split = Split(options.subset, training, options.epoch if training else 1, training, seed)
+        reports = list(_samples(task, split, options))
+    elif prefix := prefix_of(source):
+        arrays = IndexedArrays(prefix)
+        counts = {"documents": len(arrays.documents()), "sequences": len(arrays), "tokens": arrays.total}
+        reports = [{"corpus": str(prefix), "format": "fairseq" if arrays.has_end_tokens else "Megatron", **counts}]
     elif _is_data(source):
         reports = [_describe_folder(DataFolder(path)) for path in shard_paths(source)]
     else:
@@ -76,13 +82,13 @@ def _is_data(source: str) -> bool:
     return not path.exists() and path.suffix != ".pt" and not source.startswith("hf:")
 
 
-def _samples(task: Task, split: Split, seed: int, options: InspectConfig) -> Iterator[dict[str, Any]]:
-    dataset = task.load_dataset(split)
+def _samples(task: Task, split: Split, options: InspectConfig) -> Iterator[dict[str, Any]]:
+    dataset = task.dataset(split)
     yield {"split": split.name, "samples": len(dataset), "longest": dataset.max_size()}
     for index in options.sample_ids or range(min(options.samples, len(dataset))):
         if index >= len(dataset):
             raise UserError(f"There is no sample {index}: {split.name} has {len(dataset):,}, counted from 0.")
-        batch = make_batch(dataset, np.array([index]), seed, split.epoch if split.training else 0)
+        batch = make_batch(dataset, np.array([index]), split.seed, split.epoch if split.training else 0)
         yield {"sample": index, "tokens": batch["ntokens"], "text": task.describe(batch, 0)}
 
 

@@ -26,14 +26,15 @@ _NO_EFFECT: dict[str, dict[str, Any]] = {
     "the model computes on real tokens only": {
         "required_seq_len_multiple": 1, "pad_to_fixed_length": False, "pad_to_fixed_bsz": False,
     },
-    "the format of the data is told from its files": {"dataset_impl": None},
+    "the format of the data is told from its files": {"dataset_impl": None, "data_impl": None},
     "batches are drawn anew in every epoch": {
         "update_epoch_batch_itr": False, "update_ordered_indices_seed": False, "grouped_shuffling": False,
     },
     "lmkit does its own logging": {"reset_logging": False, "suppress_crashes": False, "quiet": False},
     "this command does not use it": {
         "gen_subset": "test", "future_target": False, "scoring": "bleu", "joined_dictionary": False,
-        "load_checkpoint_heads": False,
+        "load_checkpoint_heads": False, "classification_head_name": None, "report_mcc": False,
+        "report_acc_and_f1": False, "report_pearson_and_spearman": False,
     },
 }  # fmt: skip
 
@@ -73,7 +74,8 @@ _REFUSED: dict[str, dict[str, Any]] = {
         "mha_heads_to_keep": -1, "ffn_blocks_to_remove": -1, "results_path": None, "post_process": None,
         "scale_fc": False, "scale_attn": False, "scale_heads": False, "scale_resids": False, "base_layers": 0,
         "character_embeddings": False, "self_target": False, "past_target": False, "output_dictionary_size": -1,
-        "output_word_probs": False, "output_word_stats": False, "beam": 1,
+        "output_word_probs": False, "output_word_stats": False, "beam": 1, "no_shuffle": False,
+        "add_prev_output_tokens": False,
     },
 }  # fmt: skip
 

@@ -113,11 +113,13 @@ def _place(layout: Schema, classes: Mapping[str, type], settings: Iterable[Setti
     for setting in settings:
         if setting.name == "_name" and (setting.section in layout.components or setting.value is None):
             continue
+        # Without a section of its own, --tokenizer is a task's option.
+        wanted = "tokenizer" if setting.key == "tokenizer._name" else setting.name
         homes = [
             (section, field.name)
             for section, config in classes.items()
             for field in options_of(config).values()
-            if setting.name in field.names
+            if wanted in field.names
         ]
         if setting.section in classes or (setting.section and setting.optional):
             # fairseq's files repeat some options in a second section, as in lr_scheduler.lr.

@@ -122,8 +122,12 @@ class CheckpointConfig:
     no_epoch_checkpoints: bool = option(False, "write no checkpointN.pt")
     no_last_checkpoints: bool = option(False, "write no checkpoint_last.pt")
     no_save_optimizer_state: bool = option(False, "write smaller checkpoints that cannot resume exactly")
-    best_checkpoint_metric: str = option("loss", "the validation figure that picks checkpoint_best.pt")
-    maximize_best_checkpoint_metric: bool = option(False, "higher is better for that figure")
+    best_checkpoint_metric: str = option(
+        "loss", "the validation figure that picks checkpoint_best.pt, unless the task has its own"
+    )
+    maximize_best_checkpoint_metric: bool = option(
+        False, "higher is better for that figure (default for accuracy, F1 and the like)"
+    )
     patience: int = option(-1, "stop after N validations without a better figure; -1 is off", min=-1)
 
     def __post_init__(self) -> None:

@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t
 
 
 cdef int64_t walk(
-    const int32_t[::1] sizes, int64_t block_size, bint documents, int64_t[:, ::1] bounds
+    const int32_t[::1] sizes, int64_t block_size, bint documents, const uint8_t[::1] opens, int64_t[:, ::1] bounds
 ) noexcept nogil:
     """Count the blocks, and write as many as `bounds` has room for."""
     cdef int64_t line = 0, start = 0, end, count = 0
     while line < sizes.shape[0]:
         end = start
         while line < sizes.shape[0] and not (documents and sizes[line] == 1):
-            if end > start and end - start + sizes[line] > block_size:
+            if end > start and (opens[line] or end - start + sizes[line] > block_size):
                 break
             end += sizes[line]
             line += 1
@@ -28,11 +28,13 @@ cdef int64_t walk(
     return count
 
 
-def fill_blocks(const int32_t[::1] sizes, int64_t block_size, bint documents):
+def fill_blocks(const int32_t[::1] sizes, int64_t block_size, bint documents, first_lines=()):
     """[start, end) of each block in the stream of tokens. A line longer than a block is a block of its own.
 
-    With `documents`, a blank line (one token) ends the block and belongs to none.
+    With `documents`, a blank line (one token) ends the block and belongs to none. Each of `first_lines` opens one.
     """
-    bounds = np.empty((walk(sizes, block_size, documents, np.empty((0, 2), np.int64)), 2), np.int64)
-    walk(sizes, block_size, documents, bounds)
+    opens = np.zeros(sizes.shape[0] + 1, np.uint8)
+    opens[np.asarray(first_lines, np.int64)] = 1
+    bounds = np.empty((walk(sizes, block_size, documents, opens, np.empty((0, 2), np.int64)), 2), np.int64)
+    walk(sizes, block_size, documents, opens, bounds)
     return bounds

@@ -9,9 +9,15 @@ class RowMasker:
         random_prob: float,
         span: int,
         span_stdev: float,
-        joins: np.ndarray,
+        max_ngram: int,
         cumulative_weights: np.ndarray,
     ) -> None: ...
     def mask(
-        self, tokens: np.ndarray, targets: np.ndarray, eligible: np.ndarray, key: int, at_least_one: bool
+        self,
+        tokens: np.ndarray,
+        targets: np.ndarray,
+        eligible: np.ndarray,
+        continues: np.ndarray,
+        key: int,
+        at_least_one: bool,
     ) -> None: ...

@@ -3,6 +3,12 @@
 cimport cython
 from libc.math cimport M_PI, cos, llround, log, sqrt
 from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdlib cimport free, malloc
+
+cdef struct Unit:
+    int64_t start, end
+    int64_t order  # a slot of the shuffle
+    bint chosen
 
 
 cdef inline double uniform(uint64_t* state) noexcept nogil:
@@ -16,22 +22,16 @@ cdef inline double uniform(uint64_t* state) noexcept nogil:
 
 @cython.final
 cdef class RowMasker:
-    """Masks units, which are tokens or, by the bits of `joins` (1: with the previous, 2: the next), words."""
+    """Masks units: a unit is a token with the tokens after it that continue its word."""
 
-    cdef int64_t mask_id, span
+    cdef int64_t mask_id, span, max_ngram
     cdef double mask_prob, keep_prob, random_prob, span_stdev
-    cdef const uint8_t[::1] joins
     cdef const double[::1] cumulative_weights
 
-    def __init__(self, mask_id, mask_prob, keep_prob, random_prob, span, span_stdev, joins, cumulative_weights):
-        self.mask_id, self.span, self.span_stdev = mask_id, span, span_stdev
+    def __init__(self, mask_id, mask_prob, keep_prob, random_prob, span, span_stdev, max_ngram, cumulative_weights):
+        self.mask_id, self.span, self.span_stdev, self.max_ngram = mask_id, span, span_stdev, max_ngram
         self.mask_prob, self.keep_prob, self.random_prob = mask_prob, keep_prob, random_prob
-        self.joins, self.cumulative_weights = joins, cumulative_weights
-
-    cdef inline bint joined(self, int64_t before, int64_t token) noexcept nogil:
-        # The bit 4 marks a special token, which is always a unit of its own.
-        cdef uint8_t left = self.joins[before], right = self.joins[token]
-        return ((left & 2) or (right & 1)) and not ((left | right) & 4)
+        self.cumulative_weights = cumulative_weights
 
     cdef int64_t random_token(self, uint64_t* state) noexcept nogil:
         cdef int64_t low = 0, high = self.cumulative_weights.shape[0] - 1, middle
@@ -50,42 +50,78 @@ cdef class RowMasker:
         cdef double radius = sqrt(-2 * log(1 - uniform(state)))
         return llround(self.span + self.span_stdev * radius * cos(2 * M_PI * uniform(state)))
 
+    cdef int64_t ngram_length(self, uint64_t* state) noexcept nogil:
+        """n comes with a chance in proportion to 1 / n."""
+        cdef int64_t n
+        cdef double point = 0
+        for n in range(1, self.max_ngram + 1):
+            point += 1.0 / n
+        point *= uniform(state)
+        for n in range(1, self.max_ngram):
+            point -= 1.0 / n
+            if point < 0:
+                return n
+        return self.max_ngram
+
+    cdef void choose_spans(self, Unit* units, int64_t count, uint64_t* state, bint at_least_one) noexcept nogil:
+        cdef int64_t starts = <int64_t>(self.mask_prob * count / self.span + uniform(state))  # rounded at random
+        cdef int64_t unit, covered = 0
+        starts = max(starts, <int64_t>at_least_one)
+        for unit in range(count):
+            if unit and units[unit].start != units[unit - 1].end:  # a protected token ends a span
+                covered = 0
+            if uniform(state) * (count - unit) < starts:  # selection sampling: exactly `starts` of the units
+                starts -= 1
+                covered = max(covered, self.span_length(state), <int64_t>at_least_one)
+            units[unit].chosen = covered > 0
+            covered -= covered > 0
+
+    cdef void choose_ngrams(self, Unit* units, int64_t count, uint64_t* state, bint at_least_one) noexcept nogil:
+        """Runs that start at units in a random order, until the share of tokens is reached and never beyond."""
+        cdef int64_t turn, other, unit, tokens = 0, left
+        for unit in range(count):
+            tokens += units[unit].end - units[unit].start
+        left = max(<int64_t>(self.mask_prob * tokens + uniform(state)), <int64_t>at_least_one)
+        for turn in range(count):
+            if left <= 0:
+                return
+            other = turn + <int64_t>(uniform(state) * (count - turn))
+            units[turn].order, units[other].order = units[other].order, units[turn].order
+            for unit in range(units[turn].order, min(units[turn].order + self.ngram_length(state), count)):
+                if units[unit].chosen or (unit > units[turn].order and units[unit].start != units[unit - 1].end):
+                    break
+                if units[unit].end - units[unit].start > left and not at_least_one:
+                    break
+                units[unit].chosen, at_least_one = True, False
+                left -= units[unit].end - units[unit].start
+
     def mask(
-        self, int64_t[::1] tokens, int64_t[::1] targets, const uint8_t[::1] eligible, uint64_t key, bint at_least_one
+        self, int64_t[::1] tokens, int64_t[::1] targets, const uint8_t[::1] eligible, const uint8_t[::1] continues,
+        uint64_t key, bint at_least_one
     ):
         """Corrupt `tokens` in place, and copy what stood at the chosen positions into `targets`."""
-        cdef int64_t length = tokens.shape[0], at, units = 0, starts, covered = 0, token, before = -1
+        cdef int64_t length = tokens.shape[0], at, unit, count = 0
         cdef double fate = 0
-        cdef bint chosen = False
-        if targets.shape[0] != length or eligible.shape[0] != length:
-            raise ValueError("tokens, targets and eligible must have one length")
+        if targets.shape[0] != length or eligible.shape[0] != length or continues.shape[0] != length:
+            raise ValueError("the tokens and their marks must have one length")
+        cdef Unit* units = <Unit*>malloc((length + 1) * sizeof(Unit))
+        if units == NULL:
+            raise MemoryError()
         for at in range(length):
-            token = tokens[at]
-            if not 0 <= token < self.joins.shape[0]:
-                raise ValueError(f"the id {token} is not in the dictionary")
-            units += eligible[at] and (before < 0 or not self.joined(before, token))
-            before = token if eligible[at] else -1
-
-        starts = <int64_t>(self.mask_prob * units / self.span + uniform(&key))  # rounded at random
-        if at_least_one:
-            starts = max(starts, 1)
-        before = -1
-        for at in range(length):
-            token = tokens[at]
-            if not eligible[at]:
-                before, covered = -1, 0
-                continue
-            if before < 0 or not self.joined(before, token):
-                if uniform(&key) * units < starts:  # selection sampling: exactly `starts` of the units
-                    starts -= 1
-                    covered = max(covered, self.span_length(&key), <int64_t>at_least_one)
-                units -= 1
-                chosen = covered > 0
-                if chosen:
-                    covered -= 1
+            if eligible[at] and continues[at] and count and units[count - 1].end == at:
+                units[count - 1].end += 1
+            elif eligible[at]:
+                units[count] = Unit(at, at + 1, count, False)
+                count += 1
+        if self.max_ngram:
+            self.choose_ngrams(units, count, &key, at_least_one)
+        else:
+            self.choose_spans(units, count, &key, at_least_one)
+        for unit in range(count):
+            for at in range(units[unit].start, units[unit].end if units[unit].chosen else 0):
+                if at == units[unit].start or self.max_ngram:  # fairseq draws one fate a word, Megatron one a token
                     fate = uniform(&key)
-            if chosen:
-                targets[at] = token
+                targets[at] = tokens[at]
                 if fate >= self.keep_prob:
                     tokens[at] = self.random_token(&key) if fate < self.keep_prob + self.random_prob else self.mask_id
-            before = token
+        free(units)

@@ -12,7 +12,8 @@ from lmkit.config import option
 from lmkit.config.schema import PluginConfig
 from lmkit.data.corpus import Corpus
 from lmkit.data.folder_writer import FolderWriter
-from lmkit.data.indexed import Layout
+from lmkit.data.index_formats import Layout
+from lmkit.data.megatron import add_documents
 from lmkit.data.parallel import threaded_map, usable_cores
 from lmkit.data.text import OnError, TextFile
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
@@ -24,7 +25,7 @@ _MANY_UNKNOWN = 0.2
 
 
 @dataclasses.dataclass
-class PreprocessConfig(PluginConfig):
+class FilesConfig(PluginConfig):
     """Input and output"""
 
     trainpref: list[str] = option([], "the training files or patterns, joined in order", many=True)
@@ -32,13 +33,9 @@ class PreprocessConfig(PluginConfig):
     testpref: list[str] = option([], "the test files; a comma starts test1, test2, ...", many=True)
     destdir: str = option("data-bin", "the data folder to write")
     overwrite: bool = option(False, "replace data in --destdir that has another dictionary")
-    json_key: str | None = option(None, 'read JSON Lines and take this key (default for *.jsonl: "text")')
     encoding: str | None = option(None, "of files without a byte-order mark (default: UTF-8)")
     encoding_errors: OnError = option("strict", "stop at invalid bytes, replace them, or skip their lines")
     workers: int | None = option(None, "threads; the output does not depend on it (default: all cores)", min=1)
-    dict_only: bool = option(False, "write only the dictionary and the tokenizer")
-    dataset_impl: Layout = option("mmap", "the file format")
-    only_source: bool = option(True, "there is one language, as always")
     seed: int = option(1, "for tasks that sample while preprocessing", min=0)
 
     @property
@@ -46,8 +43,31 @@ class PreprocessConfig(PluginConfig):
         return min(self.workers or usable_cores(), 64)
 
 
+@dataclasses.dataclass
+class PreprocessConfig(FilesConfig):
+    """Input and output"""
+
+    json_key: str | None = option(None, 'read JSON Lines and take this key (default for *.jsonl: "text")')
+    dict_only: bool = option(False, "write only the dictionary and the tokenizer")
+    dataset_impl: Layout = option("mmap", "the file format")
+    only_source: bool = option(True, "there is one language, as always")
+    split_sentences: bool = option(False, "make each sentence of English or Chinese prose a sequence")
+    append_eod: bool = option(False, "with --dataset-impl megatron, put the end token after each document")
+
+    def __post_init__(self) -> None:
+        if self.append_eod and self.dataset_impl != "megatron":
+            raise UserError(
+                "--append-eod needs --dataset-impl megatron. In the other formats every line has the end token."
+            )
+
+
 def corpora(cfg: PreprocessConfig, scratch: Path) -> dict[str, Corpus]:
-    """The text of each split. A pipe is copied into `scratch`, because it can be read only once."""
+    files = input_files(cfg, scratch)
+    return {split: Corpus(files[split], cfg.json_key, cfg.split_sentences) for split in files}
+
+
+def input_files(cfg: FilesConfig, scratch: Path) -> dict[str, list[TextFile]]:
+    """The files of each split. A pipe is copied into `scratch`, because it can be read only once."""
     groups = {"train": [path for group in _groups(cfg.trainpref) for path in group]} if cfg.trainpref else {}
     for split, words in (("valid", cfg.validpref), ("test", cfg.testpref)):
         groups |= {f"{split}{number or ''}": group for number, group in enumerate(_groups(words))}
@@ -57,7 +77,7 @@ def corpora(cfg: PreprocessConfig, scratch: Path) -> dict[str, Corpus]:
         for number, path in enumerate(paths):
             source = path if path.is_file() else _copy_of_pipe(path, scratch / f"{split}-{number}")
             files.append(TextFile(source, cfg.encoding, cfg.encoding_errors, str(path), _ENCODING_CURE))
-        found[split] = Corpus(files, cfg.json_key)
+        found[split] = files
     return found
 
 
@@ -111,12 +131,20 @@ def write_split(
     counts = np.zeros(len(dictionary), np.int64)
     unknown = 0
     tokenizer.prepare(corpus)
+    in_document = None
     with out.split(split, layout=cfg.dataset_impl) as writer:
         for lines in threaded_map(tokenizer.encode_lines, corpus.chunks(f"Encoding {split}"), cfg.threads):
-            writer.add(lines.ids, lines.sizes)
+            if cfg.dataset_impl == "megatron":
+                in_document = add_documents(writer, lines, dictionary.special("eos"), cfg.append_eod, in_document)
+            else:
+                writer.add(lines.ids, lines.sizes)
             unknown += lines.unknown
             if not any(dictionary.counts):
                 counts += np.bincount(lines.ids, minlength=len(counts))
+        if in_document is not None:
+            writer.add([*in_document, *[dictionary.special("eos")] * cfg.append_eod])
+    if not writer.total:
+        raise UserError(f"The tokenizer finds no token in {corpus.files[0].name}.")
     out.splits[split] |= {"unknown": unknown, "bytes": corpus.size, "sources": [file.name for file in corpus.files]}
     notice(f"{split}: {writer.count:,} lines, {writer.total:,} tokens, {unknown / writer.total:.2%} unknown")
     share = unknown / max(writer.total - writer.count, 1)

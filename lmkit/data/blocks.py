@@ -62,8 +62,11 @@ class TokenBlocks:
             self.cut_tokens = self.long_tokens - self.long_lines * block_size
             self.total -= self.cut_tokens
             sizes = kept
-        if mode != "none":
+        if mode == "complete_doc" and not files[0].has_end_tokens:
+            self._bounds = fill_blocks(np.require(sizes, np.int32, ["C", "A"]), block_size, False, self._first_lines())
+        elif mode != "none":
             self._bounds = block_bounds(sizes, block_size, mode)
+        if self._bounds is not None:
             if self.long_lines and shorten == "none":
                 self._bounds = split_long_blocks(self._bounds, block_size)
 
@@ -104,8 +107,12 @@ class TokenBlocks:
         lines = self._lines[1] if self._lines else _edges(np.concatenate([file.sizes for file in self.files]))
         if unit == "lines":
             return np.unique(lines[:-1])
-        firsts = np.cumsum([0, *map(len, self.files)])
-        return lines[np.concatenate([f.documents()[:, 0] + n for f, n in zip(self.files, firsts, strict=False)])]
+        return np.unique(lines[self._first_lines()])
+
+    def _first_lines(self) -> np.ndarray:
+        """Of each document."""
+        before = np.cumsum([0, *map(len, self.files)])
+        return np.concatenate([file.documents()[:, 0] + n for file, n in zip(self.files, before, strict=False)])
 
     def follows_cut_line(self, place: int) -> bool:
         """Whether a line starts there, after one that shortening may have robbed of its end token."""

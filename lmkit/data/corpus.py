@@ -4,20 +4,21 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from lmkit.data.text import TextFile
+from lmkit.data.text import TextFile, cut_at_spaces
 from lmkit.errors import UserError, suggestion
 from lmkit.messages import notice, warn
 from lmkit.progress import progress
 
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+_LONGEST_PARAGRAPH = 100_000  # characters; the splitter's time grows faster than the length
 _COMPRESSED_SUFFIXES = {".gz", ".xz", ".bz2"}
 
 
 class Corpus:
-    def __init__(self, files: Sequence[TextFile], json_key: str | None = None) -> None:
+    def __init__(self, files: Sequence[TextFile], json_key: str | None = None, split_sentences: bool = False) -> None:
         """With `json_key` every file is JSON Lines. Without, those named so are, with the key "text"."""
         self.files = files
-        self.json_key = json_key
+        self.json_key, self.split_sentences = json_key, split_sentences
         self.size = 0  # bytes of text in the last pass, with one for each line's end
         self._reported: set[str] = set()
 
@@ -26,13 +27,14 @@ class Corpus:
         with progress(title, sum(file.path.stat().st_size for file in self.files)) as advance:
             after_records, self.size = False, 0
             for file in self.files:
-                is_json = self.json_key is not None or _suffix(file.name) in _JSON_SUFFIXES
-                if after_records:
+                is_json = self.json_key is not None or suffix_of(file.name) in _JSON_SUFFIXES
+                if after_records or (self.split_sentences and file is not self.files[0]):
                     self.size += 1
                     yield b"\n"
                 has_text = False
                 for chunk in self._records(file, advance) if is_json else self._lines(file, advance):
                     has_text = has_text or bool(chunk.decode().strip())
+                    chunk = _by_sentence(chunk) if self.split_sentences else chunk
                     self.size += len(chunk)
                     yield chunk
                 if not has_text:
@@ -99,6 +101,18 @@ class Corpus:
             say(message)
 
 
-def _suffix(name: str) -> str:
+def _by_sentence(chunk: bytes) -> bytes:
+    """A sentence on each line. The rules for English also know the full stops of Chinese and Japanese."""
+    import sentencex
+
+    lines = []
+    for line in chunk.decode().split("\n")[:-1]:
+        parts = cut_at_spaces(line, _LONGEST_PARAGRAPH)
+        sentences = (sentence.strip() for part in parts for sentence in sentencex.segment("en", part))
+        lines += [sentence for sentence in sentences if sentence] or [""]
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def suffix_of(name: str) -> str:
     path = Path(name.lower())
-    return path.with_suffix("").suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix
+    return path.withsuffix_of("").suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix

@@ -3,15 +3,18 @@
 import contextlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import DTypeLike
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from lmkit.data import folder
 from lmkit.data.dictionary import Dictionary
-from lmkit.data.indexed import IndexedArrays, IndexedWriter, Layout, paths_of, token_dtype
+from lmkit.data.index_formats import Layout, token_dtype
+from lmkit.data.indexed import IndexedArrays, paths_of
+from lmkit.data.indexed_writer import IndexedWriter
 from lmkit.data.tokenizers import Tokenizer
 from lmkit.errors import RunError, UserError
 from lmkit.files import exclusive, sync
@@ -34,6 +37,8 @@ class FolderWriter:
         self._overwrite = overwrite
         self._assets: list[str] = []
         self._keeps_old = False
+        self.earlier_assets: dict[str, bytes] = {}  # those that new splits must agree with, such as label names
+        self.for_predicting = False  # if so, labels in the input are not needed, and are no reason to refuse it
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Name the tokenizer. Splits that the folder already has are kept if it gives the same ids."""
@@ -47,16 +52,22 @@ class FolderWriter:
                 f"{self.path} already holds data with another dictionary or tokenizer ({difference}). "
                 "Choose another --destdir, or add --overwrite to replace it."
             )
-        self._keeps_old = True
+        self._keeps_old, self.earlier_assets = True, old.assets()
 
     @contextlib.contextmanager
     def split(self, name: str, dtype: DTypeLike | None = None, layout: Layout = "mmap") -> Iterator[IndexedWriter]:
         """A writer of token ids, or with `dtype` of a side array such as labels or spans."""
-        dtype = token_dtype(len(self._dictionary)) if dtype is None else dtype
+        dtype = token_dtype(len(self._dictionary), layout) if dtype is None else dtype
         with IndexedWriter(self._staging / name, dtype, layout) as writer:
             yield writer
         fingerprint = IndexedArrays(self._staging / name).fingerprint
         self.splits[name] = {"sequences": writer.count, "tokens": writer.total, "fingerprint": fingerprint}
+
+    def add_rows(self, name: str, rows: Iterable[ArrayLike | str], dtype: DTypeLike | None = None) -> None:
+        """A whole split or side array. Texts need the dtype uint8, and `IndexedArrays.text` reads them back."""
+        with self.split(name, dtype) as writer:
+            for row in rows:
+                writer.add(np.frombuffer(row.encode(errors="surrogatepass"), np.uint8) if isinstance(row, str) else row)
 
     def add_asset(self, name: str, content: bytes) -> None:
         """Store a small file that the task gets back in `Task.assets`, also from a checkpoint."""
@@ -73,7 +84,8 @@ class FolderWriter:
         dictionary = self._dictionary
         assert self.tokenizer is not None
         old = folder.read_manifest(self.path) if self._keeps_old else None
-        files = self.tokenizer.files()
+        files, stale = self.tokenizer.files(), self._stale_files()
+        kept = {name: split for name, split in (old["splits"] if old else {}).items() if f"{name}.idx" not in stale}
         manifest = {
             "format_version": folder.FORMAT_VERSION,
             "lmkit_version": VERSION,
@@ -85,12 +97,12 @@ class FolderWriter:
                 "specials": dictionary.specials,
             },
             "assets": sorted({*self._assets, *(old["assets"] if old else [])}),
-            "splits": (old["splits"] if old else {}) | self.splits,
+            "splits": kept | self.splits,
             "made_with": recipe,
         }
         files[folder.DICTIONARY] = dictionary.to_text().encode()
         files[folder.MANIFEST] = json.dumps(manifest, indent=1).encode() + b"\n"
-        files[_STALE] = json.dumps(self._stale_files()).encode()
+        files[_STALE] = json.dumps(stale).encode()
         shutil.rmtree(self.scratch)
         for name, content in files.items():
             (self._staging / name).write_bytes(content)
@@ -102,13 +114,17 @@ class FolderWriter:
     def _stale_files(self) -> list[str]:
         """The old splits whose ids the new dictionary would misread."""
         old = [index.with_suffix("") for index in sorted(self.path.glob("*.idx"))]
-        others = [prefix for prefix in old if prefix.name not in self.splits]
+        rewritten = {name.partition(".")[0] for name in self.splits}
+        outdated = [
+            p for p in old if p.name not in self.splits and p.name.partition(".")[0] in rewritten
+        ]  # side arrays
+        others = [prefix for prefix in old if prefix.name.partition(".")[0] not in rewritten]
         if replaced := [prefix.name for prefix in old if prefix.name in self.splits]:
             notice(f"Replacing {', '.join(replaced)} in {self.path}.")
         if others:
             fate = "Removing" if self._overwrite else "Keeping"
             notice(f"{fate} the older {', '.join(prefix.name for prefix in others)} in {self.path}.")
-        return [path.name for prefix in others for path in paths_of(prefix)] if self._overwrite else []
+        return [path.name for prefix in outdated + others * self._overwrite for path in paths_of(prefix)]
 
 
 def _difference(old: folder.DataFolder, new: Tokenizer) -> str | None:

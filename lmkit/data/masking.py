@@ -1,7 +1,7 @@
 """Dynamic masking of tokens, whole words or spans, with fairseq's options."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -9,22 +9,28 @@ from lmkit.config import option
 from lmkit.data._masking import RowMasker
 from lmkit.data.dataset import IGNORE
 from lmkit.data.tokenizers import Tokenizer
+from lmkit.data.words import Words
 from lmkit.errors import UserError
-
-_ALONE = 4  # beside the JOINS_* bits: never part of a word
 
 
 @dataclass
 class MaskingConfig:
-    mask_prob: float = option(0.15, "the share of tokens to predict", min=1e-6, max=1)
+    mask_prob: float = option(0.15, "the share of tokens to predict", min=1e-6, max=1, aliases=("masked_lm_prob",))
     leave_unmasked_prob: float = option(0.1, "the share of those that stay as they are", min=0, max=1)
     random_token_prob: float = option(0.1, "the share of those that become a random token", min=0, max=1)
     freq_weighted_replacement: bool = option(False, "draw random tokens by their counts")
     mask_whole_words: bool = option(False, "choose words instead of tokens")
     mask_multiple_length: int = option(1, "choose spans of N tokens or words", min=1)
     mask_stdev: float = option(0.0, "the standard deviation of a span's length", min=0, max=1e6)
+    mask_max_ngram: int = option(
+        0, "as in Megatron, choose runs of up to N tokens or words; 0 is off", min=0, max=64, aliases=("max_ngram",)
+    )
+    word_segmenter: Literal["jieba", "none"] = option("jieba", "finds the words of Chinese, for --mask-whole-words")
 
     def __post_init__(self) -> None:
+        getattr(super(), "__post_init__", lambda: None)()  # this class is mixed into the configs of tasks
+        if self.mask_max_ngram and (self.mask_multiple_length > 1 or self.mask_stdev):
+            raise UserError("--mask-max-ngram and --mask-multiple-length exclude each other. Set the first to 0.")
         if self.leave_unmasked_prob + self.random_token_prob > 1 + 1e-9:
             raise UserError("--leave-unmasked-prob and --random-token-prob add up to more than 1. Lower one.")
 
@@ -35,8 +41,7 @@ class Masker:
         self._made_from = (cfg, tokenizer)
         dictionary = tokenizer.dictionary
         specials = list(dictionary.specials.values())
-        joins = tokenizer.word_joins() if cfg.mask_whole_words else np.zeros(len(dictionary), np.uint8)
-        joins[specials] = _ALONE
+        self._words = Words(tokenizer, cfg.word_segmenter == "jieba") if cfg.mask_whole_words else None
         counts = dictionary.counts if cfg.freq_weighted_replacement else [1] * len(dictionary)
         weights = np.array(counts, np.float64).clip(0)
         weights[specials] = 0
@@ -49,7 +54,7 @@ class Masker:
             cfg.random_token_prob,
             cfg.mask_multiple_length,
             cfg.mask_stdev,
-            joins,
+            cfg.mask_max_ngram,
             np.cumsum(weights),
         )
 
@@ -66,5 +71,6 @@ class Masker:
         source = np.array(tokens, np.int64)
         target = np.full(len(source), IGNORE, np.int64)
         eligible = np.ones(len(source), np.uint8) if protected is None else np.logical_not(protected).view(np.uint8)
-        self._rows.mask(source, target, eligible, key, at_least_one)
+        continues = self._words.continues(source) if self._words else np.zeros(len(source), np.uint8)
+        self._rows.mask(source, target, eligible, continues, key, at_least_one)
         return source, target

@@ -129,3 +129,14 @@ class TextFile:
             return io.TextIOWrapper(stream, encoding, errors="lmkit.mark", newline=None)
         except LookupError:
             raise UserError(f"There is no text encoding called {encoding!r}. Try utf-8 or cp1252.") from None
+
+
+def cut_at_spaces(text: str, limit: int) -> list[str]:
+    """Parts of at most `limit` characters; each but the first starts with a space where the text has one."""
+    parts, start = [], 0
+    while len(text) - start > limit:
+        space = text.rfind(" ", start + 1, start + limit)
+        end = space if space > 0 else start + limit
+        parts.append(text[start:end])
+        start = end
+    return [*parts, text[start:]]

@@ -23,7 +23,7 @@ class BorrowedTokenizer:
 
     @staticmethod
     def recognises(source: str) -> bool:
-        return source.endswith(".pt") or (Path(source).expanduser() / DICTIONARY).is_file()
+        return source.endswith((".pt", ".pt.bak")) or (Path(source).expanduser() / DICTIONARY).is_file()
 
     @staticmethod
     def build(cfg: BorrowedConfig, corpus: Corpus | None, workers: int) -> Tokenizer:

@@ -85,5 +85,5 @@ def _probes(loaded: LoadedModel) -> list[str]:
     dictionary, tokenizer = loaded.task.dictionary, loaded.task.tokenizer
     ordinary = [index for index in range(len(dictionary)) if index not in dictionary.specials.values()]
     known = tokenizer.decode(ordinary[:: max(len(ordinary) // 24, 1)])
-    mask = dictionary[dictionary.specials["mask"]] if "mask" in dictionary.specials else "a"
+    mask = dictionary[dictionary.specials["mask"]] if loaded.task.objective == "masked" else "a"
     return [known, f"The naïve {mask}, of 1999.", " two  spaces\tand\n\nlines \U0001f600 "]

@@ -136,11 +136,12 @@ class FairseqConverter(Converter):
         if _POSITIONS in weights:
             room = len(weights[_POSITIONS]) - 2 - bool(task.get("add_bos_token"))
             task["tokens_per_sample"] = min(task.get("tokens_per_sample", room), room)
-        size = len(weights[_TOKENS])
+        size, name = len(weights[_TOKENS]), "masked_lm" if masked else "language_modeling"
+        name = "sentence_prediction" if "classifier.weight" in weights else name
         tokenizer = _find_tokenizer(Path(source), data, cfg["task"].get("data"), size, masked)
         return Checkpoint(
             source,
-            {"task": {"_name": "masked_lm" if masked else "language_modeling", **task}, "model": model},
+            {"task": {"_name": name, **task}, "model": model},
             weights,
             tokenizer.dictionary if tokenizer else unknown_symbols(size, masked),
             tokenizer.name if tokenizer else "whitespace",

@@ -7,7 +7,11 @@ from lmkit.config import option
 from lmkit.errors import UserError
 from lmkit.models.activations import ActivationName
 
-_SCALINGS: tuple[set[str], ...] = (set(), {"factor"}, {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"})
+_SCALINGS: tuple[set[str], ...] = (
+    set(),
+    {"factor"},
+    {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
+)
 
 
 @dataclass

@@ -2,14 +2,14 @@
 
 import abc
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.binarize import PreprocessConfig, binarize
+from lmkit.data.binarize import FilesConfig, PreprocessConfig, binarize
 from lmkit.data.dataset import IGNORE, Batch, Dataset
 from lmkit.data.folder import DataFolder, shard_paths
 from lmkit.data.folder_writer import FolderWriter
@@ -31,12 +31,29 @@ class Split:
     training: bool = False
     epoch: int = 1  # picks the shard; always 1 outside training
     combine: bool = False  # take name1, name2, ... too
+    seed: int = 1  # for a dataset that is drawn anew in each epoch
+    source: int = 0  # which corpus of a blend
+
+
+class Predictor(Protocol):
+    """What `Task.predict` works with."""
+
+    handle: Any  # as from `lmkit.load`
+
+    def lines(self) -> Iterator[tuple[str, int, str]]:
+        """The file, the number and the text of each line of the input."""
+
+    def run(self) -> tuple[Split, dict[int, Any]]:
+        """Preprocess the input as a split, and give the criterion's predictions for it by sample id."""
 
 
 class Task(abc.ABC):
     objective: ClassVar[str | None] = None  # "masked" or "causal" if it suits only such models and criterions
-    preprocess_config: ClassVar[type[PreprocessConfig]] = PreprocessConfig  # its fields become flags
+    preprocess_config: ClassVar[type[FilesConfig]] = PreprocessConfig  # its fields become flags
     heads = Heads()  # what a built-in model gets on top of its stack
+    changes_each_epoch = False  # whether `load_dataset` must be called again for every epoch
+    default_epochs = 0  # the length of a run without a limit, if it is counted in epochs
+    goal: tuple[str, bool] = ("loss", False)  # the default --best-checkpoint-metric, and whether higher is better
 
     def __init__(self, cfg: Any, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
         """Read no data here: a task is also made from a checkpoint, which has the tokenizer and assets."""
@@ -51,9 +68,7 @@ class Task(abc.ABC):
     @classmethod
     def setup(cls, cfg: Any) -> Self:
         """The task for the folder `cfg.data`."""
-        if not cfg.data:
-            raise UserError("DATA is required: name a folder that lmkit-preprocess or fairseq-preprocess wrote.")
-        first, *others = map(DataFolder, shard_paths(cfg.data))
+        first, *others = cls.open_folders(cfg)
         tokenizer = first.tokenizer()
         for shard in others:
             has_own = shard.has_dictionary  # fairseq reads only the first shard's
@@ -64,9 +79,22 @@ class Task(abc.ABC):
                 )
         return cls(cfg, tokenizer, first.assets())
 
+    @classmethod
+    def open_folders(cls, cfg: Any) -> list[DataFolder]:
+        if not cfg.data:
+            raise UserError("DATA is required: name a folder that lmkit-preprocess or fairseq-preprocess wrote.")
+        return [DataFolder(path) for path in shard_paths(cfg.data)]
+
+    @classmethod  # noqa: B027
+    def offer_tokenizer(cls, cfg: Any, source: str) -> None:
+        """Before `setup`: the command has a model, whose tokenizer may serve data that has none."""
+
+    def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:  # noqa: B027
+        """After `setup`: the assets of the command's model, which is evaluated `exactly` or trained further."""
+
     @property
     def folders(self) -> list[DataFolder]:
-        return [DataFolder(path) for path in shard_paths(self.cfg.data)]
+        return self.open_folders(self.cfg)
 
     @property
     def shards(self) -> int:
@@ -90,6 +118,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def load_dataset(self, split: Split) -> Dataset: ...
 
+    def dataset(self, split: Split) -> Dataset:
+        """What the framework asks for."""
+        return self.load_dataset(split)
+
     def fingerprint(self, split: str) -> dict[str, Any]:
         """What decides which samples a split has. A run resumes only if this is unchanged."""
         return {
@@ -105,6 +137,13 @@ class Task(abc.ABC):
         """Figures that are no means, such as F1, from the criterion's predictions by sample id."""
         return {}
 
+    def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
+        """The rows of `lmkit-predict`. By default, the criterion's prediction for each sample."""
+        _, predictions = predictor.run()
+        if not predictions:
+            raise UserError(f"The criterion gives no predictions, so {type(self).__name__} must implement predict().")
+        return ({"id": index, "prediction": predictions[index]} for index in sorted(predictions))
+
     @property
     def frame(self) -> tuple[list[int], list[int]]:
         """The special ids that `encode` puts before and after a text."""
@@ -113,7 +152,7 @@ class Task(abc.ABC):
     @property
     def separator(self) -> list[int]:
         """The special ids between the two texts of a pair."""
-        return [self.dictionary.special("eos")]
+        return [self.dictionary.special("eos")] if self.tokenizer.separator is None else self.tokenizer.separator
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text as the model takes it. The end-of-sentence token stands between its lines."""
@@ -140,7 +179,7 @@ class Task(abc.ABC):
         if "target" not in batch:
             return " ".join(words)
         target = np.asarray(batch["target"][row])
-        if self.objective is None:
+        if self.objective is None or target.ndim != 1:
             return f"{' '.join(words)}\ntarget: {target[target != IGNORE].tolist()}"
         for place in np.flatnonzero(target != IGNORE):
             words[place] = f"[{words[place]}\u2192{self.dictionary[target[place]]}]"

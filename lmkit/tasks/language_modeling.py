@@ -24,6 +24,7 @@ class LanguageModelingConfig(TextConfig):
     context_window: int = option(0, "in evaluation, N tokens of each sample are earlier context, not scored", min=0)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.context_window >= self.tokens_per_sample:
             raise UserError(
                 f"--context-window {self.context_window} comes out of the {self.tokens_per_sample} tokens of a "
@@ -111,3 +112,12 @@ class LanguageModelingTask(TextTask):
         eos = self.dictionary.special("eos")
         lines = [token for line in re.split("\r\n|\r|\n", text) for token in (eos, *self.tokenizer.encode(line))]
         return self.frame[0] + lines[1:]
+
+    def predict_line(self, text: str, handle: Any) -> dict[str, Any]:
+        """The line's log-probability in nats, with its end token."""
+        eos = self.dictionary.special("eos")
+        ids = [*([] if self.frame[0] else [eos]), *self.encode(text), eos]
+        scored = range(max(len(self.frame[0]), 1), len(ids))
+        log_probs = handle.log_probs(ids[:-1])
+        total = float(sum(log_probs[place - 1, ids[place]] for place in scored))
+        return {"tokens": len(scored), "log_probability": total, "ppl": float(np.exp(min(-total / len(scored), 700)))}

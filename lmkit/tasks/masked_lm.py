@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from lmkit.data.randomness import keys
 from lmkit.data.tokenizers import Tokenizer
 from lmkit.registry import register_task
 from lmkit.tasks.base import Split, lines_of
+from lmkit.tasks.corpus import CorpusTask
 from lmkit.tasks.text import BlockDataset, TextConfig, TextTask
 
 MASK = "<mask>"
@@ -40,18 +42,14 @@ class MaskedLMDataset(BlockDataset):
         return self.collate(items)
 
 
-@register_task("masked_lm", dataclass=MaskedLMConfig, defaults={"arch": "modernbert_small", "criterion": "masked_lm"})
-class MaskedLMTask(TextTask):
-    cfg: MaskedLMConfig
+class MaskingTask(CorpusTask):
+    """What the tasks with a mask token share."""
+
     objective = "masked"
 
-    def __init__(self, cfg: MaskedLMConfig, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
+    def __init__(self, cfg: Any, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
         super().__init__(cfg, tokenizer, assets)
         self.mask = self.dictionary.add_special("mask", MASK)
-
-    def load_dataset(self, split: Split) -> MaskedLMDataset:
-        masker = Masker(self.cfg, self.tokenizer)
-        return MaskedLMDataset(self.load_blocks(split, extra=1), self.dictionary, masker, split.training)
 
     @property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -65,3 +63,19 @@ class MaskedLMTask(TextTask):
             parts = line.replace(self.dictionary[self.mask], MASK).split(MASK)
             ids += self.tokenizer.encode_around(parts, self.mask) + closing
         return ids
+
+    def predict_line(self, text: str, handle: Any) -> dict[str, Any]:
+        """The five likeliest tokens for each mask."""
+        masks = self.encode(text).count(self.mask)
+        found = handle.fill_mask(text) if masks else []
+        guesses = [found] if masks == 1 else found
+        return {"masks": [[{"token": g.token, "probability": g.probability} for g in each] for each in guesses]}
+
+
+@register_task("masked_lm", dataclass=MaskedLMConfig, defaults={"arch": "modernbert_small", "criterion": "masked_lm"})
+class MaskedLMTask(MaskingTask, TextTask):
+    cfg: MaskedLMConfig
+
+    def load_dataset(self, split: Split) -> MaskedLMDataset:
+        masker = Masker(self.cfg, self.tokenizer)
+        return MaskedLMDataset(self.load_blocks(split, extra=1), self.dictionary, masker, split.training)

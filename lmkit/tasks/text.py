@@ -10,12 +10,12 @@ from lmkit.data.blocks import BreakMode, ShortenMethod, TokenBlocks
 from lmkit.data.dataset import Dataset
 from lmkit.errors import UserError
 from lmkit.messages import notice
-from lmkit.tasks.base import Split, Task, TaskConfig
+from lmkit.tasks.base import Split
+from lmkit.tasks.corpus import CorpusConfig, CorpusTask
 
 
 @dataclass
-class TextConfig(TaskConfig):
-    tokens_per_sample: int = option(128, "the most tokens of a sample, special ones included", min=2)
+class TextConfig(CorpusConfig):
     sample_break_mode: BreakMode = option(
         "none", "cut anywhere, fill with whole lines, do so within documents, or take one line a sample"
     )
@@ -39,12 +39,8 @@ class BlockDataset(Dataset):
         return self.blocks.max_size() + self.extra
 
 
-class TextTask(Task):
+class TextTask(CorpusTask):
     cfg: TextConfig
-
-    @property
-    def max_positions(self) -> int:
-        return self.cfg.tokens_per_sample
 
     def load_blocks(self, split: Split, extra: int = 0) -> TokenBlocks:
         """The split's blocks, which leave room for `extra` special tokens."""
@@ -65,5 +61,5 @@ class TextTask(Task):
         return blocks
 
     def fingerprint(self, split: str) -> dict[str, Any]:
-        cutting = ("tokens_per_sample", "sample_break_mode", "shorten_method", "shorten_data_split_list")
+        cutting = ("sample_break_mode", "shorten_method", "shorten_data_split_list")
         return super().fingerprint(split) | {name: getattr(self.cfg, name) for name in cutting}

@@ -11,7 +11,7 @@ from lmkit.data.batching import Limits, Position, epoch_batches
 from lmkit.data.dataset import Batch, Dataset, Subset
 from lmkit.data.loader import Loader
 from lmkit.errors import UserError
-from lmkit.messages import notice, warn
+from lmkit.messages import notice, unless_repeated, warn
 from lmkit.tasks.base import Split, Task
 
 DEFAULT_MAX_TOKENS = 4096
@@ -19,7 +19,7 @@ DEFAULT_MAX_TOKENS = 4096
 
 def load_checked(task: Task, split: Split, longest: int | None, skip_long: bool = False) -> Dataset:
     """A split that has samples, all of which fit a model of `longest` positions."""
-    dataset = task.load_dataset(split)
+    dataset = task.dataset(split)
     if longest and dataset.max_size() > longest:
         sizes = np.asarray(dataset.sizes(np.arange(len(dataset))))
         long = np.flatnonzero(sizes > longest)
@@ -61,18 +61,20 @@ class Feed:
     def __init__(self, cfg: Config, task: Task, longest: int | None) -> None:
         self._cfg, self._task, self._longest = cfg, task, longest
         options = cfg.dataset
-        self._shard, self._dataset = 0, self._load(0)
+        self._seen: set[int] = set()
+        self._loaded = self._split(1, cfg.common.seed)
+        self._dataset = self._load(self._loaded)
         size, multiple = options.batch_size, options.required_batch_size_multiple
         self.limits = batch_limits(self._dataset, options.max_tokens, size, multiple)
         if size and size > multiple and size % multiple:
             notice(f"--required-batch-size-multiple {multiple} rounds batches down to {size - size % multiple}.")
-        for shard in range(1, task.shards):  # so that a bad one is known before the first update
-            self._load(shard)
+        for epoch in range(2, task.shards + 1):  # so that a bad shard is known before the first update
+            self._load(self._split(epoch, cfg.common.seed))
 
-    def dataset(self, epoch: int) -> Dataset:
-        shard = (epoch - 1) % self._task.shards
-        if shard != self._shard:
-            self._shard, self._dataset = shard, self._load(shard)
+    def dataset(self, epoch: int, seed: int | None = None) -> Dataset:
+        split = self._split(epoch, self._cfg.common.seed if seed is None else seed)
+        if split != self._loaded:
+            self._loaded, self._dataset = split, self._load(split)
         return self._dataset
 
     def count_updates(self, epochs: int) -> int:
@@ -90,9 +92,9 @@ class Feed:
         """Without end. Close the generator to stop the workers."""
         options = self._cfg.dataset
         while True:
-            dataset = self.dataset(position.epoch)
+            dataset = self.dataset(position.epoch, position.seed)
             with Loader(dataset, options.num_workers, options.data_buffer_size) as loader:
-                while self.dataset(position.epoch) is dataset:
+                while self.dataset(position.epoch, position.seed) is dataset:
                     following = Position(self._cfg.common.seed, position.epoch + 1)
                     yield from self._epoch(loader, position, following)
                     position = following
@@ -114,6 +116,13 @@ class Feed:
         sizes = self._cfg.optimization.update_freq
         return sizes[min(epoch, len(sizes)) - 1]
 
-    def _load(self, shard: int) -> Dataset:
-        split = Split(self._cfg.dataset.train_subset, training=True, epoch=shard + 1, combine=True)
-        return load_checked(self._task, split, self._longest)
+    def _split(self, epoch: int, seed: int) -> Split:
+        """Equal for epochs that have the same dataset."""
+        epoch = epoch if self._task.changes_each_epoch else (epoch - 1) % self._task.shards + 1
+        return Split(self._cfg.dataset.train_subset, training=True, epoch=epoch, combine=True, seed=seed)
+
+    def _load(self, split: Split) -> Dataset:
+        shard = (split.epoch - 1) % self._task.shards
+        with unless_repeated(shard in self._seen):
+            self._seen.add(shard)
+            return load_checked(self._task, split, self._longest)

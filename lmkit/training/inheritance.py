@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from lmkit.config.settings import Setting, last_value
 from lmkit.training.checkpoint import Checkpoint
 
+_WHERE_THE_DATA_WAS = ("data", "data_path", "tokenizer")
+
 
 def _keeps(section: str, checkpoint: Checkpoint, user: Sequence[Setting]) -> bool:
     return last_value(user, f"{section}._name") in (None, checkpoint.name(section))
@@ -39,4 +41,5 @@ def for_evaluation(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Sett
     if not _keeps("task", checkpoint, user):
         return [*inherited, *checkpoint.settings("task", "tokens_per_sample")]
     criterion = checkpoint.settings("criterion") if _keeps("criterion", checkpoint, user) else []
-    return [*inherited, *checkpoint.settings("task"), *criterion]
+    task = [setting for setting in checkpoint.settings("task") if setting.name not in _WHERE_THE_DATA_WAS]
+    return [*inherited, *task, *criterion]

@@ -13,20 +13,20 @@ from lmkit.config.settings import Setting
 from lmkit.errors import UserError
 from lmkit.files import exclusive
 from lmkit.messages import notice, warn
-from lmkit.registry import TASKS
 from lmkit.tasks.base import Task
 from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.compatibility import changed_settings, check_architecture, run_difference
 from lmkit.training.device import Device
 from lmkit.training.inheritance import for_fine_tuning, for_resuming
 from lmkit.training.log import Log
-from lmkit.training.objective import Objective
+from lmkit.training.objective import Objective, set_up_task
 from lmkit.training.save_folder import LAST, SaveFolder, newest_checkpoint
 from lmkit.training.trainer import Trainer
 from lmkit.training.weights import load_pretrained
 
 DEFAULT_MAX_UPDATE = 2000
 FINE_TUNING_RATE = 0.1  # of the architecture's default
+_HIGHER_IS_BETTER = ("accuracy", "f1", "exact_match", "mcc", "pearson", "spearman", "precision", "recall")
 
 
 @dataclasses.dataclass
@@ -64,9 +64,9 @@ def train(user: Sequence[Setting], origin: Origin, keeps_metrics: bool = True) -
     """Run a training whose save folder the caller has locked. Returns the signal that stopped it, if any."""
     cfg = resolve(TRAINING, user, origin.inherited(user)).config()
     device = Device.choose(cfg.common)
-    task: Task = TASKS[cfg.names["task"]].target.setup(cfg.task)
+    task = set_up_task(cfg, origin.resumed or origin.pretrained, exactly=origin.pretrained is None)
     _check_origin(origin, cfg, task)
-    _fill_defaults(cfg, origin)
+    _fill_defaults(cfg, origin, task)
     folder = SaveFolder(cfg.checkpoint, origin.in_folder)
     trainer = Trainer(cfg, task, Objective.build(cfg, task), device, folder)
     size = sum(parameter.numel() for parameter in trainer.objective.parameters())
@@ -122,7 +122,7 @@ def _check_origin(origin: Origin, cfg: Config, task: Task) -> None:
         )
 
 
-def _fill_defaults(cfg: Config, origin: Origin) -> None:
+def _fill_defaults(cfg: Config, origin: Origin, task: Task) -> None:
     """The defaults that depend on more than one section."""
     limits, saving = cfg.optimization, cfg.checkpoint
     if origin.resumed and not saving.finetune_from_model:
@@ -135,8 +135,18 @@ def _fill_defaults(cfg: Config, origin: Origin) -> None:
     if not (limits.max_update or limits.max_epoch or limits.stop_time_hours or saving.patience > 0):
         if cfg.names["optimizer"] == "adam" or "optimization.max_update" in cfg.given:
             notice("This run has no limit. Ctrl-C saves it and stops.")
+        elif task.default_epochs:
+            limits.max_epoch = task.default_epochs
+            notice(f"Training for {limits.max_epoch} epochs; --max-epoch or --max-update sets another length.")
         else:
             limits.max_update = getattr(cfg.lr_scheduler, "total_num_update", None) or DEFAULT_MAX_UPDATE
             notice(f"Training for {limits.max_update:,} updates; --max-update sets another number.")
+    if "checkpoint.best_checkpoint_metric" not in cfg.given:
+        saving.best_checkpoint_metric = task.goal[0]
+    if "checkpoint.maximize_best_checkpoint_metric" not in cfg.given:
+        metric = saving.best_checkpoint_metric
+        saving.maximize_best_checkpoint_metric = (
+            task.goal[1] if metric == task.goal[0] else metric.endswith(_HIGHER_IS_BETTER)
+        )
     if saving.patience > 0 and cfg.dataset.disable_validation:
         raise UserError("--patience needs validations. Drop it, or --disable-validation.")

@@ -10,8 +10,21 @@ from lmkit.criterions.base import Criterion
 from lmkit.data.dataset import Batch
 from lmkit.errors import UserError
 from lmkit.metrics import Scores
-from lmkit.registry import ARCHITECTURES, CRITERIONS, MODELS
+from lmkit.registry import ARCHITECTURES, CRITERIONS, MODELS, TASKS
 from lmkit.tasks.base import Task
+from lmkit.training.checkpoint import Checkpoint
+from lmkit.training.weights import load_exactly
+
+
+def set_up_task(cfg: Config, checkpoint: Checkpoint | None, exactly: bool) -> Task:
+    """The task on its data. `exactly`: the checkpoint's model is to be used with all its heads as they are."""
+    kind = TASKS[cfg.names["task"]].target
+    if checkpoint and checkpoint.knows_symbols:
+        kind.offer_tokenizer(cfg.task, checkpoint.source)
+    task: Task = kind.setup(cfg.task)
+    if checkpoint:
+        task.adopt(checkpoint.assets, checkpoint.source, exactly)
+    return task
 
 
 def build_model(cfg: Config, task: Task) -> nn.Module:
@@ -41,12 +54,19 @@ class Objective(nn.Module):
 
     @classmethod
     def build(cls, cfg: Config, task: Task) -> Self:
-        model = build_model(cfg, task)
+        return cls.around(build_model(cfg, task), cfg, task)
+
+    @classmethod
+    def around(cls, model: nn.Module, cfg: Config, task: Task) -> Self:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(cfg.common.seed + 1)
             criterion = CRITERIONS[cfg.names["criterion"]].target(cfg.criterion, task)
         _check_suits(cfg, task, "--criterion", cfg.names["criterion"], criterion)
         return cls(model, criterion)
+
+    def load_criterion(self, checkpoint: Checkpoint, cfg: Config) -> None:
+        if checkpoint.name("criterion") == cfg.names["criterion"]:
+            load_exactly(self.criterion, checkpoint.criterion, checkpoint.source)
 
     def forward(self, batch: Batch) -> Scores:
         scores = self.criterion(self.model, batch)

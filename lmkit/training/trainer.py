@@ -163,8 +163,7 @@ class Trainer:
         """Go on from a checkpoint of this run, except for what a `--reset-*` flag names."""
         resets, names, state = self.cfg.checkpoint, self.cfg.names, checkpoint.training
         load_exactly(self.objective.model, checkpoint.model, checkpoint.source)
-        if checkpoint.name("criterion") == names["criterion"]:
-            load_exactly(self.objective.criterion, checkpoint.criterion, checkpoint.source)
+        self.objective.load_criterion(checkpoint, self.cfg)
         if not resets.reset_dataloader:
             self.position = Position.from_state_dict(state["position"])
         if resets.reset_optimizer:

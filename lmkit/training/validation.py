@@ -25,7 +25,7 @@ class Validation:
 
     def __init__(self, cfg: Config, task: Task, name: str, longest: int | None) -> None:
         options = self._options = cfg.dataset
-        self._task, self.split = task, Split(name, combine=options.combine_valid_subsets)
+        self._task, self.split = task, Split(name, combine=options.combine_valid_subsets, seed=options.validation_seed)
         self.dataset = load_checked(task, self.split, longest, options.skip_invalid_size_inputs_valid_test)
         self._limits = batch_limits(
             self.dataset, options.max_tokens_valid or options.max_tokens, options.batch_size_valid or options.batch_size
@@ -35,6 +35,16 @@ class Validation:
         self, objective: Objective, device: Device, advance: Callable[[float], None] = lambda _: None
     ) -> dict[str, float]:
         """The split's figures. `advance` gets the number of samples of each batch."""
+        tally, predictions = self.score(objective, device, advance)
+        if not tally.losses.means():
+            raise UserError(f"The split {self.split.name!r} has no targets to score. Give it more data, or labels.")
+        own = self._task.evaluate(self.split, predictions)
+        return tally.figures() | {name: float(value) for name, value in own.items()}
+
+    def score(
+        self, objective: Objective, device: Device, advance: Callable[[float], None]
+    ) -> tuple[Tally, dict[int, Any]]:
+        """The sums, and the predictions by sample id."""
         options = self._options
         seed = options.validation_seed
         plan = epoch_batches(self.dataset, self._limits, Position(seed, epoch=0), shuffle=False)
@@ -49,11 +59,8 @@ class Validation:
                 if scores.predictions is not None:
                     predictions.update(zip(batch["id"].tolist(), scores.predictions, strict=True))
                 advance(batch["nsentences"])
-        if not tally.losses.means():
-            raise UserError(f"The split {self.split.name!r} has no targets to score. Give it more data.")
         tally.seconds = time.perf_counter() - start
-        own = self._task.evaluate(self.split, predictions)
-        return tally.figures() | {name: float(value) for name, value in own.items()}
+        return tally, predictions
 
 
 def validations(cfg: Config, task: Task, longest: int | None, cure: str = "") -> list[Validation]:

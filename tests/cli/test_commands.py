@@ -93,3 +93,15 @@ def test_each_toolkit_trains_on_the_others_data():
         "fairseq-preprocess", "--only-source --trainpref ours.train.txt --validpref ours.valid.txt --destdir theirs"
     )
     assert run("train theirs", flags).rows("valid")[-1]["num_updates"] == 3
+
+
+def test_predict_gives_a_row_for_each_line_of_a_language_model(trained, causal):
+    Path("lines.txt").write_text("the bee makes <mask> .\n\n")
+    first, blank = run("predict lines.txt --path", trained / "checkpoint_last.pt").rows()
+    assert (first["masks"][0][0]["token"], blank) == ("honey", {"line": 2, "text": "", "masks": []})
+    Path("lines.txt").write_text("the bee makes honey .\nhoney the makes bee .\n")
+    likely, unlikely = run("predict lines.txt --path", causal).rows()
+    assert likely["log_probability"] > unlikely["log_probability"] + 10
+    Path("lines.txt").write_text("the\n" + "the " * 40)
+    assert "lines.txt, line 2" in refusal("predict lines.txt --output out.jsonl --path", causal)
+    assert not Path("out.jsonl").exists()

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from lmkit.data.blocks import TokenBlocks, block_bounds
-from lmkit.data.indexed import IndexedArrays, IndexedWriter
+from lmkit.data.indexed import IndexedArrays
+from lmkit.data.indexed_writer import IndexedWriter
 from support import FIXTURES
 
 

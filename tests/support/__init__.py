@@ -118,7 +118,7 @@ def randomise(module, std=0.2):
 
 def random_model(data, flags, path="random.pt"):
     """The checkpoint of a small model of which every parameter is random."""
-    side = "encoder" if "masked_lm" in flags else "decoder"
+    side = "decoder" if "language_modeling" in flags else "encoder"
     sizes = f"--{side}-layers 2 --{side}-embed-dim 16 --{side}-attention-heads 4 --{side}-ffn-embed-dim 24"
     once = f"--tokens-per-sample 96 --batch-size 1 --max-update 1 --cpu --disable-validation --save-dir {path}.run"
     run("train", Path(data), sizes, once, flags)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lmkit
-from lmkit.data.indexed import IndexedWriter
+from lmkit.data.indexed_writer import IndexedWriter
 from support import FIXTURES, make_data, prose, random_model, refusal, run, same_weights
 
 LM = "--task language_modeling"

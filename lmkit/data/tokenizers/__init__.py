@@ -1,5 +1,12 @@
 """Tokenizers turn text into the ids of their dictionary, and travel with data and checkpoints."""
 
-from lmkit.data.tokenizers.base import EncodedLines, Tokenizer, TokenizerFactory, restore_tokenizer, tokenizer_name_for
+from lmkit.data.tokenizers.base import (
+    EncodedLines,
+    Tokenizer,
+    TokenizerFactory,
+    load_tokenizer,
+    restore_tokenizer,
+    tokenizer_name_for,
+)
 
-__all__ = ["EncodedLines", "Tokenizer", "TokenizerFactory", "restore_tokenizer", "tokenizer_name_for"]
+__all__ = ["EncodedLines", "Tokenizer", "TokenizerFactory", "load_tokenizer", "restore_tokenizer", "tokenizer_name_for"]

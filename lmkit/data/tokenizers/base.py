@@ -26,6 +26,7 @@ class EncodedLines(NamedTuple):
 
 class Tokenizer(abc.ABC):
     frame: tuple[list[int], list[int]] | None = None  # the ids that a pretrained tokenizer puts around a text
+    separator: list[int] | None = None  # and between the two texts of a pair
 
     def __init__(self, dictionary: Dictionary, files: Mapping[str, bytes]) -> None:
         """A tokenizer is its dictionary and its files: the two restore it from data or from a checkpoint."""
@@ -69,6 +70,10 @@ class Tokenizer(abc.ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """The text of ordinary ids."""
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids of a text, with the [start, end) of each in its characters."""
+        raise UserError(f"--tokenizer {self.name} cannot tell where its tokens stand in a text. Use another.")
+
     def encode_around(self, parts: Sequence[str], special: int) -> list[int]:
         """The ids of one line that has the token `special`, such as a mask, between its `parts`."""
         return [token for part in parts for token in (special, *self.encode(part))][1:]
@@ -109,3 +114,12 @@ def tokenizer_name_for(source: str) -> str:
         if Path(source).exists():
             raise UserError(f"--tokenizer {source} is no kind of tokenizer file that lmkit reads. See --help.")
     return TOKENIZERS[source].name
+
+
+def load_tokenizer(source: str) -> Tokenizer:
+    """The trained tokenizer that `--tokenizer SOURCE` names."""
+    entry = TOKENIZERS[tokenizer_name_for(source)]
+    if entry.name == source:
+        raise UserError(f"--tokenizer {source} is a kind of tokenizer. Name a trained one: hf:NAME, or its file.")
+    tokenizer: Tokenizer = entry.target.build(entry.options()(tokenizer_source=source), None, 1)
+    return tokenizer

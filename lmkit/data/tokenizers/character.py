@@ -49,6 +49,9 @@ class CharacterTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return [self.dictionary.index(character) for character in text]
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        return self.encode(text), [(place, place + 1) for place in range(len(text))]
+
     def encode_lines(self, chunk: bytes) -> EncodedLines:
         codes = _code_points(chunk)
         ids = self._ids[codes]

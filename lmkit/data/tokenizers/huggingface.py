@@ -15,8 +15,8 @@ import numpy as np
 from lmkit.config import option
 from lmkit.data.corpus import Corpus
 from lmkit.data.dictionary import Dictionary, storable
+from lmkit.data.text import cut_at_spaces
 from lmkit.data.tokenizers.base import EncodedLines, Tokenizer
-from lmkit.data.tokenizers.sentencepiece_training import cut_at_spaces
 from lmkit.data.tokenizers.whitespace import joins_by_marks
 from lmkit.errors import UserError, import_extra
 from lmkit.registry import register_tokenizer
@@ -122,6 +122,12 @@ class HuggingFaceTokenizer(Tokenizer):
         inner = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         return (probe.ids[: inner[0]], probe.ids[inner[-1] + 1 :]) if inner else ([], [])
 
+    @functools.cached_property
+    def separator(self) -> list[int]:  # type: ignore[override]
+        probe = self.backend.encode("a", "a")
+        added = [token for token, sequence in zip(probe.ids, probe.sequence_ids, strict=True) if sequence is None]
+        return added[len(self.frame[0]) : len(added) - len(self.frame[1])]
+
     @property
     def is_lossless(self) -> bool:
         probe = " Two  Spaces,\té \ufb01 \U0001f600"
@@ -129,6 +135,10 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         return list(self.backend.encode(text, add_special_tokens=False).ids)
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        found = self.backend.encode(text, add_special_tokens=False)
+        return found.ids, found.offsets
 
     def encode_around(self, parts: Sequence[str], special: int) -> list[int]:
         if (token := self.backend.id_to_token(special)) is not None:

@@ -12,8 +12,9 @@ import numpy as np
 from lmkit.config import option
 from lmkit.data.corpus import Corpus
 from lmkit.data.dictionary import Dictionary, storable
+from lmkit.data.text import cut_at_spaces
 from lmkit.data.tokenizers.base import JOINS_PREVIOUS, EncodedLines, Tokenizer, needs_corpus
-from lmkit.data.tokenizers.sentencepiece_training import cut_at_spaces, train_model
+from lmkit.data.tokenizers.sentencepiece_training import train_model
 from lmkit.errors import UserError
 from lmkit.registry import register_tokenizer
 
@@ -116,6 +117,10 @@ class SentencePieceTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         return list(self._ids[self._line(text)].tolist())
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        found = self.processor.encode(text, out_type="offset_mapping")
+        return self._ids[found["ids"]].tolist(), found["offsets"]
 
     def encode_around(self, parts: Sequence[str], special: int) -> list[int]:
         """A piece carries the space before it, so the special token takes that space too."""

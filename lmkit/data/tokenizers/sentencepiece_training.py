@@ -6,23 +6,13 @@ import numpy as np
 
 from lmkit.data.corpus import Corpus
 from lmkit.data.dictionary import FAIRSEQ_SPECIALS
+from lmkit.data.text import cut_at_spaces
 from lmkit.errors import UserError
 from lmkit.messages import notice
 
 _SENTENCE = 1000  # characters; the trainer passes over sentences beyond 4192 bytes without a word
 _SMALLEST_WITH_BYTES = 512  # below this size, 256 byte pieces would leave too little room for text
 _LOWEST_COVERAGE = 0.98  # the least that SentencePiece accepts
-
-
-def cut_at_spaces(text: str, limit: int) -> list[str]:
-    """Parts of at most `limit` characters; each but the first starts with a space where the text has one."""
-    parts, start = [], 0
-    while len(text) - start > limit:
-        space = text.rfind(" ", start + 1, start + limit)
-        end = space if space > 0 else start + limit
-        parts.append(text[start:end])
-        start = end
-    return [*parts, text[start:]]
 
 
 def sample_sentences(corpus: Corpus, max_bytes: int) -> list[bytes]:

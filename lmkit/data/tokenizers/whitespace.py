@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 import threading
 from collections.abc import Sequence
 from typing import Self
@@ -42,6 +43,9 @@ class WhitespaceTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         return [self.dictionary.index(word) for word in text.split()]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        return self.encode(text), [word.span() for word in re.finditer(r"\S+", text)]
 
     def encode_lines(self, chunk: bytes) -> EncodedLines:
         return EncodedLines(*self._table.encode(chunk, self.dictionary.special("unk"), self.dictionary.special("eos")))

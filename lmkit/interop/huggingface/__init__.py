@@ -22,7 +22,7 @@ from lmkit.interop.huggingface.family import Family
 from lmkit.interop.huggingface.tokenizer import save_tokenizer
 from lmkit.messages import notice, warn
 from lmkit.models.heads import HEAD_PREFIXES, LABELS, Heads
-from lmkit.registry import HUGGINGFACE_FAMILIES, TASKS, register_converter
+from lmkit.registry import HUGGINGFACE_FAMILIES, register_converter
 from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.loaded import LoadedModel
 
@@ -64,7 +64,7 @@ class HuggingFaceConverter(Converter):
         ):
             notice(f"{source}: left out {', '.join(unused[:6])}{' and more' * (len(unused) > 6)}.")
         limit = getattr(options, "max_positions", None) or options.max_target_positions
-        task = _TASK_KINDS.get(kind) if _TASK_KINDS.get(kind) in TASKS else family.task
+        task = _TASK_KINDS.get(kind) or family.task
         sections = {
             "task": {"_name": task, "tokens_per_sample": min(limit, _LONGEST_SAMPLE)},
             "model": {"_name": family.arch, **plain(options)},

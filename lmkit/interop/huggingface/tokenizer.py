@@ -37,7 +37,10 @@ def save_tokenizer(transformers: Any, loaded: LoadedModel, folder: Path) -> None
         if type(tokenizer) not in builders:
             raise UserError(f"Hugging Face has no equivalent of --tokenizer {tokenizer.name}.")
         backend = builders[type(tokenizer)](tokenizers, tokenizer)
-        _end_lines(tokenizers, backend, names["eos"], drops_last=bool(closing))
+        if loaded.task.encode("a\nb") == loaded.task.encode("a b"):
+            _join_lines(tokenizers, backend)
+        else:
+            _end_lines(tokenizers, backend, names["eos"], drops_last=bool(closing))
         if not closing:
             _keep_first_space(tokenizers, backend, tokenizer)
         # These are found after normalisation, which so sees the whole text and not the parts between them.
@@ -77,6 +80,12 @@ def _end_lines(tokenizers: Any, backend: Any, eos: str, drops_last: bool) -> Non
     steps += [replace(tokenizers.Regex(r"\n\z"), "")] if drops_last else []
     steps += [backend.normalizer] if backend.normalizer else []
     backend.normalizer = tokenizers.normalizers.Sequence([*steps, replace("\n", eos)])
+
+
+def _join_lines(tokenizers: Any, backend: Any) -> None:
+    """A newline is a space, as for a classifier."""
+    joining = tokenizers.normalizers.Replace(tokenizers.Regex("[\r\n]"), " ")
+    backend.normalizer = tokenizers.normalizers.Sequence([joining, *filter(None, [backend.normalizer])])
 
 
 def _keep_first_space(tokenizers: Any, backend: Any, tokenizer: Any) -> None:

@@ -1,0 +1,42 @@
+"""BERT's two losses: the masked tokens, and whether the second segment follows the first."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch.nn.functional as F
+
+from lmkit.criterions.base import Criterion, count_targets, is_current
+from lmkit.data.dataset import IGNORE, Batch
+from lmkit.errors import UserError
+from lmkit.metrics import Mean, Scores
+from lmkit.registry import register_criterion
+
+
+@register_criterion("bert_pretraining")
+class BertPretrainingCriterion(Criterion):
+    objective = "masked"
+
+    def __init__(self, cfg: Any, task: Any) -> None:
+        super().__init__(cfg, task)
+        self._head = getattr(task.cfg, "binary_head", "pair")
+
+    def counts(self, batch: Batch) -> Mapping[str, int]:
+        pair = {self._head: len(batch["pair_target"])} if "pair_target" in batch else {}
+        return {"mlm": count_targets(batch["target"])} | pair
+
+    def forward(self, model: Any, batch: Batch) -> Scores:
+        scored = batch["target"] != IGNORE
+        if is_current(model, "target_loss_and_pair_logits"):
+            loss, pair_logits = model.target_loss_and_pair_logits(batch["target"], **batch["net_input"])
+        else:
+            logits, extra = model(**batch["net_input"])
+            loss = F.cross_entropy(logits[scored].float(), batch["target"][scored], reduction="sum")
+            pair_logits = (extra or {}).get("pair_logits")
+        scores = Scores({"mlm": Mean(loss, scored.sum())})
+        if "pair_target" in batch:
+            if pair_logits is None:
+                raise UserError(f"{type(model).__name__} gives no extra['pair_logits']. Use --binary-head none.")
+            labels = batch["pair_target"]
+            scores.losses[self._head] = Mean(F.cross_entropy(pair_logits.float(), labels, reduction="sum"), len(labels))
+            scores.metrics[f"{self._head}_accuracy"] = Mean(100 * (pair_logits.argmax(1) == labels).sum(), len(labels))
+        return scores

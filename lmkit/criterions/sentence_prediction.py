@@ -1,0 +1,25 @@
+"""The loss of a text's class, or of its number."""
+
+import torch.nn.functional as F
+from torch import nn
+
+from lmkit.criterions.base import Criterion
+from lmkit.data.dataset import IGNORE, Batch
+from lmkit.metrics import Mean, Scores
+from lmkit.registry import register_criterion
+
+
+@register_criterion("sentence_prediction")
+class SentencePredictionCriterion(Criterion):
+    """A prediction is the classes' probabilities, or the one number. A sample without a label is not scored."""
+
+    def forward(self, model: nn.Module, batch: Batch) -> Scores:
+        output, target = model(**batch["net_input"])[0].float(), batch["target"]
+        if target.is_floating_point():
+            scored = ~target.isnan()
+            loss, metrics, predictions = F.mse_loss(output[scored, 0], target[scored], reduction="sum"), {}, output
+        else:
+            scored, predictions = target != IGNORE, output.softmax(1)
+            loss = F.cross_entropy(output, target, reduction="sum")
+            metrics = {"accuracy": Mean(100 * (output.argmax(1) == target).sum(), scored.sum())}
+        return Scores({"loss": Mean(loss, scored.sum())}, metrics, None if self.training else predictions.tolist())

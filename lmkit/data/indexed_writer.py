@@ -1,0 +1,87 @@
+"""Writing `PREFIX.bin` and `PREFIX.idx`."""
+
+import array
+import struct
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from lmkit.data.index_formats import DTYPES, LAZY_HEADER, LAZY_MAGIC, MMAP_HEADER, MMAP_MAGIC, STEP, Layout
+from lmkit.data.indexed import paths_of
+
+
+class IndexedWriter:
+    """Streams arrays to disk; the index is written when the `with` block ends without an error."""
+
+    def __init__(self, prefix: Path, dtype: DTypeLike, layout: Layout = "mmap") -> None:
+        self._bin, self._idx = paths_of(prefix)
+        self._lazy = layout in ("lazy", "cached")
+        self._documents = array.array("q", [0]) if layout == "megatron" else None
+        self._dtype = np.dtype("<i4" if self._lazy else dtype)
+        codes = [code for code, name in DTYPES.items() if np.dtype(name) == self._dtype]
+        if not codes:
+            raise ValueError(f"indexed files hold integers or float64, not {self._dtype}")
+        self._code = codes[-1]
+        self.count = self.total = 0
+
+    def __enter__(self) -> Self:
+        self._data = self._bin.open("wb")
+        self._sizes = tempfile.TemporaryFile(dir=self._bin.parent)
+        return self
+
+    def add(self, values: ArrayLike, sizes: ArrayLike | None = None) -> None:
+        """Append one array, or with `sizes` several that lie end to end in `values`."""
+        values = np.asarray(values).reshape(-1)
+        sizes = np.asarray([len(values)] if sizes is None else sizes, "<i4")
+        stored = (values + 1 if self._lazy else values).astype(self._dtype)
+        if sizes.sum() != len(values) or not np.array_equal(stored, values + 1 if self._lazy else values):
+            raise ValueError(f"{self._bin}: the values do not match their sizes, or do not fit {self._dtype}")
+        self._data.write(stored.data)
+        self._sizes.write(sizes.tobytes())
+        self.count += len(sizes)
+        self.total += len(values)
+
+    def end_documents(self, counts: ArrayLike) -> None:
+        """In Megatron's layout: a document ends after each of these numbers of arrays, counted from the start."""
+        assert self._documents is not None
+        for count in np.asarray(counts).reshape(-1).tolist():
+            if count > self._documents[-1]:
+                self._documents.append(count)
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        with self._data, self._sizes:
+            if error is None:
+                with self._idx.open("wb") as index:
+                    index.writelines(self._lazy_index() if self._lazy else self._mmap_index())
+
+    def _mmap_index(self) -> Iterator[bytes]:
+        yield MMAP_HEADER.pack(MMAP_MAGIC, 1, self._code, self.count)
+        if self._documents is not None:
+            self.end_documents(self.count)
+            yield struct.pack("<Q", len(self._documents))
+        yield from (sizes.astype("<i4").tobytes() for sizes, _ in self._entries())
+        yield from ((starts * self._dtype.itemsize).astype("<i8").tobytes() for _, starts in self._entries())
+        yield np.array(self._documents or [], "<i8").tobytes()
+
+    def _lazy_index(self) -> Iterator[bytes]:
+        yield LAZY_HEADER.pack(LAZY_MAGIC, 1, self._code, self._dtype.itemsize, self.count, self.count)
+        for first in range(0, self.count + 1, STEP):
+            yield np.arange(first, min(first + STEP, self.count + 1), dtype="<i8").tobytes()
+        yield from (starts.astype("<i8").tobytes() for _, starts in self._entries())
+        yield struct.pack("<q", self.total)
+        yield from (sizes.astype("<i8").tobytes() for sizes, _ in self._entries())
+
+    def _entries(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The sizes and the starts, in elements, a part at a time."""
+        self._sizes.seek(0)
+        start = 0
+        while raw := self._sizes.read(STEP):
+            sizes = np.frombuffer(raw, "<i4").astype(np.int64)
+            ends = start + np.cumsum(sizes)
+            yield sizes, ends - sizes
+            start = int(ends[-1])

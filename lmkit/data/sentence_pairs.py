@@ -1,0 +1,101 @@
+"""BERT's samples: `[CLS] A [SEP] B [SEP]` from runs of whole sentences."""
+
+from typing import Literal
+
+import numpy as np
+
+from lmkit.data._sentences import index_runs
+from lmkit.data.dataset import IGNORE, Batch, Dataset
+from lmkit.data.dictionary import Dictionary
+from lmkit.data.indexed import IndexedArrays
+from lmkit.data.masking import Masker
+from lmkit.data.randomness import keys
+
+BinaryHead = Literal["sop", "nsp", "none"]
+
+
+class SentencePairs(Dataset):
+    def __init__(
+        self,
+        file: IndexedArrays,
+        dictionary: Dictionary,
+        masker: Masker,
+        head: BinaryHead,
+        longest: int,
+        short_prob: float,
+        key: int,
+    ) -> None:
+        """`longest` includes the special tokens. `key` decides where the runs are cut."""
+        self.file, self.masker, self.head, self.pad = file, masker, head, dictionary.pad
+        self.bos, self.eos = dictionary.special("bos"), dictionary.special("eos")
+        self.specials = 2 if head == "none" else 3
+        self.room, self.documents = longest - self.specials, file.documents()
+        self._overhead, sizes = int(file.has_end_tokens), np.require(file.sizes, np.int32, ["C", "A"])
+        self.runs, self.lone_sentences = index_runs(
+            sizes, self.documents, self._overhead, self.room, short_prob, self.specials - 1, key
+        )
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def sizes(self, indices: np.ndarray) -> np.ndarray:
+        """With `nsp`, the second segment may come from anywhere."""
+        lengths = np.full(len(indices), self.room) if self.head == "nsp" else self.runs[indices, 2]
+        return np.minimum(lengths, self.room) + self.specials
+
+    def batch(self, indices: np.ndarray, seed: int, epoch: int) -> Batch:
+        draws = keys(seed, epoch, indices[:, None], np.arange(5)).tolist()
+        pairs = [self._segments(index, *row[1:]) for index, row in zip(indices.tolist(), draws, strict=True)]
+        lengths = np.array([len(first) + len(second) + self.specials for first, second, _ in pairs])
+        shape = (len(pairs), lengths.max())
+        tokens, target, segments = np.full(shape, self.pad), np.full(shape, IGNORE), np.zeros(shape, np.int64)
+        for row, ((first, second, _), length) in enumerate(zip(pairs, lengths.tolist(), strict=True)):
+            middle, sample, protected = len(first) + 1, tokens[row, :length], np.zeros(length, bool)
+            sample[1:middle], sample[middle + 1 : -1] = first, second
+            sample[0], sample[middle], sample[-1] = self.bos, self.eos, self.eos
+            protected[0] = protected[middle] = protected[-1] = True
+            segments[row, middle + 1 : length] = 1
+            sample[:], target[row, :length] = self.masker(sample, draws[row][0], protected, at_least_one=True)
+        batch = {
+            "net_input": {"src_tokens": tokens, "src_lengths": lengths, "src_segments": segments},
+            "target": target,
+        }
+        return batch if self.head == "none" else batch | {"pair_target": np.array([label for *_, label in pairs])}
+
+    def _segments(self, index: int, pivot: int, coin: int, other: int, cut: int) -> tuple[np.ndarray, np.ndarray, int]:
+        """A, B, and 1 if B does not follow A. The arguments after `index` are random numbers."""
+        start, end, _ = self.runs[index].tolist()
+        middle, label = end, coin & 1
+        if self.head != "none":
+            filled = np.flatnonzero(self.file.sizes[start:end] > self._overhead)
+            middle = start + int(filled[1 + pivot % (len(filled) - 1)])
+        first, second = self._read(start, middle), self._read(middle, end)
+        if label and self.head == "sop":
+            first, second = second, first
+        elif label and self.head == "nsp":
+            second = self._elsewhere(start, other, min(len(second), self.room - len(first)))
+        if len(first) + len(second) > self.room:  # the longer gives way, at both of its ends
+            kept = min(len(first), max(self.room // 2, self.room - len(second)))
+            first, second = _cropped(first, kept, cut), _cropped(second, self.room - kept, cut >> 32)
+        return first, second, label
+
+    def _elsewhere(self, sentence: int, draw: int, length: int) -> np.ndarray:
+        """Whole sentences of another document, of about that length."""
+        own = self.documents[self.documents[:, 1].searchsorted(sentence, "right")]
+        low, high = self.runs[:, 0].searchsorted(own).tolist()
+        place = draw % (len(self) - (high - low))
+        start, end, _ = self.runs[place if place < low else place + high - low].tolist()
+        filled = start + np.flatnonzero(self.file.sizes[start:end] > self._overhead)
+        start = int(filled[(draw >> 40) % len(filled)])  # not always the start of a run, which would give it away
+        end = int(self.documents[self.documents[:, 1].searchsorted(start, "right"), 1])
+        totals = np.cumsum(self.file.sizes[start : min(end, start + self.room)] - self._overhead)
+        return self._read(start, start + max(int(totals.searchsorted(length, "right")), 1))
+
+    def _read(self, first: int, end: int) -> np.ndarray:
+        tokens = self.file.read(self.file.start(first), self.file.start(end))
+        return tokens[tokens != self.eos] if self._overhead else tokens
+
+
+def _cropped(tokens: np.ndarray, length: int, draw: int) -> np.ndarray:
+    start = draw % (max(len(tokens) - length, 0) + 1)
+    return tokens[start : start + length]

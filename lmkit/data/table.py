@@ -1,0 +1,138 @@
+"""Records with named columns, from TSV, CSV or JSON Lines as people save them."""
+
+import csv
+import dataclasses
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from lmkit.data.corpus import suffix_of
+from lmkit.data.text import TextFile
+from lmkit.errors import UserError
+from lmkit.messages import excerpt, notice
+
+MAX_CHARACTERS = 1 << 30  # a table is held in memory
+_TITLE_LINES = 20  # that may stand above the header
+_DELIMITERS = "\t,;|"
+
+
+def column_name(name: str) -> str:
+    """Case, spaces and hyphens do not tell columns apart."""
+    return re.sub(r"[\s_-]+", "", name.replace("\ufeff", "")).casefold()
+
+
+@dataclasses.dataclass
+class Table:
+    name: str
+    columns: list[str]  # as `column_name` gives them
+    rows: list[tuple[int, dict[str, Any]]]  # each with its line's number
+
+
+def whole_text(file: TextFile) -> str:
+    parts, size = [], 0
+    for first, text in file.chunks():
+        parts.append(file.checked(first, text).decode())
+        if (size := size + len(text)) > MAX_CHARACTERS:
+            raise UserError(f"{file.name} is over the limit of {MAX_CHARACTERS:,} characters. Split it into files.")
+    if file.bad_lines:
+        notice(f"{file.name}: {file.bad_lines:,} lines had invalid bytes (--encoding-errors {file.on_error}).")
+    return "".join(parts)
+
+
+def json_values(text: str, name: str) -> Iterator[tuple[int, Any]]:
+    """Each value of a JSON or JSON Lines text, with the line that it starts on."""
+    decoder, gap, place, line = json.JSONDecoder(strict=False), re.compile(r"[\s\ufeff]*"), 0, 1
+    while (start := gap.match(text, place).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", place, start)
+        try:
+            value, place = decoder.raw_decode(text, start)
+        except RecursionError:
+            raise UserError(f"{name}, line {line} is nested too deeply (the limit is about 1,000 levels).") from None
+        except ValueError as error:
+            where = f"{name}, line {line}" if text.startswith("\n{", text.find("\n", start)) else None
+            where = where or f"{name}, line {getattr(error, 'lineno', line)}"
+            raise UserError(f"{where} is not valid JSON ({getattr(error, 'msg', error)}). Mend it.") from None
+        yield line, value
+        line += text.count("\n", start, place)
+
+
+def read_table(file: TextFile, is_header: Callable[[Sequence[str]], bool]) -> Table:
+    """The header is the first line that `is_header` accepts, or else the first line."""
+    text = whole_text(file)
+    if not text.strip():
+        raise UserError(f"{file.name} is empty. Give a file with a header and rows.")
+    is_json = suffix_of(file.name) in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(('{"', "[{"))
+    table = _from_json(text, file.name) if is_json else _from_delimited(text, file.name, is_header)
+    if not table.rows:
+        raise UserError(f"{file.name} has no rows below its header.")
+    return table
+
+
+def _from_json(text: str, name: str) -> Table:
+    rows = []
+    for line, value in json_values(text, name):
+        for record in value if isinstance(value, list) else [value]:
+            if not isinstance(record, dict):
+                raise UserError(f"{name}, line {line}: a record must be a JSON object, with a key for each column.")
+            rows.append((line, {column_name(key): item for key, item in record.items()}))
+    return Table(name, list(dict.fromkeys(key for _, record in rows for key in record)), rows)
+
+
+def _from_delimited(text: str, name: str, is_header: Callable[[Sequence[str]], bool]) -> Table:
+    lines = text.split("\n")[:-1]
+    filled = [number for number, line in enumerate(lines[:_TITLE_LINES]) if line.strip(_DELIMITERS + ' "')] or [0]
+    first, (delimiter, header) = next(
+        ((number, split) for number in filled if is_header((split := _split_header(lines[number], name))[1])),
+        (filled[0], _split_header(lines[filled[0]], name)),
+    )
+    if first > filled[0]:
+        notice(f"{name}: the header is on line {first + 1}; what stands above it is left out.")
+    if repeated := [column for number, column in enumerate(header) if column and column in header[:number]]:
+        raise UserError(f"{name}, line {first + 1}: two columns are called {repeated[0]!r}. Rename one.")
+    rows = []
+    for line, cells in _cells(lines, first, delimiter, len(header), name):
+        named = len(header) - next((n for n, column in enumerate(reversed(header)) if column), 0)
+        if not any(cell.strip() for cell in cells) or [column_name(cell) for cell in cells] == header:
+            continue
+        if len(cells) < named or any(cell.strip() for cell in cells[named:]):
+            raise UserError(
+                f"{name}, line {line} has {len(cells)} cells, and the header has {named}: {excerpt(lines[line - 1])}. "
+                f"Put quotes around a cell that holds {delimiter!r}."
+            )
+        rows.append((line, {column: cell.strip() for column, cell in zip(header, cells, strict=False) if column}))
+    return Table(name, [column for column in header if column], rows)
+
+
+def _split_header(line: str, name: str) -> tuple[str, list[str]]:
+    """With a single column, a .csv file still has quotes, and any other file has none."""
+    fallback = "," if suffix_of(name) == ".csv" else "\t"
+    delimiter = "\t" if "\t" in line else max(fallback + _DELIMITERS, key=line.count)
+    return delimiter, [column_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
+
+
+def _cells(lines: list[str], header: int, delimiter: str, width: int, name: str) -> Iterator[tuple[int, list[str]]]:
+    body = lines[header + 1 :]
+    # GLUE's files have no quoting: a quotation mark there is text, and need not be closed.
+    if delimiter == "\t" and all(line.count("\t") == width - 1 for line in body if line.strip()):
+        all_quoted = lines[header].startswith('"')
+        for number, line in enumerate(body, header + 2):
+            yield number, [_unquoted(cell, all_quoted) for cell in line.split("\t")]
+        return
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    reader = csv.reader(io.StringIO("\n".join(body) + "\n"), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    start = header + 2
+    for cells in reader:
+        if header + 1 + reader.line_num >= len(lines) and cells and cells[-1].endswith("\n"):
+            raise UserError(
+                f"{name}, line {start}: a quotation mark opens a cell and is never closed. Double it, or close it."
+            )
+        yield start, cells
+        start = header + 2 + reader.line_num
+
+
+def _unquoted(cell: str, always: bool) -> str:
+    """A spreadsheet puts quotes around a cell that holds one, and doubles those inside."""
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
+    return quoted[1].replace('""', '"') if quoted and (always or '""' in quoted[1]) else cell

@@ -1,0 +1,83 @@
+"""BERT's pretraining: two segments of whole sentences, masked, and a question about their order."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lmkit.config import option
+from lmkit.data.dataset import Batch
+from lmkit.data.masking import Masker, MaskingConfig
+from lmkit.data.randomness import keys
+from lmkit.data.sentence_pairs import BinaryHead, SentencePairs
+from lmkit.errors import UserError
+from lmkit.messages import notice
+from lmkit.models.heads import Heads
+from lmkit.registry import register_task
+from lmkit.tasks.base import Split
+from lmkit.tasks.corpus import CorpusConfig
+from lmkit.tasks.masked_lm import MaskingTask
+
+_DEFAULTS = {"arch": "bert_small", "criterion": "bert_pretraining", "mask_whole_words": True, "mask_max_ngram": 3}
+
+
+@dataclass
+class BertPretrainingConfig(MaskingConfig, CorpusConfig):
+    binary_head: BinaryHead = option("sop", "the second objective: sentence order, next sentence, or none")
+    short_seq_prob: float = option(0.1, "the share of samples that aim at a shorter, random length", min=0, max=1)
+
+
+@register_task("bert_pretraining", dataclass=BertPretrainingConfig, defaults=_DEFAULTS)
+class BertPretrainingTask(MaskingTask):
+    cfg: BertPretrainingConfig
+    changes_each_epoch = True
+
+    def __init__(self, cfg: BertPretrainingConfig, *rest: Any) -> None:
+        super().__init__(cfg, *rest)
+        self.heads = Heads(pair=cfg.binary_head != "none")
+
+    def load_dataset(self, split: Split) -> SentencePairs:
+        cfg, folder = self.cfg, self.folder(split)
+        if cfg.tokens_per_sample < 5:
+            raise UserError(f"--tokens-per-sample {cfg.tokens_per_sample} leaves no room for two segments. Raise it.")
+        if split.combine and len(parts := folder.parts(split.name)) > 1:
+            raise UserError(f"{folder.path} has {', '.join(parts)}. Blend their prefixes with --data-path.")
+        file, masker = folder.open(split.name, len(self.dictionary)), Masker(cfg, self.tokenizer)
+        key = int(keys(split.seed, split.epoch, split.source)[0])
+        pairs = SentencePairs(
+            file, self.dictionary, masker, cfg.binary_head, cfg.tokens_per_sample, cfg.short_seq_prob, key
+        )
+        self._report(pairs, f"{split.name} of {folder.path}")
+        return pairs
+
+    def _report(self, pairs: SentencePairs, name: str) -> None:
+        documents, lone, head = len(pairs.documents), pairs.lone_sentences, self.cfg.binary_head
+        if not len(pairs):
+            raise UserError(
+                f"{name} gives no samples: {lone:,} of its {documents:,} documents have one sentence, and "
+                "--binary-head "
+                f"{head} needs two. Preprocess with --split-sentences, or use --binary-head none."
+            )
+        if head == "nsp" and np.ptp(pairs.documents[:, 1].searchsorted(pairs.runs[[0, -1], 0], "right")) == 0:
+            raise UserError(
+                f"{name} has 1 usable document of {documents:,}, and --binary-head nsp needs two. "
+                "Part documents by blank lines, or use --binary-head sop."
+            )
+        if lone:
+            notice(f"{name}: {lone:,} of {documents:,} documents have one sentence and are left out.")
+        if len(over := pairs.runs[pairs.runs[:, 2] > pairs.room, 2]):
+            notice(
+                f"{name}: {len(over):,} of {len(pairs):,} samples have sentences that are too long. Each epoch crops "
+                f"them anew, leaving out {(over - pairs.room).sum():,} of {pairs.runs[:, 2].sum():,} tokens."
+            )
+
+    def fingerprint(self, split: str) -> dict[str, Any]:
+        return super().fingerprint(split) | {
+            name: getattr(self.cfg, name) for name in ("binary_head", "short_seq_prob")
+        }
+
+    def describe(self, batch: Batch, row: int) -> str:
+        if "pair_target" not in batch:
+            return super().describe(batch, row)
+        wrong = "comes before A" if self.cfg.binary_head == "sop" else "is from another document"
+        return f"{super().describe(batch, row)}\nB {wrong if batch['pair_target'][row] else 'follows A'}"
