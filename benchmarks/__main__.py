@@ -1,6 +1,8 @@
 """Install the peers, run each benchmark beside them, and print Markdown tables."""
 
 import argparse
+import multiprocessing
+import sys
 import tempfile
 from pathlib import Path
 
@@ -27,7 +29,15 @@ def main() -> None:
         parser.error(f"the benchmarks are {', '.join(known)}, and --rounds is at least 1")
     with tempfile.TemporaryDirectory() as folder:
         for name in options.names or BENCHMARKS:
-            known[name](Path(folder), options.rounds)
+            # A child's peak memory starts at its parent's size, so no benchmark may leave models in this process.
+            worker = multiprocessing.get_context("spawn").Process(
+                target=known[name], args=(Path(folder), options.rounds)
+            )
+            worker.start()
+            worker.join()
+            if worker.exitcode:
+                sys.exit(worker.exitcode)
 
 
-main()
+if __name__ == "__main__":
+    main()

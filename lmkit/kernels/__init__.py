@@ -6,7 +6,19 @@ Tensors are packed: a row for each real token, and no padding.
 from lmkit.kernels.activation import Activation, activate
 from lmkit.kernels.attention import attend
 from lmkit.kernels.dropout import Noise, dropout_add
+from lmkit.kernels.norm import RMSNorm, rms_norm
 from lmkit.kernels.rotary import rotary_angles, rotate
 from lmkit.kernels.vocabulary_loss import vocabulary_loss
 
-__all__ = ["Activation", "Noise", "activate", "attend", "dropout_add", "rotary_angles", "rotate", "vocabulary_loss"]
+__all__ = [
+    "Activation",
+    "Noise",
+    "RMSNorm",
+    "activate",
+    "attend",
+    "dropout_add",
+    "rms_norm",
+    "rotary_angles",
+    "rotate",
+    "vocabulary_loss",
+]

@@ -1,5 +1,7 @@
 from collections.abc import Callable
 
+ROWS_OF_A_GAIN_GRADIENT: int
+
 def instruction_sets() -> list[str]: ...
 
 class Native:

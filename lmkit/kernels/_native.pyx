@@ -5,6 +5,7 @@ from libc.stdint cimport int64_t, uint32_t
 
 cdef extern from "kernels.h" nogil:
     enum: GELU, GELU_TANH, RELU, SILU
+    enum: NORM_ROWS
 
     ctypedef struct Dropout:
         const uint32_t* keys
@@ -29,12 +30,14 @@ cdef extern from "kernels.h" nogil:
         void (*dropout_add)(const float*, const float*, float*, int64_t, int64_t, Dropout, int) noexcept nogil
         void (*activate)(const float*, const float*, float*, int64_t, int64_t, int, int, int) noexcept nogil
         void (*cross_entropy)(float*, const int64_t*, float*, int64_t, int64_t, int, int) noexcept nogil
+        void (*rms_norm)(const float*, const float*, const float*, float*, float*, int64_t, int64_t, float, int) noexcept nogil
 
     const Kernels* kernels_for(const char*)
 
 ctypedef const float[:, ::1] Input
 ctypedef float[:, ::1] Output
 
+ROWS_OF_A_GAIN_GRADIENT = NORM_ROWS
 ACTIVATIONS = {"gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU, "silu": SILU}
 
 
@@ -136,3 +139,18 @@ cdef class Native:
                 raise IndexError(f"the target {targets[row]} is outside the vocabulary of {width}")
         with nogil:
             self.kernels.cross_entropy(&logits[0, 0], &targets[0], &losses[0], rows, width, with_gradient, threads)
+
+    def rms_norm(
+        self, Input x not None, const float[::1] gain not None, Input grad, Output out, Output grad_gains,
+        float epsilon, int threads
+    ):
+        cdef int64_t rows = x.shape[0], width = x.shape[1]
+        cdef const float* upstream = NULL
+        cdef float* parts = NULL
+        require(shaped(out, rows, width) and gain.shape[0] == width)
+        if grad is not None:
+            require(shaped(grad, rows, width) and shaped(grad_gains, (rows + NORM_ROWS - 1) // NORM_ROWS, width))
+            upstream = &grad[0, 0]
+            parts = &grad_gains[0, 0]
+        with nogil:
+            self.kernels.rms_norm(&x[0, 0], &gain[0], upstream, &out[0, 0], parts, rows, width, epsilon, threads)

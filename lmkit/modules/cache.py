@@ -12,6 +12,8 @@ class KeyValueCache:
     def __init__(self, rows: int, capacity: int) -> None:
         self.lengths, self.capacity = np.zeros(rows, np.int64), capacity
         self._stored: dict[nn.Module, Tensor] = {}  # for each layer: [rows, 2 kv_heads, capacity, dim]
+        self._masks_at = self.lengths
+        self._masks: dict[int | None, tuple[int, Tensor | None]] = {}
 
     def store(self, layer: nn.Module, qkv: Tensor, places: tuple[Tensor, Tensor], heads: int, kv_heads: int) -> None:
         """`places` are the row and the position of each packed token."""
@@ -24,11 +26,16 @@ class KeyValueCache:
         """[rows, heads * dim] for each row's newest token, which has been stored."""
         if len(qkv) != len(self.lengths):
             raise ValueError("after the prompts, a cache takes one token a row")
-        keys, values = self._stored[layer][:, :, : self.lengths.max() + 1].chunk(2, dim=1)
-        rows, kv_heads, length, dim = keys.shape
-        distances = self.lengths[:, None] - np.arange(length)
-        visible = (distances >= 0) & (distances <= (length if window is None else window))
-        mask = None if visible.all() else torch.from_numpy(visible[:, None, None]).to(qkv.device)
+        if self._masks_at is not self.lengths:
+            self._masks_at, self._masks = self.lengths, {}
+        if window not in self._masks:  # the layers of a step share it
+            distances = self.lengths[:, None] - np.arange(self.lengths.max() + 1)
+            visible = (distances >= 0) & (distances <= (self.capacity if window is None else window))
+            mask = None if visible.all() else torch.from_numpy(visible[:, None, None]).to(qkv.device)
+            self._masks[window] = (visible.shape[1], mask)
+        length, mask = self._masks[window]
+        keys, values = self._stored[layer][:, :, :length].chunk(2, dim=1)
+        rows, kv_heads, _, dim = keys.shape
         queries = qkv[:, : heads * dim].reshape(rows, kv_heads, -1, dim)  # a group's heads stand as its queries
         return F.scaled_dot_product_attention(queries, keys, values, mask).reshape(rows, -1)
 

@@ -7,7 +7,7 @@ from typing import Literal
 from torch import nn
 
 from lmkit.errors import UserError
-from lmkit.kernels import Activation
+from lmkit.kernels import Activation, RMSNorm
 
 
 @dataclass(frozen=True)
@@ -77,5 +77,5 @@ class StackSpec:
 
     def make_norm(self) -> nn.Module:
         if self.norm == "rms":
-            return nn.RMSNorm(self.width, self.norm_eps)
+            return RMSNorm(self.width, self.norm_eps)
         return nn.LayerNorm(self.width, self.norm_eps, bias=self.bias)

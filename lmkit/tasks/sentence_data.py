@@ -25,8 +25,8 @@ COLUMNS = "columns.json"  # the asset that remembers the columns of the training
 
 _IDS = ("id", "idx", "index", "guid", "uid", "pairid")
 _LABELS = (
-    "goldlabel",
     "label",
+    "goldlabel",
     "labels",
     "class",
     "target",

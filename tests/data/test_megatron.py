@@ -64,8 +64,8 @@ def test_the_fixtures_train_from_a_read_only_folder(name):
     assert run("train", FIXTURES / "megatron" / name, flags, TINY).rows()[-1]["split"] == "valid"
 
 
-PROSE = "\n\nDr. Who ran. He fell!\nSo it goes.\n\n\n他来了。你好吗？\n\nThe end."
-DOCUMENTS = [["Dr. Who ran.", "He fell!", "So it goes."], ["他来了。", "你好吗？"], ["The end."]]
+PROSE = "\n\nDr. Lee ran. He fell!\nSo it goes.\n\n\n他来了。你好吗？\n\nThe end."
+DOCUMENTS = [["Dr. Lee ran.", "He fell!", "So it goes."], ["他来了。", "你好吗？"], ["The end."]]
 
 
 @pytest.mark.megatron

@@ -81,6 +81,11 @@ def test_activation(build, name, gated):
     agree(lambda x: kernels.activate(x, name, gated), x, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("shape", [(1, 5), (150, 37), (0, 4)])
+def test_rms_norm(build, shape):
+    agree(lambda x, gain: kernels.rms_norm(x, gain, 0.01), torch.randn(shape), torch.randn(shape[1]))
+
+
 @pytest.mark.parametrize("p", [0.1, 1.0])
 def test_dropout(build, p):
     agree(lambda x, y: kernels.dropout_add(x, y, noise(11, p)), torch.randn(11, 37), torch.randn(11, 37))

@@ -143,7 +143,7 @@ def test_both_losses_are_those_of_bert_for_pretraining():
     run("convert random.pt exported --to huggingface")
     theirs = transformers.AutoModelForPreTraining.from_pretrained("exported")
     assert (theirs.config.architectures, theirs.config.layer_norm_eps) == (["BertForPreTraining"], 1e-5)
-    batch = HOST.put(ours.task.load_dataset(lmkit.Split("train")).batch(np.arange(8), 1, 1))
+    batch = HOST.put(setup(tokens_per_sample=40).load_dataset(lmkit.Split("train")).batch(np.arange(8), 1, 1))
     losses = BertPretrainingCriterion(None, ours.task)(ours.model, batch).losses
     tokens, lengths, segments = batch["net_input"].values()
     real = torch.arange(tokens.size(1)) < lengths[:, None]

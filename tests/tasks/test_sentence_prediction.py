@@ -179,7 +179,8 @@ def test_fairseqs_glue_folder_with_its_flags(data):
     flags = f"glue {TASK} --criterion sentence_prediction --init-token 0 --separator-token 2 --num-classes 2"
     assert "<s> the cat </s> </s> milk </s>\nlabel: no" in run("inspect", flags).out
     run("convert", random_model(data, "--task masked_lm --arch roberta"), "roberta.pt --to fairseq")
-    flags += " --arch roberta --encoder-layers 2 --encoder-embed-dim 16 --encoder-attention-heads 4 --encoder-ffn-embed-dim 24"
+    flags += " --arch roberta --encoder-layers 2 --encoder-embed-dim 16 --encoder-attention-heads 4"
+    flags += " --encoder-ffn-embed-dim 24"
     flags += " --max-positions 96 --restore-file roberta.pt --reset-optimizer --reset-dataloader --reset-meters --cpu"
     flags += " --optimizer adam --lr 0.01 --batch-size 4 --max-update 5 --log-format json --num-workers 0"
     assert run("train", flags, "--save-dir ours").rows()[-1]["nsentences"] == 3

@@ -72,7 +72,7 @@ def test_a_long_question_is_truncated_and_counted():
 
 
 def test_no_answer():
-    prepare([question("yes", "a b c", "b"), question("no", "a b c", None), question("empty", "", None)])
+    prepare([question("yes", "a b c", "b"), question("no", "x y z", None), question("empty", "", None)])
     assert oracle_figures() == {"exact_match": 100, "f1": 100, "has_answer_f1": 100, "no_answer_accuracy": 100}
     assert oracle_figures(no_answer=False)["no_answer_accuracy"] < 100
 

@@ -24,4 +24,4 @@ PRAGMA(GCC target(TARGET))
 PRAGMA(clang attribute pop)
 #endif
 
-const Kernels KERNELS = {attention, rotate, dropout_add, activate, cross_entropy};
+const Kernels KERNELS = {attention, rotate, dropout_add, activate, cross_entropy, rms_norm};

@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 enum { GELU, GELU_TANH, RELU, SILU };
+enum { NORM_ROWS = 64 };
 
 typedef struct {
     const uint32_t *keys; /* one for each row; NULL is no dropout */
@@ -36,6 +37,8 @@ typedef struct {
                      int gated, int threads);
     void (*cross_entropy)(float *logits, const int64_t *targets, float *losses, int64_t rows, int64_t width,
                           int with_gradient, int threads);
+    void (*rms_norm)(const float *x, const float *gain, const float *grad, float *out, float *grad_gains,
+                     int64_t rows, int64_t width, float epsilon, int threads);
 } Kernels;
 
 /* The kernels built for an instruction set, or NULL if this CPU cannot run them. */

@@ -120,3 +120,32 @@ static void cross_entropy(float *logits, const int64_t *targets, float *losses, 
         }
     }
 }
+
+/* Without `grad`: out = x / rms(x) * gain. With it: out is the gradient of x, and each row of `grad_gains` that of the
+   gain over NORM_ROWS rows, so that their sum does not depend on the threads. */
+static void rms_norm(const float *x, const float *gain, const float *grad, float *out, float *grad_gains,
+                     int64_t rows, int64_t width, float epsilon, int threads) {
+    PRAGMA(omp parallel for num_threads(threads) if(rows > NORM_ROWS))
+    for (int64_t first = 0; first < rows; first += NORM_ROWS) {
+        float *grad_gain = grad ? memset(grad_gains + first / NORM_ROWS * width, 0, width * sizeof(float)) : NULL;
+        for (int64_t at = first * width; at < smaller(first + NORM_ROWS, rows) * width; at += width) {
+            vec squares = splat(0), products = splat(0);
+            for (int64_t j = 0; j < width; j += LANES) {
+                vec value = load_some(x + at + j, width - j, 0);
+                squares += value * value;
+                if (grad) products += value * load_some(gain + j, width - j, 0) * load_some(grad + at + j, width - j, 0);
+            }
+            float inverse = 1 / sqrtf(sum_of(squares) / width + epsilon), along = sum_of(products) * inverse / width;
+            for (int64_t j = 0; j < width; j += LANES) {
+                vec unit = load_some(x + at + j, width - j, 0) * inverse, gains = load_some(gain + j, width - j, 0);
+                if (grad) {
+                    vec upstream = load_some(grad + at + j, width - j, 0);
+                    store_some(out + at + j, width - j, (upstream * gains - unit * along) * inverse);
+                    store_some(grad_gain + j, width - j, load_some(grad_gain + j, width - j, 0) + upstream * unit);
+                } else {
+                    store_some(out + at + j, width - j, unit * gains);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,38 @@
+"""RMSNorm. On a CPU, torch's is a chain of small operations; its LayerNorm is fused already."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from lmkit.kernels import native
+from lmkit.kernels._native import ROWS_OF_A_GAIN_GRADIENT
+
+
+class _NativeRmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        ctx.save_for_backward(x, gain)
+        ctx.epsilon, out = epsilon, x.new_empty(x.shape)
+        native.call("rms_norm", x, gain, None, out, None, epsilon)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, gain = ctx.saved_tensors
+        grad_x, parts = x.new_empty(x.shape), x.new_empty(-(-len(x) // ROWS_OF_A_GAIN_GRADIENT), len(gain))
+        native.call("rms_norm", x, gain, grad, grad_x, parts, ctx.epsilon)
+        return grad_x, parts.sum(0), None
+
+
+def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    """For [rows, width]."""
+    return _NativeRmsNorm.apply(x, gain, epsilon) if native.applies(x) else F.rms_norm(x, gain.shape, gain, epsilon)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps or 0.0)
