@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -39,6 +40,11 @@ class ReplacedTokensTask(lmkit.TextTask):
         if not any(self.dictionary.counts):
             raise lmkit.UserError("replaced_tokens draws by frequency, so it needs a dict.txt with counts.")
         return CorruptedBlocks(self.load_blocks(split), self.dictionary, self.cfg.replace_prob)
+
+    def predict_line(self, text: str, handle: lmkit.Handle) -> dict[str, Any]:
+        ids = handle.encode(text)
+        logits, _ = handle.model(ids[None], torch.tensor([len(ids)]))
+        return {"replaced": [self.dictionary[token] for token in ids[logits[0] > 0].tolist()]}
 
 
 @dataclass

@@ -45,6 +45,11 @@ def main(argv: Sequence[str]) -> int:
     except BrokenPipeError:  # the reader has left, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:  # a path that is too long, or not ours to read
+        if error.filename is None or os.environ.get("LMKIT_TRACEBACK"):
+            raise
+        print(f"error: {printable(str(error.filename))}: {error.strerror}.", file=sys.stderr)
+        return 2
 
 
 def _dispatch(argv: Sequence[str]) -> int:

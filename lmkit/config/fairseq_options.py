@@ -32,6 +32,7 @@ _NO_EFFECT: dict[str, dict[str, Any]] = {
     },
     "lmkit does its own logging": {"reset_logging": False, "suppress_crashes": False, "quiet": False},
     "this command does not use it": {
+        "log_format": None, "log_interval": 100, "no_progress_bar": False, "cpu": False, "fp16": False,
         "gen_subset": "test", "future_target": False, "scoring": "bleu", "joined_dictionary": False,
         "load_checkpoint_heads": False, "classification_head_name": None, "report_mcc": False,
         "report_acc_and_f1": False, "report_pearson_and_spearman": False,

@@ -6,17 +6,20 @@ Tensors are packed: a row for each real token, and no padding.
 from lmkit.kernels.activation import Activation, activate
 from lmkit.kernels.attention import attend
 from lmkit.kernels.dropout import Noise, dropout_add
+from lmkit.kernels.linear import Linear, linear
 from lmkit.kernels.norm import RMSNorm, rms_norm
 from lmkit.kernels.rotary import rotary_angles, rotate
 from lmkit.kernels.vocabulary_loss import vocabulary_loss
 
 __all__ = [
     "Activation",
+    "Linear",
     "Noise",
     "RMSNorm",
     "activate",
     "attend",
     "dropout_add",
+    "linear",
     "rms_norm",
     "rotary_angles",
     "rotate",

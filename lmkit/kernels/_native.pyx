@@ -31,6 +31,7 @@ cdef extern from "kernels.h" nogil:
         void (*activate)(const float*, const float*, float*, int64_t, int64_t, int, int, int) noexcept nogil
         void (*cross_entropy)(float*, const int64_t*, float*, int64_t, int64_t, int, int) noexcept nogil
         void (*rms_norm)(const float*, const float*, const float*, float*, float*, int64_t, int64_t, float, int) noexcept nogil
+        void (*linear)(const float*, const float*, const float*, float*, int64_t, int64_t, int64_t, int) noexcept nogil
 
     const Kernels* kernels_for(const char*)
 
@@ -154,3 +155,12 @@ cdef class Native:
             parts = &grad_gains[0, 0]
         with nogil:
             self.kernels.rms_norm(&x[0, 0], &gain[0], upstream, &out[0, 0], parts, rows, width, epsilon, threads)
+
+    def linear(self, Input x not None, Input weight not None, const float[::1] bias, Output out, int threads):
+        cdef int64_t rows = x.shape[0], depth = x.shape[1], width = weight.shape[0]
+        cdef const float* added = NULL
+        require(weight.shape[1] == depth and shaped(out, rows, width) and (bias is None or bias.shape[0] == width))
+        if bias is not None:
+            added = &bias[0]
+        with nogil:
+            self.kernels.linear(&x[0, 0], &weight[0, 0], added, &out[0, 0], rows, depth, width, threads)

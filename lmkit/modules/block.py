@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from lmkit.kernels import Noise, activate, attend, dropout_add, rotate
+from lmkit.kernels import Linear, Noise, activate, attend, dropout_add, rotate
 from lmkit.modules.layout import Layout
 from lmkit.modules.spec import StackSpec
 
@@ -14,8 +14,8 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.heads, self.kv_heads, self.causal = spec.heads, spec.kv_heads or spec.heads, spec.causal
         self.window = spec.window_of(index)
-        self.qkv = nn.Linear(spec.width, (self.heads + 2 * self.kv_heads) * spec.head_width, spec.bias)
-        self.out = nn.Linear(self.heads * spec.head_width, spec.width, spec.bias)
+        self.qkv = Linear(spec.width, (self.heads + 2 * self.kv_heads) * spec.head_width, spec.bias)
+        self.out = Linear(self.heads * spec.head_width, spec.width, spec.bias)
 
     def forward(self, x: Tensor, layout: Layout, angles: Tensor | None, noise: Noise | None) -> Tensor:
         qkv = self.qkv(x)
@@ -36,8 +36,8 @@ class Block(nn.Module):
         self.attention_norm = spec.make_norm() if index or spec.first_norm else nn.Identity()
         self.attention = attention(spec, index)
         self.ffn_norm = spec.make_norm()
-        self.up = nn.Linear(spec.width, spec.ffn_width * (1 + spec.gated), spec.bias)
-        self.down = nn.Linear(spec.ffn_width, spec.width, spec.bias)
+        self.up = Linear(spec.width, spec.ffn_width * (1 + spec.gated), spec.bias)
+        self.down = Linear(spec.ffn_width, spec.width, spec.bias)
 
     def forward(self, x: Tensor, layout: Layout, angles: Tensor | None, rows: Tensor | None = None) -> Tensor:
         """[tokens, width] to the same, or to `rows` of it: nothing after attention mixes tokens."""

@@ -1,10 +1,9 @@
 """From features to the vocabulary, or to classes."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmkit.kernels import Activation, activate, vocabulary_loss
+from lmkit.kernels import Activation, activate, linear, vocabulary_loss
 from lmkit.modules.spec import StackSpec
 
 
@@ -33,7 +32,7 @@ class VocabularyHead(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Logits, [rows, vocabulary]."""
-        return F.linear(self._transformed(features), self.weight, self.bias)
+        return linear(self._transformed(features), self.weight, self.bias)
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """The summed cross-entropy of one target a row, without the memory of the logits."""

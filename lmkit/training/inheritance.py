@@ -13,13 +13,11 @@ def _keeps(section: str, checkpoint: Checkpoint, user: Sequence[Setting]) -> boo
 
 
 def for_resuming(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
-    """The architecture. A command that names another is left as it is, to be refused with the difference."""
+    """The architecture and the length of samples. A command that names another task or model is left as it is."""
     if not _keeps("task", checkpoint, user):
         return []
     model = checkpoint.settings("model") if _keeps("model", checkpoint, user) else []
-    fine_tuned = checkpoint.config.get("checkpoint", {}).get("finetune_from_model")
-    length = checkpoint.settings("task", "tokens_per_sample") if fine_tuned else []
-    return [*checkpoint.settings("task", "_name"), *length, *model]
+    return [*checkpoint.settings("task", "_name", "tokens_per_sample"), *model]
 
 
 def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:

@@ -105,3 +105,7 @@ def test_predict_gives_a_row_for_each_line_of_a_language_model(trained, causal):
     Path("lines.txt").write_text("the\n" + "the " * 40)
     assert "lines.txt, line 2" in refusal("predict lines.txt --output out.jsonl --path", causal)
     assert not Path("out.jsonl").exists()
+
+
+def test_a_path_that_the_system_refuses_is_a_mistake_too():
+    assert "too long" in refusal("inspect", "x" * 5000)

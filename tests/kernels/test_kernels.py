@@ -86,6 +86,14 @@ def test_rms_norm(build, shape):
     agree(lambda x, gain: kernels.rms_norm(x, gain, 0.01), torch.randn(shape), torch.randn(shape[1]))
 
 
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 3, 1), (2, 64, 8), (7, 300, 251)])
+def test_a_linear_layer_on_few_rows(build, rows, depth, width):
+    x, weight = torch.randn(rows, depth), torch.randn(width, depth)
+    for bias in (None, torch.randn(width)):
+        with torch.inference_mode():
+            torch.testing.assert_close(kernels.linear(x, weight, bias), F.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
+
+
 @pytest.mark.parametrize("p", [0.1, 1.0])
 def test_dropout(build, p):
     agree(lambda x, y: kernels.dropout_add(x, y, noise(11, p)), torch.randn(11, 37), torch.randn(11, 37))

@@ -135,3 +135,9 @@ def test_the_gpt2_recipe_runs():
     run("convert checkpoints/checkpoint_last.pt model.pt --to lmkit")
     assert Path("model.pt").stat().st_size < Path("checkpoints/checkpoint_last.pt").stat().st_size / 2
     assert lmkit.load("model.pt").generate("the cat", max_new_tokens=2).startswith("the cat")
+
+
+def test_the_extra_position_of_a_bos_token_does_not_upset_a_resume(data):
+    command = ("train", data, LM, "--arch gpt2 --decoder-layers 1 --decoder-embed-dim 8 --add-bos-token")
+    run(*command, "--max-update 1")
+    assert "Resuming" in run(*command, "--max-update 2").err

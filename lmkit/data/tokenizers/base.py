@@ -111,6 +111,8 @@ def tokenizer_name_for(source: str) -> str:
         for name in TOKENIZERS.names():
             if TOKENIZERS[name].target.recognises(source):
                 return name
+        if "/" in source and not Path(source).exists():
+            raise UserError(f"--tokenizer {source} does not exist. For one on the Hugging Face hub, write hf:{source}.")
         if Path(source).exists():
             raise UserError(f"--tokenizer {source} is no kind of tokenizer file that lmkit reads. See --help.")
     return TOKENIZERS[source].name

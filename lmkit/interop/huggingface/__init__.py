@@ -27,6 +27,8 @@ from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.loaded import LoadedModel
 
 _LONGEST_SAMPLE = 2048  # the default length of samples for a model with more positions
+# transformers 5 saves these under other names, and version 4 would silently take its defaults for them.
+_FOR_VERSION_4 = ("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta", "rope_theta", "rope_scaling")
 _TASK_KINDS = {
     "SequenceClassification": "sentence_prediction",
     "QuestionAnswering": "span_qa",
@@ -112,12 +114,22 @@ class HuggingFaceConverter(Converter):
             model.load_state_dict(theirs)
             model.save_pretrained(folder)
             del model
+            _add_keys(folder / "config.json", {key: options[key] for key in _FOR_VERSION_4 if key in options})
             encode = None
             if loaded.checkpoint.knows_symbols:
                 save_tokenizer(transformers, loaded, folder)
+                if (
+                    json.loads((folder / "tokenizer_config.json").read_bytes())["tokenizer_class"]
+                    == "TokenizersBackend"
+                ):
+                    _add_keys(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
                 encode = transformers.AutoTokenizer.from_pretrained(**location(str(folder))).encode
             model = auto.from_pretrained(**location(str(folder)))
         compare(loaded, encode or loaded.task.encode, lambda ids: _outputs(model, ids), "run by transformers")
+
+
+def _add_keys(path: Path, keys: dict[str, Any]) -> None:
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | keys, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def _present_weights(

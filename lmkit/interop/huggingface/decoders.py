@@ -140,14 +140,15 @@ class Llama(_DecoderFamily):
     def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
         cfg = loaded.cfg.model
         require_options(cfg, self.name, decoder_learned_pos=False, no_token_positional_embeddings=False)
-        rope_type = {0: "default", 1: "linear"}.get(len(cfg.rotary_scaling), "llama3")
+        rope_type = "linear" if len(cfg.rotary_scaling) == 1 else "llama3"
         return super().config(loaded, weights) | {
             "intermediate_size": cfg.decoder_ffn_embed_dim,
             "num_key_value_heads": cfg.decoder_kv_heads,
             "head_dim": cfg.decoder_head_dim,
             "hidden_act": self.their_activation(cfg.activation_fn),
             "rms_norm_eps": cfg.norm_eps,
-            "rope_parameters": {"rope_type": rope_type, "rope_theta": cfg.rotary_theta, **cfg.rotary_scaling},
+            "rope_theta": cfg.rotary_theta,
+            **({"rope_scaling": {"rope_type": rope_type, **cfg.rotary_scaling}} if cfg.rotary_scaling else {}),
             "attention_dropout": cfg.attention_dropout,
         }
 

@@ -20,8 +20,10 @@ PRAGMA(GCC target(TARGET))
 
 #include "attention.h"
 
+#include "linear.h"
+
 #if defined(TARGET) && defined(__clang__)
 PRAGMA(clang attribute pop)
 #endif
 
-const Kernels KERNELS = {attention, rotate, dropout_add, activate, cross_entropy, rms_norm};
+const Kernels KERNELS = {attention, rotate, dropout_add, activate, cross_entropy, rms_norm, linear};

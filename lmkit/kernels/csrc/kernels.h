@@ -39,6 +39,8 @@ typedef struct {
                           int with_gradient, int threads);
     void (*rms_norm)(const float *x, const float *gain, const float *grad, float *out, float *grad_gains,
                      int64_t rows, int64_t width, float epsilon, int threads);
+    void (*linear)(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t depth,
+                   int64_t width, int threads);
 } Kernels;
 
 /* The kernels built for an instruction set, or NULL if this CPU cannot run them. */
