@@ -115,4 +115,4 @@ def _by_sentence(chunk: bytes) -> bytes:
 
 def suffix_of(name: str) -> str:
     path = Path(name.lower())
-    return path.withsuffix_of("").suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix
+    return path.with_suffix("").suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix

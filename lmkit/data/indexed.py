@@ -24,6 +24,10 @@ class IndexedArrays:
     """Read-only arrays, back to back. With `vocab_size` they are token ids, and are checked against it."""
 
     sizes: np.ndarray  # of each array
+    document_index: np.ndarray | None  # in Megatron's files: each document's first array, and the end of the last
+    _starts: np.ndarray
+    _data: np.ndarray
+    _part: tuple[int, int] | None
 
     def __init__(self, prefix: Path, vocab_size: int | None = None) -> None:
         self.prefix, self.vocab_size = prefix, vocab_size
@@ -113,7 +117,7 @@ class IndexedArrays:
         except ValueError as error:
             raise self._damaged(self._idx, str(error)) from None
         dtype, self.sizes, self._starts, self._unit, self._shift, self.document_index = parsed
-        self._part: tuple[int, int] | None = None
+        self._part = None
         self._origin = 0
         needed = (int(self._starts[-1]) // self._unit + int(self.sizes[-1])) * dtype.itemsize if len(self) else 0
         if len(data) != needed:

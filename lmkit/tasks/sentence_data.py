@@ -75,8 +75,8 @@ def preprocess_sentences(cfg: SentenceDataConfig, make_tokenizer: TokenizerFacto
         for file in group:
             remembered, examples = _read(file, cfg, remembered, split, len(splits[split]))
             splits[split] += [example._replace(label=None) for example in examples] if out.for_predicting else examples
-    train = splits.get("train")
-    tokenizer = make_tokenizer(corpus_of(train and (text for example in train for text in example.texts), out.scratch))
+    train = splits.get("train", [])
+    tokenizer = make_tokenizer(corpus_of([text for example in train for text in example.texts], out.scratch))
     out.use_tokenizer(tokenizer)
     earlier = json.loads(out.earlier_assets[LABELS]) if LABELS in out.earlier_assets else None
     earlier = earlier or (["0", "1"] if out.for_predicting else None)

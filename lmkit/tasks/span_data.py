@@ -52,9 +52,8 @@ def preprocess_questions(cfg: SpanDataConfig, make_tokenizer: TokenizerFactory, 
     if out.for_predicting:
         splits = {split: [question._replace(answers=None, places=[]) for question in splits[split]] for split in splits}
     splits = {split: _checked(questions, split, cfg.bad_answers) for split, questions in splits.items()}
-    train = splits.get("train")
-    texts = train and dict.fromkeys(text for question in train for text in (question.context, question.text))
-    tokenizer = make_tokenizer(corpus_of(texts, out.scratch))
+    texts = dict.fromkeys(text for question in splits.get("train", []) for text in (question.context, question.text))
+    tokenizer = make_tokenizer(corpus_of(list(texts), out.scratch))
     out.use_tokenizer(tokenizer)
     unanswerable = any(question.answers == [] for questions in splits.values() for question in questions)
     out.add_asset(NO_ANSWERS, json.dumps(unanswerable or out.earlier_assets.get(NO_ANSWERS) == b"true").encode())
@@ -63,7 +62,7 @@ def preprocess_questions(cfg: SpanDataConfig, make_tokenizer: TokenizerFactory, 
 
 
 def read_questions(file: TextFile) -> list[Question]:
-    questions = []
+    questions: list[Question] = []
     for line, value in json_values(whole_text(file), file.name):
         where = f"{file.name}, line {line}"
         try:
@@ -123,7 +122,8 @@ def _question(record: dict[str, Any], context: Any, name: str, where: str) -> Qu
 
 def _checked(questions: list[Question], split: str, cure: str) -> list[Question]:
     """Every answer stands where it is said to."""
-    kept, problems = [], []
+    kept: list[Question] = []
+    problems: list[str] = []
     for question in questions:
         if question.answers is None and not split.startswith("test"):
             raise UserError(f"{question.where} has no answers. Give such a file as --testpref.")

@@ -1,6 +1,6 @@
 """The base of tasks that fine-tune on labelled examples."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -82,9 +82,9 @@ def as_one_line(text: str, tokenizer: Tokenizer) -> str:
     return text if tokenizer.frame is not None else text.replace("\n", " ").replace("\r", " ")
 
 
-def corpus_of(texts: Iterable[str] | None, scratch: Path) -> Corpus | None:
+def corpus_of(texts: Sequence[str], scratch: Path) -> Corpus | None:
     """For training a tokenizer."""
-    if texts is None:
+    if not texts:
         return None
     with (scratch / "text.txt").open("w", encoding="utf-8") as stream:
         stream.writelines(" ".join(text.splitlines()) + "\n" for text in texts)

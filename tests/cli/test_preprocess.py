@@ -120,6 +120,8 @@ def test_a_file_without_whole_text_is_an_error(content, message):
 def test_a_json_record_is_a_document():
     records = "".join(json.dumps({"id": 1, "body": text}) + "\n" for text in ["a b\nc", "é"])
     assert binarized(gzip.compress(records.encode()), "--json-key body") == binarized("a b\nc\n\né\n")
+    named = lzma.compress(records.replace("body", "text").encode())
+    assert binarized(named, name="in.JSONL.xz") == binarized("a b\nc\n\né\n")
 
 
 @pytest.mark.parametrize(
