@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -153,21 +154,26 @@ def _label(value: Any, where: str) -> str | None:
         if isinstance(value, bool)
         else checked_text(value, f"{where}: the label")
     )
-    return re.sub(r"^([-+]?\d+)[.,]0{1,2}$", r"\1", text.strip()) or None
+    return re.sub(r"^([-+]?\d+)[.,]0{1,2}$", r"\1", unicodedata.normalize("NFKC", text).strip()) or None
 
 
 def _classes(cfg: SentenceDataConfig, examples: list[_Example]) -> list[str]:
     """Their names in order. A regression has the one name `score`."""
     if cfg.labels:
-        names = list(dict.fromkeys(name.strip() for name in cfg.labels.split(",")))
+        names = list(dict.fromkeys(filter(None, (_label(name, "--labels") for name in cfg.labels.split(",")))))
     else:
         names = sorted({example.label for example in examples if example.label is not None})
-    numeric = all(math.isfinite(_number(name)) for name in names)
-    decimals = numeric and any(not _number(name).is_integer() for name in names)
+    numbers = [number for number in map(_number, names) if math.isfinite(number)]
+    numeric = len(numbers) == len(names)
+    # A stray "n/a" among decimals must not turn each number into a class; it is reported as a bad number.
+    decimals = 2 * len(numbers) >= len(names) and any(not number.is_integer() for number in numbers)
     if cfg.regression_target or (cfg.regression_target is None and decimals and not cfg.labels):
         return ["score"]
     if not 2 <= len(names) <= _MOST_CLASSES:
         raise UserError(f"The data has {len(names):,} classes, and needs from 2 to {_MOST_CLASSES:,}. See --labels.")
+    if len(numbers) >= 2 and not numeric and not cfg.labels:
+        stray = next(example for example in examples if example.label and not math.isfinite(_number(example.label)))
+        warn(f"{stray.where}: the label {stray.label!r} stands among numbers, and becomes a class of its own.")
     if len(folded := {name.casefold(): name for name in names}) < len(names):
         name = next(name for name in names if folded[name.casefold()] != name)
         raise UserError(f"The labels {name!r} and {folded[name.casefold()]!r} differ only in case. Use one spelling.")

@@ -20,9 +20,10 @@ def test_the_tutorials_plugin_learns():
     row = spawn("train data --log-format json --user-dir", EXAMPLES / "replaced_tokens", flags).rows()[-1]
     assert row["loss"] < 0.45  # the share of replaced tokens alone gives 0.57 bits
     assert row["precision"] > 60
-    Path("lines.txt").write_text("the cow eats grass at night . the mice makes honey .\n")
+    Path("lines.txt").write_text("the cow eats grass at night .\nthe cow eats eats the night .\n")
     command = "predict lines.txt --path checkpoints/checkpoint_last.pt --user-dir"
-    assert "mice" in spawn(command, EXAMPLES / "replaced_tokens").rows()[0]["replaced"]
+    clean, garbled = spawn(command, EXAMPLES / "replaced_tokens").rows()
+    assert len(clean["replaced"]) < len(garbled["replaced"])
 
 
 def test_the_roberta_recipe_runs(data):

@@ -72,6 +72,13 @@ def test_quotes_in_glues_files_are_text_and_a_csv_cell_may_have_lines():
     assert stored(as_csv([("a\nb", 10), ("c", 9)]), "a.csv") == [("a b", "10"), ("c", "9")]
 
 
+def test_a_stray_word_among_numbers_does_not_pass_silently():
+    Path("a.csv").write_text("text,score\na,3.5\nb,n/a\nc,0.25\n")
+    assert "line 3 (id 1): 'n/a'" in refusal("preprocess --trainpref a.csv", TASK)
+    Path("a.csv").write_text("text,label\na,0\nb,1\nsum,total\n")
+    assert "WARNING: a.csv, line 4" in run("preprocess --trainpref a.csv", TASK).err
+
+
 def test_numbers_with_a_decimal_comma():
     assert stored("text;score\na;3,5\nb;-1\nc;2,125\n", "a.csv") == [("a", 3.5), ("b", -1), ("c", 2.125)]
 
