@@ -125,6 +125,8 @@ def _place(layout: Schema, classes: Mapping[str, type], settings: Iterable[Setti
             # fairseq's files repeat some options in a second section, as in lr_scheduler.lr.
             own = [home for home in homes if home[0] == setting.section]
             homes = own if own or setting.optional else homes
+        elif setting.section in layout.components:
+            raise UserError(f"{setting.origin}: {_required(layout.components[setting.section])}")
         elif setting.section and setting.section not in _FAIRSEQ_SECTIONS:
             hint = suggestion(setting.section, classes) or f" The sections are: {', '.join(classes)}."
             raise UserError(f"{setting.origin}: there is no section {setting.section!r}.{hint}")

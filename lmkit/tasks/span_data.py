@@ -70,7 +70,7 @@ def read_questions(file: TextFile) -> list[Question]:
                 name = record.get("id", record.get("qid", len(questions)))
                 where = f"{file.name}, {f'line {line}, ' * (line > 1)}question {name}"
                 questions.append(_question(record, context, str(name), where))
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             if isinstance(error, UserError):
                 raise
             detail = f"the key {error} is missing" if isinstance(error, KeyError) else "a value is of the wrong kind"

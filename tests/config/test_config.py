@@ -89,6 +89,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\
         (YAML + "task: other\n", "line 8.*second time"),
         (YAML + "common:\n\tseed: 1\n", "line 9.*tabs"),
         (YAML + "seed: ${nowhere}\n", "line 8.*cannot be resolved"),
+        ("task:\n  mask_prob: 0.2\n", "line 2.*--task is required"),
         ("- a\n", "must be a mapping"),
         ("a: " + "[" * 5000, "limit of 16"),
         (BOMB, "aliases"),

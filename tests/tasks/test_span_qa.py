@@ -109,7 +109,14 @@ def test_wrong_starts_are_reported_by_id_in_one_pass():
 
 @pytest.mark.parametrize(
     "content",
-    ['{"data": [{"paragraphs": [{"qas": [{}]}]}]}', '{"data": 5}', "[" * 10**5, "{", "[]"],
+    [
+        '{"data": [{"paragraphs": [{"qas": [{}]}]}]}',
+        '{"data": 5}',
+        '{"context": "a", "question": "b", "answers": [{"text": "a", "answer_start": Infinity}]}',
+        "[" * 10**5,
+        "{",
+        "[]",
+    ],
     ids=itertools.count(),
 )
 def test_another_layout_is_an_error(content):
