@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ def quiet_transformers(source: str) -> Iterator[Any]:
     logs = transformers.utils.logging
     level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
-    if not source.startswith(HUB_PREFIX):  # a download may show its progress
+    if not (source.startswith(HUB_PREFIX) and sys.stderr.isatty()):  # a download may show its progress
         logs.disable_progress_bar()
     try:
         yield transformers
