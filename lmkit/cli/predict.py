@@ -13,8 +13,9 @@ from lmkit.config import option
 from lmkit.config.fields import options_of
 from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import resolve
-from lmkit.config.settings import Setting, last_value
+from lmkit.config.settings import Setting, last_value, settings_from
 from lmkit.data.binarize import FilesConfig, input_files
+from lmkit.data.corpus import Corpus
 from lmkit.data.folder_writer import write_folder
 from lmkit.errors import UserError
 from lmkit.files import atomic_write
@@ -67,6 +68,9 @@ def run(argv: Sequence[str]) -> int:
         raise UserError("Name the file to predict for. See --help.")
     if options.output and Path(options.output).resolve() in (Path(options.input).resolve(), Path(source).resolve()):
         raise UserError(f"--output {options.output} would overwrite the input or the model. Choose another.")
+    for setting in (setting for setting in user if setting.name in ("trainpref", "validpref", "testpref", "destdir")):
+        raise UserError(f"{setting.origin} is for lmkit-preprocess. Here, use --input and --output.")
+    user = [*settings_from(sections["common_eval"].model_overrides, "--model-overrides"), *user]
     own = {name for kind in (PredictConfig, reading) for field in options_of(kind).values() for name in field.names}
     loaded = LoadedModel.of(checkpoint, [setting for setting in user if _is_for_the_model(setting, own)])
     with tempfile.TemporaryDirectory() as scratch:
@@ -109,8 +113,13 @@ class _Predictor:
         self.handle = Handle(loaded.cfg, loaded.task, loaded.model.to(self._device.place))
 
     def lines(self) -> Iterator[tuple[str, int, str]]:
+        """As preprocessing finds them, so that JSON Lines gives the lines of its texts."""
         for file in input_files(self._reading, self._scratch)["test"]:
-            yield from ((file.name, number, text) for number, text in file.lines())
+            corpus = Corpus(
+                [file], getattr(self._reading, "json_key", None), getattr(self._reading, "split_sentences", False)
+            )
+            texts = (text for chunk in corpus.chunks("Predicting") for text in chunk.decode().split("\n")[:-1])
+            yield from ((file.name, number, text) for number, text in enumerate(texts, 1))
 
     def run(self) -> tuple[Split, dict[int, Any]]:
         from lmkit.training.compatibility import dictionary_difference

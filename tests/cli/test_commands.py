@@ -102,6 +102,9 @@ def test_predict_gives_a_row_for_each_line_of_a_language_model(trained, causal):
     Path("lines.txt").write_text("the bee makes honey .\nhoney the makes bee .\n")
     likely, unlikely = run("predict lines.txt --path", causal).rows()
     assert likely["log_probability"] > unlikely["log_probability"] + 10
+    Path("lines.jsonl").write_text('{"body": "the bee makes honey ."}')
+    assert run("predict lines.jsonl --json-key body --path", causal).rows() == [likely]
+    assert "at most 4" in refusal("predict lines.txt --model-overrides \"{'tokens_per_sample': 4}\" --path", causal)
     Path("lines.txt").write_text("the\n" + "the " * 40)
     assert "lines.txt, line 2" in refusal("predict lines.txt --output out.jsonl --path", causal)
     assert not Path("out.jsonl").exists()
