@@ -8,7 +8,7 @@ import torch
 
 import lmkit
 from lmkit.data.indexed_writer import IndexedWriter
-from support import FIXTURES, make_data, prose, random_model, refusal, run, same_weights
+from support import FIXTURES, ROOT, make_data, prose, random_model, refusal, run, same_weights
 
 LM = "--task language_modeling"
 
@@ -127,7 +127,7 @@ def test_the_gpt2_recipe_runs():
     pytest.importorskip("tokenizers")
     Path("vocab.txt").write_text("\n".join(["<unk>", *sorted(set(prose(99).split()))]))
     make_data("data", prose(99), flags="--tokenizer vocab.txt --pretokenized")
-    recipe = Path(lmkit.__file__).parents[1] / "examples/gpt2/config.yaml"
+    recipe = ROOT / "examples/gpt2/config.yaml"
     rows = run(
         "train data --config", recipe, "--decoder-layers 1 --decoder-embed-dim 32 --max-update 2 --log-format json"
     ).rows()
