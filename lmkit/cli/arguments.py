@@ -8,6 +8,7 @@ from lmkit.config.file import read_config
 from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import select
 from lmkit.config.settings import Setting, last_value
+from lmkit.errors import UserError
 from lmkit.messages import emit
 from lmkit.plugins import import_user_dir
 
@@ -42,3 +43,9 @@ class Arguments:
         """The config file's, then the flags'. `inherited` may choose components, and so bring flags."""
         chosen = select(self.line.layout, [*inherited, *self.early])
         return [*self._from_file, *self.line.parse(self._argv, chosen)]
+
+
+def required_model(path: str | None) -> str:
+    if not path:
+        raise UserError("--path MODEL is required, as in --path checkpoints/checkpoint_best.pt.")
+    return path

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lmkit.cli.arguments import Arguments
+from lmkit.cli.arguments import Arguments, required_model
 from lmkit.config import Config, option
 from lmkit.config.resolve import EVALUATION, Schema, resolve
 from lmkit.config.settings import Setting, last_value, settings_from
@@ -41,9 +41,7 @@ class Evaluation:
     @classmethod
     def set_up(cls, arguments: Arguments, fixed: Sequence[Setting] = ()) -> "Evaluation":
         """The model of `--path` on the data of DATA. `fixed` are settings that the command implies."""
-        source = last_value(arguments.early, "common_eval.path")
-        if not source:
-            raise UserError("--path MODEL is required, as in --path checkpoints/checkpoint_best.pt.")
+        source = required_model(last_value(arguments.early, "common_eval.path"))
         from lmkit.interop import open_model
         from lmkit.training.compatibility import check_architecture, dictionary_difference
         from lmkit.training.device import Device

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from lmkit.cli.arguments import Arguments
+from lmkit.cli.arguments import Arguments, required_model
 from lmkit.config import option
 from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import Schema, resolve
@@ -56,12 +56,11 @@ def run(argv: Sequence[str]) -> int:
     sections = resolve(LINE.layout, arguments.settings()).sections
     cfg: GenerateConfig = sections["generate"]
     how: Sampling = sections["generation"]
-    if not cfg.path:
-        raise UserError("--path MODEL is required, as in --path checkpoints/checkpoint_best.pt.")
+    source = required_model(cfg.path)
     from lmkit.hub.handle import load
     from lmkit.training.device import Device
 
-    model = load(cfg.path, device=Device.choose(CommonConfig(cpu=cfg.cpu)).place, data=cfg.data)
+    model = load(source, device=Device.choose(CommonConfig(cpu=cfg.cpu)).place, data=cfg.data)
     model.prompt_ids("")  # refuses a model that cannot generate
     given = [(f"--prompt {number}", text) for number, text in enumerate(cfg.prompt, 1)]
     if cfg.input not in (None, "-"):

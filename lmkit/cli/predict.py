@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lmkit.cli.arguments import Arguments
+from lmkit.cli.arguments import Arguments, required_model
 from lmkit.cli.evaluation import evaluation_schema
 from lmkit.config import option
 from lmkit.config.fields import options_of
@@ -51,8 +51,7 @@ def run(argv: Sequence[str]) -> int:
     arguments = Arguments(_line(), argv)
     if arguments.answer_help():
         return 0
-    if not (source := last_value(arguments.early, "common_eval.path")):
-        raise UserError("--path MODEL is required, as in --path checkpoints/checkpoint_best.pt.")
+    source = required_model(last_value(arguments.early, "common_eval.path"))
     from lmkit.interop import open_model
     from lmkit.training.inheritance import for_evaluation
     from lmkit.training.loaded import LoadedModel

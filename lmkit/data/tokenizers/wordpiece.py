@@ -8,9 +8,9 @@ from typing import Any, Self
 from lmkit.config import option
 from lmkit.data.corpus import Corpus
 from lmkit.data.text import TextFile
-from lmkit.data.tokenizers._words import WordTable
 from lmkit.data.tokenizers.base import EncodedLines
 from lmkit.data.tokenizers.huggingface import TOKENIZER_FILE, HuggingFaceTokenizer, dictionary_of
+from lmkit.data.tokenizers.whitespace import WhitespaceTokenizer
 from lmkit.errors import UserError, import_extra
 from lmkit.messages import excerpt, notice
 from lmkit.registry import register_tokenizer
@@ -76,13 +76,11 @@ class WordPieceTokenizer(HuggingFaceTokenizer):
                 notice("The text is already cut into WordPiece tokens, and is read so. --no-pretokenized cuts it anew.")
 
     @functools.cached_property
-    def _table(self) -> WordTable:
-        return WordTable(self.dictionary.indices)
+    def _whitespace(self) -> WhitespaceTokenizer:
+        return WhitespaceTokenizer(self.dictionary, {})
 
     def encode_lines(self, chunk: bytes) -> EncodedLines:
-        if not self.reads_tokens:
-            return super().encode_lines(chunk)
-        return EncodedLines(*self._table.encode(chunk, self.dictionary.special("unk"), self.dictionary.special("eos")))
+        return self._whitespace.encode_lines(chunk) if self.reads_tokens else super().encode_lines(chunk)
 
 
 def _read_vocabulary(path: Path) -> list[str]:
