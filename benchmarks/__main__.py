@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import bert, generation, preprocessing, quality, training
+from benchmarks import bert, generation, preprocessing, quality, tables, training
 
 BENCHMARKS = {
     "preprocess": preprocessing.preprocess,
@@ -16,7 +16,13 @@ BENCHMARKS = {
     "samples": bert.samples,
     "generate": generation.generate,
 }
-ON_REAL_DATA = {"perplexity": quality.perplexity, "squad": quality.squad, "sst2": quality.sst2}
+ON_REAL_DATA = {
+    "perplexity": quality.perplexity,
+    "squad": quality.squad,
+    "sst2": quality.sst2,
+    "table_examples": tables.table_examples,
+    "reasonbert": tables.reasonbert,
+}
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import os
 import re
 import statistics
@@ -10,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 LMKIT = [sys.executable, "-m", "lmkit"]
 WARM_UP = 2  # updates that are not timed
@@ -23,6 +25,10 @@ class Measurement:
     peak_mb: float  # resident, of the largest single process
     logged_at: dict[int, float]  # when each update's row appeared
     output: str
+
+    @property
+    def last_row(self) -> dict[str, Any]:
+        return dict(json.loads([line for line in self.output.splitlines() if line.startswith('{"')][-1]))
 
     @property
     def seconds_per_update(self) -> float:

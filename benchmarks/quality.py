@@ -22,7 +22,7 @@ def _report(
     print(f"\n| {title} | {' | '.join(keys)} | Seconds |\n{'|---' * (len(keys) + 2)}|")
     for name, commands in (("lmkit", [[*LMKIT, *command] for command in ours]), ("transformers", [[*_PEER, *theirs]])):
         runs = [measure(command, folder) for command in commands]
-        row = json.loads([line for line in runs[-1].output.splitlines() if line.startswith('{"')][-1])
+        row = runs[-1].last_row
         print(
             f"| {name} | {' | '.join(f'{row[key]:.4f}' for key in keys)} | {sum(run.seconds for run in runs):.0f} |",
             flush=True,

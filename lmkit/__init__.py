@@ -21,16 +21,27 @@ if TYPE_CHECKING:
     from lmkit.data.binarize import FilesConfig as FilesConfig
     from lmkit.data.binarize import PreprocessConfig as PreprocessConfig
     from lmkit.data.binarize import input_files as input_files
+    from lmkit.data.binarize import named_files as named_files
     from lmkit.data.blocks import TokenBlocks as TokenBlocks
+    from lmkit.data.corpus import corpus_of as corpus_of
     from lmkit.data.dataset import IGNORE as IGNORE
     from lmkit.data.dataset import Batch as Batch
     from lmkit.data.dataset import Dataset as Dataset
     from lmkit.data.dictionary import Dictionary as Dictionary
+    from lmkit.data.findings import Findings as Findings
+    from lmkit.data.findings import checked_text as checked_text
     from lmkit.data.folder import DataFolder as DataFolder
     from lmkit.data.folder_writer import FolderWriter as FolderWriter
     from lmkit.data.indexed import IndexedArrays as IndexedArrays
     from lmkit.data.masking import Masker as Masker
     from lmkit.data.masking import MaskingConfig as MaskingConfig
+    from lmkit.data.offsets import span_text as span_text
+    from lmkit.data.offsets import token_offsets as token_offsets
+    from lmkit.data.offsets import token_spans as token_spans
+    from lmkit.data.randomness import keys as keys
+    from lmkit.data.table import read_grid as read_grid
+    from lmkit.data.table import read_json as read_json
+    from lmkit.data.table import read_table as read_table
     from lmkit.data.text import TextFile as TextFile
     from lmkit.data.tokenizers import Tokenizer as Tokenizer
     from lmkit.data.tokenizers import TokenizerFactory as TokenizerFactory
@@ -38,6 +49,7 @@ if TYPE_CHECKING:
     from lmkit.data.windows import SpanExample as SpanExample
     from lmkit.data.windows import SpanWindows as SpanWindows
     from lmkit.data.windows import best_spans as best_spans
+    from lmkit.data.windows import window_starts as window_starts
     from lmkit.errors import RunError as RunError
     from lmkit.errors import UserError as UserError
     from lmkit.hub.handle import Handle as Handle
@@ -45,6 +57,8 @@ if TYPE_CHECKING:
     from lmkit.interop.base import Converter as Converter
     from lmkit.interop.base import Link as Link
     from lmkit.interop.base import block_links as block_links
+    from lmkit.interop.base import require_options as require_options
+    from lmkit.interop.huggingface.encoders import BertFamily as BertFamily
     from lmkit.interop.huggingface.family import Family as Family
     from lmkit.messages import notice as notice
     from lmkit.messages import warn as warn
@@ -56,6 +70,7 @@ if TYPE_CHECKING:
     from lmkit.models.decoder_config import DecoderConfig as DecoderConfig
     from lmkit.models.encoder import Encoder as Encoder
     from lmkit.models.encoder_config import EncoderConfig as EncoderConfig
+    from lmkit.models.encoder_presets import bert_preset as bert_preset
     from lmkit.models.heads import Heads as Heads
     from lmkit.modules import Embeddings as Embeddings
     from lmkit.modules import Layout as Layout
@@ -65,6 +80,7 @@ if TYPE_CHECKING:
     from lmkit.modules.stack import initialize_normal as initialize_normal
     from lmkit.optim.schedule import Schedule as Schedule
     from lmkit.plugins import import_user_dir as import_user_dir
+    from lmkit.progress import progress_bar as progress_bar
     from lmkit.registry import register_converter as register_converter
     from lmkit.registry import register_criterion as register_criterion
     from lmkit.registry import register_huggingface_family as register_huggingface_family
@@ -87,9 +103,11 @@ if TYPE_CHECKING:
     from lmkit.tasks.language_modeling import LanguageModelingTask as LanguageModelingTask
     from lmkit.tasks.masked_lm import MaskedLMConfig as MaskedLMConfig
     from lmkit.tasks.masked_lm import MaskedLMTask as MaskedLMTask
+    from lmkit.tasks.masked_lm import MaskingTask as MaskingTask
     from lmkit.tasks.scoring import answer_scores as answer_scores
     from lmkit.tasks.span_qa import SpanQAConfig as SpanQAConfig
     from lmkit.tasks.span_qa import SpanQATask as SpanQATask
+    from lmkit.tasks.supervised import FINE_TUNING_DEFAULTS as FINE_TUNING_DEFAULTS
     from lmkit.tasks.supervised import SupervisedConfig as SupervisedConfig
     from lmkit.tasks.supervised import SupervisedTask as SupervisedTask
     from lmkit.tasks.text import BlockDataset as BlockDataset
@@ -100,9 +118,17 @@ if TYPE_CHECKING:
     from lmkit.training.reporters.base import Reporter as Reporter
 
 _EXPORTS = {
+    "progress": "progress_bar",
+    "interop.huggingface.encoders": "BertFamily",
+    "models.encoder_presets": "bert_preset",
+    "data.randomness": "keys",
+    "data.table": "read_grid read_json read_table",
+    "data.corpus": "corpus_of",
+    "data.findings": "Findings checked_text",
+    "data.offsets": "span_text token_offsets token_spans",
     "config": "option",
     "criterions.base": "Criterion count_targets token_loss",
-    "data.binarize": "FilesConfig PreprocessConfig input_files",
+    "data.binarize": "named_files FilesConfig PreprocessConfig input_files",
     "data.blocks": "TokenBlocks",
     "data.dataset": "IGNORE Batch Dataset",
     "data.dictionary": "Dictionary",
@@ -113,15 +139,15 @@ _EXPORTS = {
     "data.tokenizers": "Tokenizer TokenizerFactory",
     "errors": "RunError UserError",
     "criterions.span": "SpanCriterion decode_spans span_losses",
-    "data.windows": "Span SpanExample SpanWindows best_spans",
+    "data.windows": "window_starts Span SpanExample SpanWindows best_spans",
     "data.indexed": "IndexedArrays",
     "tasks.corpus": "CorpusConfig CorpusTask",
-    "tasks.supervised": "SupervisedConfig SupervisedTask",
+    "tasks.supervised": "FINE_TUNING_DEFAULTS SupervisedConfig SupervisedTask",
     "tasks.span_qa": "SpanQAConfig SpanQATask",
     "tasks.scoring": "answer_scores",
     "tasks.bert_pretraining": "BertPretrainingConfig BertPretrainingTask",
     "hub.handle": "Handle load",
-    "interop.base": "Converter Link block_links",
+    "interop.base": "require_options Converter Link block_links",
     "interop.huggingface.family": "Family",
     "models.decoder": "Decoder",
     "models.decoder_config": "DecoderConfig",
@@ -142,7 +168,7 @@ _EXPORTS = {
     "register_lr_scheduler register_model register_model_architecture "
     "register_optimizer register_reporter register_task register_tokenizer",
     "tasks.base": "Predictor Split Task TaskConfig",
-    "tasks.masked_lm": "MaskedLMConfig MaskedLMTask",
+    "tasks.masked_lm": "MaskingTask MaskedLMConfig MaskedLMTask",
     "tasks.text": "BlockDataset TextConfig TextTask",
     "training.reporters.base": "Reporter",
 }

@@ -11,7 +11,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
+def progress_bar(title: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yields a function to call with each amount of work done, out of `total`."""
     if not sys.stderr.isatty():
         done, last = 0.0, time.monotonic()

@@ -10,7 +10,7 @@ from lmkit.config.flags import CommandLine
 from lmkit.config.settings import Setting, last_value
 from lmkit.errors import UserError
 from lmkit.messages import notice
-from lmkit.progress import progress
+from lmkit.progress import progress_bar
 from lmkit.tasks.base import Split
 from lmkit.tasks.language_modeling import LanguageModelingTask
 
@@ -56,7 +56,7 @@ def run(argv: Sequence[str]) -> int:
         "loss is in bits."
     )
     with Log(job.cfg) as log:
-        with progress(name, len(validation.dataset)) as advance:
+        with progress_bar(name, len(validation.dataset)) as advance:
             figures = validation.run(job.objective, job.device, advance)
         protocol = {"tokens_per_sample": cfg.tokens_per_sample, "context_window": cfg.context_window}
         row = {"split": name, "num_updates": job.checkpoint.updates} | figures | {"tokens": figures["sample_size"]}

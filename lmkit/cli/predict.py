@@ -20,7 +20,7 @@ from lmkit.data.folder_writer import write_folder
 from lmkit.errors import UserError
 from lmkit.files import atomic_write
 from lmkit.messages import emit, notice
-from lmkit.progress import progress
+from lmkit.progress import progress_bar
 from lmkit.registry import TASKS
 from lmkit.tasks.base import Split
 
@@ -138,5 +138,5 @@ class _Predictor:
         objective = Objective.around(self.handle.model, cfg, task).to(self._device.place)
         objective.load_criterion(checkpoint, cfg)
         validation = Validation(cfg, task, name, objective.max_positions)
-        with progress("Predicting", len(validation.dataset)) as advance:
+        with progress_bar("Predicting", len(validation.dataset)) as advance:
             return validation.split, validation.score(objective, self._device, advance)[1]

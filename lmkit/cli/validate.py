@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lmkit.cli.arguments import Arguments
 from lmkit.cli.evaluation import Evaluation, evaluation_schema
 from lmkit.config.flags import CommandLine
-from lmkit.progress import progress
+from lmkit.progress import progress_bar
 
 LINE = CommandLine(
     "lmkit-validate",
@@ -25,7 +25,7 @@ def run(argv: Sequence[str]) -> int:
 
     with Log(job.cfg) as log:
         for validation in validations(job.cfg, job.task, job.objective.max_positions):
-            with progress(validation.split.name, len(validation.dataset)) as advance:
+            with progress_bar(validation.split.name, len(validation.dataset)) as advance:
                 figures = validation.run(job.objective, job.device, advance)
             log.write({"split": validation.split.name, "num_updates": job.checkpoint.updates} | figures)
     return 0

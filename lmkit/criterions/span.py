@@ -20,10 +20,17 @@ def span_losses(logits: Tensor, candidates: Tensor, target: Tensor) -> Tensor:
 
 
 def decode_spans(logits: Tensor, allowed: Tensor, longest: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's best first position, last position and score, among spans of at most `longest` positions."""
-    starts, ends = logits.float().masked_fill(~allowed[..., None], -torch.inf).unbind(-1)
+    """Each row's best first position, last position and score, among spans of at most `longest` positions.
+
+    `allowed` is 0 where no span may be. It may number parts, such as cells, that a span cannot leave.
+    """
+    starts, ends = logits.float().masked_fill(allowed[..., None] == 0, -torch.inf).unbind(-1)
     longest = min(longest, logits.size(1))
-    best_ends, steps = F.pad(ends, (0, longest - 1), value=-torch.inf).unfold(1, longest, 1).max(-1)
+    following = F.pad(ends, (0, longest - 1), value=-torch.inf).unfold(1, longest, 1)  # [rows, first, steps]
+    if allowed.dtype != torch.bool:
+        parts = F.pad(allowed, (0, longest - 1)).unfold(1, longest, 1)
+        following = following.masked_fill(parts != allowed[..., None], -torch.inf)
+    best_ends, steps = following.max(-1)
     scores, first = (starts + best_ends).max(-1)
     return first, first + steps.gather(1, first[:, None])[:, 0], scores
 
@@ -34,7 +41,7 @@ class SpanCriterion(Criterion):
 
     def forward(self, model: nn.Module, batch: Batch) -> Scores:
         logits, _ = model(**batch["net_input"])
-        candidates = batch["in_passage"].clone()
+        candidates = batch["in_passage"] != 0
         candidates[:, 0] = True
         scores = Scores({"loss": Mean(span_losses(logits, candidates, batch["target"]).sum() / 2, len(logits))})
         if not self.training:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import glob
+import re
 import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.index_formats import Layout
 from lmkit.data.megatron import add_documents
 from lmkit.data.parallel import threaded_map, usable_cores
+from lmkit.data.patterns import expand_braces
 from lmkit.data.text import OnError, TextFile
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
@@ -22,6 +25,7 @@ from lmkit.messages import notice, warn
 
 _ENCODING_CURE = "Name its encoding (--encoding cp1252, say), or add --encoding-errors replace or skip."
 _MANY_UNKNOWN = 0.2
+_COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{}]*\})")
 
 
 @dataclasses.dataclass
@@ -71,24 +75,31 @@ def input_files(cfg: FilesConfig, scratch: Path) -> dict[str, list[TextFile]]:
     groups = {"train": [path for group in _groups(cfg.trainpref) for path in group]} if cfg.trainpref else {}
     for split, words in (("valid", cfg.validpref), ("test", cfg.testpref)):
         groups |= {f"{split}{number or ''}": group for number, group in enumerate(_groups(words))}
-    found = {}
-    for split, paths in groups.items():
-        files = []
-        for number, path in enumerate(paths):
-            source = path if path.is_file() else _copy_of_pipe(path, scratch / f"{split}-{number}")
-            files.append(TextFile(source, cfg.encoding, cfg.encoding_errors, str(path), _ENCODING_CURE))
-        found[split] = files
-    return found
+    return {split: _opened(paths, cfg, scratch) for split, paths in groups.items()}
+
+
+def named_files(words: Sequence[str], cfg: FilesConfig, scratch: Path) -> list[TextFile]:
+    """The files of a task's own flag, which takes the same patterns as `--trainpref`."""
+    return _opened([path for group in _groups(words) for path in group], cfg, scratch)
+
+
+def _opened(paths: Sequence[Path], cfg: FilesConfig, scratch: Path) -> list[TextFile]:
+    sources = [path if path.is_file() else _copy_of_pipe(path, scratch) for path in paths]
+    return [
+        TextFile(source, cfg.encoding, cfg.encoding_errors, str(path), _ENCODING_CURE)
+        for source, path in zip(sources, paths, strict=True)
+    ]
 
 
 def _groups(words: Sequence[str]) -> list[list[Path]]:
     groups: list[list[Path]] = [[]] if words else []
     for word in words:
-        for position, part in enumerate([word] if Path(word).exists() else word.split(",")):
+        for position, part in enumerate([word] if Path(word).exists() else _COMMA_OUTSIDE_BRACES.split(word)):
             if position:
                 groups.append([])
             if part or not word:
-                groups[-1] += _expand(part.strip() if not Path(part).exists() else part)
+                names = [part] if Path(part).exists() else expand_braces(part.strip())
+                groups[-1] += [path for name in names for path in _expand(name)]
     return [group for group in groups if group]
 
 
@@ -103,10 +114,10 @@ def _expand(pattern: str) -> list[Path]:
     return paths
 
 
-def _copy_of_pipe(pipe: Path, copy: Path) -> Path:
-    with pipe.open("rb") as source, copy.open("wb") as target:
+def _copy_of_pipe(pipe: Path, scratch: Path) -> Path:
+    with pipe.open("rb") as source, tempfile.NamedTemporaryFile(dir=scratch, delete=False) as target:
         shutil.copyfileobj(source, target)
-    return copy
+    return Path(target.name)
 
 
 def binarize(cfg: PreprocessConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:

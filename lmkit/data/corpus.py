@@ -1,13 +1,14 @@
 """The raw text of one split: several files of plain text or JSON Lines, as a stream of UTF-8 chunks."""
 
+import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from lmkit.data.text import TextFile, cut_at_spaces
 from lmkit.errors import UserError, suggestion
 from lmkit.messages import notice, warn
-from lmkit.progress import progress
+from lmkit.progress import progress_bar
 
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _LONGEST_PARAGRAPH = 100_000  # characters; the splitter's time grows faster than the length
@@ -24,7 +25,7 @@ class Corpus:
 
     def chunks(self, title: str) -> Iterator[bytes]:
         """One pass, under a progress bar. Each chunk is whole lines that end in LF."""
-        with progress(title, sum(file.path.stat().st_size for file in self.files)) as advance:
+        with progress_bar(title, sum(file.path.stat().st_size for file in self.files)) as advance:
             after_records, self.size = False, 0
             for file in self.files:
                 is_json = self.json_key is not None or suffix_of(file.name) in _JSON_SUFFIXES
@@ -99,6 +100,25 @@ class Corpus:
         if message not in self._reported:
             self._reported.add(message)
             say(message)
+
+
+class _GivenTexts(Corpus):
+    def __init__(self, texts: Callable[[], Iterable[str]]) -> None:
+        super().__init__([])
+        self._texts = texts
+
+    def chunks(self, title: str) -> Iterator[bytes]:
+        lines, self.size = (" ".join(text.splitlines()) + "\n" for text in self._texts()), 0
+        while chunk := "".join(itertools.islice(lines, 1000)).encode():
+            self.size += len(chunk)
+            yield chunk
+        if not self.size:
+            raise UserError("The training data has no text to make a tokenizer from.")
+
+
+def corpus_of(texts: Callable[[], Iterable[str]]) -> Corpus:
+    """For a task's `make_tokenizer`. `texts` is called for each pass, and never for a trained tokenizer."""
+    return _GivenTexts(texts)
 
 
 def _by_sentence(chunk: bytes) -> bytes:

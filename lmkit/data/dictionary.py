@@ -69,6 +69,13 @@ class Dictionary:
             self.specials[role] = self.add_symbol(symbol)
         return self.specials[role]
 
+    def adopt_specials(self, other: "Dictionary") -> None:
+        """Take on the special symbols that a task has appended to a copy of this dictionary."""
+        roles = {index: role for role, index in other.specials.items()}
+        if other.symbols[: len(self)] == self.symbols and roles.keys() >= set(range(len(self), len(other))):
+            for index in range(len(self), len(other)):
+                self.add_special(roles[index], other[index])
+
     @classmethod
     def from_counts(
         cls, counts: Mapping[str, int], threshold: int = 0, size: int = -1, padding_factor: int = 8

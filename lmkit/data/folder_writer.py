@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from lmkit.data import folder
@@ -67,7 +66,7 @@ class FolderWriter:
         """A whole split or side array. Texts need the dtype uint8, and `IndexedArrays.text` reads them back."""
         with self.split(name, dtype) as writer:
             for row in rows:
-                writer.add(np.frombuffer(row.encode(errors="surrogatepass"), np.uint8) if isinstance(row, str) else row)
+                writer.add(row)
 
     def add_asset(self, name: str, content: bytes) -> None:
         """Store a small file that the task gets back in `Task.assets`, also from a checkpoint."""

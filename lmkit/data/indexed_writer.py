@@ -35,7 +35,9 @@ class IndexedWriter:
         return self
 
     def add(self, values: ArrayLike, sizes: ArrayLike | None = None) -> None:
-        """Append one array, or with `sizes` several that lie end to end in `values`."""
+        """Append one array or text, or with `sizes` several arrays that lie end to end in `values`."""
+        if isinstance(values, str):
+            values = np.frombuffer(values.encode(errors="surrogatepass"), np.uint8)
         values = np.asarray(values).reshape(-1)
         sizes = np.asarray([len(values)] if sizes is None else sizes, "<i4")
         stored = (values + 1 if self._lazy else values).astype(self._dtype)

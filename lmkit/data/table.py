@@ -41,9 +41,9 @@ def whole_text(file: TextFile) -> str:
     return "".join(parts)
 
 
-def json_values(text: str, name: str) -> Iterator[tuple[int, Any]]:
+def json_values(text: str, name: str, first: int = 1) -> Iterator[tuple[int, Any]]:
     """Each value of a JSON or JSON Lines text, with the line that it starts on."""
-    decoder, gap, place, line = json.JSONDecoder(strict=False), re.compile(r"[\s\ufeff]*"), 0, 1
+    decoder, gap, place, line = json.JSONDecoder(strict=False), re.compile(r"[\s\ufeff]*"), 0, first
     while (start := gap.match(text, place).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", place, start)
         try:
@@ -52,10 +52,53 @@ def json_values(text: str, name: str) -> Iterator[tuple[int, Any]]:
             raise UserError(f"{name}, line {line} is nested too deeply (the limit is about 1,000 levels).") from None
         except ValueError as error:
             where = f"{name}, line {line}" if text.startswith("\n{", text.find("\n", start)) else None
-            where = where or f"{name}, line {getattr(error, 'lineno', line)}"
+            where = where or f"{name}, line {first - 1 + getattr(error, 'lineno', line - first + 1)}"
             raise UserError(f"{where} is not valid JSON ({getattr(error, 'msg', error)}). Mend it.") from None
         yield line, value
         line += text.count("\n", start, place)
+
+
+def read_json(file: TextFile, on_bad_line: Callable[[str], None] | None = None) -> Iterator[tuple[int, Any]]:
+    """The records of JSON Lines, which is streamed, or of a JSON array, each with the number of its line.
+
+    `on_bad_line` gets the message about a line that is no JSON, in place of an error.
+    """
+    lines = ((number, line) for number, line in file.lines() if line.strip("\ufeff \t"))
+    for count, (number, line) in enumerate(lines):
+        if not count and (line.strip() == "{" or line.lstrip().startswith("[")):
+            values = json_values(whole_text(file), file.name)
+            yield from ((at, item) for at, value in values for item in (value if isinstance(value, list) else [value]))
+            return
+        try:
+            yield from json_values(line, file.name, number)
+        except UserError as error:
+            if on_bad_line is None:
+                raise
+            on_bad_line(str(error))
+    if file.bad_lines:
+        notice(f"{file.name}: {file.bad_lines:,} lines had invalid bytes (--encoding-errors {file.on_error}).")
+
+
+def read_grid(file: TextFile) -> list[list[str]]:
+    """The cells of a CSV or TSV file as they are written, the header first. Rows may differ in length."""
+    lines = whole_text(file).split("\n")[:-1]
+    filled = [number for number, line in enumerate(lines) if line.strip(_DELIMITERS + ' "')][:_TITLE_LINES]
+    if not filled:
+        raise UserError(f"{file.name} is empty. Give a file with a header and rows.")
+    splits = {number: _split_header(lines[number], file.name) for number in filled}
+    widths = {number: _width(lines[number], splits[number][0]) for number in filled}
+    usual = max(widths.values(), key=lambda width: (list(widths.values()).count(width), width))
+    first = next(number for number in filled if widths[number] >= min(usual, 2))  # a title has one cell
+    if first > filled[0]:
+        notice(f"{file.name}: the header is on line {first + 1}; what stands above it is left out.")
+    delimiter, header = splits[first]
+    rows = _cells(lines, first, first, delimiter, len(header), file.name)
+    return [[cell.strip() for cell in cells] for _, cells in rows if any(cell.strip() for cell in cells)]
+
+
+def _width(line: str, delimiter: str) -> int:
+    """Up to the last cell that is filled."""
+    return len(re.sub(r'"[^"]*"', "x", line).rstrip(delimiter + " ").split(delimiter))
 
 
 def read_table(file: TextFile, is_header: Callable[[Sequence[str]], bool]) -> Table:
@@ -92,7 +135,7 @@ def _from_delimited(text: str, name: str, is_header: Callable[[Sequence[str]], b
     if repeated := [column for number, column in enumerate(header) if column and column in header[:number]]:
         raise UserError(f"{name}, line {first + 1}: two columns are called {repeated[0]!r}. Rename one.")
     rows = []
-    for line, cells in _cells(lines, first, delimiter, len(header), name):
+    for line, cells in _cells(lines, first, first + 1, delimiter, len(header), name):
         named = len(header) - next((n for n, column in enumerate(reversed(header)) if column), 0)
         if not any(cell.strip() for cell in cells) or [column_name(cell) for cell in cells] == header:
             continue
@@ -112,24 +155,27 @@ def _split_header(line: str, name: str) -> tuple[str, list[str]]:
     return delimiter, [column_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
 
 
-def _cells(lines: list[str], header: int, delimiter: str, width: int, name: str) -> Iterator[tuple[int, list[str]]]:
-    body = lines[header + 1 :]
+def _cells(
+    lines: list[str], header: int, first: int, delimiter: str, width: int, name: str
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows from `lines[first]` on, with the numbers of their lines."""
+    body = lines[first:]
     # GLUE's files have no quoting: a quotation mark there is text, and need not be closed.
     if delimiter == "\t" and all(line.count("\t") == width - 1 for line in body if line.strip()):
         all_quoted = lines[header].startswith('"')
-        for number, line in enumerate(body, header + 2):
+        for number, line in enumerate(body, first + 1):
             yield number, [_unquoted(cell, all_quoted) for cell in line.split("\t")]
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     reader = csv.reader(io.StringIO("\n".join(body) + "\n"), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-    start = header + 2
+    start = first + 1
     for cells in reader:
-        if header + 1 + reader.line_num >= len(lines) and cells and cells[-1].endswith("\n"):
+        if first + reader.line_num >= len(lines) and cells and cells[-1].endswith("\n"):
             raise UserError(
                 f"{name}, line {start}: a quotation mark opens a cell and is never closed. Double it, or close it."
             )
         yield start, cells
-        start = header + 2 + reader.line_num
+        start = first + 1 + reader.line_num
 
 
 def _unquoted(cell: str, always: bool) -> str:

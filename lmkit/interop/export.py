@@ -38,7 +38,8 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
                 raise UserError(f"{taken[0]} exists. Choose another destination, or add --overwrite.")
             if converter.recognises(str(result)):
                 again = LoadedModel.of(converter.read(str(result), None))
-                compare(loaded, again.task.encode, lambda ids: outputs(again, ids), "read back by lmkit")
+                bare = _output_head(again) != _output_head(loaded)  # the format had no place for it
+                compare(loaded, again.task.encode, lambda ids: outputs(again, ids, bare), "read back by lmkit", bare)
             folder.mkdir(exist_ok=True)
             for old, new in moves.items():
                 old.replace(new)
@@ -50,23 +51,36 @@ def _same(first: Path, second: Path) -> bool:
     return first.stat().st_size == second.stat().st_size < 1 << 26 and first.read_bytes() == second.read_bytes()
 
 
+def _output_head(loaded: LoadedModel) -> tuple[int, ...]:
+    heads = loaded.task.heads
+    return heads.classes, heads.token_classes
+
+
 @torch.no_grad()
-def outputs(loaded: LoadedModel, ids: Tensor) -> Tensor:
-    output: Tensor = loaded.model(src_tokens=ids, src_lengths=torch.tensor([ids.size(1)]))[0]
+def outputs(loaded: LoadedModel, ids: Tensor, bare: bool = False) -> Tensor:
+    how = {"features_only": True} if bare else {}
+    output: Tensor = loaded.model(src_tokens=ids, src_lengths=torch.tensor([ids.size(1)]), **how)[0]
     return output
 
 
 def compare(
-    loaded: LoadedModel, encode: Callable[[str], Sequence[int]], run: Callable[[Tensor], Tensor], reader: str
+    loaded: LoadedModel,
+    encode: Callable[[str], Sequence[int]],
+    run: Callable[[Tensor], Tensor],
+    reader: str,
+    bare: bool = False,
 ) -> None:
-    """Raise unless a written model turns raw text into the same ids, and those into the same outputs."""
+    """Raise unless a written model turns raw text into the same ids, and those into the same outputs.
+
+    The outputs of a `bare` model are its features.
+    """
     worst = 0.0
     for text in _probes(loaded):
         ids = loaded.task.encode(text)
         if loaded.checkpoint.knows_symbols and _fused(encode(text), loaded) != _fused(ids, loaded):
             raise RunError(f"The result, {reader}, gives other ids for {excerpt(text)}. Nothing was written.")
         tokens = torch.tensor([ids[: getattr(loaded.model, "max_positions", None)]])
-        ours, theirs = outputs(loaded, tokens), run(tokens)
+        ours, theirs = outputs(loaded, tokens, bare), run(tokens)
         if ours.shape != theirs.shape or not torch.allclose(ours, theirs, TOLERANCE, TOLERANCE):
             raise RunError(f"The result, {reader}, gives other outputs for {excerpt(text)}. Nothing was written.")
         worst = max(worst, float((ours - theirs).abs().max()))

@@ -103,6 +103,9 @@ class LanguageModel(Model):
         layout = Layout.of(src_tokens, src_lengths, cache=cache)
         return self.head(self.stack(src_tokens, layout, layout.last_rows if src_tokens.size(1) > 1 else None))
 
+    def adapt_pretrained(self, weights: dict[str, Tensor]) -> None:
+        """Before fine-tuning: add, in place, the start of weights that are new, or remove some to draw them anew."""
+
     def fit_weight(self, name: str, saved: Tensor) -> Tensor | None:
         """A pretrained weight in the shape that it has here, or None to start it anew."""
         own = self.get_parameter(name)

@@ -55,7 +55,7 @@ class Encoder(LanguageModel):
         spec = encoder_spec(cfg, len(task.dictionary), cfg.max_positions or task.max_positions or 512)
         if spec.positions == "learned":
             cfg.max_positions = spec.max_positions  # part of the weights' shape, so it must be saved
-        stack = Stack(spec)
+        stack = self.build_stack(cfg, spec)
         tied_to = None if cfg.untie_weights_roberta else stack.embeddings.tokens
         heads: Heads = getattr(task, "heads", Heads())
         activation = kernel_activation(cfg.head_activation_fn or cfg.activation_fn)
@@ -71,3 +71,8 @@ class Encoder(LanguageModel):
         super().__init__(stack, head)
         self.add_classifiers(heads, cfg.pooling, pooler, cfg.pooler_dropout, pools_tokens=modern)
         initialize_normal(self)
+
+    @classmethod
+    def build_stack(cls, cfg: Any, spec: StackSpec) -> Stack:
+        """A subclass overrides this to bring its own embeddings or attention."""
+        return Stack(spec)

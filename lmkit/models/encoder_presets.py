@@ -48,7 +48,9 @@ def _roberta(layers: int, width: int, heads: int, pre_norm: bool = False) -> Pre
     return preset
 
 
-def _bert(layers: int, width: int, family: str = "bert") -> Preset:
+def bert_preset(layers: int, width: int, family: str = "bert") -> Preset:
+    """BERT's block at these sizes, for `register_model_architecture`."""
+
     def preset(given: Options) -> Options:
         depth, dim = given.get("encoder_layers", layers), given.get("encoder_embed_dim", width)
         return {
@@ -78,7 +80,7 @@ _register("roberta_base")(_roberta(layers=12, width=768, heads=12))
 _register("roberta_large")(_roberta(layers=24, width=1024, heads=16))
 _register("roberta_prenorm")(_roberta(layers=12, width=768, heads=12, pre_norm=True))
 _register("xlm")(_roberta(layers=16, width=1280, heads=16))
-_register("bert_small")(_bert(layers=2, width=128))
-_register("bert_base")(_bert(layers=12, width=768))
-_register("bert_large")(_bert(layers=24, width=1024))
-_register("distilbert")(_bert(layers=6, width=768, family="distilbert"))
+_register("bert_small")(bert_preset(layers=2, width=128))
+_register("bert_base")(bert_preset(layers=12, width=768))
+_register("bert_large")(bert_preset(layers=24, width=1024))
+_register("distilbert")(bert_preset(layers=6, width=768, family="distilbert"))

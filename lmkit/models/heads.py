@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 LABELS = "labels.json"  # the asset that names a classifier's classes
-HEAD_PREFIXES = ("head.", "pooler.", "pair_classifier.", "classifier.", "token_classifier.")
+# Weights that a task or a format may leave out. A plugin's own heads go under `heads`.
+HEAD_PREFIXES = ("head.", "heads.", "pooler.", "pair_classifier.", "classifier.", "token_classifier.")
 
 
 @dataclass(frozen=True)

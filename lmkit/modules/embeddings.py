@@ -33,7 +33,8 @@ class Embeddings(nn.Module):
         self.norm = spec.make_norm() if spec.embedding_norm else nn.Identity()
 
     def embed(self, tokens: Tensor, layout: Layout, src_segments: Tensor | None = None, **inputs: Tensor) -> Tensor:
-        """[tokens, width] from the packed ids and from any other packed inputs."""
+        """[tokens, width] from the packed ids and any other packed inputs. `src_positions` replace the usual ones."""
+        positions = inputs.pop("src_positions", layout.positions) + self.spec.position_offset
         if inputs:
             raise TypeError(f"these embeddings have no use for {', '.join(inputs)}")
         x = self.tokens(tokens)
@@ -45,9 +46,9 @@ class Embeddings(nn.Module):
                 else self.segments.weight[0]
             )
         if self.spec.positions == "learned":
-            x = x + self.positions(layout.positions + self.spec.position_offset)
+            x = x + self.positions(positions)
         elif self.spec.positions == "sinusoidal":
-            x = x + sinusoids(layout.positions + self.spec.position_offset, self.spec.width).to(x.dtype)
+            x = x + sinusoids(positions, self.spec.width).to(x.dtype)
         return x
 
     def forward(self, tokens: Tensor, layout: Layout, **inputs: Tensor) -> Tensor:

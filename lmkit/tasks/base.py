@@ -53,6 +53,7 @@ class Task(abc.ABC):
     heads = Heads()  # what a built-in model gets on top of its stack
     changes_each_epoch = False  # whether `load_dataset` must be called again for every epoch
     default_epochs = 0  # the length of a run without a limit, if it is counted in epochs
+    fine_tuning_rate = 0.1  # the default --lr from a pretrained model, as a share of that from scratch
     goal: tuple[str, bool] = ("loss", False)  # the default --best-checkpoint-metric, and whether higher is better
 
     def __init__(self, cfg: Any, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
@@ -139,10 +140,23 @@ class Task(abc.ABC):
 
     def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
         """The rows of `lmkit-predict`. By default, the criterion's prediction for each sample."""
+        if type(self).predict_line is not Task.predict_line:
+            return self._predict_lines(predictor)
         _, predictions = predictor.run()
         if not predictions:
             raise UserError(f"The criterion gives no predictions, so {type(self).__name__} must implement predict().")
         return ({"id": index, "prediction": predictions[index]} for index in sorted(predictions))
+
+    def predict_line(self, text: str, handle: Any) -> dict[str, Any]:
+        """Implement this if each line of `lmkit-predict`'s input is to get a row of its own."""
+        raise NotImplementedError
+
+    def _predict_lines(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
+        for name, number, text in predictor.lines():
+            try:
+                yield {"line": number, "text": text} | self.predict_line(text, predictor.handle)
+            except UserError as error:
+                raise UserError(f"{name}, line {number}: {error}") from None
 
     @property
     def frame(self) -> tuple[list[int], list[int]]:

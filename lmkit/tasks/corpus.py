@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,7 +15,7 @@ from lmkit.data.megatron import DEFAULT_SHARES, DividedCorpus, prefix_of
 from lmkit.data.tokenizers import load_tokenizer
 from lmkit.errors import UserError
 from lmkit.messages import notice
-from lmkit.tasks.base import Predictor, Split, Task, TaskConfig
+from lmkit.tasks.base import Split, Task, TaskConfig
 
 
 @dataclass
@@ -123,20 +122,6 @@ class CorpusTask(Task):
     def fingerprint(self, split: str) -> dict[str, Any]:
         own = {"tokens_per_sample": self.cfg.tokens_per_sample, "data_path": [weight for weight, _ in self.cfg.blend]}
         return super().fingerprint(split) | own
-
-    def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
-        if type(self).predict_line is CorpusTask.predict_line:
-            yield from super().predict(predictor)
-            return
-        for name, number, text in predictor.lines():
-            try:
-                yield {"line": number, "text": text} | self.predict_line(text, predictor.handle)
-            except UserError as error:
-                raise UserError(f"{name}, line {number}: {error}") from None
-
-    def predict_line(self, text: str, handle: Any) -> dict[str, Any]:
-        """Implement this if each line of `lmkit-predict`'s input is to get a row of its own."""
-        raise NotImplementedError
 
 
 def _paths(cfg: CorpusConfig) -> list[str]:

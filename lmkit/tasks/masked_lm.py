@@ -13,8 +13,7 @@ from lmkit.data.masking import Masker, MaskingConfig
 from lmkit.data.randomness import keys
 from lmkit.data.tokenizers import Tokenizer
 from lmkit.registry import register_task
-from lmkit.tasks.base import Split, lines_of
-from lmkit.tasks.corpus import CorpusTask
+from lmkit.tasks.base import Split, Task, lines_of
 from lmkit.tasks.text import BlockDataset, TextConfig, TextTask
 
 MASK = "<mask>"
@@ -42,7 +41,7 @@ class MaskedLMDataset(BlockDataset):
         return self.collate(items)
 
 
-class MaskingTask(CorpusTask):
+class MaskingTask(Task):
     """What the tasks with a mask token share."""
 
     objective = "masked"

@@ -12,15 +12,17 @@ import numpy as np
 
 from lmkit.config import option
 from lmkit.data.binarize import FilesConfig, input_files
+from lmkit.data.corpus import corpus_of
 from lmkit.data.dataset import IGNORE
+from lmkit.data.findings import checked_text, listing
 from lmkit.data.folder_writer import FolderWriter
+from lmkit.data.offsets import as_one_line
 from lmkit.data.table import Table, column_name, read_table
 from lmkit.data.text import TextFile
 from lmkit.data.tokenizers import TokenizerFactory
 from lmkit.errors import UserError, suggestion
 from lmkit.messages import excerpt, notice, warn
 from lmkit.models.heads import LABELS
-from lmkit.tasks.supervised import as_one_line, checked_text, corpus_of, listing
 
 COLUMNS = "columns.json"  # the asset that remembers the columns of the training data
 
@@ -77,7 +79,7 @@ def preprocess_sentences(cfg: SentenceDataConfig, make_tokenizer: TokenizerFacto
             remembered, examples = _read(file, cfg, remembered, split, len(splits[split]))
             splits[split] += [example._replace(label=None) for example in examples] if out.for_predicting else examples
     train = splits.get("train", [])
-    tokenizer = make_tokenizer(corpus_of([text for example in train for text in example.texts], out.scratch))
+    tokenizer = make_tokenizer(corpus_of(lambda: (text for each in train for text in each.texts)) if train else None)
     out.use_tokenizer(tokenizer)
     earlier = json.loads(out.earlier_assets[LABELS]) if LABELS in out.earlier_assets else None
     earlier = earlier or (["0", "1"] if out.for_predicting else None)

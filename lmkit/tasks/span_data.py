@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import re
-import unicodedata
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +10,10 @@ import numpy as np
 
 from lmkit.config import option
 from lmkit.data.binarize import FilesConfig, input_files
+from lmkit.data.corpus import corpus_of
+from lmkit.data.findings import checked_text, listing
 from lmkit.data.folder_writer import FolderWriter
+from lmkit.data.offsets import as_one_line, span_text, token_offsets, token_spans
 from lmkit.data.table import json_values, whole_text
 from lmkit.data.text import TextFile
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
@@ -19,7 +21,6 @@ from lmkit.data.windows import NO_SPAN
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
 from lmkit.tasks.scoring import answer_words
-from lmkit.tasks.supervised import as_one_line, checked_text, corpus_of, listing
 
 NO_ANSWERS = "no_answers.json"  # the asset that says whether "no answer" is an answer in this data
 
@@ -53,7 +54,7 @@ def preprocess_questions(cfg: SpanDataConfig, make_tokenizer: TokenizerFactory, 
         splits = {split: [question._replace(answers=None, places=[]) for question in splits[split]] for split in splits}
     splits = {split: _checked(questions, split, cfg.bad_answers) for split, questions in splits.items()}
     texts = dict.fromkeys(text for question in splits.get("train", []) for text in (question.context, question.text))
-    tokenizer = make_tokenizer(corpus_of(list(texts), out.scratch))
+    tokenizer = make_tokenizer(corpus_of(lambda: texts) if texts else None)
     out.use_tokenizer(tokenizer)
     unanswerable = any(question.answers == [] for questions in splits.values() for question in questions)
     out.add_asset(NO_ANSWERS, json.dumps(unanswerable or out.earlier_assets.get(NO_ANSWERS) == b"true").encode())
@@ -166,32 +167,9 @@ def _located(question: Question, answer: str, start: int, end: int, problems: li
     return None if nearest is None else (answer, nearest, nearest + len(answer))
 
 
-def token_offsets(text: str, tokenizer: Tokenizer) -> tuple[list[int], np.ndarray]:
-    """The ids, and [tokens, 2] offsets that take in the accents which a tokenizer strips from a word's end."""
-    ids, pairs = tokenizer.encode_with_offsets(as_one_line(text, tokenizer))
-    offsets = np.array(pairs, np.int64).reshape(-1, 2)
-    for number in range(len(ids)) if not text.isascii() else ():
-        limit = offsets[number + 1, 0] if number + 1 < len(ids) else len(text)
-        while offsets[number, 1] < limit and unicodedata.category(text[offsets[number, 1]]) in ("Mn", "Me", "Mc"):
-            offsets[number, 1] += 1
-    return ids, offsets
-
-
-def span_text(context: str, offsets: np.ndarray, first: int, last: int) -> tuple[str, int]:
-    """Tokens `first` to `last` as they stand in the context, and where that starts."""
-    text = context[offsets[first, 0] : offsets[last, 1]]
-    return text.strip(), int(offsets[first, 0]) + len(text) - len(text.lstrip())
-
-
 def _token_span(question: Question, offsets: np.ndarray) -> tuple[int, int]:
-    for _, start, end in question.places:
-        claimed = question.context[start:end]
-        start, end = start + len(claimed) - len(claimed.lstrip()), start + len(claimed.rstrip())
-        # A token of no width, such as a character's first byte, belongs to what starts there.
-        inside = np.flatnonzero((np.maximum(offsets[:, 1], offsets[:, 0] + 1) > start) & (offsets[:, 0] < end))
-        if len(inside):
-            return int(inside[0]), int(inside[-1])
-    return NO_SPAN
+    spans = token_spans(question.context, offsets, [place[1:] for place in question.places])
+    return next(((first, end - 1) for first, end in spans if first < end), NO_SPAN)
 
 
 def _write(out: FolderWriter, split: str, questions: list[Question], tokenizer: Tokenizer) -> None:

@@ -11,6 +11,7 @@ from lmkit.config import option
 from lmkit.data.dataset import Batch
 from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.indexed import IndexedArrays
+from lmkit.data.offsets import span_text
 from lmkit.data.tokenizers import TokenizerFactory
 from lmkit.data.windows import Span, SpanExample, SpanWindows, best_spans
 from lmkit.errors import UserError
@@ -19,7 +20,7 @@ from lmkit.models.heads import Heads
 from lmkit.registry import register_task
 from lmkit.tasks.base import Predictor, Split
 from lmkit.tasks.scoring import answer_scores
-from lmkit.tasks.span_data import NO_ANSWERS, SpanDataConfig, preprocess_questions, span_text
+from lmkit.tasks.span_data import NO_ANSWERS, SpanDataConfig, preprocess_questions
 from lmkit.tasks.supervised import FINE_TUNING_DEFAULTS, SupervisedConfig, SupervisedTask
 
 
@@ -66,7 +67,7 @@ class SpanQATask(SupervisedTask):
             raise UserError(f"{folder.path} has no questions. Make it with lmkit-preprocess --task span_qa.")
         questions, spans = folder.open(f"{split.name}.question", size), self._spans(split)
         opening, closing = self.frame[0] or [self.dictionary.special("eos")], self.frame[1]  # position 0 is "no answer"
-        specials = len(opening) + len(self.separator)
+        specials = len(opening) + len(self.after_question)
         most = min(cfg.max_question_length, (cfg.tokens_per_sample - specials - len(closing)) // 2)
         chosen = self.chosen_examples(len(questions), split)
         examples = {
@@ -77,7 +78,7 @@ class SpanQATask(SupervisedTask):
         }
         windows = QuestionWindows(examples, closing, cfg.tokens_per_sample, cfg.doc_stride, split.training)
         windows.questions, windows.passages, windows.passage_of = questions, passages, spans[:, 0]
-        windows.frame, windows.pad = (opening, most, self.separator), self.dictionary.pad
+        windows.frame, windows.pad = (opening, most, self.after_question), self.dictionary.pad
         if len(long := questions.sizes[chosen][questions.sizes[chosen] > most]):
             notice(
                 f"{split.name}: {len(long):,} questions are truncated to {most} tokens, and lose "
@@ -89,6 +90,12 @@ class SpanQATask(SupervisedTask):
                 "--doc-stride."
             )
         return windows
+
+    @property
+    def after_question(self) -> list[int]:
+        """A model that was pretrained to ask at a `question` token gets it, as in Splinter and ReasonBERT."""
+        asking = self.dictionary.specials.get("question")
+        return self.separator if asking is None else [asking, *self.separator]
 
     def _spans(self, split: Split) -> np.ndarray:
         """For each question: its passage, and its answer's first and last token."""

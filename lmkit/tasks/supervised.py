@@ -1,17 +1,13 @@
 """The base of tasks that fine-tune on labelled examples."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.corpus import Corpus
+from lmkit.data.offsets import as_one_line
 from lmkit.data.randomness import keys
-from lmkit.data.text import TextFile
-from lmkit.data.tokenizers import Tokenizer
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.tasks.base import Split, Task, TaskConfig
@@ -23,7 +19,6 @@ FINE_TUNING_DEFAULTS = {
     "lr_scheduler.warmup_fraction": 0.1,
     "lr_scheduler.decay_fraction": 0.9,
 }
-_MOST_LISTED = 20
 
 
 @dataclass
@@ -75,30 +70,3 @@ class SupervisedTask(Task):
     def fingerprint(self, split: str) -> dict[str, Any]:
         own = ("tokens_per_sample", "few_shot", "few_shot_seed")
         return super().fingerprint(split) | {name: getattr(self.cfg, name) for name in own}
-
-
-def as_one_line(text: str, tokenizer: Tokenizer) -> str:
-    """A tokenizer that was trained here has never seen a newline. The length stays the same."""
-    return text if tokenizer.frame is not None else text.replace("\n", " ").replace("\r", " ")
-
-
-def corpus_of(texts: Sequence[str], scratch: Path) -> Corpus | None:
-    """For training a tokenizer."""
-    if not texts:
-        return None
-    with (scratch / "text.txt").open("w", encoding="utf-8") as stream:
-        stream.writelines(" ".join(text.splitlines()) + "\n" for text in texts)
-    return Corpus([TextFile(scratch / "text.txt", name="The training text")])
-
-
-def listing(problems: Sequence[str]) -> str:
-    more = f"\n  and {len(problems) - _MOST_LISTED:,} more" if len(problems) > _MOST_LISTED else ""
-    return "".join(f"\n  {problem}" for problem in problems[:_MOST_LISTED]) + more + "\n"
-
-
-def checked_text(value: Any, where: str) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise UserError(f"{where} is {'missing' if value is None else 'not text'}. Mend the record.")
-    if not str(value).isascii() and any("\ud800" <= char <= "\udfff" for char in str(value)):
-        raise UserError(f"{where} holds half of a surrogate pair, which is no character. Mend the record.")
-    return str(value)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from lmkit.config.settings import Setting, last_value
+from lmkit.registry import ARCHITECTURES, TASKS
 from lmkit.training.checkpoint import Checkpoint
 
 _WHERE_THE_DATA_WAS = ("data", "data_path", "tokenizer")
@@ -23,11 +24,22 @@ def for_resuming(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Settin
 def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
     """The architecture and the length of samples. Longer samples than it knows raise its positions."""
     model = checkpoint.settings("model")
+    if _task_extends_model(checkpoint, user):
+        model = [setting for setting in model if setting.name != "_name"]
     length = last_value(user, "task.tokens_per_sample")
     positions = [setting for setting in model if "positions" in setting.name and type(setting.value) is int]
     if str(length).isdigit():
         model += [Setting(s.key, length, s.origin, optional=True) for s in positions if s.value < int(length)]
     return [*checkpoint.settings("task", "_name", "tokens_per_sample"), *model]
+
+
+def _task_extends_model(checkpoint: Checkpoint, user: Sequence[Setting]) -> bool:
+    """Whether the task's own model has all the options of the checkpoint's and more, and so takes its place."""
+    task, saved = last_value(user, "task._name"), checkpoint.name("model")
+    own = TASKS[task].defaults({}).get("arch") if task in TASKS else None
+    if own not in ARCHITECTURES or saved not in ARCHITECTURES:
+        return False
+    return ARCHITECTURES[str(saved)].options() in ARCHITECTURES[str(own)].options().__mro__[1:]
 
 
 def for_evaluation(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:

@@ -25,7 +25,6 @@ from lmkit.training.trainer import Trainer
 from lmkit.training.weights import load_pretrained
 
 DEFAULT_MAX_UPDATE = 2000
-FINE_TUNING_RATE = 0.1  # of the architecture's default
 _HIGHER_IS_BETTER = ("accuracy", "f1", "exact_match", "mcc", "pearson", "spearman", "precision", "recall")
 
 
@@ -129,7 +128,7 @@ def _fill_defaults(cfg: Config, origin: Origin, task: Task) -> None:
         saving.finetune_from_model = origin.resumed.config["checkpoint"]["finetune_from_model"]
     if "optimization.lr" not in cfg.given:
         if saving.finetune_from_model or origin.pretrained:
-            limits.lr = [float(f"{rate * FINE_TUNING_RATE:.3g}") for rate in limits.lr]
+            limits.lr = [float(f"{rate * task.fine_tuning_rate:.3g}") for rate in limits.lr]
         if cfg.names["optimizer"] == "adam":
             notice(f"Without --lr the rate is {limits.lr[0]:g}; fairseq's own default of 0.25 would diverge.")
     if not (limits.max_update or limits.max_epoch or limits.stop_time_hours or saving.patience > 0):

@@ -31,7 +31,8 @@ class LoadedModel:
         cfg = resolve(EVALUATION, user, for_evaluation(checkpoint, user)).config()
         check_architecture(checkpoint, cfg)
         task = TASKS[cfg.names["task"]].target(cfg.task, checkpoint.tokenizer(), checkpoint.assets)
-        task.heads = Heads.of(checkpoint.model)
+        found = Heads.of(checkpoint.model)  # a model may also point at spans in a way of its own
+        task.heads = dataclasses.replace(found, token_classes=found.token_classes or task.heads.token_classes)
         model = build_model(cfg, task)
         load_exactly(model, checkpoint.model, checkpoint.source)
         return cls(checkpoint, cfg, task, model.eval())

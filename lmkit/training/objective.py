@@ -23,6 +23,7 @@ def set_up_task(cfg: Config, checkpoint: Checkpoint | None, exactly: bool) -> Ta
         kind.offer_tokenizer(cfg.task, checkpoint.source)
     task: Task = kind.setup(cfg.task)
     if checkpoint:
+        task.dictionary.adopt_specials(checkpoint.dictionary)
         task.adopt(checkpoint.assets, checkpoint.source, exactly)
     return task
 

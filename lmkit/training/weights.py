@@ -28,13 +28,16 @@ def load_exactly(module: nn.Module, weights: Mapping[str, Tensor], source: str) 
 def load_pretrained(model: nn.Module, checkpoint: Checkpoint, dictionary: Dictionary) -> None:
     """Load every weight that the model has a place for, and report the others.
 
-    The vocabulary may have grown. A model whose other tables can change size has a method `fit_weight`.
+    The vocabulary may have grown. A model whose other tables can change size has a method `fit_weight`,
+    and one that adds to the saved weights, or wants some of them anew, has `adapt_pretrained`.
     """
-    own = model.state_dict()
+    own, weights = model.state_dict(), dict(checkpoint.model)
+    if hasattr(model, "adapt_pretrained"):
+        model.adapt_pretrained(weights)  # type: ignore[operator]
     rows = _rows_in(dictionary, checkpoint)
     loaded, resized = {}, []
-    for name in (name for name in own if name in checkpoint.model):
-        saved, fresh = checkpoint.model[name], own[name]
+    for name in (name for name in own if name in weights):
+        saved, fresh = weights[name], own[name]
         if saved.shape != fresh.shape:
             before = len(saved)
             if (len(saved), len(fresh), saved.shape[1:]) == (len(rows), len(dictionary), fresh.shape[1:]):

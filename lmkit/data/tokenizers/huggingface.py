@@ -102,7 +102,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def load(cls, source: str) -> Self:
         """With filler symbols up to the size of its model's vocabulary, so that its data suits that model."""
         with quiet_transformers(source) as transformers, tempfile.TemporaryDirectory() as folder:
-            loaded = transformers.AutoTokenizer.from_pretrained(**location(source))
+            loaded = _tokenizer_class(transformers, source).from_pretrained(**location(source))
             loaded.backend_tokenizer.no_truncation()
             loaded.backend_tokenizer.no_padding()
             loaded.save_pretrained(folder)
@@ -162,6 +162,15 @@ class HuggingFaceTokenizer(Tokenizer):
     def word_joins(self) -> np.ndarray:
         prefix = getattr(self.backend.model, "continuing_subword_prefix", None)
         return joins_by_marks(self.dictionary.symbols, "##" if prefix == "##" else None)
+
+
+def _tokenizer_class(transformers: Any, source: str) -> Any:
+    """TAPAS's own class takes only tables, and has no fast version. On text, it is BERT's."""
+    named = transformers.models.auto.tokenization_auto.get_tokenizer_config(**location(source)).get("tokenizer_class")
+    if named is None:
+        with contextlib.suppress(OSError, ValueError):
+            named = transformers.AutoConfig.from_pretrained(**location(source)).model_type
+    return transformers.BertTokenizer if named in ("TapasTokenizer", "tapas") else transformers.AutoTokenizer
 
 
 def dictionary_of(vocabulary: Mapping[str, int], specials: Mapping[str, int], size: int = 0) -> Dictionary:

@@ -21,7 +21,7 @@ from lmkit.interop.export import compare
 from lmkit.interop.huggingface.family import Family
 from lmkit.interop.huggingface.tokenizer import save_tokenizer
 from lmkit.messages import notice, warn
-from lmkit.models.heads import HEAD_PREFIXES, LABELS, Heads
+from lmkit.models.heads import HEAD_PREFIXES, LABELS
 from lmkit.registry import HUGGINGFACE_FAMILIES, register_converter
 from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.loaded import LoadedModel
@@ -55,7 +55,7 @@ class HuggingFaceConverter(Converter):
             family: Family = HUGGINGFACE_FAMILIES[config.model_type].target(source)
             options = family.options(config)
             named = (config.architectures or [""])[0]
-            kind = next((kind for kind in _TASK_KINDS if named.endswith(kind)), family.pretraining_kind)
+            kind = next((kind for kind in family.kinds if named.endswith(kind)), family.pretraining_kind)
             model, report = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
                 **location(source), output_loading_info=True
             )
@@ -97,7 +97,7 @@ class HuggingFaceConverter(Converter):
         family: Family = HUGGINGFACE_FAMILIES[types[0]].target(f"Hugging Face's {types[0]}")
         weights, dictionary = dict(loaded.model.state_dict()), loaded.task.dictionary
         options = family.config(loaded, weights)
-        kind = _kind(loaded, family)
+        kind = family.kind(loaded)
         theirs = export_weights(weights, family.links(loaded.cfg.model, kind or family.pretraining_kind), family.name)
         theirs |= {alias: theirs[name] for alias, name in family.aliases.items() if name in theirs}
         options |= {f"{role}_token_id": dictionary.specials.get(role) for role in ("bos", "eos", "pad")}
@@ -125,7 +125,7 @@ class HuggingFaceConverter(Converter):
                     _add_keys(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
                 encode = transformers.AutoTokenizer.from_pretrained(**location(str(folder))).encode
             model = auto.from_pretrained(**location(str(folder)))
-        compare(loaded, encode or loaded.task.encode, lambda ids: _outputs(model, ids), "run by transformers")
+        compare(loaded, encode or loaded.task.encode, lambda ids: _outputs(model, ids), "run by transformers", not kind)
 
 
 def _add_keys(path: Path, keys: dict[str, Any]) -> None:
@@ -151,18 +151,6 @@ def _present_weights(
                 raise UserError(f"{source} lacks the weight {lacking[0]}. Get a whole copy.")
             weights = {name: weight for name, weight in weights.items() if not name.startswith(head)}
     return weights
-
-
-def _kind(loaded: LoadedModel, family: Family) -> str:
-    """What follows `AutoModelFor` in the class for the model's heads, or nothing for a bare model."""
-    heads: Heads = loaded.task.heads
-    if heads.classes:
-        return "SequenceClassification"
-    if heads.token_classes:
-        return "TokenClassification" if LABELS in loaded.task.assets else "QuestionAnswering"
-    if heads.vocabulary:
-        return "MaskedLM" if family.pretraining_kind == "PreTraining" and not heads.pair else family.pretraining_kind
-    return ""
 
 
 @torch.no_grad()

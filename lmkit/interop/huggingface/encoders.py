@@ -66,8 +66,11 @@ class _EncoderFamily(Family):
 
 
 @register_huggingface_family("bert")
-class Bert(_EncoderFamily):
+class BertFamily(_EncoderFamily):
+    """Also the base of model types that have BERT's block."""
+
     arch, family, pretraining_kind, activation_key = "bert_base", "bert", "PreTraining", "hidden_act"
+    body = "bert"  # what the names of its encoder's weights start with
     aliases: ClassVar = {"cls.predictions.bias": "cls.predictions.decoder.bias"}
     keys: ClassVar = _SIZES | {
         "num_segments": "type_vocab_size",
@@ -79,7 +82,8 @@ class Bert(_EncoderFamily):
     def options(self, config: Any) -> EncoderConfig:
         self.require(config, position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
         options = super().options(config)
-        options.pooler_dropout = options.dropout if config.classifier_dropout is None else config.classifier_dropout
+        dropout = getattr(config, "classifier_dropout", None)
+        options.pooler_dropout = options.dropout if dropout is None else dropout
         return options
 
     def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
@@ -89,7 +93,7 @@ class Bert(_EncoderFamily):
         return super().config(loaded, weights) | own
 
     def links(self, options: EncoderConfig, kind: str) -> list[Link]:
-        body = self.family
+        body = self.body
         block = [
             Link("attention.qkv", [f"attention.self.{part}" for part in ("query", "key", "value")]),
             Link("attention.out", "attention.output.dense"),
@@ -108,7 +112,7 @@ class Bert(_EncoderFamily):
         ]
 
     def head_links(self, kind: str) -> list[Link]:
-        pooler = Link("pooler.dense", "bert.pooler.dense")
+        pooler = Link("pooler.dense", f"{self.body}.pooler.dense")
         if kind == "SequenceClassification":
             return [pooler, Link("classifier", "classifier")]
         return [
@@ -120,10 +124,10 @@ class Bert(_EncoderFamily):
 
 
 @register_huggingface_family("roberta")
-class Roberta(Bert):
+class Roberta(BertFamily):
     """Its positions start after the padding id, and its head always uses GELU."""
 
-    arch, family, pretraining_kind = "roberta", "roberta", "MaskedLM"
+    arch, family, body, pretraining_kind = "roberta", "roberta", "roberta", "MaskedLM"
     aliases: ClassVar = {"lm_head.bias": "lm_head.decoder.bias"}
 
     def options(self, config: Any) -> EncoderConfig:

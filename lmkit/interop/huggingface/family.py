@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lmkit.errors import UserError
 from lmkit.interop.base import Link
+from lmkit.models.heads import LABELS
 from lmkit.training.loaded import LoadedModel
 
 # Ours for each of theirs. On the way out, the first that fits is taken.
@@ -28,6 +29,7 @@ class Family:
     arch: ClassVar[str]  # an architecture of the lmkit model
     task: ClassVar[str] = "masked_lm"
     pretraining_kind: ClassVar[str] = "MaskedLM"  # what follows `AutoModelFor` in its pretraining class
+    kinds: ClassVar[tuple[str, ...]] = ("SequenceClassification", "QuestionAnswering", "TokenClassification")
     aliases: ClassVar[dict[str, str]] = {}  # second names of weights there, with the names that have links
 
     def __init__(self, name: str) -> None:
@@ -52,6 +54,17 @@ class Family:
     def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
         """The arguments of the transformers config. It may change `weights`, which are about to be renamed."""
         raise NotImplementedError
+
+    def kind(self, loaded: LoadedModel) -> str:
+        """What follows `AutoModelFor` in the class for the model's heads, or nothing for a bare model."""
+        heads = loaded.task.heads
+        if heads.classes or heads.token_classes:
+            for_tokens = "TokenClassification" if LABELS in loaded.task.assets else "QuestionAnswering"
+            wanted = "SequenceClassification" if heads.classes else for_tokens
+            return wanted if wanted in self.kinds else ""
+        if heads.vocabulary:
+            return "MaskedLM" if self.pretraining_kind == "PreTraining" and not heads.pair else self.pretraining_kind
+        return ""
 
     def require(self, config: Any, **required: Any) -> None:
         """For an import: refuse, by its key, the first option that lmkit's model cannot follow."""

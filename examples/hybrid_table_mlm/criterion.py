@@ -1,0 +1,110 @@
+"""The pretraining loss: the answer's start and end, the masked tokens, and the answer's row and column."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import lmkit
+
+from .evidence import COLUMN, ROW
+from .model import TableEncoder
+
+_LONGEST_ANSWER = 64  # tokens that decoding considers
+
+
+class _Answers(NamedTuple):
+    """One row for each mention that answers a question."""
+
+    sample: Tensor
+    question: Tensor
+    first: Tensor
+    last: Tensor
+    is_main: Tensor
+    has_cell: Tensor  # it is a main one, and lies in a cell, in a passage that is tied to one, or nowhere
+
+    @classmethod
+    def of(cls, batch: lmkit.Batch) -> "_Answers":
+        answers = batch["answers"].reshape(len(batch["answers"]), -1, 4)
+        sample, slot = answers[..., 0].nonzero(as_tuple=True)
+        number, first, last, is_main = answers[sample, slot].unbind(1)
+        placed = (first == 0) | (batch["net_input"]["src_types"][sample, first, COLUMN] > 0)
+        return cls(sample, number - 1, first, last, is_main > 0, placed & (is_main > 0))
+
+
+@lmkit.register_criterion("hybrid_table_mlm")
+class HybridTableCriterion(lmkit.Criterion):
+    objective = "masked"
+
+    def __init__(self, cfg: Any, task: lmkit.Task) -> None:
+        super().__init__(cfg, task)
+        if not hasattr(task.cfg, "row_column_loss"):
+            raise lmkit.UserError("--criterion hybrid_table_mlm is for --task hybrid_table_mlm. Leave it out.")
+        self._all_targets, self._pooling = task.cfg.all_targets, task.cfg.row_column_loss
+
+    def counts(self, batch: lmkit.Batch) -> Mapping[str, Any]:
+        answers = _Answers.of(batch)
+        spans = len(answers.first) if self._all_targets else answers.is_main.sum()
+        cells = dict.fromkeys(("row", "column") if self._pooling != "none" else (), answers.has_cell.sum())
+        return {"mlm": lmkit.count_targets(batch["target"]), "start": spans, "end": spans} | cells
+
+    def forward(self, model: Any, batch: lmkit.Batch) -> lmkit.Scores:
+        if not isinstance(model, TableEncoder) or model.head is None:
+            raise lmkit.UserError("hybrid_table_mlm needs one of the tapas_* architectures. Leave out --arch.")
+        features, _ = model(**batch["net_input"], features_only=True)
+        answers, masked = _Answers.of(batch), batch["target"] != lmkit.IGNORE
+        scores = model.scores(features, batch["questions"].reshape(len(features), -1, 2)[..., 0])
+        candidates = batch["parts"] > 0
+        candidates[:, 0] = True
+
+        losses = {"mlm": lmkit.Mean(model.head.loss(features[masked], batch["target"][masked]), masked.sum())}
+        is_target = answers.is_main | self._all_targets
+        for name, places in (("start", answers.first), ("end", answers.last)):
+            losses[name] = _loss(scores[name], candidates, answers, places, is_target)
+        if self._pooling != "none":
+            types = batch["net_input"]["src_types"]
+            for name, kind in (("row", ROW), ("column", COLUMN)):
+                lines, present = self._line_scores(scores[name], types, kind)
+                wanted = torch.where(answers.first > 0, types[answers.sample, answers.first, kind] + 1, 0)
+                losses[name] = _loss(lines, present, answers, wanted, answers.has_cell)
+        return lmkit.Scores(losses, _accuracies(scores, batch["parts"], answers))
+
+    def _line_scores(self, scores: Tensor, types: Tensor, kind: int) -> tuple[Tensor, Tensor]:
+        """[batch, questions, 1 + lines]: "no answer", then each row or column. And which of them a sample has."""
+        by_question = scores.mT  # [batch, length, questions]
+        sample, place = types[..., COLUMN].nonzero(as_tuple=True)
+        keys = sample << 32 | types[sample, place, ROW] << 16 | types[sample, place, COLUMN]
+        cells, cell_of = keys.unique(return_inverse=True)
+        by_cell = _pooled(by_question[sample, place], cell_of, len(cells), "mean")
+        lines = int(types[..., kind].max()) + 1
+        line_of = (cells >> 32) * lines + (cells >> (16 if kind == ROW else 0) & 0xFFFF)
+        by_line = _pooled(by_cell, line_of, len(scores) * lines, self._pooling).unflatten(0, (len(scores), lines))
+        present = torch.bincount(line_of, minlength=len(scores) * lines).view(len(scores), lines) > 0
+        return torch.cat([by_question[:, :1], by_line], 1).mT, torch.nn.functional.pad(present, (1, 0), value=True)
+
+
+def _pooled(values: Tensor, groups: Tensor, count: int, how: str) -> Tensor:
+    pooled = values.new_zeros(count, values.size(1))
+    reduction = "amax" if how == "max" else how
+    return pooled.scatter_reduce(0, groups[:, None].expand_as(values), values, reduction, include_self=False)
+
+
+def _loss(scores: Tensor, candidates: Tensor, answers: _Answers, wanted: Tensor, counted: Tensor) -> lmkit.Mean:
+    log_probs = scores.masked_fill(~candidates[:, None], -torch.inf).log_softmax(-1)
+    return lmkit.Mean(
+        -log_probs[answers.sample[counted], answers.question[counted], wanted[counted]].sum(), counted.sum()
+    )
+
+
+@torch.no_grad()
+def _accuracies(scores: Mapping[str, Tensor], parts: Tensor, answers: _Answers) -> dict[str, lmkit.Mean]:
+    """A question is right if the best span, or "no answer" if that scores higher, is exactly one of its answers."""
+    logits = torch.stack([scores["start"], scores["end"]], -1)[answers.sample, answers.question]
+    first, last, best = lmkit.decode_spans(logits, parts[answers.sample], _LONGEST_ANSWER)
+    abstains, answerable = logits[:, 0].sum(1) > best, answers.first > 0
+    right = answerable & ~abstains & (first == answers.first) & (last == answers.last)
+    return {
+        "span_accuracy": lmkit.Mean(100 * right.sum(), (answerable & answers.is_main).sum()),
+        "no_answer_accuracy": lmkit.Mean(100 * (abstains & ~answerable).sum(), (~answerable).sum()),
+    }

@@ -1,0 +1,108 @@
+"""Tables and passages as tokens. Both tasks store them so, each once, in memory-mapped arrays."""
+
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+import lmkit
+
+from .ranks import MOST
+
+WRAP = 128  # of rows and columns
+TYPES = 7
+SEGMENT, COLUMN, ROW, RANK, INVERSE_RANK = 0, 1, 2, 4, 5  # among a token's type ids, in TAPAS's order
+
+
+def entity_id(entity: str) -> int:
+    return int.from_bytes(hashlib.blake2b(entity.encode(errors="replace"), digest_size=8).digest()) >> 1
+
+
+@dataclasses.dataclass
+class Encoded:
+    text: str  # of a table, its cells on a line each
+    ids: np.ndarray
+    offsets: np.ndarray  # [tokens, 2], in `text`
+    cell_starts: list[int]  # in `text`, row after row
+    cell_edges: list[int]  # in `ids`, with the end of the last
+
+    def spans(self, characters: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        return lmkit.token_spans(self.text, self.offsets, characters)
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: lmkit.Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # Byte-level tokenizers know a word best with the space before it, which a cell does not have.
+        spaced, bare = tokenizer.encode(" the"), tokenizer.encode("the")
+        self._before_cell = " " if spaced != bare and len(spaced) <= len(bare) else ""
+        self._specials = [index for role, index in tokenizer.dictionary.specials.items() if role != "unk"]
+
+    def passage(self, text: str) -> Encoded:
+        ids, offsets = lmkit.token_offsets(text, self._tokenizer)
+        tokens = np.array(ids, np.int64)
+        # A text that spells "[SEP]" or "[QUESTION]" must not act as one.
+        tokens[np.isin(tokens, self._specials)] = self._tokenizer.dictionary.specials.get("unk", 0)
+        return Encoded(text, tokens, offsets, [0], [0, len(ids)])
+
+    def table(self, rows: Sequence[Sequence[str]]) -> Encoded:
+        texts = [cell for row in rows for cell in row]
+        cells = [self.passage(self._before_cell + text if text else "") for text in texts]
+        starts = np.cumsum([0, *(len(text) + 1 for text in texts)])[:-1].tolist()
+        offsets = [(cell.offsets - len(self._before_cell)).clip(0) + at for cell, at in zip(cells, starts, strict=True)]
+        edges = np.cumsum([0, *(len(cell.ids) for cell in cells)]).tolist()
+        return Encoded("\n".join(texts), np.concatenate([c.ids for c in cells]), np.concatenate(offsets), starts, edges)
+
+
+def cell_table(encoded: Encoded, index: np.ndarray, ranks: np.ndarray, inverse_ranks: np.ndarray) -> np.ndarray:
+    """[rows, columns, 2 + TYPES]: each cell's [first, end) tokens, then their type ids."""
+    cells = np.zeros((*ranks.shape, 2 + TYPES), np.int64)
+    cells[..., 0], cells[..., 1] = np.reshape([encoded.cell_edges[:-1], encoded.cell_edges[1:]], (2, *ranks.shape))
+    types = cells[..., 2:]
+    types[..., SEGMENT], types[..., COLUMN], types[..., ROW] = 1, index[..., 1] % WRAP + 1, index[..., 0] % WRAP
+    types[..., RANK], types[..., INVERSE_RANK] = ranks.clip(0, MOST), inverse_ranks.clip(0, MOST)
+    return cells
+
+
+class Evidence(NamedTuple):
+    tokens: np.ndarray
+    cells: np.ndarray  # as from `cell_table`; a passage has none
+    mentions: np.ndarray  # [mentions, 3]: the entity and its [first, end) tokens, which are none if it has no place
+
+
+class EvidenceWriter:
+    def __init__(self, out: lmkit.FolderWriter, split: str, stack: contextlib.ExitStack) -> None:
+        self._tokens = stack.enter_context(out.split(f"{split}.evidence"))
+        self._cells = stack.enter_context(out.split(f"{split}.cells", np.int32))
+        self._mentions = stack.enter_context(out.split(f"{split}.mentions", np.int64))
+
+    def add(self, ids: np.ndarray, cells: np.ndarray | None, mentions: Sequence[Sequence[int]] = ()) -> int:
+        """Returns the evidence's number."""
+        self._tokens.add(ids)
+        self._cells.add([0] if cells is None else np.append(cells.shape[1], cells))
+        self._mentions.add(np.array(mentions, np.int64))
+        return self._tokens.count - 1
+
+
+class EvidenceStore:
+    def __init__(self, folder: lmkit.DataFolder, split: str, vocab_size: int) -> None:
+        self._tokens = folder.open(f"{split}.evidence", vocab_size)
+        self._cells, self._mentions = folder.open(f"{split}.cells"), folder.open(f"{split}.mentions")
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self._tokens.sizes
+
+    def __getitem__(self, number: int) -> Evidence:
+        stored = self._cells[number]
+        cells = stored[1:].reshape(-1, stored[0] or 1, 2 + TYPES)
+        return Evidence(self._tokens[number], cells, self._mentions[number].reshape(-1, 3))
+
+
+def flatten(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The places of the tokens of several stretches, end to end."""
+    ends = lengths.cumsum()
+    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1])

@@ -1,0 +1,75 @@
+"""Reading questions about tables: HybridQA's records, a CSV file of them, or a question on each line."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import lmkit
+
+from .linked_tables import LinkedTable
+
+
+class Node(NamedTuple):
+    """Where an answer was traced: a cell, or the passage of one of its links."""
+
+    row: int  # the header is row 0
+    column: int
+    link: str | None
+
+
+class Question(NamedTuple):
+    where: str
+    id: str
+    text: str
+    table: str
+    answer: str | None = None
+    nodes: Sequence[Node] = ()
+
+
+def read_questions(
+    files: Sequence[lmkit.TextFile], tables: Mapping[str, LinkedTable], mended: lmkit.Findings
+) -> list[Question]:
+    questions: list[Question] = []
+    problems = lmkit.Findings(places=20)
+    for where, record in (found for file in files for found in _records(file)):
+        name = record.get("tableid", record.get("table"))
+        name = next(iter(tables)) if name in (None, "") and len(tables) == 1 else str(name)
+        if name not in tables:
+            problems.add("questions whose table_id names no table", f"{where}: {name}")
+            continue
+        text = lmkit.checked_text(record.get("question"), f"{where}: the question").strip()
+        answer = record.get("answertext", record.get("answer"))
+        answer = None if answer in (None, "") else lmkit.checked_text(answer, f"{where}: the answer").strip()
+        nodes = _nodes(record.get("answernode") or [], tables[name], where, mended)
+        questions.append(
+            Question(where, str(record.get("questionid", record.get("id", len(questions)))), text, name, answer, nodes)
+        )
+    if problems:
+        raise lmkit.UserError(f"Tables are missing:{problems}\nAdd them to --tables, or remove the questions.")
+    return questions
+
+
+def _records(file: lmkit.TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
+    if ".txt" in Path(file.name.lower()).suffixes:
+        yield from ((f"{file.name}, line {line}", {"question": text}) for line, text in file.lines() if text.strip())
+        return
+    table = lmkit.read_table(file, lambda columns: "question" in columns)
+    if "question" not in table.columns:
+        raise lmkit.UserError(f"{file.name} has no column `question`. To ask about it as a table, add --question TEXT.")
+    yield from ((f"{file.name}, line {line}", record) for line, record in table.rows)
+
+
+def _nodes(written: Any, table: LinkedTable, where: str, mended: lmkit.Findings) -> list[Node]:
+    try:
+        nodes = [
+            Node(int(row) + 1, int(column), str(link) if kind == "passage" else None)
+            for _, (row, column), link, kind in written
+        ]
+    except (TypeError, ValueError, OverflowError):
+        raise lmkit.UserError(
+            f'{where}: an answer-node is [name, [row, column], link, "table" or "passage"].'
+        ) from None
+    inside = [node for node in nodes if 0 < node.row < len(table.rows) and 0 <= node.column < len(table.rows[0])]
+    if len(inside) < len(nodes):
+        mended.add("answer nodes outside their table, left out", where, len(nodes) - len(inside))
+    return inside

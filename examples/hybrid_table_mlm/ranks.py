@@ -1,0 +1,114 @@
+"""The order of a column's numbers or dates, read as tables really write them."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+MOST = 128  # ranks beyond it are equal
+
+_NAMES = "january february march april may june july august september october november december".split()  # noqa: SIM905
+_MONTHS = {name[:size]: number for number, name in enumerate(_NAMES, 1) for size in (3, 4, 9)}
+_MONTH = rf"(?P<month>{'|'.join(_MONTHS)})\b ?\.?"
+_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?(?: ?- ?\d\d?)?(?![\d:])"
+_YEAR = r"(?P<year>\d{4})\b"
+_WEEKDAY = re.compile(r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]* ?[.,]? ")
+_NAMED_DATES = [
+    re.compile(pattern)
+    for pattern in (
+        rf"{_DAY}[ -](?:of )?{_MONTH}(?: ?[,-]? ?{_YEAR})?",
+        rf"{_MONTH} ?,? ?{_YEAR}",
+        rf"{_MONTH} ?{_DAY}(?: ?,? ?{_YEAR})?",
+        rf"{_YEAR} ?,? {_MONTH}(?: ?{_DAY})?",
+        rf"{_YEAR}[-/.](?P<month>\d\d?)[-/.]{_DAY}",
+        rf"{_MONTH}$",
+    )
+]
+_NUMERIC_DATE = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d(?=$))")
+_BEFORE_NUMBER = re.compile(r"(?:[#=~≈<>≤≥( ]|(?:no|c|ca|approx) ?\.|t-?(?=\d)|[a-z]{0,3} ?[$€£¥₹]|usd|eur|gbp)*")
+_CLOCK = re.compile(r"\d{1,3}(?::\d\d){1,2}(?:\.\d+)?(?P<half> ?[ap] ?\.? ?m\b)?")
+_FEET = re.compile(r"""(\d) ?(?:ft|')[ .]*(\d\d?) ?(?:in|"|'')""")
+_NUMBER = re.compile(r"\d{1,3}(?:[ ']\d{3})+(?!\d)(?:[.,]\d+)?|\d+(?:[.,]\d+)*|\.\d+")
+_SCALE = re.compile(r" ?(thousand|million|billion|trillion|mn|bn)\b")
+_SCALES = {"thousand": 1e3, "million": 1e6, "mn": 1e6, "billion": 1e9, "bn": 1e9, "trillion": 1e12}
+_SHORT_SCALES = {"k": 1e3, "m": 1e6, "b": 1e9}  # only of money, since "5 m" is also a length
+_DECIMAL_COMMA = re.compile(r"(?<![\d,])\d[\d.]*,(?:\d\d?|\d{4,})(?![\d,])|\d\.\d{3}[.,]\d|(?<!\d)0,\d")
+_LONGEST_VALUE = 80  # characters; beyond it a cell is prose
+
+
+def table_ranks(rows: Sequence[Sequence[str]]) -> tuple[list[list[int]], list[list[int]]]:
+    """Each cell's rank in its column, and its rank from the other end. The header's, and that of text, is 0."""
+    columns = [[0, *column_ranks(column[1:])] for column in zip(*rows, strict=True)]
+    inverse = [[rank and highest + 1 - rank for rank in ranks] for ranks in columns for highest in [max(ranks)]]
+    first, second = ([[min(n, MOST) for n in row] for row in zip(*part, strict=True)] for part in (columns, inverse))
+    return first, second
+
+
+def column_ranks(cells: Sequence[str]) -> list[int]:
+    """From 1, with equal values sharing a rank. A column that is mostly text has none."""
+    texts = [_plain(cell) for cell in cells]
+    numeric_dates = [match for text in texts if (match := _NUMERIC_DATE.match(text))]
+    month_first = not any(int(match[1]) > 12 for match in numeric_dates) and any(
+        int(match[3]) > 12 or match[2] == "/" for match in numeric_dates
+    )
+    decimal_comma = any(_DECIMAL_COMMA.search(text) for text in texts)
+    dates = [_date(text, month_first) for text in texts]
+    numbers = [None if date else _number(text, decimal_comma) for text, date in zip(texts, dates, strict=True)]
+    years = [number * 10_000 if number and 1000 <= number < 2200 else None for number in numbers]
+    values = numbers
+    if any(dates) and _count(dates) + _count(years) >= _count(numbers):
+        values = [date or year for date, year in zip(dates, years, strict=True)]
+    if 2 * _count(values) < sum(any(map(str.isalnum, text)) and text not in ("n/a", "tbd", "tba") for text in texts):
+        return [0] * len(cells)
+    order = {value: rank for rank, value in enumerate(sorted({v for v in values if v is not None}), 1)}
+    return [0 if value is None else order[value] for value in values]
+
+
+def _count(values: Sequence[float | None]) -> int:
+    return sum(value is not None for value in values)
+
+
+def _plain(cell: str) -> str:
+    text = unicodedata.normalize("NFKC", cell[: _LONGEST_VALUE + 1].replace("½", ".5")).casefold()
+    text = " ".join(re.sub("[\u2010-\u2015\u2212]", "-", re.sub(r"\[[^]]*\]", "", text)).split())
+    return "prose" if len(cell) > _LONGEST_VALUE else re.sub(r"(?<=\d) ([:,]) (?=\d{2,3}\b)", r"\1", text)
+
+
+def _date(text: str, month_first: bool) -> float | None:
+    """As the number YYYYMMDD, with zeros for what is not given."""
+    text = text[weekday.end() :] if (weekday := _WEEKDAY.match(text)) else text
+    if match := _NUMERIC_DATE.match(text):
+        day, month = (int(match[3]), int(match[1])) if month_first else (int(match[1]), int(match[3]))
+        year = int(match[4]) + (0 if len(match[4]) == 4 else 2000 if int(match[4]) < 50 else 1900)
+    elif match := next(filter(None, (pattern.match(text) for pattern in _NAMED_DATES)), None):
+        parts = match.groupdict()
+        month = _MONTHS.get(parts["month"]) or int(parts["month"])
+        year, day = int(parts.get("year") or 0), int(parts.get("day") or 0)
+    else:
+        return None
+    return year * 10_000 + month * 100 + day if 1 <= month <= 12 and day <= 31 else None
+
+
+def _number(text: str, decimal_comma: bool) -> float | None:
+    """The number that the cell starts with, such as a range's first."""
+    sign, rest = 1, text
+    for _ in range(2):  # a sign may stand before a currency, or after it
+        if rest[:1] in ("-", "+"):
+            sign, rest = -1 if rest[0] == "-" else 1, rest[1:]
+        rest = _BEFORE_NUMBER.sub("", rest, count=1)
+    if clock := _CLOCK.match(rest):
+        parts = [float(part) for part in clock[0].removesuffix(clock["half"] or "").split(":")]
+        if clock["half"]:
+            parts[0] = parts[0] % 12 + 12 * ("p" in clock["half"])
+        return sign * sum(part * 60**place for place, part in enumerate(reversed(parts)))
+    if height := _FEET.match(rest):
+        return int(height[1]) + int(height[2]) / 12
+    if not (match := _NUMBER.match(rest)):
+        return None
+    digits = re.sub(r"[ '.]" if decimal_comma else r"[ ',]", "", match[0]).replace(",", ".")
+    if digits.count(".") > 1:
+        return None
+    unit = rest[match.end() :]
+    scale = _SCALES[named[1]] if (named := _SCALE.match(unit)) else 1.0
+    if re.search("[$€£¥₹]", text):
+        scale = _SHORT_SCALES.get(unit.strip(), scale)
+    return -float(digits) if re.match(r" ?bce?\b", unit) else sign * float(digits) * scale

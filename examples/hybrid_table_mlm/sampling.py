@@ -1,0 +1,265 @@
+"""One example from a record: its evidence, its hidden entities and its masks, all drawn from one generator."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+import lmkit
+
+from .evidence import COLUMN, ROW, SEGMENT, TYPES, Evidence, EvidenceStore, flatten
+
+T = TypeVar("T")
+Span = tuple[int, int]  # [first, end) tokens
+
+
+class Budget(NamedTuple):
+    """The most tokens of each part."""
+
+    query: int
+    evidence: int  # of each of two; one alone has twice that
+    cell: int
+    columns: int
+
+
+@dataclasses.dataclass
+class _Shown:
+    """The part of an evidence that an example has."""
+
+    evidence: Evidence
+    places: np.ndarray  # of its tokens in the whole evidence, rising
+    types: np.ndarray  # [tokens, TYPES]
+    maskable: int  # how many of the first tokens may be masked: a passage, or a table's header
+    hidden: int | None  # the entity that it is to answer for
+    answer: Span  # in the whole evidence
+
+    def locate(self, span: Sequence[int]) -> Span | None:
+        """Where a span of the whole evidence is shown, if all of it is."""
+        first, last = self.places.searchsorted((span[0], span[1] - 1)).tolist()
+        is_whole = (
+            last < len(self.places) and self.places[last] == span[1] - 1 and last - first == span[1] - 1 - span[0]
+        )
+        return (first, last + 1) if is_whole and self.places[first] == span[0] else None
+
+    def mentions_of(self, entity: int) -> list[Span]:
+        mentions = self.evidence.mentions
+        spans = mentions[mentions[:, 0] == entity, 1:].tolist()
+        return [found for span in spans if span[1] and (found := self.locate(span))]
+
+    def protected(self) -> np.ndarray:
+        marked = np.zeros(len(self.evidence.tokens), bool)
+        limit = self.places[self.maskable - 1] if self.maskable else -1
+        for _, first, end in self.evidence.mentions[self.evidence.mentions[:, 1] <= limit].tolist():
+            marked[first:end] = True
+        marked = marked[self.places]
+        marked[self.maskable :] = True
+        return marked
+
+
+class _Draws:
+    def __init__(self, rng: np.random.Generator) -> None:
+        self.rng, self._numbers = rng, rng.random(16).tolist()  # more than an example uses, and cheaper at once
+
+    def below(self, count: int) -> int:
+        return int(self._numbers.pop() * count)
+
+    def one_of(self, items: Sequence[T]) -> T:
+        return items[self.below(len(items))]
+
+
+class _Query:
+    def __init__(self, tokens: list[int], mentions: list[list[int]]) -> None:
+        self.tokens, self.mentions = tokens, mentions
+        self.hidden: list[int] = []
+        self._taken: set[int] = set()
+
+    def can_hide(self, entity: int) -> bool:
+        return not self._taken or self._taken.isdisjoint(self._places(entity))
+
+    def hide(self, entity: int) -> None:
+        self.hidden.append(entity)
+        self._taken.update(self._places(entity))
+
+    def _places(self, entity: int) -> list[int]:
+        return [place for each, first, end in self.mentions if each == entity for place in range(first, end)]
+
+    def written(self, asking: int, longest: int) -> tuple[list[int], list[bool], dict[int, int]]:
+        """The tokens, which of them are protected, and the place at which each hidden entity is asked for."""
+        tokens, owners = list(self.tokens), [0] * len(self.tokens)  # an entity where hidden, 1 in other mentions
+        for _, first, end in self.mentions:
+            owners[first:end] = [1] * (end - first)
+        for entity, first, end in reversed(self.mentions):
+            if entity in self.hidden:
+                tokens[first:end], owners[first:end] = [asking], [entity]
+        if len(tokens) > longest:
+            firsts = [(owners.index(entity), owners.index(entity) + 1) for entity in self.hidden]
+            start = _window(firsts or [(0, 1)], len(tokens), longest, 0.5)
+            tokens, owners = tokens[start : start + longest], owners[start : start + longest]
+        return tokens, list(map(bool, owners)), {each: owners.index(each) for each in self.hidden if each in owners}
+
+
+def _window(wanted: Iterable[Sequence[int]], length: int, room: int, slack: float) -> int:
+    """The start of `room` tokens that hold as many of the spans as fit, the earlier ones first.
+
+    `slack` is the share of the spare room that comes before them.
+    """
+    first, end = length, 0
+    for span in wanted:
+        if max(end, span[1]) - min(first, span[0]) <= room:
+            first, end = min(first, span[0]), max(end, span[1])
+    first, end = (first, end) if first < end else (0, 0)
+    return max(min(first - int((room - (end - first)) * slack), length - room), 0)
+
+
+class HybridExamples(lmkit.Dataset):
+    """`[CLS] query [SEP] table [SEP] passage [SEP]`.
+
+    Beside the inputs and the masked `target`, an item has a row for each question in `questions` (its position,
+    and its entity) and for each mention that answers one in `answers` (the question, counted from 1, the first
+    and the last position, and 1 for the one mention that is always a target). Position 0 is "no answer".
+    """
+
+    def __init__(
+        self, folder: lmkit.DataFolder, split: str, dictionary: lmkit.Dictionary, masker: lmkit.Masker, budget: Budget
+    ) -> None:
+        self._queries, self._records = folder.open(split, len(dictionary)), folder.open(f"{split}.record")
+        self._sizes, self._evidence = folder.open(f"{split}.size"), EvidenceStore(folder, split, len(dictionary))
+        self._masker, self._budget, self.pad = masker, budget, dictionary.pad
+        self._opening, self._closing, self._asking = (dictionary.special(role) for role in ("bos", "eos", "question"))
+
+    def __len__(self) -> int:
+        return len(self._queries)
+
+    def sizes(self, indices: np.ndarray) -> np.ndarray:
+        table, passage, pairs = np.array([self._sizes[index] for index in indices.tolist()]).T
+        evidence = np.minimum(table + passage * np.where(table == 0, pairs.clip(1, 2), 1), 2 * self._budget.evidence)
+        return np.minimum(self._queries.sizes[indices], self._budget.query) + evidence + 4
+
+    def max_size(self) -> int:
+        return self._budget.query + 2 * self._budget.evidence + 4
+
+    def item(self, index: int, rng: np.random.Generator) -> Mapping[str, Any]:
+        mentions, tables, sentence_pairs = json.loads(self._records.text(index))
+        query, draws = _Query(self._queries[index].tolist(), mentions), _Draws(rng)
+        shown = self._draw_evidence(query, tables, sentence_pairs, draws)
+        known = {entity for part in shown for entity in part.evidence.mentions[:, 0].tolist()}
+        if absent := [e for e in dict.fromkeys(m[0] for m in mentions) if e not in known and query.can_hide(e)]:
+            query.hide(draws.one_of(absent))
+        return self._assemble(query, shown, int(rng.integers(2**63)))
+
+    def _draw_evidence(self, query: _Query, tables: list[Any], pairs: list[Any], draws: _Draws) -> list[_Shown]:
+        if tables:
+            number, its_pairs = draws.one_of(tables)
+            *pair, rows = draws.one_of(its_pairs)
+        else:
+            *pair, passages = draws.one_of(pairs)
+        others = [other for other in pairs if set(other[:2]) != set(pair)]
+        room = self._budget.evidence * (1 if others else 2)
+        if tables:
+            shown = [self._table(self._evidence[number], pair, draws.one_of(rows), room, query, draws)]
+        else:
+            shown = [self._passage(draws.one_of(passages), pair, room, query, draws)]
+        if others:
+            *pair, passages = draws.one_of(others)
+            shown.append(self._passage(draws.one_of(passages), pair, room, query, draws))
+            if tables:
+                _tie(shown[1], shown[0], pair)
+        return shown
+
+    def _choose_hidden(
+        self, evidence: Evidence, pair: list[int], within: Span, longest: int, query: _Query, draws: _Draws
+    ) -> tuple[int | None, list[Span]]:
+        """The entity to hide, if either can be. Then the first mention of each in `within`, the answer's first."""
+        mentions, hidden = evidence.mentions, None
+        spans: list[Span] = []
+        for entity in pair[:: 1 - 2 * draws.below(2)]:
+            own = [(first, end) for first, end in mentions[mentions[:, 0] == entity, 1:].tolist() if end]
+            own = [span for span in own if within[0] <= span[0] < within[1]] or own
+            fitting = [span for span in own if span[1] - span[0] <= longest]
+            if hidden is None and fitting and query.can_hide(entity):
+                hidden, spans = entity, [fitting[0], *spans]
+                query.hide(entity)
+            else:
+                spans.append(own[0])
+        return hidden, spans
+
+    def _passage(self, located: list[int], pair: list[int], room: int, query: _Query, draws: _Draws) -> _Shown:
+        evidence, sentence = self._evidence[located[0]], (located[1], located[2])
+        hidden, spans = self._choose_hidden(evidence, pair, sentence, room, query, draws)
+        start = _window([*spans, sentence], len(evidence.tokens), room, draws.below(1001) / 1000)
+        places = np.arange(start, min(start + room, len(evidence.tokens)))
+        types = np.zeros((len(places), TYPES), np.int64)
+        types[:, SEGMENT] = 1
+        return _Shown(evidence, places, types, len(places), hidden, spans[0])
+
+    def _table(self, evidence: Evidence, pair: list[int], row: int, room: int, query: _Query, draws: _Draws) -> _Shown:
+        cells = evidence.cells
+        height, width, _ = cells.shape
+        count = min(self._budget.columns, width)
+        longest = min(self._budget.cell, room // (2 * count))  # so the header and the matching row always fit
+        starts, ends = cells[row, :, 0].tolist(), cells[row, :, 1]
+        hidden, spans = self._choose_hidden(evidence, pair, (starts[0], ends[-1]), longest, query, draws)
+        in_row = [span for span in spans if starts[0] <= span[0] < ends[-1]]
+        own = ends.searchsorted([span[0] for span in in_row], "right").tolist()
+        columns = sorted(list(dict.fromkeys([*own, 0, *draws.rng.permutation(width).tolist()]))[:count])
+        cells = cells[:, columns]
+        lengths = np.minimum(cells[..., 1] - cells[..., 0], longest)
+        lots = draws.rng.random((height,))
+        lots[0] = lots[row] = -1
+        order = lots.argsort()
+        rows = order[: lengths.sum(1)[order].cumsum().searchsorted(room, "right")]
+        rows.sort()
+        for column in set(own):
+            wanted = [(first - starts[column], end - starts[column]) for first, end in in_row]
+            wanted = [span for span, at in zip(wanted, own, strict=True) if at == column]
+            cells[row, columns.index(column), 0] += _window(wanted, ends[column] - starts[column], longest, 1.0)
+        cells, kept = cells[rows].reshape(-1, 2 + TYPES), lengths[rows].ravel()
+        places, types = flatten(cells[:, 0], kept), cells[:, 2:].repeat(kept, axis=0)
+        return _Shown(evidence, places, types, int(lengths[0].sum()), hidden, spans[0])
+
+    def _assemble(self, query: _Query, shown: list[_Shown], key: int) -> dict[str, np.ndarray]:
+        words, marked, asked = query.written(self._asking, self._budget.query)
+        starts = [len(words) + 2]
+        for part in shown:
+            starts.append(starts[-1] + len(part.places) + 1)
+        tokens, protected = np.full(starts[-1], self._closing), np.ones(starts[-1], bool)
+        types, parts = np.zeros((starts[-1], TYPES), np.int64), np.zeros(starts[-1], np.int64)
+        tokens[: starts[0] - 1], protected[1 : starts[0] - 1] = [self._opening, *words], marked
+        types[starts[0] :, SEGMENT] = 1
+        for number, (part, start) in enumerate(zip(shown, starts, strict=False), 1):
+            at = slice(start, start + len(part.places))
+            tokens[at], types[at], parts[at] = part.evidence.tokens[part.places], part.types, number
+            protected[at] = part.protected()
+        answers = []
+        for number, entity in enumerate(asked, 1):
+            found = [
+                (
+                    number,
+                    start + first,
+                    start + end - 1,
+                    part.hidden == entity and (first, end) == part.locate(part.answer),
+                )
+                for part, start in zip(shown, starts, strict=False)
+                for first, end in part.mentions_of(entity)
+            ]
+            answers += found or [(number, 0, 0, True)]
+        source, target = self._masker(tokens, key, protected)
+        return {
+            "src_tokens": source,
+            "src_types": types,
+            "target": target,
+            "parts": parts,
+            "questions": np.array([(1 + place, entity) for entity, place in asked.items()], np.int64).reshape(-1, 2),
+            "answers": np.array(answers, np.int64).reshape(-1, 4),
+        }
+
+
+def _tie(passage: _Shown, table: _Shown, pair: list[int]) -> None:
+    """The passage takes the row and the column of a cell with one of its pair, that in the matching row if any."""
+    places = [first for entity in pair for first, _ in table.mentions_of(entity)]
+    if places:
+        row = table.types[min(int(table.places.searchsorted(table.answer[0])), len(table.places) - 1), ROW]
+        cell = table.types[min(places, key=lambda place: table.types[place, ROW] != row)]
+        passage.types[:, COLUMN], passage.types[:, ROW] = cell[COLUMN], cell[ROW]

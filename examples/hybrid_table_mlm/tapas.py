@@ -1,0 +1,56 @@
+"""Hugging Face's TAPAS, in and out."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+import lmkit
+
+from .evidence import TYPES
+from .model import TableEncoder, TableEncoderConfig
+
+_POSITIONS, _SEGMENTS = "stack.embeddings.positions.weight", "stack.embeddings.segments.weight"
+_FIRST_TYPE = "stack.embeddings.types.0.weight"
+
+
+@lmkit.register_huggingface_family("tapas")
+class Tapas(lmkit.BertFamily):
+    """Of its heads, only the masked language model's is one of ours."""
+
+    arch, body, pretraining_kind, kinds = "tapas_base", "tapas", "MaskedLM", ()
+    keys: ClassVar = {ours: theirs for ours, theirs in lmkit.BertFamily.keys.items() if ours != "num_segments"}
+
+    @classmethod
+    def accepts(cls, loaded: lmkit.LoadedModel) -> bool:
+        return type(loaded.model) is TableEncoder
+
+    def options(self, config: Any) -> TableEncoderConfig:
+        return TableEncoderConfig(
+            **vars(super().options(config)),
+            type_vocab_sizes=list(config.type_vocab_sizes),
+            reset_positions=config.reset_position_index_per_cell,
+        )
+
+    def config(self, loaded: lmkit.LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
+        """A text model's own segments join the first type, and RoBERTa's unused positions go."""
+        cfg = loaded.cfg.model
+        if cfg.family == "modernbert":
+            lmkit.require_options(cfg, self.name, family="bert")
+        options = super().config(loaded, weights)
+        segments = weights.pop(_SEGMENTS)
+        kinds = torch.arange(len(weights[_FIRST_TYPE])).clamp(max=len(segments) - 1)
+        weights[_FIRST_TYPE] = weights[_FIRST_TYPE] + segments[kinds]
+        weights[_POSITIONS] = weights[_POSITIONS][-options["max_position_embeddings"] :]
+        del options["type_vocab_size"], options["classifier_dropout"]
+        return options | {
+            "type_vocab_sizes": cfg.type_vocab_sizes,
+            "reset_position_index_per_cell": cfg.reset_positions,
+        }
+
+    def links(self, options: Any, kind: str) -> list[lmkit.Link]:
+        types = [
+            lmkit.Link(f"stack.embeddings.types.{number}", f"tapas.embeddings.token_type_embeddings_{number}")
+            for number in range(TYPES)
+        ]
+        return [*super().links(options, kind), *types]
