@@ -42,9 +42,13 @@ if TYPE_CHECKING:
     from lmkit.data.table import read_grid as read_grid
     from lmkit.data.table import read_json as read_json
     from lmkit.data.table import read_table as read_table
+    from lmkit.data.table import whole_text as whole_text
     from lmkit.data.text import TextFile as TextFile
     from lmkit.data.tokenizers import Tokenizer as Tokenizer
     from lmkit.data.tokenizers import TokenizerFactory as TokenizerFactory
+    from lmkit.data.tokenizers.huggingface import huggingface_location as huggingface_location
+    from lmkit.data.tokenizers.huggingface import quiet_transformers as quiet_transformers
+    from lmkit.data.tokenizers.whitespace import WhitespaceTokenizer as WhitespaceTokenizer
     from lmkit.data.windows import Span as Span
     from lmkit.data.windows import SpanExample as SpanExample
     from lmkit.data.windows import SpanWindows as SpanWindows
@@ -52,6 +56,8 @@ if TYPE_CHECKING:
     from lmkit.data.windows import window_starts as window_starts
     from lmkit.errors import RunError as RunError
     from lmkit.errors import UserError as UserError
+    from lmkit.errors import import_extra as import_extra
+    from lmkit.files import atomic_write as atomic_write
     from lmkit.hub.handle import Handle as Handle
     from lmkit.hub.handle import load as load
     from lmkit.interop.base import Converter as Converter
@@ -118,11 +124,14 @@ if TYPE_CHECKING:
     from lmkit.training.reporters.base import Reporter as Reporter
 
 _EXPORTS = {
+    "files": "atomic_write",
+    "data.tokenizers.huggingface": "huggingface_location quiet_transformers",
+    "data.tokenizers.whitespace": "WhitespaceTokenizer",
     "progress": "progress_bar",
     "interop.huggingface.encoders": "BertFamily",
     "models.encoder_presets": "bert_preset",
     "data.randomness": "keys",
-    "data.table": "read_grid read_json read_table",
+    "data.table": "whole_text read_grid read_json read_table",
     "data.corpus": "corpus_of",
     "data.findings": "Findings checked_text",
     "data.offsets": "span_text token_offsets token_spans",
@@ -137,7 +146,7 @@ _EXPORTS = {
     "data.masking": "Masker MaskingConfig",
     "data.text": "TextFile",
     "data.tokenizers": "Tokenizer TokenizerFactory",
-    "errors": "RunError UserError",
+    "errors": "import_extra RunError UserError",
     "criterions.span": "SpanCriterion decode_spans span_losses",
     "data.windows": "window_starts Span SpanExample SpanWindows best_spans",
     "data.indexed": "IndexedArrays",

@@ -21,6 +21,7 @@ class TableEncoderConfig(lmkit.EncoderConfig):
     new_span_head: bool = lmkit.option(False, "draw a pretrained span head anew, as the authors do", tunable=True)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         least = (2, 129, 128, 1, 129, 129, 1)
         if len(self.type_vocab_sizes) != TYPES or min(map(int.__sub__, self.type_vocab_sizes, least)) < 0:
             raise lmkit.UserError(f"--type-vocab-sizes takes seven sizes of at least {','.join(map(str, least))}.")

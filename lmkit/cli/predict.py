@@ -107,15 +107,15 @@ class _Predictor:
         from lmkit.training.device import Device
 
         self._loaded, self._options, self._scratch = loaded, options, scratch
-        self._reading = dataclasses.replace(reading, trainpref=[], validpref=[], testpref=[options.input])
+        self.options = dataclasses.replace(reading, trainpref=[], validpref=[], testpref=[options.input])
         self._device = Device.choose(loaded.cfg.common)
         self.handle = Handle(loaded.cfg, loaded.task, loaded.model.to(self._device.place))
 
     def lines(self) -> Iterator[tuple[str, int, str]]:
         """As preprocessing finds them, so that JSON Lines gives the lines of its texts."""
-        for file in input_files(self._reading, self._scratch)["test"]:
+        for file in input_files(self.options, self._scratch)["test"]:
             corpus = Corpus(
-                [file], getattr(self._reading, "json_key", None), getattr(self._reading, "split_sentences", False)
+                [file], getattr(self.options, "json_key", None), getattr(self.options, "split_sentences", False)
             )
             texts = (text for chunk in corpus.chunks("Predicting") for text in chunk.decode().split("\n")[:-1])
             yield from ((file.name, number, text) for number, text in enumerate(texts, 1))
@@ -134,7 +134,7 @@ class _Predictor:
             task.cfg.data, name = str(self._scratch / "data"), "test"
             with write_folder(self._scratch / "data", {}) as out:
                 out.earlier_assets, out.for_predicting = dict(task.assets), True
-                task.preprocess(self._reading, lambda corpus: task.tokenizer, out)
+                task.preprocess(self.options, lambda corpus: task.tokenizer, out)
         objective = Objective.around(self.handle.model, cfg, task).to(self._device.place)
         objective.load_criterion(checkpoint, cfg)
         validation = Validation(cfg, task, name, objective.max_positions)

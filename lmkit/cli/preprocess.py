@@ -41,9 +41,11 @@ def run(argv: Sequence[str]) -> int:
     resolved = resolve(arguments.line.layout, [*user, *tokenizer])
     cfg, tokenizer_cfg = resolved.sections["preprocess"], resolved.sections["tokenizer"]
 
+    made: list[Tokenizer] = []
+
     def make_tokenizer(corpus: Corpus | None) -> Tokenizer:
-        made: Tokenizer = TOKENIZERS[resolved.names["tokenizer"]].target.build(tokenizer_cfg, corpus, cfg.threads)
-        return made
+        made.append(TOKENIZERS[resolved.names["tokenizer"]].target.build(tokenizer_cfg, corpus, cfg.threads))
+        return made[-1]
 
     # The number of workers is left out, because it changes nothing in the folder.
     recipe = {"task": task_name, "preprocess": plain(dataclasses.replace(cfg, workers=None, destdir=""))}
@@ -51,6 +53,8 @@ def run(argv: Sequence[str]) -> int:
         Path(cfg.destdir).expanduser(), recipe | {"tokenizer": plain(tokenizer_cfg)}, cfg.overwrite
     ) as out:
         task.preprocess(cfg, make_tokenizer, out)
+    if not made and any(name.startswith("tokenizer.") for name in resolved.given):
+        notice(f"--tokenizer and its options change nothing: --task {task_name} has its own symbols.")
     notice(f"Wrote {cfg.destdir} in {time.monotonic() - start:.1f} s.")
     return 0
 

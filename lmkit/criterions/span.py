@@ -46,7 +46,12 @@ class SpanCriterion(Criterion):
         scores = Scores({"loss": Mean(span_losses(logits, candidates, batch["target"]).sum() / 2, len(logits))})
         if not self.training:
             longest = getattr(self.task.cfg, "max_answer_length", logits.size(1))
+            logits = self.decoding_scores(logits, candidates)
             first, last, best = decode_spans(logits, batch["in_passage"], longest)
             columns = (batch["example"], first + batch["shift"], last + batch["shift"], best, logits[:, 0].sum(1))
             scores.predictions = [Span(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
         return scores
+
+    def decoding_scores(self, logits: Tensor, candidates: Tensor) -> Tensor:
+        """What a span's score adds up, [rows, length, 2]."""
+        return logits

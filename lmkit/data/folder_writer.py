@@ -21,6 +21,7 @@ from lmkit.messages import notice
 from lmkit.version import VERSION
 
 _STAGING = ".staging"
+_CACHE = ".cache"
 _STALE = ".stale"  # lists the old files that the commit removes
 
 
@@ -30,6 +31,7 @@ class FolderWriter:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path = path
         self.scratch = path / _STAGING / ".scratch"  # for temporary files; removed with the staging folder
+        self.cache = path / _CACHE  # for slow work, which outlives a failed run and is removed after a whole one
         self.splits: dict[str, dict[str, Any]] = {}
         self.tokenizer: Tokenizer | None = None
         self._staging = path / _STAGING
@@ -158,6 +160,7 @@ def write_folder(path: Path, recipe: Mapping[str, Any], overwrite: bool = False)
             writer.scratch.mkdir(parents=True)
             yield writer
             writer._finish(recipe)
+            shutil.rmtree(writer.cache, ignore_errors=True)
         except OSError as error:
             raise RunError(f"Cannot write into {path}: {error.strerror or error}. It is unchanged.") from error
         finally:

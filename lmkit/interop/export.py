@@ -79,12 +79,22 @@ def compare(
         ids = loaded.task.encode(text)
         if loaded.checkpoint.knows_symbols and _fused(encode(text), loaded) != _fused(ids, loaded):
             raise RunError(f"The result, {reader}, gives other ids for {excerpt(text)}. Nothing was written.")
-        tokens = torch.tensor([ids[: getattr(loaded.model, "max_positions", None)]])
+        tokens = torch.tensor([_as_input(ids, loaded)])
         ours, theirs = outputs(loaded, tokens, bare), run(tokens)
         if ours.shape != theirs.shape or not torch.allclose(ours, theirs, TOLERANCE, TOLERANCE):
             raise RunError(f"The result, {reader}, gives other outputs for {excerpt(text)}. Nothing was written.")
         worst = max(worst, float((ours - theirs).abs().max()))
     notice(f"Checked the result, {reader}: the same ids, and outputs within {worst:.0e}.")
+
+
+def _as_input(ids: list[int], loaded: LoadedModel) -> list[int]:
+    """A model that answers questions gets the text as both the question and the passage."""
+    task, limit = loaded.task, getattr(loaded.model, "max_positions", None) or 2**62
+    if task.heads.token_classes != 2:
+        return ids[:limit]
+    specials = set(task.dictionary.specials.values())
+    words = [token for token in ids if token not in specials][: max(limit // 2 - 2, 0)]
+    return [*task.frame[0], *words, *task.separator, *words, *task.frame[1]][:limit]
 
 
 def _fused(ids: Sequence[int], loaded: LoadedModel) -> list[int]:

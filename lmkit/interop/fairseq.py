@@ -268,6 +268,7 @@ def _find_tokenizer(path: Path, data: str | None, trained_on: Any, size: int, ma
 def _fairseq_encoder(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
     cfg = loaded.cfg.model
     require_options(cfg, "fairseq", family="roberta", norm_eps=1e-5, attention_window=None, pooling="first")
+    require_options(cfg, "fairseq", attention_windows=[], global_tokens=False)
     if cfg.head_activation_fn not in (None, cfg.activation_fn):
         require_options(cfg, "fairseq", head_activation_fn=None)
     if cfg.num_segments == 1:  # Hugging Face's RoBERTa adds this one vector to every position

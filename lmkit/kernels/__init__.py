@@ -8,6 +8,8 @@ from lmkit.kernels.attention import attend
 from lmkit.kernels.dropout import Noise, dropout_add
 from lmkit.kernels.linear import Linear, linear
 from lmkit.kernels.norm import RMSNorm, rms_norm
+from lmkit.kernels.padded_attention import attend_globally
+from lmkit.kernels.pattern import Pattern
 from lmkit.kernels.rotary import rotary_angles, rotate
 from lmkit.kernels.vocabulary_loss import vocabulary_loss
 
@@ -15,9 +17,11 @@ __all__ = [
     "Activation",
     "Linear",
     "Noise",
+    "Pattern",
     "RMSNorm",
     "activate",
     "attend",
+    "attend_globally",
     "dropout_add",
     "linear",
     "rms_norm",

@@ -22,6 +22,7 @@ cdef extern from "kernels.h" nogil:
         int64_t sequences, heads, kv_heads, dim
         int causal
         int64_t window
+        const int64_t* shared
         Dropout dropout
 
     ctypedef struct Kernels:
@@ -79,7 +80,7 @@ cdef class Native:
     def attention(
         self, Input qkv not None, Output out, Output log_sums, Input grad_out, Output grad_qkv,
         const int64_t[::1] offsets not None, int64_t heads, int64_t kv_heads, bint causal, noise,
-        int64_t window, int threads
+        int64_t window, const int64_t[::1] shared not None, int threads
     ):
         cdef int64_t rows = qkv.shape[0], sequences = offsets.shape[0] - 1, index, dim
         cdef int failed
@@ -88,12 +89,12 @@ cdef class Native:
         require(dim > 0 and shaped(qkv, rows, (heads + 2 * kv_heads) * dim))
         require(shaped(out, rows, heads * dim) and shaped(log_sums, rows, heads))
         require(grad_out is None or (shaped(grad_out, rows, heads * dim) and shaped(grad_qkv, rows, qkv.shape[1])))
-        require(sequences >= 0 and offsets[0] == 0 and offsets[sequences] == rows)
+        require(sequences >= 0 and offsets[0] == 0 and offsets[sequences] == rows and shared.shape[0] == sequences)
         for index in range(sequences):
-            require(offsets[index] <= offsets[index + 1])
+            require(0 <= shared[index] <= offsets[index + 1] - offsets[index] and not (causal and shared[index]))
         cdef Attention job = Attention(
             &qkv[0, 0], &out[0, 0], &log_sums[0, 0], NULL, NULL, &offsets[0],
-            sequences, heads, kv_heads, dim, causal, window, dropout_of(noise, rows),
+            sequences, heads, kv_heads, dim, causal, window, &shared[0], dropout_of(noise, rows),
         )
         if grad_out is not None:
             job.grad_out, job.grad_qkv = &grad_out[0, 0], &grad_qkv[0, 0]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lmkit.data.dataset import IGNORE
 from lmkit.kernels import dropout_add
-from lmkit.models.heads import Heads
+from lmkit.models.heads import Heads, copy_global_projections
 from lmkit.modules import KeyValueCache, Layout, Pooler, Stack, VocabularyHead
 
 
@@ -56,7 +56,7 @@ class LanguageModel(Model):
         **inputs: Tensor,
     ) -> tuple[Tensor, dict[str, Any]]:
         """Logits, [batch, classes] or [batch, length, classes or vocabulary], or features; zeros at padding."""
-        layout = Layout.of(src_tokens, src_lengths, self.training, src_restarts)
+        layout = self.layout_of(src_tokens, src_lengths, src_restarts, inputs)
         states: list[Tensor] | None = [] if return_all_hiddens else None
         if self.classifier is not None and not features_only and states is None:
             return self.classifier(self._dropped(self._pooled(src_tokens, layout, **inputs), layout, pooled=True)), {}
@@ -87,7 +87,7 @@ class LanguageModel(Model):
     ) -> tuple[Tensor, Tensor | None]:
         if self.head is None:
             raise TypeError("this model has no vocabulary head, because its task asks for none")
-        layout = Layout.of(src_tokens, src_lengths, self.training, src_restarts)
+        layout = self.layout_of(src_tokens, src_lengths, src_restarts, inputs)
         target = layout.pack(target)
         rows = (target != IGNORE).nonzero().squeeze(1)
         if self.pair_classifier is None or self.pooler is None:
@@ -97,6 +97,18 @@ class LanguageModel(Model):
         loss = self.head.loss(features[: len(rows)], target[rows])
         return loss, self.pair_classifier(self.pooler(features[len(rows) :]))
 
+    def layout_of(
+        self, tokens: Tensor, lengths: Tensor | None, restarts: Tensor | None, inputs: dict[str, Tensor]
+    ) -> Layout:
+        """Takes `src_global`, the number of each row's first tokens that are global, out of `inputs`."""
+        layout = Layout.of(tokens, lengths, self.training, restarts)
+        counts = inputs.pop("src_global") if "src_global" in inputs else self.global_tokens(tokens)
+        return layout if counts is None else layout.with_global_tokens(counts)
+
+    def global_tokens(self, tokens: Tensor) -> Tensor | None:
+        """The default of `src_global`."""
+        return None
+
     def next_logits(self, src_tokens: Tensor, src_lengths: Tensor | None, cache: KeyValueCache) -> Tensor:
         """[batch, vocabulary] after each row's tokens, which continue those in the cache."""
         assert self.head is not None
@@ -105,6 +117,7 @@ class LanguageModel(Model):
 
     def adapt_pretrained(self, weights: dict[str, Tensor]) -> None:
         """Before fine-tuning: add, in place, the start of weights that are new, or remove some to draw them anew."""
+        copy_global_projections(weights, self.state_dict())
 
     def fit_weight(self, name: str, saved: Tensor) -> Tensor | None:
         """A pretrained weight in the shape that it has here, or None to start it anew."""

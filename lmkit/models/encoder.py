@@ -1,7 +1,10 @@
-"""The bidirectional model: ModernBERT, RoBERTa, BERT or DistilBERT, on the shared stack."""
+"""The bidirectional model: ModernBERT, RoBERTa, Longformer, BERT or DistilBERT, on the shared stack."""
 
 import dataclasses
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from lmkit.models.activations import kernel_activation
 from lmkit.models.base import LanguageModel
@@ -22,7 +25,7 @@ def encoder_spec(cfg: EncoderConfig, vocab_size: int, max_positions: int) -> Sta
         cfg.encoder_ffn_embed_dim,
         activation=kernel_activation(cfg.activation_fn),
         segments=cfg.num_segments,
-        window=cfg.attention_window,
+        window=cfg.attention_windows or cfg.attention_window,
         global_every=cfg.global_attention_every,
         position_offset=2 if cfg.family == "roberta" else 0,
         norm_eps=cfg.norm_eps,
@@ -55,9 +58,10 @@ class Encoder(LanguageModel):
         spec = encoder_spec(cfg, len(task.dictionary), cfg.max_positions or task.max_positions or 512)
         if spec.positions == "learned":
             cfg.max_positions = spec.max_positions  # part of the weights' shape, so it must be saved
-        stack = self.build_stack(cfg, spec)
-        tied_to = None if cfg.untie_weights_roberta else stack.embeddings.tokens
         heads: Heads = getattr(task, "heads", Heads())
+        has_global = cfg.global_tokens and bool(heads.classes or heads.token_classes == 2 or heads.global_projections)
+        stack = self.build_stack(cfg, dataclasses.replace(spec, global_projections=has_global))
+        tied_to = None if cfg.untie_weights_roberta else stack.embeddings.tokens
         activation = kernel_activation(cfg.head_activation_fn or cfg.activation_fn)
         modern = cfg.family == "modernbert"  # its pooler is like its vocabulary head, and serves tokens too
         pooler = None
@@ -71,6 +75,14 @@ class Encoder(LanguageModel):
         super().__init__(stack, head)
         self.add_classifiers(heads, cfg.pooling, pooler, cfg.pooler_dropout, pools_tokens=modern)
         initialize_normal(self)
+        self._global_until = task.dictionary.special("eos") if has_global and heads.token_classes == 2 else None
+        self._first_is_global = has_global and bool(heads.classes)
+
+    def global_tokens(self, tokens: Tensor) -> Tensor | None:
+        """As in Hugging Face's Longformer: the question, which ends at the first separator, or the first token."""
+        if self._global_until is not None:
+            return (tokens[:, 1:] == self._global_until).byte().argmax(1) + 1 if tokens.size(1) > 1 else None
+        return torch.ones(len(tokens), dtype=torch.long) if self._first_is_global else None
 
     @classmethod
     def build_stack(cls, cfg: Any, spec: StackSpec) -> Stack:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lmkit.config import option
+from lmkit.errors import UserError
 from lmkit.models.activations import ActivationName
 
 
@@ -27,7 +28,11 @@ class EncoderConfig:
     untie_weights_roberta: bool = option(False, "give the output projection its own weights")
     norm_eps: float = option(1e-5, "the epsilon of the norms", min=0, aliases=("layernorm_epsilon",))
     rotary_theta: float = option(10000.0, "the base of rotary positions", min=1)
-    attention_window: int | None = option(None, "in local layers, attend to N tokens on each side", min=0)
+    attention_window: int | None = option(None, "in local layers, attend to N tokens on each side", min=0, tunable=True)
+    attention_windows: list[int] = option([], "or one such N for each layer", min=0)
+    global_tokens: bool = option(
+        False, "as in Longformer, a question, or a classifier's first token, sees and is seen by all", tunable=True
+    )
     global_attention_every: int = option(0, "with a window, every N-th layer still sees everything", min=0)
     local_rotary_theta: float | None = option(None, "--rotary-theta of the local layers", min=1)
     pooling: Literal["first", "mean"] = option("first", "the features that a text is classified by", tunable=True)
@@ -37,3 +42,7 @@ class EncoderConfig:
     attention_dropout: float = option(0.1, "of the attention weights", min=0, max=1, tunable=True)
     activation_dropout: float = option(0.0, "after the activation", min=0, max=1, tunable=True)
     checkpoint_activations: bool = option(False, "recompute each block in the backward pass", tunable=True)
+
+    def __post_init__(self) -> None:
+        if self.attention_windows and len(self.attention_windows) != self.encoder_layers:
+            raise UserError(f"--attention-windows needs a value for each of the {self.encoder_layers} layers.")

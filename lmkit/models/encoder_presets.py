@@ -70,6 +70,23 @@ def bert_preset(layers: int, width: int, family: str = "bert") -> Preset:
     return preset
 
 
+def _longformer(layers: int, width: int, window: int, length: int) -> Preset:
+    bert = bert_preset(layers, width)
+
+    def preset(given: Options) -> Options:
+        return {
+            **bert(given),
+            "family": "roberta",
+            "num_segments": 1,
+            "norm_eps": 1e-5,
+            "attention_window": window,
+            "global_tokens": True,
+            "task.tokens_per_sample": given.get("max_positions") or length,
+        }
+
+    return preset
+
+
 _register = functools.partial(register_model_architecture, "encoder", dataclass=EncoderConfig)
 _register("modernbert_small")(_modernbert(layers=2, width=128, length=128))
 _register("modernbert_medium")(_modernbert(layers=6, width=384, length=256))
@@ -84,3 +101,7 @@ _register("bert_small")(bert_preset(layers=2, width=128))
 _register("bert_base")(bert_preset(layers=12, width=768))
 _register("bert_large")(bert_preset(layers=24, width=1024))
 _register("distilbert")(bert_preset(layers=6, width=768, family="distilbert"))
+_register("longformer")(_longformer(layers=12, width=768, window=256, length=4096))
+_register("longformer_small")(_longformer(layers=2, width=128, window=32, length=4096))
+_register("longformer_base")(_longformer(layers=12, width=768, window=256, length=4096))
+_register("longformer_large")(_longformer(layers=24, width=1024, window=256, length=4096))

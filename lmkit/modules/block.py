@@ -1,8 +1,9 @@
 """The transformer block."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmkit.kernels import Linear, Noise, activate, attend, dropout_add, rotate
+from lmkit.kernels import Linear, Noise, Pattern, activate, attend, attend_globally, dropout_add, rotate
 from lmkit.modules.layout import Layout
 from lmkit.modules.spec import StackSpec
 
@@ -16,6 +17,7 @@ class SelfAttention(nn.Module):
         self.window = spec.window_of(index)
         self.qkv = Linear(spec.width, (self.heads + 2 * self.kv_heads) * spec.head_width, spec.bias)
         self.out = Linear(self.heads * spec.head_width, spec.width, spec.bias)
+        self.global_qkv = Linear(spec.width, self.qkv.out_features, spec.bias) if spec.global_projections else None
 
     def forward(self, x: Tensor, layout: Layout, angles: Tensor | None, noise: Noise | None) -> Tensor:
         qkv = self.qkv(x)
@@ -25,7 +27,20 @@ class SelfAttention(nn.Module):
             layout.cache.store(self, qkv, layout.places_in_cache, self.heads, self.kv_heads)
             if layout.cache.lengths.any():
                 return layout.cache.attend(self, qkv, self.heads, self.window)
-        return attend(qkv, layout.offsets, self.heads, self.kv_heads, self.causal, noise, self.window)
+        pattern = Pattern(layout.offsets, self.heads, self.kv_heads, self.causal, self.window, layout.global_counts)
+        out = attend(qkv, pattern, noise)
+        if layout.global_counts is None:
+            return out
+        rows, projection = layout.global_rows, self.global_qkv or self.qkv
+        parts = [slice(out.size(1)), slice(out.size(1), None)]
+        q, kv = (
+            F.linear(tokens, projection.weight[part], None if projection.bias is None else projection.bias[part])
+            for tokens, part in zip((x[rows], x), parts, strict=True)
+        )
+        if angles is not None:
+            q, kv = rotate(q, angles[rows], self.heads), rotate(kv, angles, self.heads)
+        noise = noise and layout.noise(noise.p, noise.site, rows)
+        return out.index_copy(0, rows, attend_globally(q, kv, pattern, noise))
 
 
 class Block(nn.Module):

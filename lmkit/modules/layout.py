@@ -49,6 +49,7 @@ class Layout:
     sample_keys: np.ndarray | None = None  # [batch]; None when not training
     restarts: np.ndarray | None = None  # [batch, length]: where a new sequence starts inside a row
     cache: KeyValueCache | None = None  # of the tokens before these
+    global_counts: np.ndarray | None = None  # [batch]: so many first tokens see, and are seen by, all of their row
 
     @classmethod
     def of(
@@ -68,6 +69,15 @@ class Layout:
             raise ValueError(f"the lengths {sizes.tolist()} do not fit tokens of shape {[rows, longest]}")
         starts = None if restarts is None else restarts.cpu().numpy().astype(bool)
         return cls(sizes, longest, tokens.device, _draw_sample_keys(rows) if training else None, starts, cache)
+
+    def with_global_tokens(self, counts: Tensor) -> "Layout":
+        limited = np.minimum(counts.cpu().numpy().astype(np.int64), self.lengths)
+        return dataclasses.replace(self, global_counts=limited if limited.any() else None)
+
+    @functools.cached_property
+    def global_rows(self) -> Tensor:
+        assert self.global_counts is not None
+        return self._on_device(np.flatnonzero(self._positions < np.repeat(self.global_counts, self.lengths)))
 
     @functools.cached_property
     def _row_offsets(self) -> np.ndarray:

@@ -1,6 +1,6 @@
 """What a family of transformers decides. Every built-in model is one of these specs and a head."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
@@ -25,7 +25,8 @@ class StackSpec:
     output_width: int | None = None  # the features are projected to this
     segments: int = 0  # kinds of segment that have an embedding, as in BERT
     causal: bool = False
-    window: int | None = None  # how far attention reaches in the local layers
+    window: int | Sequence[int] | None = None  # how far attention reaches in the local layers, or in each layer
+    global_projections: bool = False  # global tokens have queries, keys and values of their own, as in Longformer
     global_every: int = 0  # with a window, every n-th layer from the first on has none
     activation: Activation = "gelu"
     gated: bool = False
@@ -70,6 +71,8 @@ class StackSpec:
         return self.head_dim or self.width // self.heads
 
     def window_of(self, layer: int) -> int | None:
+        if isinstance(self.window, Sequence):
+            return self.window[layer]
         return None if self.global_every and layer % self.global_every == 0 else self.window
 
     def theta_of(self, layer: int) -> float:

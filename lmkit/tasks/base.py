@@ -11,6 +11,7 @@ import numpy as np
 from lmkit.config import option
 from lmkit.data.binarize import FilesConfig, PreprocessConfig, binarize
 from lmkit.data.dataset import IGNORE, Batch, Dataset
+from lmkit.data.dictionary import Dictionary
 from lmkit.data.folder import DataFolder, shard_paths
 from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
@@ -39,6 +40,7 @@ class Predictor(Protocol):
     """What `Task.predict` works with."""
 
     handle: Any  # as from `lmkit.load`
+    options: Any  # the command's values of the task's `preprocess_config`
 
     def lines(self) -> Iterator[tuple[str, int, str]]:
         """The file, the number and the text of each line of the input."""
@@ -55,6 +57,9 @@ class Task(abc.ABC):
     default_epochs = 0  # the length of a run without a limit, if it is counted in epochs
     fine_tuning_rate = 0.1  # the default --lr from a pretrained model, as a share of that from scratch
     goal: tuple[str, bool] = ("loss", False)  # the default --best-checkpoint-metric, and whether higher is better
+    higher_is_better: tuple[str, ...] = (  # the ends of the names of other such figures
+        *("accuracy", "f1", "exact_match", "mcc", "pearson", "spearman", "precision", "recall"),
+    )
 
     def __init__(self, cfg: Any, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
         """Read no data here: a task is also made from a checkpoint, which has the tokenizer and assets."""
@@ -92,6 +97,10 @@ class Task(abc.ABC):
 
     def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:  # noqa: B027
         """After `setup`: the assets of the command's model, which is evaluated `exactly` or trained further."""
+
+    def pretrained_ids(self, dictionary: Dictionary) -> Sequence[int] | None:
+        """To fine-tune a model of another dictionary: for each of our ids, the id whose embedding it takes there."""
+        return None
 
     @property
     def folders(self) -> list[DataFolder]:
@@ -137,6 +146,10 @@ class Task(abc.ABC):
     def evaluate(self, split: Split, predictions: Mapping[int, Any]) -> Mapping[str, float]:
         """Figures that are no means, such as F1, from the criterion's predictions by sample id."""
         return {}
+
+    def results(self, split: Split, predictions: Mapping[int, Any]) -> list[dict[str, Any]] | None:
+        """Rows for `SAVE_DIR/results_SPLIT.json`, which then holds the latest validation with its figures."""
+        return None
 
     def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
         """The rows of `lmkit-predict`. By default, the criterion's prediction for each sample."""

@@ -3,11 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from lmkit.config import option
+from lmkit.data.binarize import FilesConfig
 from lmkit.data.dataset import Batch
 from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.indexed import IndexedArrays
@@ -52,26 +53,29 @@ class QuestionWindows(SpanWindows):
 @register_task("span_qa", dataclass=SpanQAConfig, defaults=FINE_TUNING_DEFAULTS | {"criterion": "span"})
 class SpanQATask(SupervisedTask):
     cfg: SpanQAConfig
-    preprocess_config = SpanDataConfig
+    preprocess_config: ClassVar[type[FilesConfig]] = SpanDataConfig
     heads = Heads(token_classes=2, vocabulary=False)
     goal = ("f1", True)
+    trailing = 0  # tokens at the end of each stored passage that are not part of it
 
     @classmethod
-    def preprocess(cls, cfg: SpanDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
+    def preprocess(cls, cfg: Any, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
         preprocess_questions(cfg, make_tokenizer, out)
 
     def load_dataset(self, split: Split) -> QuestionWindows:
         cfg, folder, size = self.cfg, self.folder(split), len(self.dictionary)
         passages = folder.open(split.name, size)
         if not folder.has(f"{split.name}.question"):
-            raise UserError(f"{folder.path} has no questions. Make it with lmkit-preprocess --task span_qa.")
-        questions, spans = folder.open(f"{split.name}.question", size), self._spans(split)
+            raise UserError(f"{folder.path} has no questions. Make it with lmkit-preprocess and this --task.")
+        questions, spans = folder.open(f"{split.name}.question", size), self.spans(split)
         opening, closing = self.frame[0] or [self.dictionary.special("eos")], self.frame[1]  # position 0 is "no answer"
         specials = len(opening) + len(self.after_question)
         most = min(cfg.max_question_length, (cfg.tokens_per_sample - specials - len(closing)) // 2)
         chosen = self.chosen_examples(len(questions), split)
         examples = {
-            number: SpanExample(specials + min(length, most), int(passages.sizes[passage]), (first, last))
+            number: SpanExample(
+                specials + min(length, most), int(passages.sizes[passage]) - self.trailing, (first, last)
+            )
             for number, length, (passage, first, last) in zip(
                 chosen.tolist(), questions.sizes[chosen].tolist(), spans[chosen].tolist(), strict=True
             )
@@ -97,14 +101,14 @@ class SpanQATask(SupervisedTask):
         asking = self.dictionary.specials.get("question")
         return self.separator if asking is None else [asking, *self.separator]
 
-    def _spans(self, split: Split) -> np.ndarray:
+    def spans(self, split: Split) -> np.ndarray:
         """For each question: its passage, and its answer's first and last token."""
         stored = self.folder(split).open(f"{split.name}.span")
         return stored.read(0, stored.total).reshape(-1, 3)
 
     def answers(self, split: Split, predictions: Mapping[int, Span]) -> Iterator[tuple[dict[str, Any], Any]]:
         """Each question's predicted answer, sliced from its passage, with its gold answers."""
-        folder, passage_of = self.folder(split), self._spans(split)[:, 0]
+        folder, passage_of = self.folder(split), self.spans(split)[:, 0]
         contexts, offsets, golds = (folder.open(f"{split.name}.{part}") for part in ("context", "offsets", "answers"))
         may_abstain = self._has_unanswerable if self.cfg.no_answer is None else self.cfg.no_answer
         for number, span in sorted(best_spans(predictions).items()):

@@ -1,7 +1,9 @@
 """What a command takes from a checkpoint's config. The user's own settings rank above all of it."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from lmkit.config.fields import options_of
 from lmkit.config.settings import Setting, last_value
 from lmkit.registry import ARCHITECTURES, TASKS
 from lmkit.training.checkpoint import Checkpoint
@@ -22,15 +24,37 @@ def for_resuming(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Settin
 
 
 def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
-    """The architecture and the length of samples. Longer samples than it knows raise its positions."""
-    model = checkpoint.settings("model")
+    """The architecture and the length of samples. Longer samples than it knows raise its positions.
+
+    The command's `--arch` or `--task` may switch on what the checkpoint has left unset and the weights allow, such
+    as a window. It then brings its own length too.
+    """
+    model, task = checkpoint.settings("model"), checkpoint.settings("task", "_name", "tokens_per_sample")
     if _task_extends_model(checkpoint, user):
         model = [setting for setting in model if setting.name != "_name"]
-    length = last_value(user, "task.tokens_per_sample")
+    length, wanted = last_value(user, "task.tokens_per_sample"), _wanted_defaults(checkpoint, user)
+    if converted := [s for s in model if (s.value is None or s.value is False) and wanted.get(s.name)]:
+        model = [setting for setting in model if setting not in converted]
+        length = length or wanted.get("tokens_per_sample")
+        task += [Setting("task.tokens_per_sample", length, checkpoint.source, optional=True)] * bool(length)
     positions = [setting for setting in model if "positions" in setting.name and type(setting.value) is int]
     if str(length).isdigit():
         model += [Setting(s.key, length, s.origin, optional=True) for s in positions if s.value < int(length)]
-    return [*checkpoint.settings("task", "_name", "tokens_per_sample"), *model]
+    return [*task, *model]
+
+
+def _wanted_defaults(checkpoint: Checkpoint, user: Sequence[Setting]) -> dict[str, Any]:
+    """By bare name, the length and the tunable model options that the command's choices preset."""
+    task, arch, saved = last_value(user, "task._name"), last_value(user, "model._name"), checkpoint.name("model") or ""
+    if saved not in ARCHITECTURES:
+        return {}
+    presets = [ARCHITECTURES[arch]] * (arch != saved) if arch in ARCHITECTURES else []
+    presets += [TASKS[task]] if task in TASKS and task != checkpoint.name("task") else []
+    tunable = {
+        name for name, field in options_of(ARCHITECTURES[saved].options()).items() if field.metadata.get("tunable")
+    }
+    found = {key.rpartition(".")[2]: value for entry in presets for key, value in entry.defaults({}).items()}
+    return {name: value for name, value in found.items() if name in {*tunable, "tokens_per_sample"}}
 
 
 def _task_extends_model(checkpoint: Checkpoint, user: Sequence[Setting]) -> bool:

@@ -25,7 +25,6 @@ from lmkit.training.trainer import Trainer
 from lmkit.training.weights import load_pretrained
 
 DEFAULT_MAX_UPDATE = 2000
-_HIGHER_IS_BETTER = ("accuracy", "f1", "exact_match", "mcc", "pearson", "spearman", "precision", "recall")
 
 
 @dataclasses.dataclass
@@ -77,7 +76,7 @@ def train(user: Sequence[Setting], origin: Origin, keeps_metrics: bool = True) -
         for change in changed_settings(origin.resumed.config, cfg):
             notice(f"{change}.")
     elif origin.pretrained:
-        load_pretrained(trainer.objective.model, origin.pretrained, task.dictionary)
+        load_pretrained(trainer.objective.model, origin.pretrained, task)
     origin.in_folder = origin.resumed = origin.pretrained = None  # frees their memory
     with Log(cfg, folder.path if keeps_metrics else None) as log:
         stopped_by = trainer.run(log)
@@ -145,7 +144,7 @@ def _fill_defaults(cfg: Config, origin: Origin, task: Task) -> None:
     if "checkpoint.maximize_best_checkpoint_metric" not in cfg.given:
         metric = saving.best_checkpoint_metric
         saving.maximize_best_checkpoint_metric = (
-            task.goal[1] if metric == task.goal[0] else metric.endswith(_HIGHER_IS_BETTER)
+            task.goal[1] if metric == task.goal[0] else metric.endswith(task.higher_is_better)
         )
     if saving.patience > 0 and cfg.dataset.disable_validation:
         raise UserError("--patience needs validations. Drop it, or --disable-validation.")

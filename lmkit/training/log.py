@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from lmkit.config import Config
 from lmkit.errors import RunError, UserError, suggestion
@@ -65,6 +65,19 @@ class Log:
                 raise RunError(f"Cannot write {path}: {error.strerror}. Make room, then resume.") from error
         for reporter in self._reporters:
             reporter.row(row)
+
+    def keep_results(self, row: Row, results: list[dict[str, Any]] | None, is_best: bool) -> None:
+        """A validation's figures and predictions, and a copy for the best checkpoint."""
+        if results is None or not self._metrics:
+            return
+        content = json.dumps(json.loads(to_json(row)) | {"predictions": results}, indent=1).encode()
+        for name in [row["split"], *[f"{row['split']}_best"] * is_best]:
+            path = self._metrics.with_name(f"results_{name}.json")
+            try:
+                with atomic_write(path) as stream:
+                    stream.write(content + b"\n")
+            except OSError as error:
+                raise RunError(f"Cannot write {path}: {error.strerror}. Make room, then resume.") from error
 
 
 def _reporter_names(cfg: Config) -> list[str]:

@@ -116,8 +116,9 @@ class Trainer:
             progress.stale = 0 if is_best else progress.stale + 1
         if progress.best is not None:
             rows[0][f"best_{saving.best_checkpoint_metric}"] = progress.best
-        for row in rows:
+        for row, validation in zip(rows, self.validations, strict=True):
             log.write(row)
+            log.keep_results(row, validation.results, is_best)
         return score if math.isfinite(score) else None, is_best
 
     def _save_if_due(self, step: Step, score: float | None, is_best: bool, stopping: bool) -> None:

@@ -26,6 +26,7 @@ class Validation:
     def __init__(self, cfg: Config, task: Task, name: str, longest: int | None) -> None:
         options = self._options = cfg.dataset
         self._task, self.split = task, Split(name, combine=options.combine_valid_subsets, seed=options.validation_seed)
+        self.results: list[dict[str, Any]] | None = None  # the task's, of the last run
         self.dataset = load_checked(task, self.split, longest, options.skip_invalid_size_inputs_valid_test)
         self._limits = batch_limits(
             self.dataset, options.max_tokens_valid or options.max_tokens, options.batch_size_valid or options.batch_size
@@ -38,7 +39,7 @@ class Validation:
         tally, predictions = self.score(objective, device, advance)
         if not tally.losses.means():
             raise UserError(f"The split {self.split.name!r} has no targets to score. Give it more data, or labels.")
-        own = self._task.evaluate(self.split, predictions)
+        own, self.results = self._task.evaluate(self.split, predictions), self._task.results(self.split, predictions)
         return tally.figures() | {name: float(value) for name, value in own.items()}
 
     def score(

@@ -8,8 +8,11 @@ from torch import Tensor, nn
 from lmkit.data.dictionary import Dictionary
 from lmkit.errors import UserError
 from lmkit.messages import notice
-from lmkit.models.heads import HEAD_PREFIXES
+from lmkit.models.heads import is_optional
+from lmkit.tasks.base import Task
 from lmkit.training.checkpoint import Checkpoint
+
+_BY_SYMBOL = ("stack.embeddings.tokens.weight", "head.weight", "head.bias")
 
 
 def load_exactly(module: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
@@ -17,7 +20,7 @@ def load_exactly(module: nn.Module, weights: Mapping[str, Tensor], source: str) 
     own = module.state_dict()
     if missing := [name for name in own if name not in weights]:
         raise UserError(f"{source} has no weights for {_listed(missing)}. Use --finetune-from-model to add them.")
-    if extra := [name for name in weights if name not in own and not name.startswith(HEAD_PREFIXES)]:
+    if extra := [name for name in weights if name not in own and not is_optional(name)]:
         raise UserError(f"{source} has weights that the model lacks: {_listed(extra)}. Check --arch.")
     for name, tensor in own.items():
         if isinstance(tensor, Tensor) and tensor.shape != weights[name].shape:
@@ -25,7 +28,7 @@ def load_exactly(module: nn.Module, weights: Mapping[str, Tensor], source: str) 
     module.load_state_dict({name: weights[name] for name in own})
 
 
-def load_pretrained(model: nn.Module, checkpoint: Checkpoint, dictionary: Dictionary) -> None:
+def load_pretrained(model: nn.Module, checkpoint: Checkpoint, task: Task) -> None:
     """Load every weight that the model has a place for, and report the others.
 
     The vocabulary may have grown. A model whose other tables can change size has a method `fit_weight`,
@@ -34,7 +37,11 @@ def load_pretrained(model: nn.Module, checkpoint: Checkpoint, dictionary: Dictio
     own, weights = model.state_dict(), dict(checkpoint.model)
     if hasattr(model, "adapt_pretrained"):
         model.adapt_pretrained(weights)  # type: ignore[operator]
-    rows = _rows_in(dictionary, checkpoint)
+    dictionary, borrowed = task.dictionary, task.pretrained_ids(checkpoint.dictionary)
+    if borrowed is not None:
+        weights |= {name: weights[name][list(borrowed)] for name in _BY_SYMBOL if name in weights}
+        notice(f"The {len(dictionary):,} symbols of the data take embeddings of {checkpoint.source}.")
+    rows = _rows_in(dictionary, checkpoint) if borrowed is None else torch.arange(len(dictionary))
     loaded, resized = {}, []
     for name in (name for name in own if name in weights):
         saved, fresh = weights[name], own[name]

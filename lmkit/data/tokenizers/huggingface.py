@@ -58,7 +58,7 @@ def quiet_transformers(source: str) -> Iterator[Any]:
             logs.enable_progress_bar()
 
 
-def location(source: str) -> dict[str, Any]:
+def huggingface_location(source: str) -> dict[str, Any]:
     """The arguments of `from_pretrained` for a folder or `hf:NAME[@REVISION]`. They allow no foreign code."""
     if source.startswith(HUB_PREFIX):
         name, _, revision = source.removeprefix(HUB_PREFIX).partition("@")
@@ -102,14 +102,14 @@ class HuggingFaceTokenizer(Tokenizer):
     def load(cls, source: str) -> Self:
         """With filler symbols up to the size of its model's vocabulary, so that its data suits that model."""
         with quiet_transformers(source) as transformers, tempfile.TemporaryDirectory() as folder:
-            loaded = _tokenizer_class(transformers, source).from_pretrained(**location(source))
+            loaded = _tokenizer_class(transformers, source).from_pretrained(**huggingface_location(source))
             loaded.backend_tokenizer.no_truncation()
             loaded.backend_tokenizer.no_padding()
             loaded.save_pretrained(folder)
             files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
             size = 0
             with contextlib.suppress(OSError, ValueError):  # a tokenizer may come without a model
-                size = getattr(transformers.AutoConfig.from_pretrained(**location(source)), "vocab_size", 0)
+                size = getattr(transformers.AutoConfig.from_pretrained(**huggingface_location(source)), "vocab_size", 0)
         files["tokenizer_config.json"] = _portable(files["tokenizer_config.json"])
         specials: dict[str, int] = {}
         for role, names in _ROLES.items():
@@ -166,10 +166,12 @@ class HuggingFaceTokenizer(Tokenizer):
 
 def _tokenizer_class(transformers: Any, source: str) -> Any:
     """TAPAS's own class takes only tables, and has no fast version. On text, it is BERT's."""
-    named = transformers.models.auto.tokenization_auto.get_tokenizer_config(**location(source)).get("tokenizer_class")
+    named = transformers.models.auto.tokenization_auto.get_tokenizer_config(**huggingface_location(source)).get(
+        "tokenizer_class"
+    )
     if named is None:
         with contextlib.suppress(OSError, ValueError):
-            named = transformers.AutoConfig.from_pretrained(**location(source)).model_type
+            named = transformers.AutoConfig.from_pretrained(**huggingface_location(source)).model_type
     return transformers.BertTokenizer if named in ("TapasTokenizer", "tapas") else transformers.AutoTokenizer
 
 

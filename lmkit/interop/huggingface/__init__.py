@@ -12,7 +12,7 @@ from lmkit.data.tokenizers.huggingface import (
     HUB_PREFIX,
     VOCABULARY_FILES,
     HuggingFaceTokenizer,
-    location,
+    huggingface_location,
     quiet_transformers,
 )
 from lmkit.errors import UserError
@@ -26,7 +26,7 @@ from lmkit.registry import HUGGINGFACE_FAMILIES, register_converter
 from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.loaded import LoadedModel
 
-_LONGEST_SAMPLE = 2048  # the default length of samples for a model with more positions
+_LONGEST_SAMPLE = 2048  # the default length of samples for a model with more positions, and without a window
 # transformers 5 saves these under other names, and version 4 would silently take its defaults for them.
 _FOR_VERSION_4 = ("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta", "rope_theta", "rope_scaling")
 _TASK_KINDS = {
@@ -45,7 +45,7 @@ class HuggingFaceConverter(Converter):
     @classmethod
     def read(cls, source: str, data: str | None) -> Checkpoint:
         with quiet_transformers(source) as transformers:
-            config = transformers.AutoConfig.from_pretrained(**location(source))
+            config = transformers.AutoConfig.from_pretrained(**huggingface_location(source))
             if config.model_type not in HUGGINGFACE_FAMILIES:
                 raise UserError(
                     f"{source} is a {config.model_type} model, and lmkit reads "
@@ -57,7 +57,7 @@ class HuggingFaceConverter(Converter):
             named = (config.architectures or [""])[0]
             kind = next((kind for kind in family.kinds if named.endswith(kind)), family.pretraining_kind)
             model, report = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
-                **location(source), output_loading_info=True
+                **huggingface_location(source), output_loading_info=True
             )
         weights = _present_weights(model.state_dict(), set(report["missing_keys"]), family, options, kind, source)
         family.imported(weights, config)
@@ -66,9 +66,10 @@ class HuggingFaceConverter(Converter):
         ):
             notice(f"{source}: left out {', '.join(unused[:6])}{' and more' * (len(unused) > 6)}.")
         limit = getattr(options, "max_positions", None) or options.max_target_positions
+        limit = limit if getattr(options, "global_tokens", False) else min(limit, _LONGEST_SAMPLE)
         task = _TASK_KINDS.get(kind) or family.task
         sections = {
-            "task": {"_name": task, "tokens_per_sample": min(limit, _LONGEST_SAMPLE)},
+            "task": {"_name": task, "tokens_per_sample": limit},
             "model": {"_name": family.arch, **plain(options)},
         }
         labels = [config.id2label[index] for index in range(config.num_labels)]
@@ -123,8 +124,8 @@ class HuggingFaceConverter(Converter):
                     == "TokenizersBackend"
                 ):
                     _add_keys(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
-                encode = transformers.AutoTokenizer.from_pretrained(**location(str(folder))).encode
-            model = auto.from_pretrained(**location(str(folder)))
+                encode = transformers.AutoTokenizer.from_pretrained(**huggingface_location(str(folder))).encode
+            model = auto.from_pretrained(**huggingface_location(str(folder)))
         compare(loaded, encode or loaded.task.encode, lambda ids: _outputs(model, ids), "run by transformers", not kind)
 
 

@@ -27,10 +27,12 @@ class _EncoderFamily(Family):
     family: ClassVar[Any]
     keys: ClassVar[dict[str, str]]  # their name for each of our options that they have as it is
     activation_key: ClassVar[str]
+    is_long: ClassVar[bool] = False  # whether it has global tokens
 
     @classmethod
     def accepts(cls, loaded: LoadedModel) -> bool:
-        return type(loaded.model) is Encoder and loaded.cfg.model.family == cls.family
+        cfg = loaded.cfg.model
+        return type(loaded.model) is Encoder and cfg.family == cls.family and cfg.global_tokens == cls.is_long
 
     def options(self, config: Any) -> EncoderConfig:
         same: dict[str, Any] = {ours: getattr(config, theirs) for ours, theirs in self.keys.items()}
@@ -45,8 +47,10 @@ class _EncoderFamily(Family):
     def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
         cfg, modern = loaded.cfg.model, self.family == "modernbert"
         require_options(cfg, self.name, encoder_normalize_before=modern, layernorm_embedding=True)
+        if not self.is_long:
+            require_options(cfg, self.name, attention_windows=[], **({} if modern else {"attention_window": None}))
         if not modern:
-            require_options(cfg, self.name, attention_window=None, pooling="first")
+            require_options(cfg, self.name, pooling="first")
         if not modern and "classifier.weight" in weights:
             require_options(cfg, self.name, pooler_activation_fn="relu" if self.family == "distilbert" else "tanh")
         if self.family in ("bert", "distilbert") and cfg.head_activation_fn != cfg.activation_fn:

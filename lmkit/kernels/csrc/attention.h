@@ -69,7 +69,7 @@ static void transpose(float *to, int64_t to_step, const float *from, int64_t fro
 }
 
 typedef struct {
-    int64_t start, length, kv_head; /* the job */
+    int64_t start, length, shared, kv_head; /* the job */
     int64_t wide, narrow;           /* the row steps of buffers with a column for each key, or each dimension */
     int64_t qkv_step, key_at, value_at;
     float scale;
@@ -83,25 +83,58 @@ INLINE uint32_t row_key(const Attention *a, int64_t token, int64_t head) {
     return a->dropout.keys ? subkey(subkey(a->dropout.keys[token], a->dropout.site), (uint32_t)head) : 0;
 }
 
-/* Queries `first` and up, and the keys `from` and up that any of them sees. */
+/* Queries `first` and up, and a column for each key that any of them sees. The first `prefix` columns are the
+   sequence's first keys, and each later one is the key `skip` further on. */
 typedef struct {
-    int64_t head, first, count, from, keys;
+    int64_t head, first, count, prefix, skip, keys;
 } Tile;
+
+static Tile tile_at(const Attention *a, const Job *job, int64_t head, int64_t first) {
+    int64_t count = smaller(TILE, job->length - first), prefix = round_up(job->shared, PANEL);
+    int64_t from = first > a->window ? (first - a->window) / PANEL * PANEL : 0;
+    int64_t end = smaller(first + count + (a->causal ? 0 : a->window), job->length);
+    if (from <= prefix) return (Tile){head, first, count, 0, 0, end > job->shared ? end : job->shared};
+    return (Tile){head, first, count, prefix, from - prefix, end - from + prefix};
+}
+
+INLINE int64_t key_of(Tile t, int64_t column) { return column < t.prefix ? column : column + t.skip; }
+
+/* c[tile, keys] = a[tile, dim] b[dim, all keys] */
+static void onto_keys(const Job *job, Tile t, float *c, Strided a, const float *b, int64_t dim) {
+    multiply(c, job->wide, a, b, job->wide, t.count, t.prefix, dim, 0);
+    multiply(c + t.prefix, job->wide, a, b + t.prefix + t.skip, job->wide, t.count, t.keys - t.prefix, dim, 0);
+}
+
+/* tile_result = a[tile, keys] rows[all keys, dim] */
+static void over_keys(const Job *job, Tile t, const float *a, int64_t dim) {
+    Strided before = {a, job->wide, 1}, after = {a + t.prefix, job->wide, 1};
+    const float *rows = job->rows + (t.prefix + t.skip) * job->narrow;
+    multiply(job->tile_result, job->narrow, after, rows, job->narrow, t.count, dim, t.keys - t.prefix, 0);
+    if (t.prefix) multiply(job->tile_result, job->narrow, before, job->rows, job->narrow, t.count, dim, t.prefix, 1);
+}
+
+/* c[all keys, dim] += a[tile, keys]' b[tile, dim] */
+static void into_keys(const Job *job, Tile t, float *c, const float *a, const float *b, int64_t dim) {
+    Strided before = {a, 1, job->wide}, after = {a + t.prefix, 1, job->wide};
+    float *later = c + (t.prefix + t.skip) * job->narrow;
+    multiply(c, job->narrow, before, b, job->narrow, t.prefix, dim, t.count, 1);
+    multiply(later, job->narrow, after, b, job->narrow, t.keys - t.prefix, dim, t.count, 1);
+}
 
 /* The tile's scores, with -inf where a query does not see a key. */
 static void score_tile(const Attention *a, const Job *job, Tile t) {
     Strided queries = {a->qkv + (job->start + t.first) * job->qkv_step + t.head * a->dim, job->qkv_step, 1};
-    multiply(job->scores, job->wide, queries, job->keys_t + t.from, job->wide, t.count, t.keys, a->dim, 0);
+    onto_keys(job, t, job->scores, queries, job->keys_t, a->dim);
     for (int64_t i = 0; i < t.count; i++) {
         float *row = job->scores + i * job->wide;
-        int64_t own = t.first + i - t.from, end = smaller(own + (a->causal ? 0 : a->window) + 1, t.keys);
-        for (int64_t j = 0; j < own - a->window; j++) row[j] = -INFINITY;
-        for (int64_t j = end; j < round_up(t.keys, LANES); j++) row[j] = -INFINITY;
+        int64_t own = t.first + i - t.skip, end = smaller(own + (a->causal ? 0 : a->window) + 1, t.keys);
+        for (int64_t j = job->shared; j < own - a->window; j++) row[j] = -INFINITY;
+        for (int64_t j = end > job->shared ? end : job->shared; j < round_up(t.keys, LANES); j++) row[j] = -INFINITY;
     }
 }
 
 static void forward_tile(const Attention *a, const Job *job, Tile t) {
-    const int64_t head = t.head, first = t.first, count = t.count, keys = t.keys, skipped = t.from * job->narrow;
+    const int64_t head = t.head, first = t.first, count = t.count, keys = t.keys;
     const Dropout dropout = a->dropout;
     const float scale = job->scale;
     float shares[TILE];
@@ -114,14 +147,13 @@ static void forward_tile(const Attention *a, const Job *job, Tile t) {
         for (int64_t j = 0; j < keys; j += LANES) {
             vec e = exponential((load(row + j) - most) * scale);
             sums += e;
-            store(row + j, dropout.keys ? e * dropout_factors(&dropout, key, t.from + j) : e);
+            store(row + j, dropout.keys ? e * dropout_factors(&dropout, key, key_of(t, j)) : e);
         }
         float sum = sum_of(sums);
         shares[i] = 1 / sum;
         a->log_sums[token * a->heads + head] = most * scale + logf(sum);
     }
-    Strided weights = {job->scores, job->wide, 1};
-    multiply(job->tile_result, job->narrow, weights, job->rows + skipped, job->narrow, count, a->dim, keys, 0);
+    over_keys(job, t, job->scores, a->dim);
     for (int64_t i = 0; i < count; i++) {
         float *out = a->out + ((job->start + first + i) * a->heads + head) * a->dim;
         for (int64_t d = 0; d < a->dim; d += LANES)
@@ -130,7 +162,7 @@ static void forward_tile(const Attention *a, const Job *job, Tile t) {
 }
 
 static void backward_tile(const Attention *a, const Job *job, Tile t) {
-    const int64_t head = t.head, first = t.first, count = t.count, keys = t.keys, skipped = t.from * job->narrow;
+    const int64_t head = t.head, first = t.first, count = t.count, keys = t.keys;
     const Dropout dropout = a->dropout;
     const float scale = job->scale;
     int64_t token = job->start + first, dim = a->dim, wide = job->wide, narrow = job->narrow;
@@ -139,7 +171,7 @@ static void backward_tile(const Attention *a, const Job *job, Tile t) {
     copy_rows(job->grad_outs, narrow, a->grad_out + out_at, a->heads * dim, count, dim, 1);
     score_tile(a, job, t);
     Strided grad_outs = {job->grad_outs, narrow, 1};
-    multiply(job->grad_scores, wide, grad_outs, job->values_t + t.from, wide, count, keys, dim, 0);
+    onto_keys(job, t, job->grad_scores, grad_outs, job->values_t, dim);
     for (int64_t i = 0; i < count; i++) {
         float *row = job->scores + i * wide, *grad = job->grad_scores + i * wide;
         const float *out = a->out + out_at + i * a->heads * dim;
@@ -151,17 +183,15 @@ static void backward_tile(const Attention *a, const Job *job, Tile t) {
         uint32_t key = row_key(a, token + i, head);
         for (int64_t j = 0; j < keys; j += LANES) {
             vec p = exponential(load(row + j) * scale - log_sum);
-            vec factors = dropout.keys ? dropout_factors(&dropout, key, t.from + j) : splat(1);
+            vec factors = dropout.keys ? dropout_factors(&dropout, key, key_of(t, j)) : splat(1);
             store(grad + j, p * (load(grad + j) * factors - expected) * scale);
             store(row + j, p * factors);
         }
     }
-    Strided grads = {job->grad_scores, wide, 1}, grads_t = {job->grad_scores, 1, wide};
-    Strided weights_t = {job->scores, 1, wide};
-    multiply(job->tile_result, narrow, grads, job->rows + skipped, narrow, count, dim, keys, 0);
+    over_keys(job, t, job->grad_scores, dim);
     copy_rows(a->grad_qkv + query_at, job->qkv_step, job->tile_result, narrow, count, dim, 0);
-    multiply(job->grad_keys + skipped, narrow, grads_t, job->queries, narrow, keys, dim, count, 1);
-    multiply(job->grad_values + skipped, narrow, weights_t, job->grad_outs, narrow, keys, dim, count, 1);
+    into_keys(job, t, job->grad_keys, job->grad_scores, job->queries, dim);
+    into_keys(job, t, job->grad_values, job->scores, job->grad_outs, dim);
 }
 
 static void run_job(const Attention *a, const Job *job) {
@@ -175,12 +205,8 @@ static void run_job(const Attention *a, const Job *job) {
         memset(job->grad_values, 0, length * job->narrow * sizeof(float));
     }
     for (int64_t head = job->kv_head * group; head < (job->kv_head + 1) * group; head++) {
-        for (int64_t first = 0; first < length; first += TILE) {
-            int64_t count = smaller(TILE, length - first);
-            int64_t from = first > a->window ? (first - a->window) / PANEL * PANEL : 0;
-            int64_t end = smaller(first + count + (a->causal ? 0 : a->window), length);
-            (backward ? backward_tile : forward_tile)(a, job, (Tile){head, first, count, from, end - from});
-        }
+        for (int64_t first = 0; first < length; first += TILE)
+            (backward ? backward_tile : forward_tile)(a, job, tile_at(a, job, head, first));
     }
     if (backward) {
         copy_rows(a->grad_qkv + job->key_at, step, job->grad_keys, job->narrow, length, a->dim, 0);
@@ -218,6 +244,7 @@ static int attention(const Attention *a, int threads) {
             job.kv_head = index % a->kv_heads;
             job.start = a->offsets[index / a->kv_heads];
             job.length = a->offsets[index / a->kv_heads + 1] - job.start;
+            job.shared = a->shared[index / a->kv_heads];
             job.key_at = job.start * job.qkv_step + (a->heads + job.kv_head) * a->dim;
             job.value_at = job.key_at + a->kv_heads * a->dim;
             if (!failed) run_job(a, &job);

@@ -24,6 +24,7 @@ typedef struct {
     int64_t sequences, heads, kv_heads, dim;
     int causal;
     int64_t window; /* a query sees keys at most this far away */
+    const int64_t *shared; /* [sequences]: it also sees this many first keys of its sequence */
     Dropout dropout;
 } Attention;
 

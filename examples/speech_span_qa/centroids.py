@@ -1,0 +1,125 @@
+"""Reading k-means centroids from `.npy`, or from a scikit-learn model's file without running anything in it."""
+
+import io
+import lzma
+import math
+import pickle
+import re
+import zlib
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+import lmkit
+
+MAX_BYTES = 1 << 29
+MAX_UNITS = 60_000
+# What such a file may name. Each is read as a `_Husk`; none is imported.
+_ALLOWED = re.compile(
+    r"sklearn\.cluster\.\w+\.(MiniBatch)?KMeans|(sklearn\.externals\.)?joblib\.numpy_pickle\.NumpyArrayWrapper"
+    r"|numpy\.(ndarray|dtype|_?core\.(multiarray\.(scalar|_reconstruct)|numeric\._frombuffer)|random\.[\w.]+)"
+)
+
+
+class _Husk:
+    name: ClassVar[str]
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Reader(pickle._Unpickler):
+    """joblib puts an array's bytes into the stream after a wrapper's state, where only Python's unpickler can go."""
+
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
+    stack: list[Any]
+
+    def __init__(self, raw: bytes, path: Path) -> None:
+        self._stream, self._path = io.BytesIO(raw), path
+        super().__init__(self._stream)
+
+    def find_class(self, module: str, name: str) -> type:
+        if not _ALLOWED.fullmatch(f"{module}.{name}"):
+            raise lmkit.UserError(
+                f"{self._path} names the Python object {module}.{name}, which is no part of a k-means model and "
+                "will not be loaded. Save the centroids with numpy.save."
+            )
+        return type("Husk", (_Husk,), {"name": name})
+
+    def _load_build(self) -> None:
+        state, built = self.stack.pop(), self.stack[-1]
+        if not isinstance(built, _Husk):
+            raise pickle.UnpicklingError("state for something that has none")
+        built.state = state
+        if built.name == "NumpyArrayWrapper":
+            if state.get("numpy_array_alignment_bytes"):
+                self._stream.read(self._stream.read(1)[0])
+            raw = self._stream.read(math.prod(state["shape"]) * _dtype(state["dtype"]).itemsize)
+            self.stack[-1] = _array(raw, state["dtype"], state["shape"], state["order"])
+
+    dispatch[pickle.BUILD[0]] = _load_build
+
+
+def _dtype(husk: _Husk) -> np.dtype:
+    if not re.fullmatch("[fiub][1248]", husk.arguments[0]):
+        raise ValueError("an array holds something other than numbers")
+    return np.dtype(husk.arguments[0]).newbyteorder(husk.state[1])
+
+
+def _array(raw: bytes, dtype: _Husk, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    return np.frombuffer(raw, _dtype(dtype)).reshape(shape, order=order)
+
+
+def _unpickled_centroids(raw: bytes, path: Path) -> np.ndarray:
+    if raw.startswith((b"\x78", b"\x1f\x8b")):
+        raw = zlib.decompressobj(wbits=47).decompress(raw, MAX_BYTES)
+    elif raw.startswith(b"\xfd7zXZ"):
+        raw = lzma.LZMADecompressor().decompress(raw, MAX_BYTES)
+    found = _Reader(raw, path).load()
+    found = found.state["cluster_centers_"] if isinstance(found, _Husk) and "KMeans" in found.name else found
+    if isinstance(found, np.ndarray):
+        return found
+    if found.name == "_frombuffer":
+        return _array(*found.arguments)
+    _, shape, dtype, is_fortran, content = found.state
+    return _array(content, dtype, shape, "F" if is_fortran else "C")
+
+
+def read_centroids(path: Path) -> np.ndarray:
+    """[units, width]"""
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        raise lmkit.UserError(f"--centroids {path} does not exist, or is over the limit of {MAX_BYTES:,} bytes.")
+    raw = path.read_bytes()
+    try:
+        found = np.load(path, "r") if raw.startswith(b"\x93NUMPY") else _unpickled_centroids(raw, path)
+        centroids = np.array(found, np.float32, order="C")
+    except lmkit.UserError:
+        raise
+    except Exception as error:  # a damaged pickle can raise anything
+        raise lmkit.UserError(f"{path} is damaged, or is neither a .npy file nor a k-means model ({error}).") from None
+    if centroids.ndim != 2 or not 2 <= len(centroids) <= MAX_UNITS or not np.isfinite(centroids).all():
+        raise lmkit.UserError(
+            f"{path} has the shape {list(centroids.shape)}. Centroids are 2 to {MAX_UNITS:,} rows of finite numbers."
+        )
+    return centroids
+
+
+def fit_centroids(features: np.ndarray, units: int, seed: int) -> np.ndarray:
+    if len(features) < units:
+        raise lmkit.UserError(f"The training audio has {len(features):,} frames, too few for --units {units}.")
+    cluster = lmkit.import_extra("sklearn.cluster", "speech", "Fitting centroids")
+    fitted = cluster.MiniBatchKMeans(
+        units, batch_size=10_000, n_init=3, random_state=seed % 2**32, compute_labels=False
+    )
+    return np.asarray(fitted.fit(features).cluster_centers_, np.float32)
+
+
+def nearest(features: np.ndarray, centroids: np.ndarray) -> np.ndarray:
+    exact = centroids.astype(np.float64)
+    return np.asarray(((exact**2).sum(1) - 2 * features @ exact.T).argmin(1))

@@ -1,0 +1,106 @@
+"""A manifest: for each question its recording, that of its passage, and the times of its answers."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import lmkit
+
+from .audio import BadAudio, read_file
+from .extraction import Recording
+from .store import number_of
+from .timing import Interval, is_inside
+
+_QUESTION = ("question", "questionaudio", "questionaudiopath")
+_PASSAGE = ("passage", "passageaudio", "passageaudiopath", "context", "contextaudio", "segments")
+
+
+@dataclasses.dataclass
+class Entry:
+    id: str
+    question: Recording
+    passage: Recording
+    answers: list[Interval]
+
+
+class ManifestReader:
+    """Decodes every file once, so that all that is wrong is known before any slow work."""
+
+    def __init__(self, problems: lmkit.Findings) -> None:
+        self._problems = problems
+        self._files: dict[Path, tuple[float, str] | None] = {}
+
+    def entries(self, files: Sequence[lmkit.TextFile], answers: str) -> list[Entry]:
+        """`answers` are required, optional or unused. Rows with one id and the same audio are one question."""
+        found: dict[tuple[str, Recording, Recording], Entry] = {}
+        for file in files:
+            table = lmkit.read_table(file, lambda columns: bool(set(_QUESTION) & set(columns)))
+            columns = [[name for name in reversed(names) if name in table.columns] for names in (_QUESTION, _PASSAGE)]
+            if not all(columns):
+                raise lmkit.UserError(f"{file.name} needs the columns question and passage, which name audio files.")
+            with lmkit.progress_bar(f"Checking {file.name}", len(table.rows)) as advance:
+                for line, row in table.rows:
+                    where, home = f"{file.name}, line {line}", Path(file.name).parent
+                    question, passage = (self.recording(_paths(row.get(names[0]), home, where)) for names in columns)
+                    times = self._answers(row, passage, where, answers) if passage and answers != "unused" else []
+                    if question and passage and times is not None:
+                        name = row.get("id", row.get("questionid"))
+                        key = (str(len(found) if name in (None, "") else name), question, passage)
+                        found.setdefault(key, Entry(*key, [])).answers += times
+                    advance(1)
+        return list(found.values())
+
+    def recording(self, paths: Sequence[Path]) -> Recording | None:
+        files = [found for path in paths if (found := self._file(path))]
+        if len(files) < len(paths):
+            return None
+        lengths, digests = zip(*files, strict=True)
+        return Recording(tuple(path.resolve() for path in paths), lengths, " ".join(digests))
+
+    def _file(self, path: Path) -> tuple[float, str] | None:
+        if path not in self._files:
+            try:
+                wave, rate = read_file(path)
+                self._files[path] = len(wave) / rate, f"{rate}:{hashlib.sha256(wave.tobytes()).hexdigest()[:32]}"
+            except BadAudio as error:
+                self._files[path] = None
+                self._problems.add(error.kind, error.where)
+        return self._files[path]
+
+    def _answers(self, row: Mapping[str, Any], passage: Recording, where: str, need: str) -> list[Interval] | None:
+        """In seconds from the start of the passage. None if the row cannot be used."""
+        written = row.get("answers") or [row]
+        times = []
+        for answer in written if isinstance(written, list) else [written]:
+            answer = dict(zip(("start", "end"), answer, strict=False)) if isinstance(answer, list) else answer
+            answer = answer if isinstance(answer, dict) else {"start": answer}
+            given = [answer.get(key, answer.get(f"answer{key}")) for key in ("start", "end")]
+            if given[0] in (None, "") and given[1] in (None, "") and need == "optional":
+                continue
+            start, end = map(number_of, given)
+            segment = answer.get("segment", row.get("segment"))
+            segment = 0.0 if segment in (None, "") else number_of(segment)
+            if math.isnan(start + end) or segment not in range(len(passage.lengths)):
+                self._problems.add("answers without a start and an end in seconds, or with an unknown segment", where)
+                return None
+            before = sum(passage.lengths[: int(segment)])
+            if start < 0 or not is_inside((before + start, before + end), passage.seconds):
+                found = (
+                    f"{before + start:g} to {before + end:g} of the {passage.seconds:.2f} s of {passage.paths[0].name}"
+                )
+                self._problems.add("answers outside their passage", f"{where}: {found}")
+                return None
+            times.append((before + start, before + end))
+        return times
+
+
+def _paths(value: Any, home: Path, where: str) -> list[Path]:
+    """A list of segments, or in a spreadsheet their names with | between them."""
+    names = value if isinstance(value, list) and value else lmkit.checked_text(value, f"{where}: a file").split("|")
+    texts = [lmkit.checked_text(name, f"{where}: a file").strip().replace("\\", "/") for name in names]
+    if not all(texts) or any("\0" in text or len(text) > 1024 for text in texts):
+        raise lmkit.UserError(f"{where}: the question and the passage must each name an audio file.")
+    return [home / text for text in texts]

@@ -1,0 +1,128 @@
+"""The two ways in: the authors' folder of units, and manifests of audio."""
+
+import dataclasses
+from pathlib import Path
+from typing import Literal
+
+import lmkit
+
+from .audio import SUFFIXES
+from .centroids import MAX_UNITS, read_centroids
+from .dual_layout import DualSplit
+from .extraction import Extractor, UnitRecipe
+from .manifest import Entry, ManifestReader
+from .store import SpokenQuestion, unit_tokenizer, write_split
+
+AUTHORS_ENCODER, AUTHORS_UNITS = "hf:facebook/hubert-large-ll60k", 128
+_MOST_NAMED = 1000  # problems of each kind
+
+
+@dataclasses.dataclass
+class SpeechDataConfig(lmkit.FilesConfig):
+    """Input: --dual-dir, or manifests of audio as --trainpref, --validpref and --testpref"""
+
+    dual_dir: str | None = lmkit.option(None, "a folder in the authors' layout")
+    unit_folder: str | None = lmkit.option(None, "if it has several encoders' units: the end of the folders' names")
+    encoder: str | None = lmkit.option(None, f"a HuBERT or wav2vec 2.0 folder, or hf:NAME (default: {AUTHORS_ENCODER})")
+    layer: int | None = lmkit.option(None, "its layer (default: 22 of 24, else the middle one)", min=0)
+    centroids: str | None = lmkit.option(
+        None, "a .npy or a joblib k-means file (default: fitted here)", aliases=("kmeans",)
+    )
+    units: int | None = lmkit.option(None, "how many units there are (default: 128)", min=2, max=MAX_UNITS)
+    kmeans_minutes: float = lmkit.option(30.0, "fit the centroids on this much of the training audio", min=0.01)
+    chunk_seconds: float | None = lmkit.option(None, "encode this much at a time (default: 20)", min=1, max=600)
+    bad_records: Literal["error", "skip"] = lmkit.option("error", "on questions with missing or faulty parts")
+    question: list[str] = lmkit.option([], "for lmkit-predict: a spoken question about the input; may be repeated")
+    clip: str | None = lmkit.option(
+        None, "for lmkit-predict: write the answer to this audio file, or each into a folder"
+    )
+
+
+def preprocess_speech(cfg: SpeechDataConfig, out: lmkit.FolderWriter) -> None:
+    files, problems = lmkit.input_files(cfg, out.scratch), lmkit.Findings(_MOST_NAMED)
+    if bool(files) == bool(cfg.dual_dir):
+        raise lmkit.UserError("Give either --dual-dir FOLDER, or a manifest of audio as --trainpref.")
+    if (cfg.question or cfg.clip) and not out.for_predicting:
+        raise lmkit.UserError("--question and --clip are for lmkit-predict. Drop them.")
+    recipe = _recipe(cfg, out)
+    if cfg.dual_dir:
+        splits = DualSplit.all_in(Path(cfg.dual_dir).expanduser(), cfg.unit_folder)
+        units = _use_units(cfg, recipe, out, splits[0].units)
+        counts = {s.name: write_split(out, s.name, s.questions(units, problems), recipe.frame_seconds) for s in splits}
+        _settle(problems, cfg, counts)
+    else:
+        reader = ManifestReader(problems)
+        entries = {split: _entries(cfg, reader, split, group, out.for_predicting) for split, group in files.items()}
+        _settle(problems, cfg, {split: len(found) for split, found in entries.items()})
+        _from_audio(cfg, recipe, out, entries)
+    for name, content in recipe.assets().items():
+        out.add_asset(name, content)
+
+
+def _recipe(cfg: SpeechDataConfig, out: lmkit.FolderWriter) -> UnitRecipe:
+    """The flags, on top of what the model or the folder's other splits were made with."""
+    earlier = out.earlier_assets
+    if not out.for_predicting and not cfg.overwrite and (out.path / "manifest.json").exists():
+        earlier = lmkit.DataFolder(out.path).assets()
+    before = UnitRecipe.of(earlier)
+    centroids = read_centroids(Path(cfg.centroids).expanduser()) if cfg.centroids else None
+    given = {"encoder": cfg.encoder, "layer": cfg.layer, "chunk_seconds": cfg.chunk_seconds, "centroids": centroids}
+    recipe = dataclasses.replace(before, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    if recipe.contradicts(before):
+        owner, cure = ("The model", "Drop them") if out.for_predicting else (out.path, "Add --overwrite")
+        raise lmkit.UserError(f"{owner} has the units of other --centroids or another --layer. {cure}.")
+    return recipe
+
+
+def _use_units(cfg: SpeechDataConfig, recipe: UnitRecipe, out: lmkit.FolderWriter, default: int | None = None) -> int:
+    known = None if recipe.centroids is None else len(recipe.centroids)
+    if known and cfg.units not in (None, known):
+        raise lmkit.UserError(f"--units is {cfg.units}, and there are {known} centroids. Drop the flag.")
+    units = known or cfg.units or default or AUTHORS_UNITS
+    out.use_tokenizer(unit_tokenizer(units))
+    return units
+
+
+def _settle(problems: lmkit.Findings, cfg: SpeechDataConfig, counts: dict[str, int]) -> None:
+    if problems and cfg.bad_records == "error":
+        raise lmkit.UserError(f"Some input cannot be used:{problems}\nMend it, or add --bad-records skip.")
+    problems.report(lmkit.warn, "Left out, with their questions")
+    for split in (split for split, count in counts.items() if not count):
+        raise lmkit.UserError(f"No question of {split} is left.")
+
+
+def _entries(
+    cfg: SpeechDataConfig, reader: ManifestReader, split: str, files: list[lmkit.TextFile], predicting: bool
+) -> list[Entry]:
+    if cfg.question:
+        passage = reader.recording([file.path for file in files])
+        questions = {Path(name).expanduser(): reader.recording([Path(name).expanduser()]) for name in cfg.question}
+        return [Entry(path.stem, question, passage, []) for path, question in questions.items() if question and passage]
+    if files[0].name.lower().endswith(SUFFIXES):
+        cure = "Add --question FILE to ask about it" if predicting else "List it in a manifest"
+        raise lmkit.UserError(f"{files[0].name} is audio. {cure}.")
+    return reader.entries(files, "unused" if predicting else "optional" if split.startswith("test") else "required")
+
+
+def _from_audio(
+    cfg: SpeechDataConfig, recipe: UnitRecipe, out: lmkit.FolderWriter, splits: dict[str, list[Entry]]
+) -> None:
+    if recipe.centroids is None and "train" not in splits:
+        owner = "The model's data came as units, so it does not know how they were made" if out.for_predicting else ""
+        raise lmkit.UserError(
+            f"{owner or 'There is no --trainpref to fit centroids on'}. Give --centroids, --encoder and --layer."
+        )
+    recipe.encoder = recipe.encoder or AUTHORS_ENCODER
+    units, extractor = _use_units(cfg, recipe, out), Extractor(recipe, out.cache)
+    recordings = {name: [r for each in split for r in (each.passage, each.question)] for name, split in splits.items()}
+    if recipe.centroids is None:
+        extractor.fit(list(dict.fromkeys(recordings["train"])), units, cfg.kmeans_minutes, cfg.seed)
+    units_of = extractor.extract(list(dict.fromkeys(each for group in recordings.values() for each in group)))
+    for split, entries in splits.items():
+        questions = (
+            SpokenQuestion(
+                e.id, units_of(e.question).ids, units_of(e.passage), e.answers, list(map(str, e.passage.paths))
+            )
+            for e in entries
+        )
+        write_split(out, split, questions, recipe.frame_seconds)

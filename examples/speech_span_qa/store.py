@@ -1,0 +1,61 @@
+"""Spoken questions in a data folder, in the arrays of `span_qa`, so that its windows serve them."""
+
+import contextlib
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import lmkit
+
+from .timing import Interval, Units, unit_span
+
+FIRST_UNIT = 5  # the id of unit 0, as the authors have it
+
+
+class SpokenQuestion(NamedTuple):
+    id: str
+    question: np.ndarray
+    passage: Units
+    answers: Sequence[Interval]
+    audio: Sequence[str] = ()  # the passage's files
+
+
+def unit_tokenizer(units: int) -> lmkit.Tokenizer:
+    dictionary = lmkit.Dictionary()
+    for symbol in ("madeupword0000", *map(str, range(units))):
+        dictionary.add_symbol(symbol)
+    return lmkit.WhitespaceTokenizer(dictionary, {})
+
+
+def number_of(value: Any) -> float:
+    """A cell's number, with a point or a comma. NaN if it has none."""
+    try:
+        return float(str(value).replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+def write_split(out: lmkit.FolderWriter, split: str, questions: Iterable[SpokenQuestion], frame_seconds: float) -> int:
+    """Each passage is stored once, and ends like a line of text, so that `masked_lm` reads the split too."""
+    assert out.tokenizer is not None
+    closing = out.tokenizer.dictionary.special("eos")
+    numbers: dict[bytes, int] = {}
+    kinds = {"": None, ".frames": np.int32, ".question": None, ".span": np.int32, ".answers": np.uint8}
+    with contextlib.ExitStack() as stack:
+        passages, frames, asked, spans, answers = (stack.enter_context(out.split(split + n, kinds[n])) for n in kinds)
+        for each in questions:
+            key = hashlib.sha256(np.array(each.passage, np.int64).tobytes()).digest()
+            if key not in numbers:
+                numbers[key] = len(numbers)
+                passages.add(np.append(each.passage.ids + FIRST_UNIT, closing))
+                frames.add(each.passage.frames)
+            asked.add(each.question + FIRST_UNIT)
+            span = unit_span(each.passage.frames, each.answers[0], frame_seconds) if each.answers else (-1, -1)
+            spans.add([numbers[key], *span])
+            answers.add(json.dumps({"id": each.id, "answers": each.answers, "audio": each.audio}))
+    lmkit.notice(f"{split}: {asked.count:,} questions on {len(numbers):,} passages of {frames.total:,} units")
+    return asked.count

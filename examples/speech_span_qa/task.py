@@ -1,0 +1,128 @@
+"""The task: a spoken question and a spoken passage go in, and the answer's times come out."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import lmkit
+
+from .audio import SUFFIXES, read_recording, write_clip
+from .extraction import UnitRecipe
+from .preprocessing import SpeechDataConfig, preprocess_speech
+from .store import FIRST_UNIT
+from .timing import interval_of, interval_scores
+
+_DEFAULTS = {
+    "arch": "longformer_small",
+    "criterion": "speech_span",
+    "dataset.batch_size": 8,
+    "task.tokens_per_sample": 4096,
+    "model.global_tokens": True,
+}
+
+
+@dataclass
+class SpeechSpanQAConfig(lmkit.SupervisedConfig):
+    doc_stride: int = lmkit.option(512, "the units that neighbouring windows share; at most half a window", min=0)
+    max_question_length: int = lmkit.option(1024, "cut and count longer questions; at most half a sample", min=1)
+    max_answer_length: int = lmkit.option(275, "the most units of a predicted answer", min=1)
+
+
+@lmkit.register_task("speech_span_qa", dataclass=SpeechSpanQAConfig, defaults=_DEFAULTS)
+class SpeechSpanQATask(lmkit.SpanQATask):
+    preprocess_config = SpeechDataConfig
+    goal, higher_is_better = ("frame_f1", True), ("frame_f1", "aos")
+    trailing, default_epochs, fine_tuning_rate = 1, 0, 0.3
+
+    @classmethod
+    def preprocess(cls, cfg: SpeechDataConfig, make_tokenizer: lmkit.TokenizerFactory, out: lmkit.FolderWriter) -> None:
+        preprocess_speech(cfg, out)
+
+    def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:
+        if UnitRecipe.of(assets).contradicts(UnitRecipe.of(self.assets)):
+            raise lmkit.UserError(
+                f"{source} knows the units of other centroids or another layer than {self.cfg.data}. Preprocess "
+                "with the --centroids of its data, which that folder has as centroids.npy."
+            )
+
+    def pretrained_ids(self, dictionary: lmkit.Dictionary) -> Sequence[int] | None:
+        """From a text model, unit u takes the embedding of id u + 5, passing over ids that it never trained."""
+        if dictionary.symbols[: FIRST_UNIT + 2] == self.dictionary.symbols[: FIRST_UNIT + 2]:
+            return None
+        roles = {index: role for role, index in self.dictionary.specials.items()}
+        ordinary = (
+            index
+            for index, symbol in enumerate(dictionary.symbols)
+            if index >= FIRST_UNIT and index not in dictionary.specials.values() and not symbol.startswith("[unused")
+        )
+        ids = [
+            next(ordinary, -1)
+            if own >= FIRST_UNIT and own not in roles
+            else dictionary.specials.get(roles.get(own, ""), 0)
+            for own in range(len(self.dictionary))
+        ]
+        if -1 in ids:
+            raise lmkit.UserError(f"The model has {len(dictionary):,} symbols, too few to lend one to each unit.")
+        return ids
+
+    def answers(
+        self, split: lmkit.Split, predictions: Mapping[int, lmkit.Span]
+    ) -> Iterator[tuple[dict[str, Any], Any]]:
+        """Each question's predicted times, with its stored record."""
+        folder, passage_of = self.folder(split), self.spans(split)[:, 0]
+        frames, records = folder.open(f"{split.name}.frames"), folder.open(f"{split.name}.answers")
+        step = UnitRecipe.of(folder.assets()).frame_seconds
+        for number, span in sorted(lmkit.best_spans(predictions).items()):
+            record = json.loads(records.text(number))
+            start, end = interval_of(frames[passage_of[number]], span.first, span.last, step)
+            yield {"id": record["id"], "start": start, "end": end, "score": span.score}, record
+
+    def results(self, split: lmkit.Split, predictions: Mapping[int, lmkit.Span]) -> list[dict[str, Any]]:
+        return [
+            found | {"answers": record["answers"], "frame_f1": f1, "aos": aos}
+            for found, record in self.answers(split, predictions)
+            if record["answers"]
+            for f1, aos in [interval_scores((found["start"], found["end"]), record["answers"])]
+        ]
+
+    def evaluate(self, split: lmkit.Split, predictions: Mapping[int, lmkit.Span]) -> Mapping[str, float]:
+        if not (rows := self.results(split, predictions)):
+            raise lmkit.UserError(f"The questions of {split.name} have no answers to score against. Use lmkit-predict.")
+        return {name: float(np.mean([row[name] for row in rows])) for name in ("frame_f1", "aos")}
+
+    def predict(self, predictor: lmkit.Predictor) -> Iterator[dict[str, Any]]:
+        answers = list(self.answers(*predictor.run()))
+        clips = _clip_paths(predictor.options, answers) if predictor.options.clip else []
+        for (found, record), path in zip(answers, clips, strict=False):
+            wave, rate = read_recording(list(map(Path, record["audio"])))
+            write_clip(path, wave[round(found["start"] * rate) : round(found["end"] * rate)], rate)
+            found["clip"] = str(path)
+        return (found for found, _ in answers)
+
+    def describe(self, batch: lmkit.Batch, row: int) -> str:
+        inputs, (first, last) = batch["net_input"], batch["target"][row].tolist()
+        words = [self.dictionary[token] for token in inputs["src_tokens"][row, : inputs["src_lengths"][row]].tolist()]
+        if first:
+            words[first] = f"⟦{words[first]}"
+            words[last] += "⟧"
+        return " ".join(words) + "\nThis window has no answer." * (not first)
+
+
+def _clip_paths(options: SpeechDataConfig, answers: Sequence[tuple[dict[str, Any], Any]]) -> list[Path]:
+    """In a folder, a clip is named by its number and by what is safe of its id."""
+    target = Path(options.clip or "").expanduser()
+    if not all(record["audio"] for _, record in answers):
+        raise lmkit.UserError("This data came as units, so there is no audio to cut. Drop --clip.")
+    if target.suffix.lower() not in SUFFIXES:
+        names = (re.sub(r"[^\w-]+", "_", found["id"])[:50] for found, _ in answers)
+        return [target / f"{number}-{name}.wav" for number, name in enumerate(names)]
+    if len(answers) > 1:
+        raise lmkit.UserError(f"There are {len(answers):,} answers, and --clip {target} is one file. Name a folder.")
+    if target.resolve() in [Path(name).expanduser().resolve() for name in (*answers[0][1]["audio"], *options.question)]:
+        raise lmkit.UserError(f"--clip {target} would overwrite the input. Choose another.")
+    return [target]

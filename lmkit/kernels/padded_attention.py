@@ -1,0 +1,89 @@
+"""Attention through torch's own operations, for any device. Uneven sequences are padded for this one step."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmkit.data.randomness import keys
+from lmkit.kernels.dropout import Noise, dropout_add
+from lmkit.kernels.pattern import Pattern
+
+_SMALLEST_BLOCK = 32
+
+
+def split_heads(qkv: Tensor, pattern: Pattern) -> tuple[Tensor, ...]:
+    """[..., length, width] to three of [..., heads or kv_heads, length, dim]."""
+    counts = [pattern.heads, pattern.kv_heads, pattern.kv_heads]
+    return tuple(qkv.unflatten(-1, (sum(counts), -1)).transpose(-2, -3).split(counts, dim=-3))
+
+
+class _Padding:
+    def __init__(self, lengths: np.ndarray, device: torch.device, multiple: int = 1) -> None:
+        self._real = np.arange(-(-lengths.max() // multiple) * multiple) < lengths[:, None]
+        self.is_even, self._device = bool(self._real.all()), device
+        self._places = None if self.is_even else self.put(np.flatnonzero(self._real))
+
+    def put(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device, non_blocking=True)
+
+    @property
+    def real(self) -> Tensor:
+        """[sequences, length]"""
+        return self.put(self._real)
+
+    def pad(self, rows: Tensor) -> Tensor:
+        if self._places is not None:
+            rows = rows.new_zeros(self._real.size, *rows.shape[1:]).index_copy(0, self._places, rows)
+        return rows.unflatten(0, self._real.shape)
+
+    def pack(self, by_head: Tensor) -> Tensor:
+        """From [sequences or blocks, heads, length, dim]."""
+        rows = by_head.transpose(1, 2).reshape(self._real.size, -1)
+        return rows if self._places is None else rows.index_select(0, self._places)
+
+
+def fused_attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:
+    lengths = np.diff(pattern.offsets)
+    how = {"dropout_p": noise.p if noise else 0.0, "enable_gqa": pattern.heads != pattern.kv_heads}
+    if pattern.window is not None and pattern.window < lengths.max() - 1:
+        return _attend_in_blocks(qkv, pattern, how)
+    padding = _Padding(lengths[lengths > 0], qkv.device)
+    # A causal query never reaches the padding to its right.
+    mask = None if padding.is_even or pattern.causal else padding.real[:, None, None]
+    q, k, v = split_heads(padding.pad(qkv), pattern)
+    return padding.pack(F.scaled_dot_product_attention(q, k, v, mask, is_causal=pattern.causal, **how))  # type: ignore[arg-type]
+
+
+def _attend_in_blocks(qkv: Tensor, pattern: Pattern, how: dict[str, float]) -> Tensor:
+    """Each block of queries gets the shared keys, its own and its neighbours', so the cost is linear in the length."""
+    size, lengths = max(pattern.window or 0, _SMALLEST_BLOCK), np.diff(pattern.offsets)
+    padding, most_shared = _Padding(lengths, qkv.device, size), int(pattern.shared_keys.max())
+    padded = padding.pad(qkv)
+    queries = torch.arange(padded.size(1), device=qkv.device).view(-1, size)  # [blocks, size]
+    near = queries[:, :1] + torch.arange(-size, size if pattern.causal else 2 * size, device=qkv.device)
+    shared, ends = (padding.put(counts)[:, None, None, None] for counts in (pattern.shared_keys, lengths))
+    first = torch.arange(most_shared, device=qkv.device)
+    seen = pattern.is_near(queries[..., None], near[:, None]) & (near[:, None] >= shared) & (near[:, None] < ends)
+    seen |= (near[:, None] == queries[..., None]) & (queries[..., None] >= ends)  # padding must see something
+    mask = torch.cat([(first < shared).expand(-1, *queries.shape, -1), seen], dim=-1).flatten(0, 1)[:, None]
+    gathered = torch.cat([first.expand(len(near), -1), near.clamp(0, padded.size(1) - 1)], dim=1)
+    q = split_heads(padded.unflatten(1, queries.shape).flatten(0, 1), pattern)[0]
+    kv = padded[..., q.size(1) * q.size(3) :][:, gathered].flatten(0, 1)
+    k, v = kv.unflatten(-1, (2 * pattern.kv_heads, -1)).transpose(1, 2).chunk(2, dim=1)
+    return padding.pack(F.scaled_dot_product_attention(q, k, v, mask, **how))  # type: ignore[arg-type]
+
+
+def attend_globally(q: Tensor, kv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:
+    """The shared tokens' own attention, to all of their sequence. `q` and `noise` have a row for each of them."""
+    asking, whole = _Padding(pattern.shared_keys, q.device), _Padding(np.diff(pattern.offsets), q.device)
+    q = asking.pad(q).unflatten(-1, (pattern.heads, -1)).transpose(1, 2)
+    k, v = whole.pad(kv).unflatten(-1, (2 * pattern.heads, -1)).transpose(1, 2).chunk(2, dim=1)
+    mask = None if whole.is_even else whole.real[:, None, None]
+    if noise is None or not q.is_cpu:
+        return asking.pack(F.scaled_dot_product_attention(q, k, v, mask, noise.p if noise else 0.0))
+    scores = q * q.size(-1) ** -0.5 @ k.mT  # [sequences, heads, shared, length]
+    weights = (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1)
+    tokens = asking.pad(torch.from_numpy(noise.keys.astype(np.int64))).numpy()
+    rows = keys(tokens[:, None], np.arange(pattern.heads)[:, None]).astype(np.uint32).ravel()
+    return asking.pack(dropout_add(weights.flatten(0, 2), None, noise._replace(keys=rows)).view_as(weights) @ v)
