@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import bert, generation, preprocessing, quality, tables, training
+from benchmarks import bert, generation, preprocessing, quality, speech, tables, training
 
 BENCHMARKS = {
     "preprocess": preprocessing.preprocess,
@@ -22,6 +22,9 @@ ON_REAL_DATA = {
     "sst2": quality.sst2,
     "table_examples": tables.table_examples,
     "reasonbert": tables.reasonbert,
+    "cues": speech.cues,
+    "round_trip": speech.round_trip,
+    "spoken": speech.spoken,
 }
 
 

@@ -120,10 +120,12 @@ if TYPE_CHECKING:
     from lmkit.tasks.text import TextConfig as TextConfig
     from lmkit.tasks.text import TextTask as TextTask
     from lmkit.training.checkpoint import Checkpoint as Checkpoint
+    from lmkit.training.device import default_device as default_device
     from lmkit.training.loaded import LoadedModel as LoadedModel
     from lmkit.training.reporters.base import Reporter as Reporter
 
 _EXPORTS = {
+    "training.device": "default_device",
     "files": "atomic_write",
     "data.tokenizers.huggingface": "huggingface_location quiet_transformers",
     "data.tokenizers.whitespace": "WhitespaceTokenizer",

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -12,6 +13,7 @@ from lmkit.errors import UserError
 from lmkit.messages import warn
 
 PARTIAL_SUFFIX = ".partial"
+_LOCK_TRIES = 20
 
 
 def sync(path: Path) -> None:
@@ -53,7 +55,7 @@ def exclusive(folder: Path, flag: str) -> Iterator[None]:
         raise UserError(f"Cannot write into {folder}: {reason}. Choose another {flag}.") from None
     with lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(lock)
         except BlockingIOError:
             raise UserError(
                 f"Another lmkit command is writing into {folder}. Wait for it, or choose another {flag}."
@@ -68,3 +70,12 @@ def exclusive(folder: Path, flag: str) -> Iterator[None]:
                 with contextlib.suppress(OSError):
                     for path in made:
                         path.rmdir()
+
+
+def _lock(stream: BinaryIO) -> None:
+    """It waits a moment, since the ranks of a run that was just killed may still be dying."""
+    for _ in range(_LOCK_TRIES):
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.05)
+    raise BlockingIOError

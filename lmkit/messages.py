@@ -20,6 +20,15 @@ def warn(message: str) -> None:
     _LOGGER.warning("%s", message)
 
 
+def silence() -> None:
+    """For a process that would only repeat what another says."""
+    _LOGGER.disabled = True
+
+
+def is_silent() -> bool:
+    return _LOGGER.disabled
+
+
 @contextlib.contextmanager
 def unless_repeated(repeated: bool) -> Iterator[None]:
     """Silence a block that has been run, and has said its piece, before."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from lmkit.messages import notice
+from lmkit.messages import is_silent, notice
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES = 30
 @contextmanager
 def progress_bar(title: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yields a function to call with each amount of work done, out of `total`."""
-    if not sys.stderr.isatty():
+    if is_silent() or not sys.stderr.isatty():
         done, last = 0.0, time.monotonic()
 
         def advance(amount: float) -> None:

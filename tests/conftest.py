@@ -37,6 +37,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LMKIT_CACHE", str(tmp_path / ".cache"))
 
 
 @pytest.fixture(scope="session")

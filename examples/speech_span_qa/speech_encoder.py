@@ -36,10 +36,10 @@ class SpeechEncoder:
             except OSError:  # a model may come without it
                 self.rate, self._normalises = 16_000, config.feat_extract_norm == "layer"
         del model.encoder.layers[self.layer :]
-        if config.do_stable_layer_norm and self.layer < depth:  # that norm follows the last layer only
+        if config.do_stable_layer_norm:  # that norm comes after the layers, and is no part of any
             model.encoder.layer_norm = torch.nn.Identity()
         model.adapter = None
-        self._device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        self._device = lmkit.default_device()
         self._model, self.width = model.to(self._device), config.hidden_size
         strides = config.conv_stride
         self._hop = math.prod(strides)

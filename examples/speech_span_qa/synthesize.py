@@ -70,8 +70,11 @@ def speak_paragraph(voice: Voice, paragraph: dict[str, Any], folder: Path, name:
         list(dict.fromkeys((a["answer_start"], a["answer_start"] + len(a["text"])) for a in question["answers"]))
         for question in paragraph["qas"]
     ]
-    places, segments, times, clock = sorted(set(itertools.chain(*itertools.chain(*spans)))), [], {}, 0.0
-    starts, end = [], 0
+    places = sorted(set(itertools.chain(*itertools.chain(*spans))))
+    segments: list[str] = []
+    times: dict[int, float] = {}
+    starts: list[int] = []
+    end, clock = 0, 0.0
     for sentence in (each.strip() for each in sentencex.segment("en", context) if any(map(str.isalnum, each))):
         starts.append(context.index(sentence, end) if starts else 0)
         end = context.index(sentence, end) + len(sentence)

@@ -22,7 +22,6 @@ _DEFAULTS = {
     "criterion": "speech_span",
     "dataset.batch_size": 8,
     "task.tokens_per_sample": 4096,
-    "model.global_tokens": True,
 }
 
 
@@ -37,6 +36,7 @@ class SpeechSpanQAConfig(lmkit.SupervisedConfig):
 class SpeechSpanQATask(lmkit.SpanQATask):
     preprocess_config = SpeechDataConfig
     goal, higher_is_better = ("frame_f1", True), ("frame_f1", "aos")
+    pretrained_arch = "longformer"
     trailing, default_epochs, fine_tuning_rate = 1, 0, 0.3
 
     @classmethod

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from lmkit.errors import RunError, UserError, suggestion
 from lmkit.messages import emit, print_notices, printable, reserved_output
+from lmkit.training.distributed.launcher import follow_launcher
 from lmkit.version import VERSION
 
 COMMANDS = {
@@ -29,6 +30,7 @@ COMMANDS = {
 def main(argv: Sequence[str]) -> int:
     """Run `COMMAND ...`, and return the exit status."""
     print_notices()
+    follow_launcher()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from lmkit.cli.arguments import Arguments
 from lmkit.cli.evaluation import Evaluation, evaluation_schema
+from lmkit.cli.ranks import on_ranks
 from lmkit.config import option
 from lmkit.config.flags import CommandLine
-from lmkit.config.settings import Setting, last_value
+from lmkit.config.settings import Setting
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.progress import progress_bar
@@ -36,16 +37,20 @@ def run(argv: Sequence[str]) -> int:
     if arguments.answer_help(default_task="language_modeling"):
         return 0
     fixed = [Setting("task.shorten_method", "none", "lmkit-eval-lm", optional=True)]
-    job = Evaluation.set_up(arguments, fixed)
-    from lmkit.training.log import Log
+    return on_ranks(
+        ["eval-lm", *argv], arguments.early, lambda group: _score(Evaluation.set_up(arguments, group, fixed))
+    )
+
+
+def _score(job: Evaluation) -> int:
     from lmkit.training.validation import Validation
 
     task, name = job.task, job.sections["eval_lm"].gen_subset
     if not isinstance(task, LanguageModelingTask):
-        source = last_value(arguments.early, "path")
+        source = job.checkpoint.source
         raise UserError(f"{source} is for --task {job.cfg.names['task']}, which has no perplexity. Use lmkit-validate.")
     task.scores_bos = False
-    validation = Validation(job.cfg, task, name, job.objective.max_positions)
+    validation = Validation(job.cfg, task, name, job.replica.objective.max_positions)
     cfg = task.cfg
     notice(
         f"Protocol: samples of {cfg.tokens_per_sample} tokens, cut by --sample-break-mode "
@@ -55,9 +60,9 @@ def run(argv: Sequence[str]) -> int:
         f"follows {task.dictionary[task.dictionary.special('eos')]}. The perplexity is for each token; the "
         "loss is in bits."
     )
-    with Log(job.cfg) as log:
+    with job.log() as log:
         with progress_bar(name, len(validation.dataset)) as advance:
-            figures = validation.run(job.objective, job.device, advance)
+            figures = validation.run(job.replica, advance)
         protocol = {"tokens_per_sample": cfg.tokens_per_sample, "context_window": cfg.context_window}
         row = {"split": name, "num_updates": job.checkpoint.updates} | figures | {"tokens": figures["sample_size"]}
         log.write(row | protocol | _bits_per_byte(task, name, figures))

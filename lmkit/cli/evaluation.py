@@ -13,8 +13,9 @@ from lmkit.tasks.base import Task
 
 if TYPE_CHECKING:
     from lmkit.training.checkpoint import Checkpoint
-    from lmkit.training.device import Device
-    from lmkit.training.objective import Objective
+    from lmkit.training.distributed.group import Group
+    from lmkit.training.distributed.replicas import Replica
+    from lmkit.training.log import Log
 
 
 @dataclasses.dataclass
@@ -35,19 +36,18 @@ class Evaluation:
     sections: Mapping[str, Any]  # also those of the command itself
     checkpoint: "Checkpoint"
     task: Task
-    objective: "Objective"
-    device: "Device"
+    replica: "Replica"
 
     @classmethod
-    def set_up(cls, arguments: Arguments, fixed: Sequence[Setting] = ()) -> "Evaluation":
+    def set_up(cls, arguments: Arguments, group: "Group", fixed: Sequence[Setting] = ()) -> "Evaluation":
         """The model of `--path` on the data of DATA. `fixed` are settings that the command implies."""
         source = required_model(last_value(arguments.early, "common_eval.path"))
         from lmkit.interop import open_model
         from lmkit.training.compatibility import check_architecture, dictionary_difference
         from lmkit.training.device import Device
+        from lmkit.training.distributed.spread import spread
         from lmkit.training.inheritance import for_evaluation
         from lmkit.training.objective import Objective, set_up_task
-        from lmkit.training.weights import load_exactly
 
         checkpoint, layout = open_model(source), arguments.line.layout
         user = [*fixed, *arguments.settings(for_evaluation(checkpoint, arguments.early))]
@@ -62,6 +62,11 @@ class Evaluation:
         if difference := dictionary_difference(checkpoint, task.dictionary):
             raise UserError(f"{source}: {difference}. Preprocess with its own: --tokenizer {source}")
         objective = Objective.build(cfg, task)
-        load_exactly(objective.model, checkpoint.model, checkpoint.source)
-        objective.load_criterion(checkpoint, cfg)
-        return cls(cfg, resolved.sections, checkpoint, task, objective.to(device.place), device)
+        objective.load(checkpoint, cfg)
+        replica = spread(objective, cfg.distributed_training, device, group, training=False)
+        return cls(cfg, resolved.sections, checkpoint, task, replica)
+
+    def log(self) -> "Log":
+        from lmkit.training.log import Log
+
+        return Log(self.cfg, is_first=self.replica.group.is_first)

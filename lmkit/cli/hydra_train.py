@@ -26,6 +26,7 @@ def _parser() -> Parser:
     parser.add_argument("--multirun", "-m", action="store_true", help="one run for each of option=a,b,c")
     parser.add_argument("--user-dir", action="append", help="a plugin's folder or .py file")
     parser.add_argument("--cfg", "-c", nargs="?", const="job", help="print the resolved config, and stop")
+    parser.add_argument("--job", type=int, help="run only this job of a sweep, counted from 1")
     parser.add_argument("--help", "-h", action="store_true", help="print this")
     return parser
 
@@ -42,22 +43,27 @@ def run(argv: Sequence[str]) -> int:
 
     folder = arguments.config_dir or (Path() if arguments.config_name else None)
     jobs = compose_jobs(folder, arguments.config_name, arguments.overrides, arguments.multirun)
+    if arguments.job is not None and not 1 <= arguments.job <= len(jobs):
+        raise UserError(f"--job is {arguments.job}, and there are {len(jobs)} jobs.")
     plugins = [Setting("user_dir", arguments.user_dir, "--user-dir")] if arguments.user_dir else []
     for number, job in enumerate(jobs, 1):
+        if arguments.job not in (None, number):
+            continue
         settings = [*job.settings, *plugins]
         import_plugins(settings)
         if job.label:
-            notice(f"Job {number} of {len(jobs)}: {job.label}")
+            if arguments.job is None:
+                notice(f"Job {number} of {len(jobs)}: {job.label}")
             settings += _own_folders(settings, job.label)
         if arguments.cfg:
             emit(yaml.safe_dump(resolve(TRAINING, settings).config().to_dict(), sort_keys=False), end="")
-        elif status := _launch(settings):
+        elif status := _launch(["hydra-train", *argv, "--job", str(number)], settings):
             return status
     return 0
 
 
-def _launch(settings: Sequence[Setting]) -> int:
-    return launch(settings, lambda inherited: settings)
+def _launch(argv: Sequence[str], settings: Sequence[Setting]) -> int:
+    return launch(argv, settings, lambda inherited: settings)
 
 
 def _own_folders(settings: Sequence[Setting], label: str) -> list[Setting]:

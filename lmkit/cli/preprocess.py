@@ -54,7 +54,7 @@ def run(argv: Sequence[str]) -> int:
     ) as out:
         task.preprocess(cfg, make_tokenizer, out)
     if not made and any(name.startswith("tokenizer.") for name in resolved.given):
-        notice(f"--tokenizer and its options change nothing: --task {task_name} has its own symbols.")
+        notice("--tokenizer and its options change nothing: this data brings its own symbols.")
     notice(f"Wrote {cfg.destdir} in {time.monotonic() - start:.1f} s.")
     return 0
 

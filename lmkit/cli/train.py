@@ -2,13 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from lmkit.cli.arguments import Arguments
+from lmkit.cli.ranks import on_ranks
 from lmkit.config.fields import options_of
 from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import TRAINING, Schema, resolve
 from lmkit.config.schema import CheckpointConfig
 from lmkit.config.settings import Setting
+
+if TYPE_CHECKING:
+    from lmkit.training.distributed.group import Group
 
 LINE = CommandLine(
     "lmkit-train",
@@ -21,20 +26,28 @@ LINE = CommandLine(
 
 def run(argv: Sequence[str]) -> int:
     arguments = Arguments(LINE, argv)
-    return 0 if arguments.answer_help(default_task="masked_lm") else launch(arguments.early, arguments.settings)
+    if arguments.answer_help(default_task="masked_lm"):
+        return 0
+    return launch(["train", *argv], arguments.early, arguments.settings)
 
 
-def launch(early: Sequence[Setting], complete: Callable[[Sequence[Setting]], Sequence[Setting]]) -> int:
+def launch(
+    argv: Sequence[str], early: Sequence[Setting], complete: Callable[[Sequence[Setting]], Sequence[Setting]]
+) -> int:
     """`complete` gives all of the user's settings, once it is told what a checkpoint hands down."""
-    from lmkit.interop import open_model
-    from lmkit.training.launch import Origin, lock_save_folder, train
 
-    options = checkpoint_options(early, complete)
-    with contextlib.ExitStack() as stack:
-        locked = lock_save_folder(options, stack)
-        origin = Origin.find(options, open_model)
-        stopped_by = train(complete(origin.inherited(early)), origin, keeps_metrics=locked)
-    return 128 + stopped_by if stopped_by else 0
+    def work(group: "Group") -> int:
+        from lmkit.interop import open_model
+        from lmkit.training.launch import Origin, lock_save_folder, train
+
+        options = checkpoint_options(early, complete)
+        with contextlib.ExitStack() as stack:
+            locked = group.is_first and lock_save_folder(options, stack)
+            origin = Origin.find(options, open_model, group)
+            stopped_by = train(complete(origin.inherited(early)), origin, group, keeps_metrics=locked)
+        return 128 + stopped_by if stopped_by else 0
+
+    return on_ranks(argv, early, work)
 
 
 def checkpoint_options(

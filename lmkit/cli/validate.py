@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from lmkit.cli.arguments import Arguments
 from lmkit.cli.evaluation import Evaluation, evaluation_schema
+from lmkit.cli.ranks import on_ranks
 from lmkit.config.flags import CommandLine
 from lmkit.progress import progress_bar
 
@@ -19,13 +20,15 @@ def run(argv: Sequence[str]) -> int:
     arguments = Arguments(LINE, argv)
     if arguments.answer_help():
         return 0
-    job = Evaluation.set_up(arguments)
-    from lmkit.training.log import Log
+    return on_ranks(["validate", *argv], arguments.early, lambda group: _validate(Evaluation.set_up(arguments, group)))
+
+
+def _validate(job: Evaluation) -> int:
     from lmkit.training.validation import validations
 
-    with Log(job.cfg) as log:
-        for validation in validations(job.cfg, job.task, job.objective.max_positions):
+    with job.log() as log:
+        for validation in validations(job.cfg, job.task, job.replica.objective.max_positions):
             with progress_bar(validation.split.name, len(validation.dataset)) as advance:
-                figures = validation.run(job.objective, job.device, advance)
+                figures = validation.run(job.replica, advance)
             log.write({"split": validation.split.name, "num_updates": job.checkpoint.updates} | figures)
     return 0

@@ -5,18 +5,18 @@ from typing import Any
 from lmkit.errors import UserError
 from lmkit.messages import notice
 
-_ONE_PROCESS = "lmkit trains in one process"
 _ADAPTIVE = "the adaptive-input recipe is not supported; the chunked vocabulary loss already saves its memory"
 _PARALLEL_TEXT = "lmkit has no translation; binarize each language with --trainpref FILE into its own folder"
 
 # For each reason, the options with fairseq's default. A default of False marks a flag without a value.
 _NO_EFFECT: dict[str, dict[str, Any]] = {
-    _ONE_PROCESS: {
-        "ddp_backend": None, "ddp_comm_hook": None, "distributed_backend": None, "bucket_cap_mb": 25,
-        "distributed_no_spawn": False, "find_unused_parameters": False, "fix_batches_to_gpus": False,
-        "gradient_as_bucket_view": False, "fast_stat_sync": False, "broadcast_buffers": False,
-        "heartbeat_timeout": -1, "all_gather_list_size": 16384, "min_params_to_wrap": 100000000,
-        "load_checkpoint_on_all_dp_ranks": False, "distributed_port": -1, "zero_sharding": "none",
+    "lmkit sets up DDP and FSDP2 itself": {
+        "ddp_comm_hook": None, "distributed_no_spawn": False, "find_unused_parameters": False,
+        "fix_batches_to_gpus": False, "gradient_as_bucket_view": False, "fast_stat_sync": False,
+        "broadcast_buffers": False, "all_gather_list_size": 16384, "min_params_to_wrap": 100000000,
+        "load_checkpoint_on_all_dp_ranks": False, "zero_sharding": "none", "use_sharded_state": False,
+        "checkpoint_shard_count": 1, "no_reshard_after_forward": False, "fp32_reduce_scatter": False,
+        "distributed_num_procs": 1, "nprocs_per_node": 1,
     },
     "lmkit manages memory itself": {
         "empty_cache_freq": 0, "fp16_no_flatten_grads": False, "on_cpu_convert_precision": False,
@@ -32,6 +32,7 @@ _NO_EFFECT: dict[str, dict[str, Any]] = {
     },
     "lmkit does its own logging": {"reset_logging": False, "suppress_crashes": False, "quiet": False},
     "this command does not use it": {
+        "distributed_world_size": 1,
         "log_format": None, "log_interval": 100, "no_progress_bar": False, "cpu": False, "fp16": False,
         "gen_subset": "test", "future_target": False, "scoring": "bleu", "joined_dictionary": False,
         "load_checkpoint_heads": False, "classification_head_name": None, "report_mcc": False,
@@ -40,11 +41,10 @@ _NO_EFFECT: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 _REFUSED: dict[str, dict[str, Any]] = {
-    f"{_ONE_PROCESS}; --update-freq N gives the batch of N devices": {
-        "distributed_world_size": 1, "distributed_num_procs": 1, "nprocs_per_node": 1, "distributed_rank": 0,
-        "distributed_init_method": None, "model_parallel_size": 1, "pipeline_model_parallel": False,
-        "use_bmuf": False, "num_shards": 1, "shard_id": 0, "cpu_offload": False, "use_sharded_state": False,
-        "checkpoint_shard_count": 1,
+    "start several machines with torchrun or srun": {"distributed_rank": 0, "distributed_init_method": None},
+    "lmkit spreads work by --distributed-world-size and --ddp-backend alone": {
+        "model_parallel_size": 1, "pipeline_model_parallel": False, "use_bmuf": False, "num_shards": 1,
+        "shard_id": 0, "cpu_offload": False,
     },
     "choose the GPU with CUDA_VISIBLE_DEVICES": {"device_id": 0},
     _ADAPTIVE: {

@@ -11,13 +11,22 @@ from typing import Any, NoReturn
 from lmkit.config.fairseq_options import FAIRSEQ_DEFAULTS
 from lmkit.config.fields import Option, choices_of, flag_of, options_of
 from lmkit.config.resolve import Schema, classes_of, unknown_option
+from lmkit.config.schema import DistributedConfig
 from lmkit.config.settings import Setting
 from lmkit.errors import UserError
 from lmkit.registry import Entry
 
 # What must be known before the other flags can be: they choose the plugins, the components or a checkpoint.
-_EARLY = ("config", "user_dir", "save_dir", "restore_file", "finetune_from_model", "path")
-_EARLY_SWITCHES = ("no_save", "reset_optimizer", "reset_dataloader")
+_EARLY = (
+    "config",
+    "user_dir",
+    "save_dir",
+    "restore_file",
+    "finetune_from_model",
+    "path",
+    *options_of(DistributedConfig),
+)
+_EARLY_SWITCHES = ("cpu", "no_save", "reset_optimizer", "reset_dataloader")
 
 
 class Parser(argparse.ArgumentParser):

@@ -26,7 +26,7 @@ class Schema:
 
 
 EVALUATION = Schema(
-    {"common": schema.CommonConfig, "dataset": schema.DatasetConfig},
+    {"common": schema.CommonConfig, "distributed_training": schema.DistributedConfig, "dataset": schema.DatasetConfig},
     {"task": registry.TASKS, "model": registry.ARCHITECTURES, "criterion": registry.CRITERIONS},
 )
 TRAINING = Schema(

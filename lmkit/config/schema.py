@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from lmkit.config.fields import option, plain
 from lmkit.errors import UserError
@@ -51,10 +51,26 @@ class CommonConfig(PluginConfig):
 
 
 @dataclass
+class DistributedConfig:
+    """Many devices"""
+
+    distributed_world_size: int | None = option(
+        None, "start N ranks here (default: one for each GPU, or the job of torchrun or srun)", min=1, max=1 << 16
+    )
+    ddp_backend: Literal["pytorch_ddp", "c10d", "legacy_ddp", "no_c10d", "fully_sharded"] = option(
+        "pytorch_ddp", "fully_sharded is FSDP2; the others are all DDP"
+    )
+    distributed_backend: str | None = option(None, "between accelerators (default: torch's choice, such as nccl)")
+    distributed_port: int = option(-1, "where the ranks of a SLURM job meet (default: from its number)", max=65535)
+    bucket_cap_mb: int = option(25, "DDP sends gradients in buckets of this size", min=1)
+    heartbeat_timeout: float = option(20.0, "stop when a rank gives no sign of life for this many seconds; 0 is off")
+
+
+@dataclass
 class DatasetConfig:
     """Batches and validation"""
 
-    batch_size: int | None = option(None, "at most N samples a batch", min=1, aliases=("max_sentences",))
+    batch_size: int | None = option(None, "at most N samples a batch, on each rank", min=1, aliases=("max_sentences",))
     max_tokens: int | None = option(
         None, "at most N tokens a batch, padding included (default without --batch-size: 4096)", min=1
     )
@@ -149,6 +165,7 @@ class Config:
     criterion: Any
     names: dict[str, str]  # the registered name behind each component's section
     given: frozenset[str]  # "section.option" for all that the user set
+    distributed_training: DistributedConfig = dataclasses.field(default_factory=DistributedConfig)
     optimization: OptimizationConfig = dataclasses.field(default_factory=OptimizationConfig)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
     optimizer: Any = None

@@ -75,6 +75,13 @@ def epoch_batches(
             yield (batch, Position(start.seed, start.epoch, samples, _Rest(window, done) if reordered else (), limits))
 
 
+def count_batches(dataset: Dataset, limits: Limits, start: Position) -> int:
+    """Of a whole epoch."""
+    if (own := dataset.ordered_batches(start.seed, start.epoch)) is not None:
+        return len(own)
+    return sum(map(len, _windows(dataset, limits, start, shuffle=bool(limits.max_tokens))))
+
+
 def _drawn(position: Position) -> int:
     return position.samples + sum(map(len, position.planned))
 

@@ -13,8 +13,10 @@ import numpy as np
 from lmkit.config import option
 from lmkit.config.schema import PluginConfig
 from lmkit.data.corpus import Corpus
+from lmkit.data.folder import DataFolder
 from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.index_formats import Layout
+from lmkit.data.joining import join_folders
 from lmkit.data.megatron import add_documents
 from lmkit.data.parallel import threaded_map, usable_cores
 from lmkit.data.patterns import expand_braces
@@ -52,6 +54,7 @@ class PreprocessConfig(FilesConfig):
     """Input and output"""
 
     json_key: str | None = option(None, 'read JSON Lines and take this key (default for *.jsonl: "text")')
+    join: list[str] = option([], "instead of reading text, join these data folders of one dictionary", many=True)
     dict_only: bool = option(False, "write only the dictionary and the tokenizer")
     dataset_impl: Layout = option("mmap", "the file format")
     only_source: bool = option(True, "there is one language, as always")
@@ -123,6 +126,14 @@ def _copy_of_pipe(pipe: Path, scratch: Path) -> Path:
 def binarize(cfg: PreprocessConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
     """Make the tokenizer from the training text, and write every split as one sequence a line."""
     texts = corpora(cfg, out.scratch)
+    if cfg.join:
+        paths = [name for word in cfg.join for name in ([word] if Path(word).exists() else expand_braces(word))]
+        if texts or out.path.resolve() in [Path(path).resolve() for path in paths]:
+            raise UserError(
+                "--join takes only finished folders, and writes another. Drop the text, or change --destdir."
+            )
+        join_folders([DataFolder(path) for path in paths], out)
+        return
     if not texts and not cfg.dict_only:
         raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
     tokenizer = make_tokenizer(texts.get("train"))

@@ -1,11 +1,12 @@
 """Cutting lines of tokens into samples, by fairseq's four break modes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
 
 from lmkit.data._blocks import fill_blocks
+from lmkit.data.index_cache import shared_index
 from lmkit.data.indexed import IndexedArrays
 from lmkit.data.randomness import keys
 
@@ -51,24 +52,41 @@ class TokenBlocks:
         self.long_lines = self.long_tokens = self.cut_tokens = 0
         self._bounds: np.ndarray | None = None  # even blocks need no index, however large the corpus
         self._lines: tuple[np.ndarray, np.ndarray] | None = None
+        self._mode, self._longest = mode, 0
         if mode == "none" and shorten == "none":
             return
-        sizes = np.concatenate([file.sizes for file in files])
-        too_long = sizes[sizes > block_size]
-        self.long_lines, self.long_tokens = len(too_long), int(too_long.sum(dtype=np.int64))
+        self.long_lines, self.long_tokens = self._shared("long lines", self._count_long_lines).tolist()
         if shorten != "none" and self.long_lines:
-            kept = np.minimum(sizes, block_size)
-            self._lines = (_edges(sizes), _edges(kept))  # where each line starts, before and after
+            # Where each line starts, before and after.
+            self._lines = (self._stored_edges(), self._shared("kept edges", lambda: _edges(self._kept_sizes())))
             self.cut_tokens = self.long_tokens - self.long_lines * block_size
             self.total -= self.cut_tokens
-            sizes = kept
-        if mode == "complete_doc" and not files[0].has_end_tokens:
-            self._bounds = fill_blocks(np.require(sizes, np.int32, ["C", "A"]), block_size, False, self._first_lines())
-        elif mode != "none":
-            self._bounds = block_bounds(sizes, block_size, mode)
-        if self._bounds is not None:
-            if self.long_lines and shorten == "none":
-                self._bounds = split_long_blocks(self._bounds, block_size)
+        if mode != "none":
+            bounds = self._bounds = self._shared("bounds", self._find_bounds)
+            (self._longest,) = self._shared("longest", lambda: np.diff(bounds).max(0, initial=0)).tolist()
+
+    def _shared(self, what: str, build: Callable[[], np.ndarray]) -> np.ndarray:
+        return shared_index(self.files, (what, self.block_size, self._mode, self.shorten == "none"), build)
+
+    def _stored_sizes(self) -> np.ndarray:
+        return np.concatenate([file.sizes for file in self.files]).astype(np.int32, copy=False)
+
+    def _kept_sizes(self) -> np.ndarray:
+        return self._stored_sizes() if self.shorten == "none" else np.minimum(self._stored_sizes(), self.block_size)
+
+    def _stored_edges(self) -> np.ndarray:
+        return self._shared("stored edges", lambda: _edges(self._stored_sizes()))
+
+    def _count_long_lines(self) -> np.ndarray:
+        long = np.concatenate([file.sizes[file.sizes > self.block_size] for file in self.files])
+        return np.array([len(long), long.sum(dtype=np.int64)])
+
+    def _find_bounds(self) -> np.ndarray:
+        if self._mode == "complete_doc" and not self.files[0].has_end_tokens:
+            bounds = fill_blocks(self._kept_sizes(), self.block_size, False, self._first_lines())
+        else:
+            bounds = block_bounds(self._kept_sizes(), self.block_size, self._mode)
+        return split_long_blocks(bounds, self.block_size) if self.long_lines and self.shorten == "none" else bounds
 
     def __len__(self) -> int:
         return -(-self.total // self.block_size) if self._bounds is None else len(self._bounds)
@@ -82,7 +100,7 @@ class TokenBlocks:
     def max_size(self) -> int:
         if self._bounds is None:
             return min(self.block_size, self.total)
-        return int(np.diff(self._bounds).max(initial=0))
+        return self._longest
 
     def get(self, index: int, seed: int = 0, epoch: int = 0) -> np.ndarray:
         """The tokens of one block. `seed` and `epoch` place the crops of `random_crop`."""
@@ -104,10 +122,13 @@ class TokenBlocks:
 
     def starts_of(self, unit: str) -> np.ndarray:
         """Where each of the `lines` or `documents` starts in the shortened stream."""
-        lines = self._lines[1] if self._lines else _edges(np.concatenate([file.sizes for file in self.files]))
-        if unit == "lines":
-            return np.unique(lines[:-1])
-        return np.unique(lines[self._first_lines()])
+
+        def find() -> np.ndarray:
+            lines = self._lines[1] if self._lines else _edges(self._stored_sizes())
+            starts = lines[:-1] if unit == "lines" else lines[self._first_lines()]
+            return starts[np.diff(starts, prepend=-1) > 0]
+
+        return self._shared(f"starts of {unit}", find)
 
     def _first_lines(self) -> np.ndarray:
         """Of each document."""

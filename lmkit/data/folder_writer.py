@@ -47,7 +47,7 @@ class FolderWriter:
         if self._overwrite or not (self.path / folder.DICTIONARY).exists():
             return
         old = folder.DataFolder(self.path)
-        difference = _difference(old, tokenizer)
+        difference = tokenizer_difference(old, tokenizer)
         if difference:
             raise UserError(
                 f"{self.path} already holds data with another dictionary or tokenizer ({difference}). "
@@ -128,7 +128,7 @@ class FolderWriter:
         return [path.name for prefix in outdated + others * self._overwrite for path in paths_of(prefix)]
 
 
-def _difference(old: folder.DataFolder, new: Tokenizer) -> str | None:
+def tokenizer_difference(old: folder.DataFolder, new: Tokenizer) -> str | None:
     before = old.tokenizer()
     if old.manifest and (before.name, before.files()) != (new.name, new.files()):
         return before.dictionary.difference(new.dictionary) or f"another {before.name} tokenizer"

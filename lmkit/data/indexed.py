@@ -1,5 +1,6 @@
 """fairseq's and Megatron's `PREFIX.bin` and `PREFIX.idx`: many arrays of numbers, memory-mapped."""
 
+import bisect
 import copy
 import functools
 import hashlib
@@ -10,10 +11,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from lmkit.data.index_cache import shared_index
 from lmkit.data.index_formats import STEP, parse_index
 from lmkit.errors import UserError
 
-_WINDOWS = 64  # of STEP elements: a file up to this size is checked whole on opening, a larger one in samples
+_WHOLE = 1 << 24  # elements; a file up to this size is checked whole on opening, and a larger one in samples
+_SAMPLES, _SAMPLE_SIZE = 256, 1 << 12
 
 
 def paths_of(prefix: Path) -> tuple[Path, Path]:
@@ -33,8 +36,8 @@ class IndexedArrays:
         self.prefix, self.vocab_size = prefix, vocab_size
         self._open()
         self._check_index()
-        for window in self._windows(self._data):
-            self._checked(window)
+        for window in _windows(self.total):
+            self._checked(self._data[window])
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.prefix, self.vocab_size, self._part
@@ -56,9 +59,9 @@ class IndexedArrays:
         self._part, self._origin, self._data = (first, end), start, self._data[start:stop]
         self.sizes, self._starts = self.sizes[first:end], self._starts[first:end]
         if self.document_index is not None:
-            self.document_index = (
-                self.document_index[(self.document_index >= first) & (self.document_index <= end)] - first
-            )
+            edges = self.document_index
+            within = edges[bisect.bisect_left(edges, first) : bisect.bisect_right(edges, end)]
+            self.document_index = within - first if first else within
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -83,6 +86,9 @@ class IndexedArrays:
 
     def documents(self) -> np.ndarray:
         """[first, end) of each document's sequences. Without an index of them, blank lines part them."""
+        return shared_index([self], "documents", self._find_documents)
+
+    def _find_documents(self) -> np.ndarray:
         if self.document_index is not None:
             return np.stack([self.document_index[:-1], self.document_index[1:]], axis=1)
         has_text = np.concatenate([[False], self.sizes > 1, [False]])
@@ -102,12 +108,17 @@ class IndexedArrays:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A digest of the content: of all of it up to 64 Mi elements, and of 64 even samples beyond."""
+        """A digest of the content: of all of it up to 16 Mi elements, and of even samples beyond."""
         digest = hashlib.sha256(f"{len(self)} {self.total}".encode())
         for array in (self.sizes, self._data):
-            for window in self._windows(array):
-                digest.update(window.tobytes())
+            for window in _windows(len(array)):
+                digest.update(array[window].tobytes())
         return digest.hexdigest()[:16]
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Changes whenever the index does, also between the samples of `fingerprint`."""
+        return self.fingerprint, self._part, self._written_at
 
     def _open(self) -> None:
         self._bin, self._idx = paths_of(self.prefix)
@@ -117,7 +128,7 @@ class IndexedArrays:
         except ValueError as error:
             raise self._damaged(self._idx, str(error)) from None
         dtype, self.sizes, self._starts, self._unit, self._shift, self.document_index = parsed
-        self._part = None
+        self._part, self._written_at = None, self._idx.stat().st_mtime_ns
         self._origin = 0
         needed = (int(self._starts[-1]) // self._unit + int(self.sizes[-1])) * dtype.itemsize if len(self) else 0
         if len(data) != needed:
@@ -125,30 +136,23 @@ class IndexedArrays:
         if self.vocab_size is not None and dtype.kind == "f":
             raise self._damaged(self._idx, "it holds floating-point numbers, not token ids")
         self._data = np.frombuffer(data, dtype)
-        self._is_large = self.total > _WINDOWS * STEP
+        self._is_large = self.total > _WHOLE
         if isinstance(data, mmap.mmap) and self._is_large:
             data.madvise(mmap.MADV_RANDOM)  # reading ahead would only evict pages of a corpus beyond RAM
 
     def _check_index(self) -> None:
-        start = 0
-        for first in range(0, len(self), STEP):
-            sizes = self.sizes[first : first + STEP].astype(np.int64) * self._unit
-            ends = start + np.cumsum(sizes)
-            wrong = (sizes < 0) | (self._starts[first : first + STEP] != ends - sizes)
+        for window in _windows(len(self)):
+            sizes, starts = self.sizes[window].astype(np.int64) * self._unit, self._starts[window]
+            before = window.start - 1
+            start = int(self._starts[before]) + int(self.sizes[before]) * self._unit if window.start else 0
+            wrong = (sizes < 0) | (starts - sizes.cumsum() + sizes != start)
             if wrong.any():
-                raise self._damaged(self._idx, f"entry {first + wrong.argmax()} does not follow the one before")
-            start = int(ends[-1])
+                raise self._damaged(self._idx, f"entry {window.start + wrong.argmax()} does not follow the one before")
         edges = self.document_index
         if edges is not None and (
             not len(edges) or edges[0] or edges[-1] != len(self) or (edges[1:] < edges[:-1]).any()
         ):
             raise self._damaged(self._idx, "its documents do not run in order from the first sequence to the last")
-
-    @staticmethod
-    def _windows(array: np.ndarray) -> Iterator[np.ndarray]:
-        whole = len(array) <= _WINDOWS * STEP
-        spread = [(len(array) - STEP) * step // (_WINDOWS - 1) for step in range(_WINDOWS)]
-        return (array[start : start + STEP] for start in (range(0, len(array), STEP) if whole else spread))
 
     def _checked(self, part: np.ndarray) -> None:
         if self.vocab_size is not None and len(part):
@@ -162,6 +166,13 @@ class IndexedArrays:
     @staticmethod
     def _damaged(path: Path, how: str) -> UserError:
         return UserError(f"{path} is damaged or cut short: {how}. Copy it again, or run lmkit-preprocess again.")
+
+
+def _windows(length: int) -> Iterator[slice]:
+    if length <= _WHOLE:
+        return (slice(start, start + STEP) for start in range(0, length, STEP))
+    starts = ((length - _SAMPLE_SIZE) * step // (_SAMPLES - 1) for step in range(_SAMPLES))
+    return (slice(start, start + _SAMPLE_SIZE) for start in starts)
 
 
 def _map(path: Path) -> Any:

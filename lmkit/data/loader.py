@@ -9,24 +9,42 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from lmkit.data.batching import Position
 from lmkit.data.dataset import Batch, Dataset, make_batch
 from lmkit.data.parallel import run_ahead
 from lmkit.errors import RunError, UserError
 from lmkit.plugins import import_user_dir, imported_user_dirs
 
-_Job = tuple[np.ndarray, int, int]  # indices, seed, epoch
+Job = tuple[np.ndarray, int, int]  # indices, seed, epoch
 _dataset_of_worker: Dataset
+
+
+class Part(NamedTuple):
+    """A batch that knows how it was made, and so can be made again in halves."""
+
+    batch: Batch
+    dataset: Dataset
+    job: Job
+
+    @classmethod
+    def of(cls, dataset: Dataset, job: Job) -> "Part":
+        return cls(make_batch(dataset, *job), dataset, job)
+
+    def halves(self, cure: str) -> list["Part"]:
+        indices, seed, epoch = self.job
+        if len(indices) < 2:
+            raise RunError(f"Out of memory on sample {indices[0]} alone, of {self.batch['ntokens']} tokens. {cure}")
+        return [Part.of(self.dataset, (half, seed, epoch)) for half in np.array_split(indices, 2)]
 
 
 class Loader:
     def __init__(self, dataset: Dataset, workers: int = 0, ahead: int = 0) -> None:
         self.dataset, self._workers, self._ahead = dataset, workers, max(ahead, workers)
         self._pool: Executor | None = None
+        self._broken = False
         if workers:
             try:
                 setup = (imported_user_dirs(), pickle.dumps(dataset))
@@ -46,21 +64,24 @@ class Loader:
         self.close()
 
     def close(self) -> None:
+        # Workers ignore SIGTERM, and one that has died may hold the lock that the others would need to end in order.
+        for worker in list((getattr(self._pool, "_processes", None) or {}).values()) if self._broken else ():
+            worker.kill()
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
 
-    def load(self, plan: Iterable[tuple[np.ndarray, Position]]) -> Iterator[tuple[Batch, Position]]:
-        """The batch of each step of `epoch_batches`, with its position."""
-        to_make, to_pair = itertools.tee(plan)
-        jobs = ((indices, position.seed, position.epoch) for indices, position in to_make)
+    def load(self, jobs: Iterable[Job]) -> Iterator[Part]:
+        to_make, to_pair = itertools.tee(jobs)
         make = _make_in_worker if self._workers else self._make
-        batches = run_ahead(self._pool, make, jobs, self._ahead) if self._pool else map(make, jobs)
+        batches = run_ahead(self._pool, make, to_make, self._ahead) if self._pool else map(make, to_make)
         try:
-            yield from zip(batches, (position for _, position in to_pair), strict=True)
+            for batch, job in zip(batches, to_pair, strict=True):
+                yield Part(batch, self.dataset, job)
         except BrokenExecutor:
+            self._broken = True
             raise RunError("A data worker died, perhaps for lack of memory. Lower --num-workers.") from None
 
-    def _make(self, job: _Job) -> Batch:
+    def _make(self, job: Job) -> Batch:
         return make_batch(self.dataset, *job)
 
 
@@ -81,5 +102,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _make_in_worker(job: _Job) -> Batch:
+def _make_in_worker(job: Job) -> Batch:
     return make_batch(_dataset_of_worker, *job)

@@ -7,6 +7,7 @@ import numpy as np
 from lmkit.data._sentences import index_runs
 from lmkit.data.dataset import IGNORE, Batch, Dataset
 from lmkit.data.dictionary import Dictionary
+from lmkit.data.index_cache import shared_index
 from lmkit.data.indexed import IndexedArrays
 from lmkit.data.masking import Masker
 from lmkit.data.randomness import keys
@@ -30,10 +31,24 @@ class SentencePairs(Dataset):
         self.bos, self.eos = dictionary.special("bos"), dictionary.special("eos")
         self.specials = 2 if head == "none" else 3
         self.room, self.documents = longest - self.specials, file.documents()
-        self._overhead, sizes = int(file.has_end_tokens), np.require(file.sizes, np.int32, ["C", "A"])
-        self.runs, self.lone_sentences = index_runs(
-            sizes, self.documents, self._overhead, self.room, short_prob, self.specials - 1, key
-        )
+        self._overhead = int(file.has_end_tokens)
+        how = (self._overhead, self.room, short_prob, self.specials - 1, key)
+
+        def index() -> np.ndarray:
+            runs, lone = index_runs(np.require(file.sizes, np.int32, ["C", "A"]), self.documents, *how)
+            return np.concatenate([runs, [[lone, 0, 0]]])
+
+        self._index = shared_index([file], ("runs", how), index)
+        self.lone_sentences = int(self._index[-1, 0])
+
+    @property
+    def runs(self) -> np.ndarray:
+        """[samples, 3]: the first sentence, the end sentence and the tokens."""
+        return self._index[:-1]
+
+    def max_size(self) -> int:
+        longest = self.room if self.head == "nsp" else int(self.runs[:, 2].max(initial=0))
+        return min(longest, self.room) + self.specials
 
     def __len__(self) -> int:
         return len(self.runs)

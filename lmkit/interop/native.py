@@ -35,6 +35,6 @@ class NativeConverter(Converter):
     @classmethod
     def write(cls, loaded: LoadedModel, folder: Path) -> None:
         """The model alone, without the state of its training."""
-        checkpoint = dataclasses.replace(loaded.checkpoint, model=loaded.model.state_dict(), training={})
+        checkpoint = dataclasses.replace(loaded.checkpoint, model=loaded.model.state_dict(), training={}, shards=None)
         with (folder / MODEL_FILE).open("wb") as stream:
             checkpoint.write(stream)

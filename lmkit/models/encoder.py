@@ -11,7 +11,7 @@ from lmkit.models.base import LanguageModel
 from lmkit.models.encoder_config import EncoderConfig
 from lmkit.models.heads import Heads
 from lmkit.modules import Pooler, Stack, StackSpec, VocabularyHead
-from lmkit.modules.stack import initialize_normal
+from lmkit.modules.stack import initialize_local, initialize_normal
 from lmkit.registry import register_model
 
 
@@ -75,6 +75,8 @@ class Encoder(LanguageModel):
         super().__init__(stack, head)
         self.add_classifiers(heads, cfg.pooling, pooler, cfg.pooler_dropout, pools_tokens=modern)
         initialize_normal(self)
+        if cfg.initialization == "local":
+            initialize_local(stack)
         self._global_until = task.dictionary.special("eos") if has_global and heads.token_classes == 2 else None
         self._first_is_global = has_global and bool(heads.classes)
 

@@ -87,6 +87,20 @@ def _longformer(layers: int, width: int, window: int, length: int) -> Preset:
     return preset
 
 
+def _small_longformer(given: Options) -> Options:
+    """For learning from scratch on a CPU."""
+    large = _longformer(layers=2, width=128, window=32, length=4096)(given)
+    depth, dim = large["encoder_layers"], large["encoder_embed_dim"]
+    return {
+        **large,
+        "encoder_ffn_embed_dim": 2 * dim,
+        "encoder_attention_heads": heads_for(dim, 32),
+        "initialization": "local",
+        **dict.fromkeys(("dropout", "attention_dropout", "pooler_dropout"), 0.0),
+        "optimization.lr": rate_for(dim, depth, pre_norm=True) * 2 / 3,
+    }
+
+
 _register = functools.partial(register_model_architecture, "encoder", dataclass=EncoderConfig)
 _register("modernbert_small")(_modernbert(layers=2, width=128, length=128))
 _register("modernbert_medium")(_modernbert(layers=6, width=384, length=256))
@@ -102,6 +116,6 @@ _register("bert_base")(bert_preset(layers=12, width=768))
 _register("bert_large")(bert_preset(layers=24, width=1024))
 _register("distilbert")(bert_preset(layers=6, width=768, family="distilbert"))
 _register("longformer")(_longformer(layers=12, width=768, window=256, length=4096))
-_register("longformer_small")(_longformer(layers=2, width=128, window=32, length=4096))
+_register("longformer_small")(_small_longformer)
 _register("longformer_base")(_longformer(layers=12, width=768, window=256, length=4096))
 _register("longformer_large")(_longformer(layers=24, width=1024, window=256, length=4096))

@@ -55,6 +55,7 @@ class Task(abc.ABC):
     heads = Heads()  # what a built-in model gets on top of its stack
     changes_each_epoch = False  # whether `load_dataset` must be called again for every epoch
     default_epochs = 0  # the length of a run without a limit, if it is counted in epochs
+    pretrained_arch: ClassVar[str | None] = None  # as if typed with --finetune-from-model: it may make a model long
     fine_tuning_rate = 0.1  # the default --lr from a pretrained model, as a share of that from scratch
     goal: tuple[str, bool] = ("loss", False)  # the default --best-checkpoint-metric, and whether higher is better
     higher_is_better: tuple[str, ...] = (  # the ends of the names of other such figures

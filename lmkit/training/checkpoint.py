@@ -1,10 +1,11 @@
 """The checkpoint file: plain dicts, lists and tensors, which `torch.load(weights_only=True)` opens."""
 
+import copy
 import dataclasses
 import pickle
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -16,6 +17,7 @@ from lmkit.config.settings import Setting
 from lmkit.data.dictionary import Dictionary
 from lmkit.data.tokenizers import Tokenizer, restore_tokenizer
 from lmkit.errors import UserError
+from lmkit.training.shards import SHARDS, Shards
 from lmkit.version import VERSION
 
 FORMAT_VERSION = 1
@@ -42,6 +44,7 @@ class Checkpoint:
     criterion: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # empty if it cannot be resumed
     knows_symbols: bool = True  # False if it came without a dictionary, so that only its size is known
+    shards: Shards | None = None  # where the weights and the optimizer's tensors are, if not in the file
 
     @property
     def updates(self) -> int:
@@ -63,6 +66,31 @@ class Checkpoint:
         dictionary = Dictionary.from_state_dict(self.dictionary.state_dict())  # a task may add to it
         return restore_tokenizer(self.tokenizer_name, dictionary, self.tokenizer_files)
 
+    def without_tensors(self) -> tuple[Self, dict[str, Tensor]]:
+        """For shards: a copy of what is small, and the rest by name."""
+        tensors = {f"{part}.{name}": t for part in ("model", "criterion") for name, t in getattr(self, part).items()}
+        training = dict(self.training)
+        if optimizer := training.get("optimizer"):
+            small: dict[int, dict[str, Any]] = {index: {} for index in optimizer["state"]}
+            for index, state in optimizer["state"].items():
+                tensors |= {f"optimizer.{index}.{key}": t for key, t in state.items() if isinstance(t, Tensor)}
+                small[index] = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
+            training["optimizer"] = optimizer | {"state": small}
+        return dataclasses.replace(self, model={}, criterion={}, training=copy.deepcopy(training)), tensors
+
+    def optimizer_state(self, like: Callable[[int, torch.Size], Tensor | None]) -> dict[str, Any] | None:
+        """From shards, a parameter's state is read only in the slice of the tensor that `like` gives for it."""
+        saved = self.training["optimizer"]
+        if not saved or not self.shards:
+            return saved
+        state = {index: dict(small) for index, small in saved["state"].items()}
+        for name, tensor in self.shards.read(
+            "optimizer.", lambda n, size: like(int(n.partition(".")[0]), size)
+        ).items():
+            index, _, key = name.partition(".")
+            state[int(index)][key] = tensor
+        return dict(saved, state=state)
+
     def write(self, stream: BinaryIO) -> None:
         content = {
             "format_version": FORMAT_VERSION,
@@ -76,13 +104,15 @@ class Checkpoint:
             "assets": _as_tensors(self.assets),
             "training": self.training,
             "knows_symbols": self.knows_symbols,
+            "shards": self.shards and {"folder": self.shards.folder.name, "checksums": self.shards.checksums},
         }
         torch.save(_on_host(content, "checkpoint", {}), stream)
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        """Check the file and map it: its tensors take memory only as they are used."""
-        verify(path)
+    def read(cls, path: Path, verified: bool = False) -> Self:
+        """Check the file, unless another rank has, and map it: its tensors take memory only as they are used."""
+        if not verified:
+            verify(path)
         try:
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except (pickle.UnpicklingError, RuntimeError, EOFError):
@@ -92,20 +122,44 @@ class Checkpoint:
         try:
             if content["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{path} is from the newer lmkit {content['lmkit_version']}. Upgrade lmkit.")
+            shards = _shards_of(content, path, verified)
             return cls(
                 str(path),
                 {section: dict(options) for section, options in content["config"].items()},
-                dict(content["model"]),
+                shards.read("model.") if shards else dict(content["model"]),
                 Dictionary.from_state_dict(content["dictionary"]),
                 content["tokenizer"]["name"],
                 _as_bytes(content["tokenizer"]["files"]),
                 _as_bytes(content["assets"]),
-                dict(content["criterion"]),
+                shards.read("criterion.") if shards else dict(content["criterion"]),
                 dict(content.get("training") or {}),
                 content.get("knows_symbols", True),
+                shards,
             )
         except (LookupError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(f"{path} is incomplete ({error!r}). Use an unedited copy.") from None
+
+
+def _shards_of(content: Mapping[str, Any], path: Path, verified: bool) -> Shards | None:
+    if not (named := content.get("shards")):
+        return None
+    shards = Shards(path.resolve().parent / SHARDS / Path(named["folder"]).name, dict(named["checksums"]))
+    if not verified and (damaged := shards.damaged_file()):
+        raise DamagedCheckpoint(
+            f"{path} keeps its weights in {damaged}, which is damaged or missing. Copy the folder with it, or "
+            "first make one file of both with lmkit-convert --to lmkit."
+        )
+    return shards
+
+
+def shards_named_in(path: Path) -> str | None:
+    try:
+        content = (
+            torch.load(path, map_location="meta", weights_only=True, mmap=True) if zipfile.is_zipfile(path) else {}
+        )
+        return str(content["shards"]["folder"])
+    except Exception:  # whatever else lies in a save folder
+        return None
 
 
 def verify(path: Path) -> None:

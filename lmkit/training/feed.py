@@ -1,18 +1,20 @@
 """The training data as a stream of updates, epoch after epoch and shard after shard."""
 
+import functools
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from lmkit.config import Config
-from lmkit.data.batching import Limits, Position, epoch_batches
-from lmkit.data.dataset import Batch, Dataset, Subset
-from lmkit.data.loader import Loader
+from lmkit.data.batching import Limits, Position, count_batches, epoch_batches
+from lmkit.data.dataset import Dataset, Subset
+from lmkit.data.loader import Loader, Part
 from lmkit.errors import UserError
 from lmkit.messages import notice, unless_repeated, warn
 from lmkit.tasks.base import Split, Task
+from lmkit.training.distributed.group import Group
 
 DEFAULT_MAX_TOKENS = 4096
 
@@ -46,9 +48,10 @@ def batch_limits(dataset: Dataset, max_tokens: int | None, batch_size: int | Non
 
 
 class Step(NamedTuple):
-    """The batches of one update."""
+    """This rank's batches of one update. At an epoch's end it may have none."""
 
-    batches: list[Batch]
+    parts: list[Part]
+    filler: Callable[[], Part]  # one sample of the update, for a pass that does not count
     epoch: int
     position: Position  # after them; after an epoch's last, the start of the next
 
@@ -58,8 +61,8 @@ class Step(NamedTuple):
 
 
 class Feed:
-    def __init__(self, cfg: Config, task: Task, longest: int | None) -> None:
-        self._cfg, self._task, self._longest = cfg, task, longest
+    def __init__(self, cfg: Config, task: Task, longest: int | None, group: Group) -> None:
+        self._cfg, self._task, self._longest, self._group = cfg, task, longest, group
         options = cfg.dataset
         self._seen: set[int] = set()
         self._loaded = self._split(1, cfg.common.seed)
@@ -82,9 +85,8 @@ class Feed:
         total, batches = 0, []
         for epoch in range(1, epochs + 1):
             if epoch <= self._task.shards:
-                plan = epoch_batches(self.dataset(epoch), self.limits, Position(self._cfg.common.seed, epoch))
-                batches.append(sum(1 for _ in plan))
-            whole, rest = divmod(batches[(epoch - 1) % len(batches)], self._update_freq(epoch))
+                batches.append(count_batches(self.dataset(epoch), self.limits, Position(self._cfg.common.seed, epoch)))
+            whole, rest = divmod(batches[(epoch - 1) % len(batches)], self._batches_of_update(epoch))
             total += whole + bool(rest and not self._cfg.optimization.skip_remainder_batch)
         return total
 
@@ -100,21 +102,31 @@ class Feed:
                     position = following
 
     def _epoch(self, loader: Loader, start: Position, following: Position) -> Iterator[Step]:
-        size = self._update_freq(start.epoch)
+        """All ranks make the same plan, and take turns with its batches."""
+        rank, ranks = self._group.rank, self._group.size
+        to_load, to_pair = itertools.tee(self._updates(loader.dataset, start, following))
+        parts = loader.load((own, start.seed, start.epoch) for batches, _ in to_load for own in batches[rank::ranks])
+        for batches, position in to_pair:
+            filler = functools.partial(Part.of, loader.dataset, (batches[0][:1], start.seed, start.epoch))
+            yield Step(list(itertools.islice(parts, len(batches[rank::ranks]))), filler, start.epoch, position)
+
+    def _updates(
+        self, dataset: Dataset, start: Position, following: Position
+    ) -> Iterator[tuple[list[np.ndarray], Position]]:
+        size = self._batches_of_update(start.epoch)
         least = size if self._cfg.optimization.skip_remainder_batch else 1
-        stream = loader.load(epoch_batches(loader.dataset, self.limits, start))
-        group = list(itertools.islice(stream, size))
+        plan = epoch_batches(dataset, self.limits, start)
+        group = list(itertools.islice(plan, size))
         if len(group) < least and not start.samples:
             raise UserError(f"An epoch has {len(group)} batches, too few for an update. Lower --update-freq.")
         while len(group) >= least:
-            upcoming = list(itertools.islice(stream, size))
-            position = group[-1][1] if len(upcoming) >= least else following
-            yield Step([batch for batch, _ in group], start.epoch, position)
+            upcoming = list(itertools.islice(plan, size))
+            yield [indices for indices, _ in group], group[-1][1] if len(upcoming) >= least else following
             group = upcoming
 
-    def _update_freq(self, epoch: int) -> int:
+    def _batches_of_update(self, epoch: int) -> int:
         sizes = self._cfg.optimization.update_freq
-        return sizes[min(epoch, len(sizes)) - 1]
+        return sizes[min(epoch, len(sizes)) - 1] * self._group.size
 
     def _split(self, epoch: int, seed: int) -> Split:
         """Equal for epochs that have the same dataset."""

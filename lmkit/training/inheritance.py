@@ -1,5 +1,6 @@
 """What a command takes from a checkpoint's config. The user's own settings rank above all of it."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,15 +27,15 @@ def for_resuming(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Settin
 def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
     """The architecture and the length of samples. Longer samples than it knows raise its positions.
 
-    The command's `--arch` or `--task` may switch on what the checkpoint has left unset and the weights allow, such
-    as a window. It then brings its own length too.
+    The command's `--arch`, or its task's `pretrained_arch`, may switch on what the checkpoint has left unset and the
+    weights allow, such as a window. It then brings its own length too.
     """
     model, task = checkpoint.settings("model"), checkpoint.settings("task", "_name", "tokens_per_sample")
     if _task_extends_model(checkpoint, user):
         model = [setting for setting in model if setting.name != "_name"]
     length, wanted = last_value(user, "task.tokens_per_sample"), _wanted_defaults(checkpoint, user)
     if converted := [s for s in model if (s.value is None or s.value is False) and wanted.get(s.name)]:
-        model = [setting for setting in model if setting not in converted]
+        model = [dataclasses.replace(s, value=wanted[s.name]) if s in converted else s for s in model]
         length = length or wanted.get("tokens_per_sample")
         task += [Setting("task.tokens_per_sample", length, checkpoint.source, optional=True)] * bool(length)
     positions = [setting for setting in model if "positions" in setting.name and type(setting.value) is int]
@@ -49,7 +50,8 @@ def _wanted_defaults(checkpoint: Checkpoint, user: Sequence[Setting]) -> dict[st
     if saved not in ARCHITECTURES:
         return {}
     presets = [ARCHITECTURES[arch]] * (arch != saved) if arch in ARCHITECTURES else []
-    presets += [TASKS[task]] if task in TASKS and task != checkpoint.name("task") else []
+    if not arch and task in TASKS and (own := TASKS[task].target.pretrained_arch) in ARCHITECTURES:
+        presets = [ARCHITECTURES[own]]
     tunable = {
         name for name, field in options_of(ARCHITECTURES[saved].options()).items() if field.metadata.get("tunable")
     }

@@ -17,6 +17,8 @@ from lmkit.tasks.base import Task
 from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.compatibility import changed_settings, check_architecture, run_difference
 from lmkit.training.device import Device
+from lmkit.training.distributed.group import Group
+from lmkit.training.distributed.spread import spread
 from lmkit.training.inheritance import for_fine_tuning, for_resuming
 from lmkit.training.log import Log
 from lmkit.training.objective import Objective, set_up_task
@@ -36,9 +38,9 @@ class Origin:
     pretrained: Checkpoint | None  # only its weights are taken
 
     @classmethod
-    def find(cls, options: CheckpointConfig, open_model: Callable[[str], Checkpoint]) -> "Origin":
+    def find(cls, options: CheckpointConfig, open_model: Callable[[str], Checkpoint], group: Group) -> "Origin":
         folder = Path(options.save_dir).expanduser()
-        newest = newest_checkpoint(folder)
+        newest = _newest_for_all(folder, group)
         if options.restore_file == LAST:
             start = options.finetune_from_model
             return cls(newest, newest, open_model(start) if start and not newest else None)
@@ -58,27 +60,44 @@ class Origin:
         return for_fine_tuning(self.pretrained, user) if self.pretrained else []
 
 
-def train(user: Sequence[Setting], origin: Origin, keeps_metrics: bool = True) -> signal.Signals | None:
+def _newest_for_all(folder: Path, group: Group) -> Checkpoint | None:
+    newest = newest_checkpoint(folder) if group.is_first else None
+    source = group.from_first(lambda: newest.source if newest else None)
+    if group.is_first or source is None:
+        return newest
+    if not Path(source).exists():
+        raise UserError(f"Rank {group.rank} cannot see {source}. Choose a --save-dir that all machines share.")
+    return Checkpoint.read(Path(source), verified=True)
+
+
+def train(user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: bool = True) -> signal.Signals | None:
     """Run a training whose save folder the caller has locked. Returns the signal that stopped it, if any."""
     cfg = resolve(TRAINING, user, origin.inherited(user)).config()
+    cfg.distributed_training.distributed_world_size = group.size
     device = Device.choose(cfg.common)
     task = set_up_task(cfg, origin.resumed or origin.pretrained, exactly=origin.pretrained is None)
     _check_origin(origin, cfg, task)
     _fill_defaults(cfg, origin, task)
-    folder = SaveFolder(cfg.checkpoint, origin.in_folder)
-    trainer = Trainer(cfg, task, Objective.build(cfg, task), device, folder)
-    size = sum(parameter.numel() for parameter in trainer.objective.parameters())
-    samples = len(trainer.feed.dataset(1))
-    notice(f"{cfg.names['model']} has {size:,} parameters. Training on {samples:,} samples, on {device}.")
+    folder, objective = SaveFolder(cfg.checkpoint, origin.in_folder), Objective.build(cfg, task)
+    if not any(parameter.requires_grad for parameter in objective.parameters()):
+        raise UserError(f"--arch {cfg.names['model']} has no parameters to train.")
+    if origin.resumed:
+        objective.load(origin.resumed, cfg)
+    elif origin.pretrained:
+        load_pretrained(objective.model, origin.pretrained, task)
+    trainer = Trainer(cfg, task, spread(objective, cfg.distributed_training, device, group, training=True), folder)
+    if len(set(map(repr, group.gather(trainer.fingerprint)))) > 1:
+        raise UserError("The ranks see different training data under one path. Give every machine the same copy.")
+    size, samples = sum(parameter.numel() for parameter in objective.parameters()), len(trainer.feed.dataset(1))
+    ranks = f"{group.size} {'sharded ' * trainer.replica.is_sharded}ranks of " * (group.size > 1)
+    notice(f"{cfg.names['model']} has {size:,} parameters. Training on {samples:,} samples, on {ranks}{device}.")
     if origin.resumed:
         trainer.restore(origin.resumed)
         notice(f"Resuming from {origin.resumed.source}, after update {trainer.progress.updates}.")
         for change in changed_settings(origin.resumed.config, cfg):
             notice(f"{change}.")
-    elif origin.pretrained:
-        load_pretrained(trainer.objective.model, origin.pretrained, task)
     origin.in_folder = origin.resumed = origin.pretrained = None  # frees their memory
-    with Log(cfg, folder.path if keeps_metrics else None) as log:
+    with Log(cfg, folder.path if keeps_metrics else None, group.is_first) as log:
         stopped_by = trainer.run(log)
     if stopped_by:
         saved = "Nothing is saved" if cfg.checkpoint.no_save else "Run the same command to resume"

@@ -1,7 +1,9 @@
 """A run's rows, on their way to `metrics.jsonl` and to every reporter."""
 
+import contextlib
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ from lmkit.errors import RunError, UserError, suggestion
 from lmkit.files import atomic_write
 from lmkit.messages import notice
 from lmkit.registry import REPORTERS
+from lmkit.training.record import record_launch
 from lmkit.training.reporters.base import Reporter, Row, Status, to_json
 
 METRICS = "metrics.jsonl"
@@ -19,16 +22,16 @@ _FORMATS = {"json": "json", "simple": "simple", "progress": "progress", "tqdm": 
 
 
 class Log:
-    def __init__(self, cfg: Config, folder: Path | None = None) -> None:
-        """With `folder`, rows are also appended to its metrics.jsonl."""
-        self._cfg, self._metrics = cfg, folder and folder / METRICS
-        self._files = [path for path in (self._metrics, cfg.common.log_file) if path]
+    def __init__(self, cfg: Config, folder: Path | None = None, is_first: bool = True) -> None:
+        """With `folder`, rows are also appended to its metrics.jsonl. Only the first rank's log does anything."""
+        self._cfg, self._metrics = cfg, folder / METRICS if folder and is_first else None
+        self._files = [path for path in (self._metrics, cfg.common.log_file) if path and is_first]
         self._reporters: list[Reporter] = []
-        for name in _reporter_names(cfg):
+        for name in _reporter_names(cfg) if is_first else ():
             entry = REPORTERS[name]
             own = cfg.reporter if name == cfg.names.get("reporter") else entry.options()()
             self._reporters.append(entry.target(own, cfg))
-        if cfg.common.log_file:
+        if cfg.common.log_file and is_first:
             try:
                 Path(cfg.common.log_file).expanduser().open("a").close()
             except OSError as error:
@@ -41,10 +44,13 @@ class Log:
         for reporter in self._reporters:
             reporter.close()
 
-    def start(self, updates: int) -> None:
-        """Training goes on after this update."""
-        if self._metrics and self._metrics.exists():
-            _set_aside_rows_after(updates, self._metrics)
+    def start(self, updates: int, fingerprint: dict[str, Any]) -> None:
+        """Training goes on after this update, on the data of that fingerprint."""
+        if self._metrics:
+            with _writing(self._metrics.parent):
+                record_launch(self._metrics.parent, self._cfg, updates, fingerprint)
+                if self._metrics.exists():
+                    _set_aside_rows_after(updates, self._metrics)
         for reporter in self._reporters:
             reporter.start(updates)
 
@@ -54,15 +60,13 @@ class Log:
 
     def show(self, row: Row) -> None:
         """Print a row that has been recorded before."""
-        self._reporters[0].row(row)
+        for reporter in self._reporters[:1]:
+            reporter.row(row)
 
     def write(self, row: Row) -> None:
         for path in self._files:
-            try:
-                with Path(path).expanduser().open("a", encoding="utf-8") as stream:
-                    stream.write(to_json(row) + "\n")
-            except OSError as error:
-                raise RunError(f"Cannot write {path}: {error.strerror}. Make room, then resume.") from error
+            with _writing(path), Path(path).expanduser().open("a", encoding="utf-8") as stream:
+                stream.write(to_json(row) + "\n")
         for reporter in self._reporters:
             reporter.row(row)
 
@@ -73,11 +77,16 @@ class Log:
         content = json.dumps(json.loads(to_json(row)) | {"predictions": results}, indent=1).encode()
         for name in [row["split"], *[f"{row['split']}_best"] * is_best]:
             path = self._metrics.with_name(f"results_{name}.json")
-            try:
-                with atomic_write(path) as stream:
-                    stream.write(content + b"\n")
-            except OSError as error:
-                raise RunError(f"Cannot write {path}: {error.strerror}. Make room, then resume.") from error
+            with _writing(path), atomic_write(path) as stream:
+                stream.write(content + b"\n")
+
+
+@contextlib.contextmanager
+def _writing(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}. Make room, then resume.") from error
 
 
 def _reporter_names(cfg: Config) -> list[str]:

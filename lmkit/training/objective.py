@@ -65,6 +65,10 @@ class Objective(nn.Module):
         _check_suits(cfg, task, "--criterion", cfg.names["criterion"], criterion)
         return cls(model, criterion)
 
+    def load(self, checkpoint: Checkpoint, cfg: Config) -> None:
+        load_exactly(self.model, checkpoint.model, checkpoint.source)
+        self.load_criterion(checkpoint, cfg)
+
     def load_criterion(self, checkpoint: Checkpoint, cfg: Config) -> None:
         if checkpoint.name("criterion") == cfg.names["criterion"]:
             load_exactly(self.criterion, checkpoint.criterion, checkpoint.source)

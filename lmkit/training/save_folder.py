@@ -11,7 +11,8 @@ from lmkit.config.schema import CheckpointConfig
 from lmkit.errors import RunError, UserError
 from lmkit.files import PARTIAL_SUFFIX, atomic_write
 from lmkit.messages import warn
-from lmkit.training.checkpoint import Checkpoint, DamagedCheckpoint, ForeignCheckpoint
+from lmkit.training.checkpoint import Checkpoint, DamagedCheckpoint, ForeignCheckpoint, shards_named_in
+from lmkit.training.shards import SHARDS
 
 LAST = "checkpoint_last.pt"
 BEST = "checkpoint_best.pt"
@@ -83,13 +84,25 @@ class SaveFolder:
             try:
                 self._write(checkpoint, name, copy_of=None if name == names[0] else names[0])
             except (OSError, RuntimeError) as error:  # torch turns a full disk into a RuntimeError
-                cause = error if isinstance(error, OSError) else error.__context__
-                raise RunError(
-                    f"Cannot write {self.path / name}: {getattr(cause, 'strerror', None) or error}. The earlier "
-                    "checkpoints are intact: make room, then run the same command to resume."
-                ) from error
+                raise self.cannot_write(self.path / name, error) from error
         for path in self._expired(checkpoint.updates, epoch):
             path.unlink()
+        self._remove_unused_shards()
+
+    @staticmethod
+    def cannot_write(path: Path, error: BaseException) -> RunError:
+        cause = error if isinstance(error, OSError) else error.__context__
+        return RunError(
+            f"Cannot write {path}: {getattr(cause, 'strerror', None) or error}. The earlier checkpoints are intact: "
+            "make room, then run the same command to resume."
+        )
+
+    def _remove_unused_shards(self) -> None:
+        """Any file in the folder may point at some, also one that the user has copied to keep it."""
+        if folders := list((self.path / SHARDS).glob("*-*")):
+            used = {shards_named_in(path) for path in self.path.iterdir() if path.is_file()}
+            for folder in (folder for folder in folders if folder.name not in used):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _write(self, checkpoint: Checkpoint, name: str, copy_of: str | None) -> None:
         with atomic_write(self.path / name) as stream:

@@ -1,11 +1,15 @@
 """Signals that ask a run to save and stop."""
 
+import os
 import signal
 import threading
 from types import FrameType
 from typing import Any, Self
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+from lmkit.training.distributed.job import MEETING_FILE
+
+# A terminal sends Ctrl-C to the launcher and to its ranks alike. So that it counts once, ranks hear it only as this.
+PASSED_ON_INTERRUPT = signal.SIGUSR2
 
 
 class StopRequest:
@@ -17,7 +21,9 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            numbers = [signal.SIGTERM, signal.SIGUSR1, PASSED_ON_INTERRUPT]
+            numbers += [] if MEETING_FILE in os.environ else [signal.SIGINT]
+            self._before = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -27,4 +33,4 @@ class StopRequest:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.signal and number == signal.SIGINT:
             raise KeyboardInterrupt
-        self.signal = signal.Signals(number)
+        self.signal = signal.SIGINT if number == PASSED_ON_INTERRUPT else signal.Signals(number)

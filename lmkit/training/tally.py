@@ -1,7 +1,7 @@
 """The sums of a stretch of batches, and the figures that a log shows of them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lmkit.data.dataset import Batch
@@ -19,6 +19,13 @@ class Tally:
         self.tokens: int = state.get("tokens", 0)
         self.samples: int = state.get("samples", 0)
         self.seconds: float = state.get("seconds", 0.0)
+
+    @classmethod
+    def of_ranks(cls, weights: Mapping[str, float], states: Sequence[Mapping[str, Any]]) -> "Tally":
+        total = cls(weights)
+        for state in states:
+            total.merge(cls(weights, state))
+        return total
 
     def add(self, scores: Scores, batch: Batch) -> None:
         self.losses.add(scores.losses)

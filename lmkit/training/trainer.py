@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import signal
 import time
@@ -14,38 +15,38 @@ from lmkit.messages import notice, warn
 from lmkit.registry import LR_SCHEDULERS
 from lmkit.tasks.base import Task
 from lmkit.training.checkpoint import Checkpoint
-from lmkit.training.device import Device
+from lmkit.training.distributed.replicas import Replica
 from lmkit.training.feed import Feed, Step
 from lmkit.training.log import Log
-from lmkit.training.objective import Objective
 from lmkit.training.progress import Progress
 from lmkit.training.reporters.base import Row, Status
 from lmkit.training.save_folder import SaveFolder
+from lmkit.training.saver import Saver
 from lmkit.training.stop_request import StopRequest
 from lmkit.training.tally import Tally
-from lmkit.training.updater import Updater
+from lmkit.training.updater import Outcome, Updater
 from lmkit.training.validation import validations
-from lmkit.training.weights import load_exactly
 
 _NO_VALID_SPLIT = " Preprocess with --validpref, or add --disable-validation."
 
 
 class Trainer:
-    def __init__(self, cfg: Config, task: Task, objective: Objective, device: Device, folder: SaveFolder) -> None:
-        self.cfg, self.task, self.device, self.folder = cfg, task, device, folder
-        self.objective = objective.to(device.place)
-        longest = objective.max_positions
-        self.feed = Feed(cfg, task, longest)
+    def __init__(self, cfg: Config, task: Task, replica: Replica, folder: SaveFolder) -> None:
+        self.cfg, self.task, self.replica = cfg, task, replica
+        self.objective, self.group = replica.objective, replica.group
+        self.saver = Saver(folder, self.group, replica.is_sharded)
+        longest = self.objective.max_positions
+        self.feed = Feed(cfg, task, longest, self.group)
         validates = not cfg.dataset.disable_validation
         self.validations = validations(cfg, task, longest, _NO_VALID_SPLIT) if validates else []
-        self.updater = Updater(cfg, self.objective, device)
+        self.updater = Updater(cfg, replica)
         limits = cfg.optimization
         self.total = limits.max_update or self.feed.count_updates(limits.max_epoch) or None
         self.schedule = LR_SCHEDULERS[cfg.names["lr_scheduler"]].target(cfg.lr_scheduler, limits.lr, self.total)
         self.progress, self.position = Progress(), Position(cfg.common.seed)
         self.interval = self._new_tally()  # since the last `train` row
-        self._fingerprint = plain(task.fingerprint(cfg.dataset.train_subset))
-        self._ticked_at = self._saved_at = 0.0
+        self.fingerprint = plain(task.fingerprint(cfg.dataset.train_subset))
+        self._ticked_at = self._saved_at = 0.0  # on the clock of this process, and in `progress.seconds`
 
     def run(self, log: Log) -> signal.Signals | None:
         """Train. Returns the signal that stopped the run early, if one did."""
@@ -54,24 +55,34 @@ class Trainer:
             for row in self._validate(self.position.epoch - (not self.position.samples)):
                 log.show(row)
             return None
-        log.start(self.progress.updates)
-        self._ticked_at = self._saved_at = time.monotonic()
+        log.start(self.progress.updates, self.fingerprint)
+        self._ticked_at, self._saved_at = time.monotonic(), self.progress.seconds
         with StopRequest() as stop, contextlib.closing(self.feed.steps(self.position)) as steps:
             while True:
                 start = time.perf_counter()
                 step = next(steps)
-                applied = self._update(step, log, start)
-                score, is_best = self._validate_if_due(step, applied, log)
-                stopping = bool(self._limit_reached() or stop.signal)
+                outcome = self.updater.update(step.parts, step.filler, self._rate(step.epoch), self.progress.updates)
+                asked = self._tick(stop)
+                self._record(step, outcome, log, start)
+                score, is_best = self._validate_if_due(step, outcome.status == "applied", log)
+                stopping = bool(self._limit_reached() or asked)
                 self._save_if_due(step, score, is_best, stopping)
+                self.saver.wait(only_if_done=not stopping)
                 if stopping:
-                    return None if self._limit_reached() else stop.signal
+                    self.group.highest(0)  # no rank ends before the checkpoint is whole
+                    return None if self._limit_reached() else asked
 
-    def _update(self, step: Step, log: Log, start: float) -> bool:
-        progress = self.progress
-        outcome = self.updater.update(step.batches, self._rate(step.epoch), progress.updates)
-        self.position, now = step.position, time.monotonic()
-        progress.seconds, self._ticked_at = progress.seconds + now - self._ticked_at, now
+    def _tick(self, stop: StopRequest) -> signal.Signals | None:
+        """The ranks agree on the time and on any signal, so that they stop and save after the same update."""
+        now = time.monotonic()
+        self.progress.seconds, asked = self.group.highest(
+            self.progress.seconds + now - self._ticked_at, stop.signal or 0
+        )
+        self._ticked_at = now
+        return signal.Signals(int(asked)) if asked else None
+
+    def _record(self, step: Step, outcome: Outcome, log: Log, start: float) -> None:
+        progress, self.position = self.progress, step.position
         if outcome.status == "overflow" and self.updater.loss_scale:
             notice(f"float16 overflowed; the loss scale is now {self.updater.loss_scale.value:g}.")
         elif outcome.status == "non-finite":
@@ -86,14 +97,19 @@ class Trainer:
                 self.interval = self._new_tally()
         if self._limit_reached() and self.interval.samples:
             log.write(self._row("train_tail", step.epoch, self.interval.figures()))
-        return outcome.status == "applied"
 
     def _skip(self, step: Step) -> None:
         self.progress.skipped += 1
-        ids = [index for batch in step.batches for index in batch["id"].tolist()]
+        ids = [
+            int(index)
+            for own in self.group.gather([part.batch["id"] for part in step.parts])
+            for batch in own
+            for index in batch
+        ]
         samples = ", ".join(map(str, ids[:32])) + (f" and {len(ids) - 32} more" if len(ids) > 32 else "")
         found = f"non-finite loss or gradient in update {self.progress.updates + 1}, on the samples {samples}"
         if self.progress.skipped >= self.cfg.optimization.max_skipped_updates:
+            self.saver.wait()
             raise RunError(
                 f"Stopped after {self.progress.skipped} non-finite updates in a row; the checkpoints are "
                 f"unchanged. The last was a {found}. Lower --lr, or see them with lmkit-inspect --sample-ids."
@@ -123,26 +139,33 @@ class Trainer:
 
     def _save_if_due(self, step: Step, score: float | None, is_best: bool, stopping: bool) -> None:
         options = self.cfg.checkpoint
-        names = self.folder.names(self.progress.updates, step.epoch, step.ends_epoch, score, is_best)
+        due_names = functools.partial(self.saver.folder.names, self.progress.updates, step.epoch, step.ends_epoch)
+        if score is not None and options.keep_best_checkpoints > 0:  # which depends on the folder's files
+            self.saver.wait()
+            names = self.group.from_first(lambda: due_names(score, is_best))
+        else:
+            names = due_names(score, is_best)
         due = names or (step.ends_epoch and step.epoch % options.save_interval == 0)
-        due = due or 0 < options.save_interval_minutes * 60 < time.monotonic() - self._saved_at
+        due = due or 0 < options.save_interval_minutes * 60 < self.progress.seconds - self._saved_at
         if stopping or is_best or (due and not self.progress.skipped):
             self._save(names, step.epoch)
 
     def _save(self, names: list[str], epoch: int) -> None:
         if self.cfg.checkpoint.no_save:
             return
-        if not all(parameter.isfinite().all() for parameter in self.objective.parameters()):
+        is_finite = all(self.replica.local(parameter).isfinite().all() for parameter in self.objective.parameters())
+        if self.group.highest(not is_finite)[0]:
+            self.saver.wait()
             raise RunError("The weights are no longer finite, so the checkpoints stay as they are. Lower --lr.")
-        self.folder.save(self.checkpoint(), names, epoch)
-        self._saved_at = time.monotonic()
+        self.saver.save(self.checkpoint, names, epoch)
+        (self._saved_at,) = self.group.highest(self.progress.seconds + time.monotonic() - self._ticked_at)
 
     def checkpoint(self) -> Checkpoint:
         updater, tokenizer = self.updater, self.task.tokenizer
         training = {
             "progress": dataclasses.asdict(self.progress),
             "position": self.position.state_dict(),
-            "data": self._fingerprint,
+            "data": self.fingerprint,
             "interval": self.interval.state_dict(),
             "schedule": self.schedule.state_dict(),
             "loss_scale": updater.loss_scale.state_dict() if updater.loss_scale else None,
@@ -161,10 +184,8 @@ class Trainer:
         )
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Go on from a checkpoint of this run, except for what a `--reset-*` flag names."""
+        """Go on from a checkpoint whose weights the model has, except for what a `--reset-*` flag names."""
         resets, names, state = self.cfg.checkpoint, self.cfg.names, checkpoint.training
-        load_exactly(self.objective.model, checkpoint.model, checkpoint.source)
-        self.objective.load_criterion(checkpoint, self.cfg)
         if not resets.reset_dataloader:
             self.position = Position.from_state_dict(state["position"])
         if resets.reset_optimizer:
@@ -185,18 +206,18 @@ class Trainer:
                 f"{checkpoint.source} was trained with --optimizer {checkpoint.name('optimizer')}. "
                 "Use that one, or add --reset-optimizer."
             )
-        if state["optimizer"]:
-            self.updater.load_optimizer(state["optimizer"])
-        elif not self._limit_reached():
+        if not self.updater.load_optimizer(checkpoint) and not self._limit_reached():
             warn(f"{checkpoint.source} has no optimizer state, so the optimizer starts anew.")
 
     def _validate(self, epoch: int) -> list[Row]:
-        return [self._row(v.split.name, epoch, v.run(self.objective, self.device)) for v in self.validations]
+        return [self._row(v.split.name, epoch, v.run(self.replica)) for v in self.validations]
 
     def _score(self, row: Row) -> float:
         metric = self.cfg.checkpoint.best_checkpoint_metric
         if metric not in row or metric == "split":
             self._save([], self.position.epoch)  # the updates so far are not lost to a typing error
+            self.saver.wait()
+            self.group.highest(0)
             hint = suggestion(metric, row) or f" They are: {', '.join(list(row)[1:])}."
             raise UserError(f"--best-checkpoint-metric {metric} is not among the validation's figures.{hint}")
         return float(row[metric])

@@ -2,21 +2,23 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from lmkit.config import Config
 from lmkit.data.batching import Position, epoch_batches
 from lmkit.data.folder import MissingSplit
-from lmkit.data.loader import Loader
+from lmkit.data.loader import Loader, Part
+from lmkit.data.randomness import keys
 from lmkit.errors import UserError
 from lmkit.messages import notice
+from lmkit.metrics import Scores
 from lmkit.tasks.base import Split, Task
-from lmkit.training.device import Device
+from lmkit.training.distributed.replicas import Replica
 from lmkit.training.feed import batch_limits, load_checked
-from lmkit.training.objective import Objective
 from lmkit.training.tally import Tally
 
 
@@ -32,36 +34,55 @@ class Validation:
             self.dataset, options.max_tokens_valid or options.max_tokens, options.batch_size_valid or options.batch_size
         )
 
-    def run(
-        self, objective: Objective, device: Device, advance: Callable[[float], None] = lambda _: None
-    ) -> dict[str, float]:
-        """The split's figures. `advance` gets the number of samples of each batch."""
-        tally, predictions = self.score(objective, device, advance)
+    def run(self, replica: Replica, advance: Callable[[float], None] = lambda _: None) -> dict[str, float]:
+        """The split's figures, on every rank. `advance` gets the number of samples as they are scored."""
+        tally, predictions = self.score(replica, advance)
         if not tally.losses.means():
             raise UserError(f"The split {self.split.name!r} has no targets to score. Give it more data, or labels.")
-        own, self.results = self._task.evaluate(self.split, predictions), self._task.results(self.split, predictions)
-        return tally.figures() | {name: float(value) for name, value in own.items()}
 
-    def score(
-        self, objective: Objective, device: Device, advance: Callable[[float], None]
-    ) -> tuple[Tally, dict[int, Any]]:
-        """The sums, and the predictions by sample id."""
-        options = self._options
-        seed = options.validation_seed
+        def figures() -> dict[str, float]:
+            own, self.results = (
+                self._task.evaluate(self.split, predictions),
+                self._task.results(self.split, predictions),
+            )
+            return tally.figures() | {name: float(value) for name, value in own.items()}
+
+        return replica.group.from_first(figures)
+
+    def score(self, replica: Replica, advance: Callable[[float], None]) -> tuple[Tally, dict[int, Any]]:
+        """The sums, and the predictions by sample id. The ranks take turns with the batches."""
+        options, group, seed = self._options, replica.group, self._options.validation_seed
         plan = epoch_batches(self.dataset, self._limits, Position(seed, epoch=0), shuffle=False)
-        tally, start = Tally(objective.criterion.weights), time.perf_counter()
+        jobs = ((own, seed, 0) for own, _ in itertools.islice(plan, group.rank, options.max_valid_steps, group.size))
+        tally, start = Tally(replica.objective.criterion.weights), time.perf_counter()
         predictions: dict[int, Any] = {}
-        objective.eval()
-        device.seed(seed)
-        with torch.no_grad(), device.precision(), Loader(self.dataset, ahead=options.data_buffer_size) as loader:
-            for batch, _ in loader.load(itertools.islice(plan, options.max_valid_steps)):
-                scores = objective(device.put(batch))
-                tally.add(scores, batch)
+        replica.objective.eval()
+        with torch.no_grad(), Loader(self.dataset, ahead=options.data_buffer_size) as loader:
+            for part, scores in self._scored(replica, loader.load(jobs)):
+                tally.add(scores, part.batch)
                 if scores.predictions is not None:
-                    predictions.update(zip(batch["id"].tolist(), scores.predictions, strict=True))
-                advance(batch["nsentences"])
+                    predictions.update(zip(part.batch["id"].tolist(), scores.predictions, strict=True))
+                advance(part.batch["nsentences"] * group.size)
+        ranks = group.gather((tally.state_dict(), predictions))
+        tally = Tally.of_ranks(replica.objective.criterion.weights, [state for state, _ in ranks])
         tally.seconds = time.perf_counter() - start
-        return tally, predictions
+        return tally, dict(sorted(item for _, found in ranks for item in found.items()))
+
+    def _scored(self, replica: Replica, parts: Iterator[Part]) -> Iterator[tuple[Part, Scores]]:
+        """A batch that runs out of memory comes again in halves. A sharded rank that is done goes on idly."""
+        again: list[Part] = []
+        seed = self._options.validation_seed
+        while True:
+            part = again.pop() if again else next(parts, None)
+            if not (replica.group.highest(part is not None)[0] if replica.is_sharded else part):
+                return
+            batch = (part or Part.of(self.dataset, (np.zeros(1, np.int64), seed, 0))).batch
+            replica.device.seed(int(keys(seed, batch["id"][0])[0]))
+            scores = replica.run(batch)
+            if part and scores:
+                yield part, scores
+            elif part:
+                again += reversed(part.halves("Lower --tokens-per-sample."))
 
 
 def validations(cfg: Config, task: Task, longest: int | None, cure: str = "") -> list[Validation]:

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import lmkit
-from lmkit.data.batching import Limits, Position, epoch_batches
 from lmkit.data.loader import Loader
 from lmkit.data.tokenizers.whitespace import WhitespaceTokenizer
 
@@ -60,8 +59,7 @@ def test_masks_are_new_in_each_epoch_and_the_same_for_any_workers(data):
 
     def first_samples(**how):
         with Loader(dataset, **how) as loader:
-            plans = [epoch_batches(dataset, Limits(None, 2), Position(1, epoch), shuffle=False) for epoch in (1, 2, 3)]
-            return [tuple(next(loader.load(plan))[0]["target"][0]) for plan in plans]
+            return [tuple(part.batch["target"][0]) for part in loader.load((np.arange(2), 1, e) for e in (1, 2, 3))]
 
     assert len(set(first_samples())) == 3
     assert first_samples() == first_samples(ahead=3) == first_samples(workers=2)

@@ -73,7 +73,7 @@ def test_another_batch_size_loses_and_repeats_no_sample(train, monkeypatch):
     seen, update = [], Updater.update
 
     def record(self, batches, *rest):
-        seen.extend(index for batch in batches for index in batch["id"].tolist())
+        seen.extend(index for part in batches for index in part.batch["id"].tolist())
         return update(self, batches, *rest)
 
     monkeypatch.setattr(Updater, "update", record)

@@ -7,7 +7,10 @@ import torch
 import lmkit
 from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.settings import settings_from
+from lmkit.data.loader import Part
 from lmkit.training.device import HOST, Device
+from lmkit.training.distributed.group import Group
+from lmkit.training.distributed.replicas import Replica
 from lmkit.training.objective import Objective
 from lmkit.training.updater import Updater
 
@@ -37,7 +40,7 @@ def updater(criterion, device=HOST, **options):
     cfg = resolve(TRAINING, settings_from({"task": "masked_lm", "clip_norm": 0, **options}, "test")).config()
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.ones_(model.weight)
-    made = Updater(cfg, Objective(model, criterion(None, None)), device)
+    made = Updater(cfg, Replica(Objective(model, criterion(None, None)), device, Group()))
     made.optimizer = torch.optim.SGD(model.parameters())
     return made
 
@@ -46,7 +49,9 @@ def step(made, *groups):
     """The outcome, and the gradient that was applied."""
     batches = [{"id": np.array(ids), "ntokens": 1, "nsentences": len(ids)} for ids in groups]
     before = made.objective.model.weight.item()
-    return made.update(batches, 1.0, 0), before - made.objective.model.weight.item()
+    return made.update(
+        [Part(batch, None, None) for batch in batches], None, 1.0, 0
+    ), before - made.objective.model.weight.item()
 
 
 @pytest.mark.parametrize(("criterion", "expected"), [(OneTerm, 9.2), (TwoTerms, 9.2 + 0.5 * 3)])

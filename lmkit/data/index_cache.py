@@ -1,0 +1,81 @@
+"""What is computed from a large corpus's index is computed once, and mapped by every rank, worker and later run."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from lmkit.files import PARTIAL_SUFFIX, atomic_write
+from lmkit.messages import notice
+from lmkit.version import VERSION
+
+LARGE = 1 << 20  # lines; with fewer, computing is quicker than a file
+_KEPT = 64  # files, the ones that were used last
+
+
+class Source(Protocol):
+    def __len__(self) -> int: ...
+
+    @property
+    def identity(self) -> Any: ...
+
+
+class _Mapped(np.ndarray):
+    """Goes to a worker process as its path. A part of it goes as a copy."""
+
+    path: Path | None = None
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()]  # what is computed from it is an ordinary array or number
+
+    def __reduce__(self) -> Any:
+        return (_mapped, (self.path,)) if self.path and self.path.exists() else np.asarray(self).__reduce__()
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmkit")
+    return Path(os.environ.get("LMKIT_CACHE") or default).expanduser()
+
+
+def shared_index(files: Sequence[Source], what: Any, build: Callable[[], np.ndarray]) -> np.ndarray:
+    """The result of `build`, which must depend only on the files' indexes and on `what`. It is read-only."""
+    if sum(map(len, files)) < LARGE:
+        return build()
+    key = hashlib.sha256(repr((VERSION, what, [file.identity for file in files])).encode()).hexdigest()[:32]
+    built = None
+    try:
+        path = cache_folder() / f"{key}.npy"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_suffix(".lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            os.utime(lock.fileno())
+            with contextlib.suppress(FileNotFoundError, ValueError, EOFError):  # one that is cut short is built again
+                return _mapped(path)
+            built = build()
+            with atomic_write(path) as stream:
+                np.save(stream, built)
+            _prune(path.parent)
+            return _mapped(path)
+    except (OSError, RuntimeError) as error:
+        notice(f"Each process keeps its own index, since the cache cannot be written ({error}). See LMKIT_CACHE.")
+        return build() if built is None else built
+
+
+def _mapped(path: Path) -> np.ndarray:
+    array = np.load(path, mmap_mode="r").view(_Mapped)
+    array.path = path
+    return np.asanyarray(array)
+
+
+def _prune(folder: Path) -> None:
+    """A process that has mapped a file keeps it."""
+    with contextlib.suppress(FileNotFoundError):  # another process is pruning
+        locks = sorted(folder.glob("?" * 32 + ".lock"), key=lambda lock: lock.stat().st_mtime)
+        for lock in locks[:-_KEPT]:
+            for name in (f"{lock.stem}.npy", f".{lock.stem}.npy{PARTIAL_SUFFIX}", lock.name):
+                (folder / name).unlink(missing_ok=True)

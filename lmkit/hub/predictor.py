@@ -1,0 +1,94 @@
+"""What a task's `predict` works with. Each rank reads the whole input, and runs the model on its share."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from lmkit.data.binarize import FilesConfig, input_files
+from lmkit.data.corpus import Corpus
+from lmkit.data.folder_writer import write_folder
+from lmkit.errors import UserError
+from lmkit.hub.handle import Handle
+from lmkit.progress import progress_bar
+from lmkit.tasks.base import Split, Task
+from lmkit.training.compatibility import dictionary_difference
+from lmkit.training.device import Device
+from lmkit.training.distributed.group import Group
+from lmkit.training.distributed.spread import spread
+from lmkit.training.loaded import LoadedModel
+from lmkit.training.objective import Objective
+from lmkit.training.validation import Validation
+
+
+class _NothingLeft(Exception):
+    """Ends `predict` on a rank that has done its share. The first rank makes the rows."""
+
+
+class RankPredictor:
+    def __init__(
+        self, loaded: LoadedModel, reading: FilesConfig, source: str, subset: str, scratch: Path, group: Group
+    ) -> None:
+        """`source` is a raw file, or a data folder with that `subset`."""
+        if group.size > 1 and Path(source).exists() and not (Path(source).is_file() or Path(source).is_dir()):
+            raise UserError(f"Every rank reads the input, and {source} is a pipe. Give a file.")
+        self._loaded, self._source, self._subset, self._scratch, self._group = loaded, source, subset, scratch, group
+        self.options: Any = dataclasses.replace(reading, trainpref=[], validpref=[], testpref=[source])
+        self._device = Device.choose(loaded.cfg.common)
+        self.handle = Handle(loaded.cfg, loaded.task, loaded.model.to(self._device.place))
+        kind = type(loaded.task)
+        self._by_line = kind.predict is Task.predict and kind.predict_line is not Task.predict_line
+
+    def rows(self) -> Iterable[dict[str, Any]]:
+        """All of them on the first rank."""
+        task, group = self._loaded.task, self._group
+        if self._by_line and group.size > 1:
+            turns = itertools.zip_longest(*group.gather(list(task.predict(self))))
+            return [row for turn in turns for row in turn if row is not None]
+        if group.is_first:
+            return task.predict(self)
+        with contextlib.suppress(_NothingLeft):
+            next(task.predict(self), None)
+        return []
+
+    def lines(self) -> Iterator[tuple[str, int, str]]:
+        """As preprocessing finds them, so that JSON Lines gives the lines of its texts."""
+        if not self._by_line and not self._group.is_first:
+            raise _NothingLeft
+        share = (self._group.rank, None, self._group.size) if self._by_line else (None,)
+        key, by_sentence = getattr(self.options, "json_key", None), getattr(self.options, "split_sentences", False)
+        lines = (
+            (file.name, number, text)
+            for file in input_files(self.options, self._scratch)["test"]
+            for number, text in enumerate(_lines_of(Corpus([file], key, by_sentence)), 1)
+        )
+        return itertools.islice(lines, *share)
+
+    def run(self) -> tuple[Split, dict[int, Any]]:
+        cfg, task, checkpoint = self._loaded.cfg, self._loaded.task, self._loaded.checkpoint
+        if Path(self._source).expanduser().is_dir():
+            task.cfg.data, name = self._source, self._subset
+            theirs = type(task).setup(task.cfg).dictionary
+            theirs.adopt_specials(checkpoint.dictionary)
+            if difference := dictionary_difference(checkpoint, theirs):
+                raise UserError(f"{checkpoint.source}: {difference}. Give the raw file instead.")
+        else:
+            task.cfg.data, name = str(self._scratch / "data"), "test"
+            with write_folder(self._scratch / "data", {}) as out:
+                out.earlier_assets, out.for_predicting = dict(task.assets), True
+                task.preprocess(self.options, lambda corpus: task.tokenizer, out)
+        objective = Objective.around(self.handle.model, cfg, task)
+        objective.load_criterion(checkpoint, cfg)
+        replica = spread(objective, cfg.distributed_training, self._device, self._group, training=False)
+        validation = Validation(cfg, task, name, objective.max_positions)
+        with progress_bar("Predicting", len(validation.dataset)) as advance:
+            _, predictions = validation.score(replica, advance)
+        if not self._group.is_first:
+            raise _NothingLeft
+        return validation.split, predictions
+
+
+def _lines_of(corpus: Corpus) -> Iterator[str]:
+    return (text for chunk in corpus.chunks("Predicting") for text in chunk.decode().split("\n")[:-1])

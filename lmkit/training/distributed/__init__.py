@@ -1,0 +1,1 @@
+"""Several processes as one run. `job` and `launcher` import no torch."""

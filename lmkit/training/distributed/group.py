@@ -1,0 +1,136 @@
+"""The ranks of a run, and the small messages between them. A group of one needs no network."""
+
+import contextlib
+import dataclasses
+import datetime
+import hashlib
+import os
+import re
+import secrets
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lmkit.config.schema import DistributedConfig
+from lmkit.errors import RunError, UserError
+from lmkit.messages import printable, silence
+from lmkit.training.distributed.heartbeat import Heartbeat
+from lmkit.training.distributed.job import Job
+
+T = TypeVar("T")
+
+_MEETING = datetime.timedelta(minutes=10)  # machines start at different times
+_PATIENCE = datetime.timedelta(hours=2)  # for a rank that is alive and busy; the heartbeat finds the others
+_LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    channel: Any = None  # a process group on the host, so that a message never waits for a device
+
+    @property
+    def is_first(self) -> bool:
+        """The first rank logs and saves for all."""
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.channel)
+        return values
+
+    def from_first(self, make: Callable[[], T]) -> T:
+        """What the first rank makes, on every rank."""
+        values: list[Any] = [make() if self.is_first else None]
+        if self.size > 1:
+            dist.broadcast_object_list(values, 0, self.channel)
+        made: T = values[0]
+        return made
+
+    def highest(self, *numbers: float) -> list[float]:
+        if self.size == 1:
+            return list(numbers)
+        found = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(found, dist.ReduceOp.MAX, self.channel)
+        return found.tolist()
+
+    def for_another_thread(self) -> "Group":
+        channel = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
+        return dataclasses.replace(self, channel=channel)
+
+
+@contextlib.contextmanager
+def joined(job: Job, cfg: DistributedConfig, device: torch.device) -> Iterator[Group]:
+    """Be a rank of the job. An error inside the block ends the process, so that the others see it gone."""
+    if job.rank:
+        silence()
+    try:
+        store, *_ = next(dist.rendezvous(job.address, job.rank, job.size, timeout=_MEETING))
+        store = dist.PrefixStore(_session(store, job), store)
+        heartbeat = Heartbeat(store, job.rank, job.size, cfg.heartbeat_timeout) if cfg.heartbeat_timeout > 0 else None
+        backend = cfg.distributed_backend if device.type != "cpu" else None
+        backend = backend or dist.get_default_backend_for_device(device)
+        dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.size, timeout=_PATIENCE)
+        group = Group(job.rank, job.size).for_another_thread()
+    except (RuntimeError, ValueError) as error:
+        raise RunError(f"Rank {job.rank} cannot meet the others at {job.address}: {error}") from error
+    try:
+        yield group
+        group.highest(0)
+    except BaseException as error:
+        _leave(error, store, job.rank)
+    if heartbeat:
+        heartbeat.stop()
+    dist.destroy_process_group()
+
+
+def _session(store: dist.Store, job: Job) -> str:
+    """A prefix that only this launch has. After a restart, torchrun's store still holds the last one's addresses."""
+    own, deadline = secrets.token_hex(8), time.monotonic() + _MEETING.total_seconds()
+    if job.rank == 0:
+        store.set("lmkit/call", own)
+    while time.monotonic() < deadline:
+        call = store.get("lmkit/call").decode()
+        store.set(f"lmkit/answer/{job.rank}", f"{call} {own}")
+        if job.rank == 0:
+            answers = [store.get(f"lmkit/answer/{rank}").decode() for rank in range(job.size)]
+            if all(answer.startswith(own) for answer in answers):
+                store.set("lmkit/present", " ".join(answers))
+        if store.check(["lmkit/present"]) and own in (present := store.get("lmkit/present").decode()).split()[1::2]:
+            return present.partition(" ")[0]
+        time.sleep(0.02)
+    raise RuntimeError("not all of them have come")
+
+
+def _leave(error: BaseException, store: dist.Store, rank: int) -> None:
+    """Say what is wrong once for all ranks, and exit without the clean-up that would wait for them."""
+    is_ours = isinstance(error, UserError | RunError)
+    is_echo = isinstance(error, dist.DistError) or (not is_ours and bool(_LOST_PEER.search(str(error))))
+    message = f"error: {printable(str(error))}\n"
+    if is_echo:
+        message = "error: Another rank has stopped. Run the same command to resume.\n"
+    elif isinstance(error, KeyboardInterrupt | BrokenPipeError):
+        message = "Interrupted.\n"
+    if (
+        not (is_ours or is_echo or isinstance(error, KeyboardInterrupt | BrokenPipeError))
+        or "LMKIT_TRACEBACK" in os.environ
+    ):
+        message = "".join(traceback.format_exception(error))
+    is_news = True
+    with contextlib.suppress(RuntimeError):
+        errors, same = (store.add(key, 1) for key in ("errors", hashlib.sha256(message.encode()).hexdigest()))
+        is_news = errors == 1 if is_echo else same == 1
+    if is_news:
+        sys.stderr.write(f"[rank {rank}] " * (not is_ours and not is_echo) + message)
+        sys.stderr.flush()
+    else:
+        time.sleep(0.2)  # or its exit could get the rank killed that is about to speak
+    os._exit(2 if isinstance(error, UserError) else 1)

@@ -1,0 +1,105 @@
+"""The objective on each rank: alone, or as copies whose gradients torch's DDP adds up."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lmkit.data.dataset import Batch
+from lmkit.metrics import Scores
+from lmkit.training.device import Device, is_out_of_memory
+from lmkit.training.distributed.group import Group
+from lmkit.training.objective import Objective
+
+Weigh = Callable[[Scores], Any]  # gives the loss to take the gradient of
+
+
+class Replica:
+    """One rank's model. Outside training, ranks with whole copies need nothing of one another."""
+
+    is_sharded = False  # if so, all ranks must make the same number of passes
+
+    def __init__(self, objective: Objective, device: Device, group: Group) -> None:
+        self.objective, self.device, self.group = objective.to(device.place), device, group
+
+    def run(self, batch: Batch, weigh: Weigh | None = None, is_last: bool = False) -> Scores | None:
+        """A forward pass, and with `weigh` a backward one. None if it ran out of memory."""
+        try:
+            with self.device.precision():
+                scores: Scores = self.objective(self.device.put(batch))
+            loss = weigh(scores) if weigh else None
+            if is_last:
+                self._before_last_backward()
+            if isinstance(loss, Tensor) and loss.requires_grad:
+                loss.backward()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return None
+        return scores
+
+    def gradients(self) -> list[Tensor]:
+        """After an update's passes: this rank's part of the mean gradient over the ranks.
+
+        An unused parameter gets zeros, so that it fares the same whichever ranks have used it.
+        """
+        for parameter in self._trained:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return [self.local(parameter.grad) for parameter in self._trained if parameter.grad is not None]
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """What this rank has of a parameter or a gradient."""
+        return tensor
+
+    def placed_like(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        """A copy of a tensor of the parameter's shape, spread over the ranks as that is."""
+        return whole.clone()
+
+    @property
+    def _trained(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.objective.parameters() if parameter.requires_grad]
+
+    def _before_last_backward(self) -> None:
+        pass
+
+
+class _Parameters(nn.Module):
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        super().__init__()
+        self.held = nn.ParameterList(parameters)
+
+    def forward(self) -> None:
+        pass
+
+
+class DataParallel(Replica):
+    """DDP adds up each bucket of gradients while the last backward pass goes on.
+
+    It wraps only the parameters, and is told to start just before that pass. Gradients that the pass does not
+    reach are then handed in as zeros. So a rank may have no batch, leave out a head, or run out of memory halfway.
+    """
+
+    def __init__(self, objective: Objective, device: Device, group: Group, bucket_mb: int) -> None:
+        super().__init__(objective, device, group)
+        self._ddp = DistributedDataParallel(_Parameters(self._trained), bucket_cap_mb=bucket_mb)
+        self._waiting: set[Tensor] | None = None
+        for parameter in self._trained:
+            parameter.register_post_accumulate_grad_hook(lambda p: self._waiting.discard(p) if self._waiting else None)
+        # DDP lays its buckets out anew after its first use. With that done now, a resumed run adds in the same order.
+        self.gradients()
+        objective.zero_grad()
+
+    def _before_last_backward(self) -> None:
+        self._ddp()
+        self._waiting = set(self._trained)
+
+    def gradients(self) -> list[Tensor]:
+        if self._waiting is None:
+            self._before_last_backward()
+        for parameter in [parameter for parameter in reversed(self._trained) if parameter in (self._waiting or ())]:
+            parameter.backward(torch.zeros_like(parameter))
+        self._waiting = None
+        return super().gradients()
