@@ -6,13 +6,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import bert, generation, preprocessing, quality, speech, tables, training
+from benchmarks import bert, generation, long, preprocessing, quality, speech, start_up, tables, training
 
 BENCHMARKS = {
     "preprocess": preprocessing.preprocess,
     "mlm": training.mlm,
     "clm": training.clm,
     "bert": bert.bert,
+    "long": long.long,
+    "start_up": start_up.start_up,
     "samples": bert.samples,
     "generate": generation.generate,
 }

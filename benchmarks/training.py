@@ -17,7 +17,7 @@ _FLAGS = (
 )
 
 
-def _sizes(side: str) -> str:
+def sizes(side: str) -> str:
     return f"--{side}-layers 4 --{side}-embed-dim 256 --{side}-attention-heads 4 --{side}-ffn-embed-dim 1024"
 
 
@@ -39,11 +39,9 @@ def _workload(name: str, flags: str, folder: Path, rounds: int) -> None:
 
 def clm(folder: Path, rounds: int) -> None:
     gpt = "--arch transformer_lm_gpt --decoder-learned-pos --share-decoder-input-output-embed --no-scale-embedding"
-    _workload(
-        "clm", f"--task language_modeling {gpt} --activation-fn gelu_accurate {_sizes('decoder')}", folder, rounds
-    )
+    _workload("clm", f"--task language_modeling {gpt} --activation-fn gelu_accurate {sizes('decoder')}", folder, rounds)
 
 
 def mlm(folder: Path, rounds: int) -> None:
-    flags = f"--task masked_lm --criterion masked_lm --arch roberta --max-positions {LENGTH} {_sizes('encoder')}"
+    flags = f"--task masked_lm --criterion masked_lm --arch roberta --max-positions {LENGTH} {sizes('encoder')}"
     _workload("mlm", flags, folder, rounds)

@@ -73,6 +73,22 @@ def bert(updates: int, batch: int, *lengths: int) -> None:
     )
 
 
+def long(updates: int, length: int, symbols: int, question: int, window: int) -> None:
+    config = transformers.LongformerConfig(
+        vocab_size=symbols + 1,
+        hidden_size=256,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        intermediate_size=1024,
+        max_position_embeddings=length + 2,
+        attention_window=window,
+    )
+    ids = np.random.default_rng(0).integers(4, symbols, length)
+    ids[0], ids[[question, question + 1, -1]] = 0, config.sep_token_id
+    sample = {"input_ids": ids.tolist(), "start_positions": question + 2, "end_positions": question + 2}
+    train(transformers.LongformerForQuestionAnswering(config), None, [sample] * updates, updates, 1)
+
+
 def train(model: Any, collator: Any, samples: list[Any], updates: int, batch: int, **how: Any) -> None:
     arguments = transformers.TrainingArguments(
         "transformers",
@@ -89,8 +105,8 @@ def train(model: Any, collator: Any, samples: list[Any], updates: int, batch: in
 
 
 def main(workload: str, *numbers: int) -> None:
-    if workload == "bert":
-        bert(*numbers)
+    if workload in ("bert", "long"):
+        {"bert": bert, "long": long}[workload](*numbers)
         return
     updates, batch, length, symbols = numbers
     blocks = np.fromfile("data/train.bin", np.uint16, updates * batch * length).reshape(-1, length)

@@ -104,10 +104,12 @@ def test_two_nodes_under_torchrun_lose_one_restart_and_finish(command):
     meeting = f"--nnodes 2 --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --rdzv-id t"
     meeting += " --local-addr 127.0.0.1 --monitor-interval 0.1 --rdzv-conf keep_alive_interval=1,is_host="
 
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # see docs/devices.md
+
     def node(is_host):
         torchrun = [sys.executable, "-m", "torch.distributed.run", *words(f"{meeting}{is_host}", "-m lmkit", flags)]
         with Path("nodes.log").open("a") as log:
-            return subprocess.Popen(torchrun, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, stdout=log, stderr=log)
+            return subprocess.Popen(torchrun, env=env, stdout=log, stderr=log)
 
     nodes = [node(1), node(0)]
     try:
