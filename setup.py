@@ -2,12 +2,14 @@
 
 import os
 import platform
+import shutil
 import tempfile
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError, LinkError
 
 KERNELS = Path("lmkit/kernels/csrc")
@@ -59,4 +61,15 @@ class BuildWithOpenMP(build_ext):
         return True
 
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": BuildWithOpenMP})
+class BuildWithExamples(build_py):
+    """Puts the bundled plugins and the recipes inside the package, where `lmkit.bundled` finds them."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            target = Path(self.build_lib, "lmkit", "examples")
+            shutil.rmtree(target, ignore_errors=True)
+            shutil.copytree("examples", target, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildWithOpenMP, "build_py": BuildWithExamples})

@@ -71,17 +71,18 @@ def reasonbert(folder: Path, rounds: int) -> None:
     """Pretraining, then few-shot SQuAD with a seed for each round, then table QA."""
     _mine(folder)
     quiet = "--log-format json --validate-interval 99"
-    schedule = "--dropout 0 --attention-dropout 0 --max-update 1200 --warmup-updates 60 --decay-fraction 0.5"
+    schedule = "--dropout 0 --attention-dropout 0 --max-update 600 --warmup-updates 30 --decay-fraction 0.5"
     for name, flags in (("Before", "--max-update 1 --lr 0 --no-save"), ("After", f"{schedule} --save-dir pretrained")):
         print(f"{name} pretraining: {_lmkit(folder, f'train {_START} {flags} {quiet}').last_row}", flush=True)
     squad = ["--trainpref", DATA / "mrqa/squad-train-1024.jsonl.xz", "--validpref", DATA / "mrqa/squad-dev-50.jsonl.xz"]
     _lmkit(folder, f"preprocess --task span_qa --tokenizer {MODEL} --destdir squad", *squad)
     starts = {"no pretraining": MODEL, "new span head": f"{_PRETRAINED} --new-span-head", "span head kept": _PRETRAINED}
-    recipe = f"--max-epoch 10 --batch-size 8 --lr 1e-4 --dropout 0.1 --attention-dropout 0.1 --no-save {quiet}"
+    recipe = f"--batch-size 8 --lr 1e-4 --dropout 0.1 --attention-dropout 0.1 --no-save {quiet}"
     print("\n| Questions | Start | Mean F1 | By seed |\n|---|---|---|---|")
     for count, (name, start) in itertools.product((16, 128), starts.items()):
         flags = f"train squad --task span_qa --finetune-from-model {start} --few-shot {count} {recipe} --seed"
-        found = [_lmkit(folder, flags, str(2 * turn + 1)).last_row["f1"] for turn in range(rounds)]
+        epochs = ["--max-epoch", "10" if count == 16 else "4"]
+        found = [_lmkit(folder, flags, str(2 * turn + 1), *epochs).last_row["f1"] for turn in range(rounds)]
         print(
             f"| {count} | {name} | {statistics.mean(found):.1f} | {', '.join(f'{f1:.1f}' for f1 in found)} |",
             flush=True,
@@ -92,7 +93,7 @@ def reasonbert(folder: Path, rounds: int) -> None:
             folder, f"preprocess --task table_qa --tokenizer {MODEL} --destdir hybridqa", *_TABLES, *questions
         ).output
     )
-    flags = f"train hybridqa --task table_qa --finetune-from-model {_PRETRAINED} --max-epoch 1 --save-dir qa {quiet}"
+    flags = f"train hybridqa --task table_qa --finetune-from-model {_PRETRAINED} --max-update 150 --save-dir qa {quiet}"
     print(f"Table QA: {_lmkit(folder, flags).last_row}")
 
 

@@ -18,10 +18,7 @@ if TYPE_CHECKING:
     from lmkit.criterions.span import SpanCriterion as SpanCriterion
     from lmkit.criterions.span import decode_spans as decode_spans
     from lmkit.criterions.span import span_losses as span_losses
-    from lmkit.data.binarize import FilesConfig as FilesConfig
     from lmkit.data.binarize import PreprocessConfig as PreprocessConfig
-    from lmkit.data.binarize import input_files as input_files
-    from lmkit.data.binarize import named_files as named_files
     from lmkit.data.blocks import TokenBlocks as TokenBlocks
     from lmkit.data.corpus import corpus_of as corpus_of
     from lmkit.data.dataset import IGNORE as IGNORE
@@ -33,6 +30,9 @@ if TYPE_CHECKING:
     from lmkit.data.folder import DataFolder as DataFolder
     from lmkit.data.folder_writer import FolderWriter as FolderWriter
     from lmkit.data.indexed import IndexedArrays as IndexedArrays
+    from lmkit.data.inputs import FilesConfig as FilesConfig
+    from lmkit.data.inputs import input_files as input_files
+    from lmkit.data.inputs import named_files as named_files
     from lmkit.data.masking import Masker as Masker
     from lmkit.data.masking import MaskingConfig as MaskingConfig
     from lmkit.data.offsets import span_text as span_text
@@ -139,7 +139,8 @@ _EXPORTS = {
     "data.offsets": "span_text token_offsets token_spans",
     "config": "option",
     "criterions.base": "Criterion count_targets token_loss",
-    "data.binarize": "named_files FilesConfig PreprocessConfig input_files",
+    "data.binarize": "PreprocessConfig",
+    "data.inputs": "FilesConfig input_files named_files",
     "data.blocks": "TokenBlocks",
     "data.dataset": "IGNORE Batch Dataset",
     "data.dictionary": "Dictionary",

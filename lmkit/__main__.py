@@ -2,7 +2,7 @@
 
 import sys
 
-from lmkit.cli import main
+from lmkit.cli import run_process
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(run_process(sys.argv[1:]))

@@ -27,6 +27,20 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(
-            f'{purpose} needs a package that is missing ({error}). In the lmkit checkout, run: pip install ".[{extra}]"'
-        ) from None
+        packages = " ".join(f"'{requirement}'" for requirement in _requirements(extra))
+        cure = f"pip install {packages}" if packages else f'pip install ".[{extra}]"'
+        raise UserError(f"{purpose} needs lmkit's `{extra}` extra ({error}). Run: {cure}") from None
+
+
+def _requirements(extra: str) -> list[str]:
+    """The extra's own packages. `pip install lmkit[...]` could fetch another project of that name."""
+    from importlib import metadata
+
+    try:
+        listed = [line.partition(";")[0].strip() for line in metadata.requires("lmkit") or () if f'"{extra}"' in line]
+    except metadata.PackageNotFoundError:
+        return []
+    inner = [name for line in listed if line.startswith("lmkit[") for name in line[6:-1].split(",")]
+    return [line for line in listed if not line.startswith("lmkit[")] + [
+        r for name in inner for r in _requirements(name)
+    ]

@@ -1,5 +1,6 @@
-"""Importing a `--user-dir`: a package, a folder of modules, or a single file."""
+"""Importing plugins: those that are installed, and a `--user-dir`, which is a package, a folder or a file."""
 
+import functools
 import hashlib
 import importlib
 import importlib.machinery
@@ -8,10 +9,15 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from lmkit.errors import UserError
+from lmkit.bundled import bundled_plugins, locate
+from lmkit.errors import UserError, suggestion
+from lmkit.messages import warn
+
+ENTRY_POINTS = "lmkit.plugins"
 
 _IMPORTED: dict[Path, ModuleType] = {}
 # In a folder without __init__.py, these are not the plugin, and running them could do anything.
@@ -23,22 +29,56 @@ def imported_user_dirs() -> list[str]:
     return [str(path) for path in _IMPORTED]
 
 
+@functools.cache
+def import_installed() -> None:
+    """Those that name themselves by entry point. It waits until a name is unknown, since plugins import torch."""
+    from importlib import metadata
+
+    for point in metadata.entry_points(group=ENTRY_POINTS):
+        _FairseqFinder.install()
+        try:
+            point.load()
+        except Exception as error:  # one broken package must not stop every command
+            warn(f"The installed plugin {point.name} failed to import: {type(error).__name__}: {error}")
+
+
+class _FairseqFinder:
+    """Once this process has a plugin, `import fairseq` is answered by the adapter."""
+
+    @classmethod
+    def install(cls) -> None:
+        if not any(isinstance(finder, cls) for finder in sys.meta_path):
+            sys.meta_path.insert(0, cls())
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name.partition(".")[0] != "fairseq":
+            return None
+        return importlib.import_module("lmkit.interop.fairseq.adapter").spec_of(name)
+
+
 def import_user_dir(user_dir: str | os.PathLike[str]) -> ModuleType:
     """Import a plugin, which registers its parts. A second call with the same path does nothing."""
-    path = Path(user_dir).expanduser().resolve()
+    path = locate(user_dir).resolve()
     if path not in _IMPORTED:
         if not path.exists():
-            raise UserError(f"--user-dir {user_dir} does not exist. Give a plugin's folder or its .py file.")
-        if path.name == "__init__.py":
-            return import_user_dir(path.parent)
+            hint = suggestion(path.name, bundled_plugins()) or " Give a plugin's folder or its .py file."
+            raise UserError(f"--user-dir {user_dir} does not exist.{hint}")
+        packages = [file.parent for file in path.glob("*/__init__.py") if not _NOT_PLUGIN.fullmatch(file.parent.name)]
+        if path.name == "__init__.py" or (
+            (path / "pyproject.toml").exists() and len(packages) == 1 and not (path / "__init__.py").exists()
+        ):
+            return import_user_dir(packages[0] if packages else path.parent)  # a project's folder means its package
         if path.is_file() and path.suffix != ".py":
             raise UserError(f"--user-dir {user_dir} is neither a folder nor a .py file.")
         name = _module_name(path)
+        _FairseqFinder.install()
         try:
             _IMPORTED[path] = _import(path, name)
-        except UserError:
-            raise
         except (Exception, SystemExit) as error:
+            if type(error) is UserError:
+                raise
             for module in [module for module in sys.modules if module.partition(".")[0] == name]:
                 del sys.modules[module]
             raise UserError(_describe(error, path)) from error

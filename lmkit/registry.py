@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from lmkit.errors import UserError, suggestion
+from lmkit.plugins import import_installed
 
 T = TypeVar("T")
 Preset = Callable[[Mapping[str, Any]], Mapping[str, Any]]
@@ -40,13 +41,18 @@ class Registry:
         return sorted({*self._modules, *self._entries})
 
     def __contains__(self, name: object) -> bool:
+        if name and name not in self._modules and name not in self._entries:
+            import_installed()
         return name in self._modules or name in self._entries
+
+    def is_built_in(self, name: str) -> bool:
+        return name in self._modules
 
     def is_loaded(self, name: str) -> bool:
         return name in self._entries
 
     def __getitem__(self, name: str) -> Entry:
-        if name not in self._entries and name in self._modules:
+        if name in self and name not in self._entries:
             importlib.import_module(self._modules[name])
         if name not in self._entries:
             raise UserError(
@@ -97,7 +103,14 @@ TASKS = Registry(
     "--task",
     {
         f"lmkit.tasks.{name}": name
-        for name in ("masked_lm", "language_modeling", "bert_pretraining", "sentence_prediction", "span_qa")
+        for name in (
+            "masked_lm",
+            "language_modeling",
+            "bert_pretraining",
+            "sentence_prediction",
+            "sentence_ranking",
+            "span_qa",
+        )
     },
 )
 MODELS = Registry("model", "--arch", {"lmkit.models.encoder": "encoder", "lmkit.models.decoder": "decoder"})
@@ -119,10 +132,19 @@ CRITERIONS = Registry(
     "--criterion",
     {
         f"lmkit.criterions.{name}": name
-        for name in ("masked_lm", "cross_entropy", "bert_pretraining", "sentence_prediction", "span")
+        for name in (
+            "masked_lm",
+            "cross_entropy",
+            "bert_pretraining",
+            "sentence_prediction",
+            "sentence_ranking",
+            "span",
+        )
     },
 )
-OPTIMIZERS = Registry("optimizer", "--optimizer", {"lmkit.optim.adamw": "adamw", "lmkit.optim.adam": "adam"})
+OPTIMIZERS = Registry(
+    "optimizer", "--optimizer", {"lmkit.optim.adamw": "adamw", "lmkit.optim.muon": "muon", "lmkit.optim.adam": "adam"}
+)
 LR_SCHEDULERS = Registry(
     "learning-rate schedule",
     "--lr-scheduler",
@@ -152,7 +174,11 @@ REPORTERS = Registry(
 CONVERTERS = Registry(
     "model format",
     "--to",
-    {"lmkit.interop.native": "lmkit", "lmkit.interop.fairseq": "fairseq", "lmkit.interop.huggingface": "huggingface"},
+    {
+        "lmkit.interop.native": "lmkit",
+        "lmkit.interop.fairseq.converter": "fairseq",
+        "lmkit.interop.huggingface": "huggingface",
+    },
 )
 HUGGINGFACE_FAMILIES = Registry(
     "Hugging Face model type",
@@ -162,6 +188,18 @@ HUGGINGFACE_FAMILIES = Registry(
         "lmkit.interop.huggingface.longformer": "longformer",
         "lmkit.interop.huggingface.decoders": "gpt2 llama",
     },
+)
+
+REGISTRIES = (
+    TASKS,
+    ARCHITECTURES,
+    CRITERIONS,
+    OPTIMIZERS,
+    LR_SCHEDULERS,
+    TOKENIZERS,
+    REPORTERS,
+    CONVERTERS,
+    HUGGINGFACE_FAMILIES,
 )
 
 register_converter = CONVERTERS.register

@@ -1,6 +1,7 @@
 """Reading tables, and the passages that their cells link to."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,8 +41,11 @@ def title_of(link: str) -> str:
     return unquote(link.partition("/wiki/")[2] or link).partition("#")[0].replace("_", " ")
 
 
-def is_delimited(file: lmkit.TextFile) -> bool:
-    return any(suffix.lower() in _DELIMITED for suffix in Path(file.name).suffixes[-2:])
+def _is_grid(file: lmkit.TextFile) -> bool:
+    """Whether the file is one table, and not a record for each."""
+    if file.is_parquet:
+        return not any({"header", "data"} <= row.keys() for _, row in itertools.islice(lmkit.read_json(file), 1))
+    return file.suffix in _DELIMITED
 
 
 def read_tables(
@@ -65,7 +69,7 @@ def read_tables(
 
 
 def _tables_of(file: lmkit.TextFile) -> Iterator[tuple[str, str, list[list[Cell]]]]:
-    if is_delimited(file):
+    if _is_grid(file):
         rows = [[Cell(text) for text in row] for row in lmkit.read_grid(file)]
         yield file.name, Path(file.name).name.partition(".")[0], rows
         return

@@ -1,7 +1,6 @@
 """Reading questions about tables: HybridQA's records, a CSV file of them, or a question on each line."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import lmkit
@@ -50,7 +49,7 @@ def read_questions(
 
 
 def _records(file: lmkit.TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
-    if ".txt" in Path(file.name.lower()).suffixes:
+    if file.suffix == ".txt":
         yield from ((f"{file.name}, line {line}", {"question": text}) for line, text in file.lines() if text.strip())
         return
     table = lmkit.read_table(file, lambda columns: "question" in columns)

@@ -1,5 +1,7 @@
 """The commands. Each is a module with `run(argv)`; this one turns their errors into exit statuses."""
 
+import atexit
+import contextlib
 import functools
 import importlib
 import io
@@ -24,6 +26,7 @@ COMMANDS = {
     "convert": "write a model for Hugging Face, fairseq or lmkit",
     "plot": "draw the curves of runs",
     "inspect": "describe a data folder, a checkpoint or a task's samples",
+    "plugin": "write, list or check plugins",
 }
 
 
@@ -68,8 +71,21 @@ def _dispatch(argv: Sequence[str]) -> int:
     return int(importlib.import_module(f"lmkit.cli.{name.replace('-', '_')}").run(argv[1:]))
 
 
+def run_process(argv: Sequence[str]) -> int:
+    """`main`, for a process that ends with it."""
+    status = main(argv)
+    if "torch.distributed" in sys.modules and {"RANK", "SLURM_PROCID"} & os.environ.keys():
+        # torch's network threads may still want the interpreter while it shuts down, and would then abort the rank.
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError):
+                stream.flush()
+        os._exit(status)
+    return status
+
+
 def _script(name: str) -> int:
-    return main([name, *sys.argv[1:]])
+    return run_process([name, *sys.argv[1:]])
 
 
 preprocess_command = functools.partial(_script, "preprocess")
@@ -82,3 +98,4 @@ generate_command = functools.partial(_script, "generate")
 convert_command = functools.partial(_script, "convert")
 plot_command = functools.partial(_script, "plot")
 predict_command = functools.partial(_script, "predict")
+plugin_command = functools.partial(_script, "plugin")

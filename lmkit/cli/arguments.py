@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 
+from lmkit.bundled import locate
 from lmkit.config.file import read_config
 from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import select
@@ -25,7 +25,7 @@ class Arguments:
         self.line, self._argv = line, argv
         flags = line.peek(argv)
         config = last_value(flags, "config")
-        self._from_file = read_config(Path(config).expanduser()) if config else []
+        self._from_file = read_config(locate(config)) if config else []
         self.early = [*self._from_file, *(flag for flag in flags if flag.key != "config")]
         import_plugins(self.early)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lmkit.config.flags import Parser
 from lmkit.messages import emit, notice
-from lmkit.plugins import import_user_dir
+from lmkit.plugins import import_installed, import_user_dir
 from lmkit.registry import CONVERTERS
 
 
@@ -29,6 +29,7 @@ def run(argv: Sequence[str]) -> int:
     options = parser.parse_args(argv)
     for path in options.user_dir:
         import_user_dir(path)
+    import_installed()
     kind = CONVERTERS[{"hf": "huggingface"}.get(options.to, options.to)].name
     from lmkit.interop import open_model
     from lmkit.interop.export import export

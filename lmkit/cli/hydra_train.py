@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from lmkit.bundled import locate
 from lmkit.cli.arguments import import_plugins
 from lmkit.cli.train import checkpoint_options, launch
 from lmkit.config.flags import Parser
@@ -21,7 +22,7 @@ def _parser() -> Parser:
         add_help=False,
     )
     parser.add_argument("overrides", nargs="*", metavar="section.option=value")
-    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", type=Path, help="the folder of YAML files")
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", type=locate, help="the folder of YAML files")
     parser.add_argument("--config-name", "-cn", help="the file to start from, without .yaml")
     parser.add_argument("--multirun", "-m", action="store_true", help="one run for each of option=a,b,c")
     parser.add_argument("--user-dir", action="append", help="a plugin's folder or .py file")

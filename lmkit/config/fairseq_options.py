@@ -66,7 +66,7 @@ _REFUSED: dict[str, dict[str, Any]] = {
         "aim_repo": None, "aim_run_hash": None, "azureml_logging": False,
     },
     "lmkit has no equivalent": {
-        "tpu": False, "profile": False, "sentence_avg": False, "stop_min_lr": -1.0, "curriculum": 0,
+        "tpu": False, "sentence_avg": False, "stop_min_lr": -1.0, "curriculum": 0,
         "fp16_scale_tolerance": 0.0, "fp16_adam_stats": False, "checkpoint_suffix": "", "store_ema": False,
         "encoder_layerdrop": 0, "encoder_layers_to_keep": None, "decoder_layerdrop": 0,
         "decoder_layers_to_keep": None, "quant_noise_pq": 0, "quant_noise_pq_block_size": 8,

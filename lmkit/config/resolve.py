@@ -54,7 +54,10 @@ class Resolved:
                 raise UserError(_required(choices))
         known = {field.name for field in dataclasses.fields(schema.Config)}
         sections = {name: section for name, section in self.sections.items() if name in known}
-        return schema.Config(**sections, names=self.names, given=self.given)
+        config = schema.Config(**sections, names=self.names, given=self.given)
+        for section in (section for section in sections.values() if hasattr(section, "bind")):
+            section.bind(config)  # for options that follow those of other sections
+        return config
 
 
 def select(layout: Schema, settings: Sequence[Setting], loaded_only: Iterable[str] = ()) -> dict[str, Entry]:

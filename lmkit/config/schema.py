@@ -35,6 +35,8 @@ class CommonConfig(PluginConfig):
     fp16: bool = option(
         False, "compute in float16 on a GPU, with loss scaling", aliases=("amp", "memory_efficient_fp16")
     )
+    compile: bool = option(False, "on a GPU, fuse the steps between matrix products with torch.compile")
+    profile: bool = option(False, "say where an update's time goes, after the seventh")
     fp16_init_scale: float = option(128.0, "the first loss scale", min=1e-9, aliases=("amp_init_scale",))
     fp16_scale_window: int | None = option(
         None,

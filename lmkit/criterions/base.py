@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmkit.data.dataset import IGNORE, Batch
+from lmkit.kernels import on_host, to_device
 from lmkit.metrics import Mean, Scores
 
 
@@ -22,6 +23,10 @@ class Criterion(nn.Module):
         """The count of each loss term, from the batch alone. Required if there are several terms."""
         return None
 
+    def figures(self, figures: dict[str, float], sums: Mapping[str, Mean]) -> dict[str, float]:
+        """A row of the log. Override it to add what follows from the sums of several metrics."""
+        return figures
+
     def forward(self, model: nn.Module, batch: Batch) -> Scores:
         raise NotImplementedError(f"{type(self).__name__} must implement forward(model, batch)")
 
@@ -34,9 +39,12 @@ def token_loss(model: nn.Module, batch: Batch) -> Tensor:
     """The summed cross-entropy of `batch["target"]`, by the model's own `target_loss` if it has one."""
     if is_current(model, "target_loss"):
         return model.target_loss(batch["target"], **batch["net_input"])  # type: ignore[operator]
-    logits, _ = model(**batch["net_input"])
-    scored = batch["target"] != IGNORE
-    return F.cross_entropy(logits[scored].float(), batch["target"][scored], reduction="sum")
+    return loss_of_logits(model(**batch["net_input"])[0], batch["target"])
+
+
+def loss_of_logits(logits: Tensor, target: Tensor) -> Tensor:
+    scored = tuple(to_device(index, target.device) for index in (on_host(target) != IGNORE).nonzero(as_tuple=True))
+    return F.cross_entropy(logits[scored].float(), target[scored], reduction="sum")
 
 
 def is_current(model: nn.Module, shortcut: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from lmkit.criterions.base import Criterion, count_targets, is_current
+from lmkit.criterions.base import Criterion, count_targets, is_current, loss_of_logits
 from lmkit.data.dataset import IGNORE, Batch
 from lmkit.errors import UserError
 from lmkit.metrics import Mean, Scores
@@ -30,7 +30,7 @@ class BertPretrainingCriterion(Criterion):
             loss, pair_logits = model.target_loss_and_pair_logits(batch["target"], **batch["net_input"])
         else:
             logits, extra = model(**batch["net_input"])
-            loss = F.cross_entropy(logits[scored].float(), batch["target"][scored], reduction="sum")
+            loss = loss_of_logits(logits, batch["target"])
             pair_logits = (extra or {}).get("pair_logits")
         scores = Scores({"mlm": Mean(loss, scored.sum())})
         if "pair_target" in batch:

@@ -16,8 +16,8 @@ class SentencePredictionCriterion(Criterion):
     def forward(self, model: nn.Module, batch: Batch) -> Scores:
         output, target = model(**batch["net_input"])[0].float(), batch["target"]
         if target.is_floating_point():
-            scored = ~target.isnan()
-            loss, metrics, predictions = F.mse_loss(output[scored, 0], target[scored], reduction="sum"), {}, output
+            scored, metrics, predictions = ~target.isnan(), {}, output
+            loss = (output[:, 0] - target).where(scored, 0).square().sum()
         else:
             scored, predictions = target != IGNORE, output.softmax(1)
             loss = F.cross_entropy(output, target, reduction="sum")

@@ -1,52 +1,25 @@
 """From text files to the splits of a data folder."""
 
 import dataclasses
-import glob
-import re
-import shutil
-import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from lmkit.config import option
-from lmkit.config.schema import PluginConfig
 from lmkit.data.corpus import Corpus
 from lmkit.data.folder import DataFolder
 from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.index_formats import Layout
+from lmkit.data.inputs import FilesConfig, input_files
 from lmkit.data.joining import join_folders
 from lmkit.data.megatron import add_documents
-from lmkit.data.parallel import threaded_map, usable_cores
+from lmkit.data.parallel import threaded_map
 from lmkit.data.patterns import expand_braces
-from lmkit.data.text import OnError, TextFile
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn
 
-_ENCODING_CURE = "Name its encoding (--encoding cp1252, say), or add --encoding-errors replace or skip."
 _MANY_UNKNOWN = 0.2
-_COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{}]*\})")
-
-
-@dataclasses.dataclass
-class FilesConfig(PluginConfig):
-    """Input and output"""
-
-    trainpref: list[str] = option([], "the training files or patterns, joined in order", many=True)
-    validpref: list[str] = option([], "the validation files; a comma starts valid1, valid2, ...", many=True)
-    testpref: list[str] = option([], "the test files; a comma starts test1, test2, ...", many=True)
-    destdir: str = option("data-bin", "the data folder to write")
-    overwrite: bool = option(False, "replace data in --destdir that has another dictionary")
-    encoding: str | None = option(None, "of files without a byte-order mark (default: UTF-8)")
-    encoding_errors: OnError = option("strict", "stop at invalid bytes, replace them, or skip their lines")
-    workers: int | None = option(None, "threads; the output does not depend on it (default: all cores)", min=1)
-    seed: int = option(1, "for tasks that sample while preprocessing", min=0)
-
-    @property
-    def threads(self) -> int:
-        return min(self.workers or usable_cores(), 64)
 
 
 @dataclasses.dataclass
@@ -71,56 +44,6 @@ class PreprocessConfig(FilesConfig):
 def corpora(cfg: PreprocessConfig, scratch: Path) -> dict[str, Corpus]:
     files = input_files(cfg, scratch)
     return {split: Corpus(files[split], cfg.json_key, cfg.split_sentences) for split in files}
-
-
-def input_files(cfg: FilesConfig, scratch: Path) -> dict[str, list[TextFile]]:
-    """The files of each split. A pipe is copied into `scratch`, because it can be read only once."""
-    groups = {"train": [path for group in _groups(cfg.trainpref) for path in group]} if cfg.trainpref else {}
-    for split, words in (("valid", cfg.validpref), ("test", cfg.testpref)):
-        groups |= {f"{split}{number or ''}": group for number, group in enumerate(_groups(words))}
-    return {split: _opened(paths, cfg, scratch) for split, paths in groups.items()}
-
-
-def named_files(words: Sequence[str], cfg: FilesConfig, scratch: Path) -> list[TextFile]:
-    """The files of a task's own flag, which takes the same patterns as `--trainpref`."""
-    return _opened([path for group in _groups(words) for path in group], cfg, scratch)
-
-
-def _opened(paths: Sequence[Path], cfg: FilesConfig, scratch: Path) -> list[TextFile]:
-    sources = [path if path.is_file() else _copy_of_pipe(path, scratch) for path in paths]
-    return [
-        TextFile(source, cfg.encoding, cfg.encoding_errors, str(path), _ENCODING_CURE)
-        for source, path in zip(sources, paths, strict=True)
-    ]
-
-
-def _groups(words: Sequence[str]) -> list[list[Path]]:
-    groups: list[list[Path]] = [[]] if words else []
-    for word in words:
-        for position, part in enumerate([word] if Path(word).exists() else _COMMA_OUTSIDE_BRACES.split(word)):
-            if position:
-                groups.append([])
-            if part or not word:
-                names = [part] if Path(part).exists() else expand_braces(part.strip())
-                groups[-1] += [path for name in names for path in _expand(name)]
-    return [group for group in groups if group]
-
-
-def _expand(pattern: str) -> list[Path]:
-    path = Path(pattern).expanduser()
-    paths = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not paths or not pattern:
-        raise UserError(f"The input file {pattern!r} does not exist. Check its path.")
-    for path in paths:
-        if path.is_dir():
-            raise UserError(f"{path} is a folder. Name its files, or a pattern such as '{path}/*.txt'.")
-    return paths
-
-
-def _copy_of_pipe(pipe: Path, scratch: Path) -> Path:
-    with pipe.open("rb") as source, tempfile.NamedTemporaryFile(dir=scratch, delete=False) as target:
-        shutil.copyfileobj(source, target)
-    return Path(target.name)
 
 
 def binarize(cfg: PreprocessConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:

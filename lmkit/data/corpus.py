@@ -1,18 +1,16 @@
 """The raw text of one split: several files of plain text or JSON Lines, as a stream of UTF-8 chunks."""
 
 import itertools
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from typing import Any
 
-from lmkit.data.text import TextFile, cut_at_spaces
+from lmkit.data.table import column_name, has_column, json_values, read_json, read_table
+from lmkit.data.text import CHUNK, TextFile, cut_at_spaces
 from lmkit.errors import UserError, suggestion
 from lmkit.messages import notice, warn
 from lmkit.progress import progress_bar
 
-_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 _LONGEST_PARAGRAPH = 100_000  # characters; the splitter's time grows faster than the length
-_COMPRESSED_SUFFIXES = {".gz", ".xz", ".bz2"}
 
 
 class Corpus:
@@ -28,7 +26,7 @@ class Corpus:
         with progress_bar(title, sum(file.path.stat().st_size for file in self.files)) as advance:
             after_records, self.size = False, 0
             for file in self.files:
-                is_json = self.json_key is not None or suffix_of(file.name) in _JSON_SUFFIXES
+                is_json = self.json_key is not None or file.is_json or self._is_table(file)
                 if after_records or (self.split_sentences and file is not self.files[0]):
                     self.size += 1
                     yield b"\n"
@@ -51,43 +49,52 @@ class Corpus:
 
     def _records(self, file: TextFile, advance: Callable[[float], None]) -> Iterator[bytes]:
         """A record is a document: its lines, with a blank line between it and the next."""
-        separator, empty = b"", 0
-        for first, text in file.chunks(advance):
-            parts = []
-            for number, line in enumerate(text.split("\n"), first):
-                if not line.strip():
-                    continue
-                document = self._field(file, number, line).replace("\r\n", "\n").replace("\r", "\n")
-                if not document.strip():
-                    empty += 1
-                elif lines := file.checked(number, document.removesuffix("\n") + "\n", one_line=True):
-                    parts += [separator, lines]
-                    separator = b"\n"
-            yield b"".join(parts)
+        separator, empty, chunk = b"", 0, bytearray()
+        for number, record in self._each_record(file, advance):
+            document = self._field(record, f"{file.name}, line {number}").replace("\r\n", "\n").replace("\r", "\n")
+            if not document.strip():
+                empty += 1
+            elif lines := file.checked(number, document.removesuffix("\n") + "\n", one_line=True):
+                chunk += separator + lines
+                separator = b"\n"
+            if len(chunk) > CHUNK:
+                yield bytes(chunk)
+                chunk.clear()
+        yield bytes(chunk)
         if empty:
             self._once(notice, f"{file.name}: {empty:,} records have no text and were left out.")
 
-    def _field(self, file: TextFile, number: int, line: str) -> str:
+    def _is_table(self, file: TextFile) -> bool:
+        """Whether it is a spreadsheet with the text's column. Any other is read as lines."""
+        return file.suffix in (".csv", ".tsv") and has_column(file, self.json_key or "text")
+
+    def _each_record(self, file: TextFile, advance: Callable[[float], None]) -> Iterator[tuple[int, Any]]:
+        if self._is_table(file):
+            yield from read_table(file, lambda columns: column_name(self.json_key or "text") in columns).rows
+            return
+        for first, text in file.chunks(advance):
+            if first == 1 and text.lstrip().partition("\n")[0].strip()[:2] in (
+                "[",
+                "[{",
+                "{",
+            ):  # one value over many lines
+                yield from read_json(file)
+                return
+            for number, line in enumerate(text.split("\n"), first):
+                yield from json_values(line, file.name, number)
+
+    def _field(self, record: Any, where: str) -> str:
         key = self.json_key or "text"
-        where = f"{file.name}, line {number}"
-        try:
-            record = json.loads(line.removeprefix("\ufeff"), strict=False)
-        except RecursionError:
-            raise UserError(f"{where} is nested too deeply (the limit is about 1,000 levels).") from None
-        except ValueError as error:
-            raise UserError(
-                f"{where} is not valid JSON ({getattr(error, 'msg', error)}). JSON Lines has one whole object "
-                "on each line; `jq -c '.[]'` makes that from a JSON array."
-            ) from None
         if not isinstance(record, dict):
             raise UserError(f'{where} is not a JSON object. Write one object a line, as in {{"{key}": "..."}}.')
-        if key not in record:
+        spelt = [key] if key in record else [name for name in record if column_name(name) == column_name(key)]
+        if len(spelt) != 1:
             hint = suggestion(key, record) or f" It has: {', '.join(list(record)[:20])}."
             raise UserError(f"{where} has no key {key!r}.{hint} Name the text's key with --json-key.")
-        if not isinstance(record[key], str):
-            kind = "null" if record[key] is None else f"a {type(record[key]).__name__}"
+        if not isinstance(text := record[spelt[0]], str):
+            kind = "null" if text is None else f"a {type(text).__name__}"
             raise UserError(f"{where}: {key!r} is {kind}, not a string. Mend the record, or change --json-key.")
-        return record[key]
+        return text
 
     def _report(self, file: TextFile) -> None:
         if file.lone_cr:
@@ -131,8 +138,3 @@ def _by_sentence(chunk: bytes) -> bytes:
         sentences = (sentence.strip() for part in parts for sentence in sentencex.segment("en", part))
         lines += [sentence for sentence in sentences if sentence] or [""]
     return "".join(f"{line}\n" for line in lines).encode()
-
-
-def suffix_of(name: str) -> str:
-    path = Path(name.lower())
-    return path.with_suffix("").suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix

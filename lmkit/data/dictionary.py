@@ -168,5 +168,5 @@ def _diagnose(line: str) -> str:
         r"\s*\d+\s+\S+": "the count comes first, as from `uniq -c`. Swap the two columns.",
         r"\S+": "this seems to be a vocabulary without counts, such as WordPiece's. Give it to --tokenizer.",
     }
-    cure = next((text for pattern, text in guesses.items() if re.fullmatch(pattern, line)), "mend the line.")
+    cure = next((text for pattern, text in guesses.items() if re.fullmatch(pattern, line[:1000])), "mend the line.")
     return f"{excerpt(line)}; {cure}"

@@ -7,7 +7,7 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import NamedTuple, Self
 
@@ -15,7 +15,8 @@ import numpy as np
 
 from lmkit.data.dataset import Batch, Dataset, make_batch
 from lmkit.data.parallel import run_ahead
-from lmkit.errors import RunError, UserError
+from lmkit.errors import RunError
+from lmkit.messages import warn
 from lmkit.plugins import import_user_dir, imported_user_dirs
 
 Job = tuple[np.ndarray, int, int]  # indices, seed, epoch
@@ -41,20 +42,23 @@ class Part(NamedTuple):
 
 
 class Loader:
-    def __init__(self, dataset: Dataset, workers: int = 0, ahead: int = 0) -> None:
-        self.dataset, self._workers, self._ahead = dataset, workers, max(ahead, workers)
+    def __init__(
+        self, dataset: Dataset, workers: int = 0, ahead: int = 0, stage: Callable[[Batch], Batch] = lambda batch: batch
+    ) -> None:
+        """The thread also does `stage` ahead of time. Workers do not, since its result is for this process."""
+        self.dataset, self._ahead, self._stage = dataset, max(ahead, workers), stage
         self._pool: Executor | None = None
         self._broken = False
-        if workers:
-            try:
-                setup = (imported_user_dirs(), pickle.dumps(dataset))
-            except (pickle.PicklingError, TypeError, AttributeError) as error:
-                raise UserError(
-                    f"{type(dataset).__name__} cannot be sent to a worker process: {error}. Use --num-workers 0."
-                ) from error
+        try:
+            setup = (imported_user_dirs(), pickle.dumps(dataset)) if workers else None
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            warn(f"The dataset cannot be sent to a worker process ({error}), so a thread makes its batches.")
+            setup = None
+        self._has_workers = setup is not None
+        if setup:
             # Spawned, because a fork would copy the state of OpenMP's and CUDA's threads without the threads.
             self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, setup)
-        elif ahead:
+        elif self._ahead:
             self._pool = ThreadPoolExecutor(1)
 
     def __enter__(self) -> Self:
@@ -72,7 +76,7 @@ class Loader:
 
     def load(self, jobs: Iterable[Job]) -> Iterator[Part]:
         to_make, to_pair = itertools.tee(jobs)
-        make = _make_in_worker if self._workers else self._make
+        make = _make_in_worker if self._has_workers else self._make
         batches = run_ahead(self._pool, make, to_make, self._ahead) if self._pool else map(make, to_make)
         try:
             for batch, job in zip(batches, to_pair, strict=True):
@@ -82,7 +86,7 @@ class Loader:
             raise RunError("A data worker died, perhaps for lack of memory. Lower --num-workers.") from None
 
     def _make(self, job: Job) -> Batch:
-        return make_batch(self.dataset, *job)
+        return self._stage(make_batch(self.dataset, *job))
 
 
 def _start_worker(user_dirs: list[str], pickled: bytes) -> None:

@@ -9,15 +9,20 @@ from lmkit.errors import UserError
 from lmkit.messages import excerpt
 
 MAX_NAMES = 100_000
+_LONGEST = 1024
 _GROUP = re.compile(r"\{([^{}]*)\}")
 _RANGE = re.compile(r"([0-9]{1,18})\.\.([0-9]{1,18})")
 
 
 def expand_braces(pattern: str) -> list[str]:
     """Braces that hold neither a range nor a comma are part of the name. Groups do not nest."""
+    if len(pattern) > _LONGEST:
+        raise UserError(f"The pattern {excerpt(pattern)} is over the limit of {_LONGEST:,} characters.")
     parts = _GROUP.split(pattern)
-    choices = [_choices(part, pattern) if place % 2 else [part] for place, part in enumerate(parts)]
-    _check(math.prod(map(len, choices)), pattern)
+    choices: list[Sequence[str]] = []
+    for place, part in enumerate(parts):
+        choices.append(_choices(part, pattern) if place % 2 else [part])
+        _check(math.prod(map(len, choices)), pattern)
     return ["".join(chosen) for chosen in itertools.product(*choices)]
 
 

@@ -3,18 +3,19 @@
 import csv
 import dataclasses
 import io
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from lmkit.data.corpus import suffix_of
 from lmkit.data.text import TextFile
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice
 
 MAX_CHARACTERS = 1 << 30  # a table is held in memory
 _TITLE_LINES = 20  # that may stand above the header
+_DECODER, _GAP = json.JSONDecoder(strict=False), re.compile(r"[\s\ufeff]*")
 _DELIMITERS = "\t,;|"
 
 
@@ -43,11 +44,11 @@ def whole_text(file: TextFile) -> str:
 
 def json_values(text: str, name: str, first: int = 1) -> Iterator[tuple[int, Any]]:
     """Each value of a JSON or JSON Lines text, with the line that it starts on."""
-    decoder, gap, place, line = json.JSONDecoder(strict=False), re.compile(r"[\s\ufeff]*"), 0, first
-    while (start := gap.match(text, place).end()) < len(text):  # type: ignore[union-attr]
+    place, line = 0, first
+    while (start := _GAP.match(text, place).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", place, start)
         try:
-            value, place = decoder.raw_decode(text, start)
+            value, place = _DECODER.raw_decode(text, start)
         except RecursionError:
             raise UserError(f"{name}, line {line} is nested too deeply (the limit is about 1,000 levels).") from None
         except ValueError as error:
@@ -81,11 +82,16 @@ def read_json(file: TextFile, on_bad_line: Callable[[str], None] | None = None) 
 
 def read_grid(file: TextFile) -> list[list[str]]:
     """The cells of a CSV or TSV file as they are written, the header first. Rows may differ in length."""
+    if file.is_parquet:
+        records = [record for _, record in read_json(file)]
+        return [list(record) for record in records[:1]] + [
+            ["" if v is None else str(v) for v in r.values()] for r in records
+        ]
     lines = whole_text(file).split("\n")[:-1]
     filled = [number for number, line in enumerate(lines) if line.strip(_DELIMITERS + ' "')][:_TITLE_LINES]
     if not filled:
         raise UserError(f"{file.name} is empty. Give a file with a header and rows.")
-    splits = {number: _split_header(lines[number], file.name) for number in filled}
+    splits = {number: _split_header(lines[number], file) for number in filled}
     widths = {number: _width(lines[number], splits[number][0]) for number in filled}
     usual = max(widths.values(), key=lambda width: (list(widths.values()).count(width), width))
     first = next(number for number in filled if widths[number] >= min(usual, 2))  # a title has one cell
@@ -101,13 +107,18 @@ def _width(line: str, delimiter: str) -> int:
     return len(re.sub(r'"[^"]*"', "x", line).rstrip(delimiter + " ").split(delimiter))
 
 
+def has_column(file: TextFile, name: str) -> bool:
+    lines = itertools.islice(file.lines(), _TITLE_LINES)
+    return any(column_name(name) in _split_header(line, file)[1] for _, line in lines)
+
+
 def read_table(file: TextFile, is_header: Callable[[Sequence[str]], bool]) -> Table:
     """The header is the first line that `is_header` accepts, or else the first line."""
     text = whole_text(file)
     if not text.strip():
         raise UserError(f"{file.name} is empty. Give a file with a header and rows.")
-    is_json = suffix_of(file.name) in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(('{"', "[{"))
-    table = _from_json(text, file.name) if is_json else _from_delimited(text, file.name, is_header)
+    is_json = file.is_json or text.lstrip().startswith(('{"', "[{"))
+    table = _from_json(text, file.name) if is_json else _from_delimited(text, file, is_header)
     if not table.rows:
         raise UserError(f"{file.name} has no rows below its header.")
     return table
@@ -123,12 +134,12 @@ def _from_json(text: str, name: str) -> Table:
     return Table(name, list(dict.fromkeys(key for _, record in rows for key in record)), rows)
 
 
-def _from_delimited(text: str, name: str, is_header: Callable[[Sequence[str]], bool]) -> Table:
-    lines = text.split("\n")[:-1]
+def _from_delimited(text: str, file: TextFile, is_header: Callable[[Sequence[str]], bool]) -> Table:
+    lines, name = text.split("\n")[:-1], file.name
     filled = [number for number, line in enumerate(lines[:_TITLE_LINES]) if line.strip(_DELIMITERS + ' "')] or [0]
     first, (delimiter, header) = next(
-        ((number, split) for number in filled if is_header((split := _split_header(lines[number], name))[1])),
-        (filled[0], _split_header(lines[filled[0]], name)),
+        ((number, split) for number in filled if is_header((split := _split_header(lines[number], file))[1])),
+        (filled[0], _split_header(lines[filled[0]], file)),
     )
     if first > filled[0]:
         notice(f"{name}: the header is on line {first + 1}; what stands above it is left out.")
@@ -148,9 +159,9 @@ def _from_delimited(text: str, name: str, is_header: Callable[[Sequence[str]], b
     return Table(name, [column for column in header if column], rows)
 
 
-def _split_header(line: str, name: str) -> tuple[str, list[str]]:
+def _split_header(line: str, file: TextFile) -> tuple[str, list[str]]:
     """With a single column, a .csv file still has quotes, and any other file has none."""
-    fallback = "," if suffix_of(name) == ".csv" else "\t"
+    fallback = "," if file.suffix == ".csv" else "\t"
     delimiter = "\t" if "\t" in line else max(fallback + _DELIMITERS, key=line.count)
     return delimiter, [column_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
 

@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import contextlib
 import dataclasses
 import gzip
 import io
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from lmkit.data.parquet import parquet_as_json_lines
 from lmkit.errors import UserError
 
 MAX_LINE = 1 << 28  # characters
@@ -28,8 +30,9 @@ _FOREIGN = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Pipe it in, as in <(zstdcat FILE)",
     b"PK\x03\x04": "a zip archive or an Office document. Unpack it, or save it as plain text",
     b"%PDF-": "a PDF. Extract its text first",
-    b"PAR1\x15": "a Parquet file. Export its text as JSON Lines",
+    b"PAR1\x15": "a compressed Parquet file. Unpack it",
 }
+_COMPRESSED = (".gz", ".xz", ".bz2")
 _BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 # Undecodable bytes become a lone surrogate, which no valid text holds, so that their line can be found.
@@ -52,10 +55,33 @@ class TextFile:
     def __post_init__(self) -> None:
         self.name = self.name or str(self.path)
 
+    @property
+    def is_parquet(self) -> bool:
+        """If so, it reads as JSON Lines, with a line for each row."""
+        if self.path.is_file():  # a pipe can be read only once
+            with contextlib.suppress(OSError), self.path.open("rb") as stream:
+                return stream.read(5) == b"PAR1\x15"
+        return False
+
+    @property
+    def suffix(self) -> str:
+        """In lower case, and without that of its compression."""
+        path = Path(self.name.lower())
+        return (
+            ".jsonl" if self.is_parquet else path.with_suffix("").suffix if path.suffix in _COMPRESSED else path.suffix
+        )
+
+    @property
+    def is_json(self) -> bool:
+        return self.suffix in (".json", ".jsonl", ".ndjson")
+
     def chunks(self, advance: Callable[[float], None] = lambda _: None) -> Iterator[tuple[int, str]]:
         """Whole lines, each ending in LF, with the number of the first. `advance` gets the bytes read."""
         self.bad_lines = 0
         line, done = 1, 0
+        if self.is_parquet:
+            yield from parquet_as_json_lines(self.path, self.name, advance)
+            return
         try:
             with self.path.open("rb") as raw, self._decoder(raw) as stream:
                 while text := stream.read(CHUNK):

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lmkit.data.binarize import FilesConfig, input_files
 from lmkit.data.corpus import Corpus
+from lmkit.data.folder import DICTIONARY
 from lmkit.data.folder_writer import write_folder
+from lmkit.data.inputs import FilesConfig, input_files
 from lmkit.errors import UserError
 from lmkit.hub.handle import Handle
 from lmkit.progress import progress_bar
@@ -68,7 +69,7 @@ class RankPredictor:
 
     def run(self) -> tuple[Split, dict[int, Any]]:
         cfg, task, checkpoint = self._loaded.cfg, self._loaded.task, self._loaded.checkpoint
-        if Path(self._source).expanduser().is_dir():
+        if any(Path(self._source).expanduser().rglob("*.idx")) or Path(self._source, DICTIONARY).expanduser().exists():
             task.cfg.data, name = self._source, self._subset
             theirs = type(task).setup(task.cfg).dictionary
             theirs.adopt_specials(checkpoint.dictionary)

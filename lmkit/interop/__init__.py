@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from lmkit.errors import UserError
 from lmkit.messages import notice
+from lmkit.plugins import import_installed
 from lmkit.registry import CONVERTERS
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ _IN_A_FOLDER = ("model.pt", "checkpoint_best.pt", "checkpoint_last.pt")
 
 def open_model(source: str | os.PathLike[str], data: str | os.PathLike[str] | None = None) -> "Checkpoint":
     """Whatever a command's MODEL names. `data` has the dictionary, for a format that keeps it apart."""
+    import_installed()
     name = os.path.expanduser(source)  # noqa: PTH111
     for kind in [*(kind for kind in CONVERTERS.names() if kind not in _BUILT_IN), *_BUILT_IN]:
         if CONVERTERS[kind].target.recognises(name):

@@ -5,12 +5,14 @@ Tensors are packed: a row for each real token, and no padding.
 
 from lmkit.kernels.activation import Activation, activate
 from lmkit.kernels.attention import attend
+from lmkit.kernels.compiling import fusable, use_compiler
 from lmkit.kernels.dropout import Noise, dropout_add
 from lmkit.kernels.linear import Linear, linear
 from lmkit.kernels.norm import RMSNorm, rms_norm
 from lmkit.kernels.padded_attention import attend_globally
 from lmkit.kernels.pattern import Pattern
 from lmkit.kernels.rotary import rotary_angles, rotate
+from lmkit.kernels.transfer import on_host, to_device
 from lmkit.kernels.vocabulary_loss import vocabulary_loss
 
 __all__ = [
@@ -23,9 +25,13 @@ __all__ = [
     "attend",
     "attend_globally",
     "dropout_add",
+    "fusable",
     "linear",
+    "on_host",
     "rms_norm",
     "rotary_angles",
     "rotate",
+    "to_device",
+    "use_compiler",
     "vocabulary_loss",
 ]

@@ -25,7 +25,19 @@ cdef extern from "kernels.h" nogil:
         const int64_t* shared
         Dropout dropout
 
+    ctypedef struct Strided:
+        const float* at
+        int64_t row_step, column_step
+
+    ctypedef struct Product:
+        Strided a, b
+        const float* bias
+        float* c
+        int64_t rows, depth, columns
+        int add
+
     ctypedef struct Kernels:
+        int (*matmul)(const Product*, int) noexcept nogil
         int (*attention)(const Attention*, int) noexcept nogil
         void (*rotate)(const float*, float*, const float*, int64_t, int64_t, int64_t, int64_t, float, int) noexcept nogil
         void (*dropout_add)(const float*, const float*, float*, int64_t, int64_t, Dropout, int) noexcept nogil
@@ -68,6 +80,10 @@ cdef Dropout dropout_of(noise, int64_t rows) except *:
     return Dropout(&keys[0], noise[1], noise[2], noise[3])
 
 
+cdef Strided strided(Input x, bint turned):
+    return Strided(&x[0, 0], 1, x.shape[1]) if turned else Strided(&x[0, 0], x.shape[1], 1)
+
+
 @cython.final
 cdef class Native:
     cdef const Kernels* kernels
@@ -76,6 +92,22 @@ cdef class Native:
         self.kernels = kernels_for(instructions.encode())
         if self.kernels == NULL:
             raise ValueError(f"this CPU cannot run the {instructions} kernels")
+
+    def matmul(
+        self, Input a not None, bint turn_a, Input b not None, bint turn_b, const float[::1] bias, Output out, bint add,
+        int threads
+    ):
+        cdef int64_t rows = a.shape[turn_a], depth = a.shape[not turn_a], columns = b.shape[not turn_b]
+        cdef int failed
+        require(rows and depth and columns and b.shape[turn_b] == depth and shaped(out, rows, columns))
+        require(bias is None or (bias.shape[0] == columns and not add))
+        cdef Product job = Product(strided(a, turn_a), strided(b, turn_b), NULL, &out[0, 0], rows, depth, columns, add)
+        if bias is not None:
+            job.bias = &bias[0]
+        with nogil:
+            failed = self.kernels.matmul(&job, threads)
+        if failed:
+            raise MemoryError("no memory for a matrix product's buffers")
 
     def attention(
         self, Input qkv not None, Output out, Output log_sums, Input grad_out, Output grad_qkv,

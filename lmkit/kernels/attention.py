@@ -13,7 +13,8 @@ from torch.autograd.function import once_differentiable
 
 from lmkit.kernels import native
 from lmkit.kernels.dropout import Noise, keep_mask
-from lmkit.kernels.padded_attention import fused_attend, split_heads
+from lmkit.kernels.gpu_attention import gpu_attend
+from lmkit.kernels.padded_attention import split_heads
 from lmkit.kernels.pattern import Pattern
 
 
@@ -57,4 +58,4 @@ class _NativeAttend(torch.autograd.Function):
 def attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:
     if native.applies(qkv):
         return _NativeAttend.apply(qkv, pattern, noise)
-    return (plain_attend if qkv.is_cpu else fused_attend)(qkv, pattern, noise)
+    return (plain_attend if qkv.is_cpu else gpu_attend)(qkv, pattern, noise)

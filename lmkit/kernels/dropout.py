@@ -73,7 +73,7 @@ def dropout_add(x: Tensor, residual: Tensor | None, noise: Noise | None) -> Tens
     if noise is not None:
         if native.applies(x):
             return _NativeDropoutAdd.apply(x, residual, noise)
-        if x.is_cpu:
+        if x.is_cpu and not torch.compiler.is_compiling():
             return plain_dropout_add(x, residual, noise)
         x = F.dropout(x, noise.p)  # an accelerator's own generator, seeded for each batch, is far faster
     return x if residual is None else x + residual

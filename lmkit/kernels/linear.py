@@ -1,17 +1,40 @@
 """A linear layer. Matrix libraries are built for many rows, and generation has one for each prompt."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from lmkit.kernels import native
+from lmkit.kernels.matmul import is_own, product
 
 _FEW_ROWS = 8
 
 
+class _NativeLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight.T, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needed, grad = ctx.saved_tensors, ctx.needs_input_grad, grad.contiguous()
+        return (
+            product(grad, weight) if needed[0] else None,
+            product(grad.T, x) if needed[1] else None,
+            grad.sum(0) if needed[2] else None,
+        )
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not torch.is_inference_mode_enabled() or x.ndim != 2 or len(x) > _FEW_ROWS or not native.applies(x):
+    if x.ndim != 2 or not native.applies(x):
         return F.linear(x, weight, bias)
+    if len(x) > _FEW_ROWS or not torch.is_inference_mode_enabled():
+        return (_NativeLinear.apply if is_own(x, weight) else F.linear)(x, weight, bias)
     out = x.new_empty(x.size(0), weight.size(0))
     native.call("linear", x, weight, bias, out)
     return out

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch  # first, so that the kernels share torch's OpenMP threads instead of loading their own
 
 from lmkit.errors import UserError
@@ -38,14 +39,27 @@ def use_kernels(name: str) -> Iterator[None]:
 
 
 def applies(tensor: torch.Tensor) -> bool:
-    usable = _kernels is not None and tensor.is_cpu and tensor.dtype == torch.float32
+    usable = not torch.compiler.is_compiling() and is_on() and tensor.is_cpu and tensor.dtype == torch.float32
     return usable and not torch.is_autocast_enabled("cpu")
+
+
+def is_on() -> bool:
+    return _kernels is not None
 
 
 def call(kernel: str, *arguments: Any) -> None:
     """Run a kernel on torch's threads. Tensors that it writes must be contiguous; others are made so."""
-    arrays = [x.detach().contiguous().numpy() if isinstance(x, torch.Tensor) else x for x in arguments]
-    getattr(_kernels, kernel)(*arrays, torch.get_num_threads())
+    arrays = [_array(x) if isinstance(x, torch.Tensor) else x for x in arguments]
+    is_watched = torch.autograd._profiler_enabled()
+    with torch.profiler.record_function(f"lmkit::{kernel}") if is_watched else contextlib.nullcontext():
+        getattr(_kernels, kernel)(*arrays, torch.get_num_threads())
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    plain = tensor.detach().contiguous()
+    # `numpy()` pins a storage for good, and FSDP must be able to free a parameter's.
+    is_parameter = isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+    return np.from_dlpack(plain) if is_parameter else plain.numpy()
 
 
 _select(os.environ.get("LMKIT_KERNELS") or choices()[0])

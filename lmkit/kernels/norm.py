@@ -12,13 +12,11 @@ from lmkit.kernels._native import ROWS_OF_A_GAIN_GRADIENT
 
 
 class _NativeRmsNorm(torch.autograd.Function):
-    """The kernel gets a copy of the gain, since FSDP cannot free a parameter that NumPy has seen."""
-
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         ctx.save_for_backward(x, gain)
         ctx.epsilon, out = epsilon, x.new_empty(x.shape)
-        native.call("rms_norm", x, gain.clone(), None, out, None, epsilon)
+        native.call("rms_norm", x, gain, None, out, None, epsilon)
         return out
 
     @staticmethod
@@ -26,7 +24,7 @@ class _NativeRmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, gain = ctx.saved_tensors
         grad_x, parts = x.new_empty(x.shape), x.new_empty(-(-len(x) // ROWS_OF_A_GAIN_GRADIENT), len(gain))
-        native.call("rms_norm", x, gain.clone(), grad, grad_x, parts, ctx.epsilon)
+        native.call("rms_norm", x, gain, grad, grad_x, parts, ctx.epsilon)
         return grad_x, parts.sum(0), None
 
 

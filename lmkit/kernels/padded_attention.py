@@ -8,6 +8,7 @@ from torch import Tensor
 from lmkit.data.randomness import keys
 from lmkit.kernels.dropout import Noise, dropout_add
 from lmkit.kernels.pattern import Pattern
+from lmkit.kernels.transfer import to_device
 
 _SMALLEST_BLOCK = 32
 
@@ -25,7 +26,7 @@ class _Padding:
         self._places = None if self.is_even else self.put(np.flatnonzero(self._real))
 
     def put(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device, non_blocking=True)
+        return to_device(array, self._device)
 
     @property
     def real(self) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lmkit.kernels import native
+from lmkit.kernels.compiling import fusable
 
 
 def rotary_angles(positions: Tensor, dim: int, theta: float, scaling: Mapping[str, float] | None = None) -> Tensor:
@@ -28,6 +29,7 @@ def rotary_angles(positions: Tensor, dim: int, theta: float, scaling: Mapping[st
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
+@fusable
 def plain_rotate(x: Tensor, angles: Tensor, heads: int) -> Tensor:
     dim = angles.size(1)
     cos, sin = angles[:, None, :].chunk(2, dim=-1)

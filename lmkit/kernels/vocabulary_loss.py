@@ -9,9 +9,12 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from lmkit.kernels import native
+from lmkit.kernels.compiling import fusable
+from lmkit.kernels.matmul import product
 
 _CPU_ROWS = 512  # enough to repay each pass over the weight and its gradient
 _ACCELERATOR_LOGITS = 1 << 28  # elements of a chunk
+_ALIGNED = 64  # tensor cores are several times slower on a vocabulary such as 50,257
 
 
 def plain_vocabulary_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
@@ -32,48 +35,71 @@ def recomputed_vocabulary_loss(
     return torch.stack(losses).sum()
 
 
-class _NativeVocabularyLoss(torch.autograd.Function):
+@fusable
+def _cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
+    """Each row's loss. `with_gradient`, the logits are overwritten by that."""
+    if native.applies(logits):
+        native.call("cross_entropy", logits, targets, losses := logits.new_empty(len(logits)), with_gradient)
+        return losses
+    log_probs = logits.log_softmax(1, torch.float32)
+    wanted = log_probs.gather(1, targets[:, None])
+    if with_gradient:
+        logits.copy_(log_probs.exp_()).scatter_(1, targets[:, None], wanted.expm1().to(logits.dtype))
+    return -wanted[:, 0]
+
+
+class _OnePassLoss(torch.autograd.Function):
     """Takes the gradients while a chunk's logits are at hand; the backward pass only scales them."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, training: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rows: int, training: bool
     ) -> Tensor:
         grads = [
-            x.new_empty(x.shape) if x is not None and training and needed else None
+            x.new_empty(x.shape, dtype=torch.float32) if x is not None and training and needed else None
             for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         grad_hidden, grad_weight, grad_bias = grads
-        rows = -(-len(targets) // -(-len(targets) // _CPU_ROWS))  # equal chunks, so that none is tiny
-        buffer, losses = hidden.new_empty(rows, len(weight)), hidden.new_empty(len(targets))
+        rows = -(-len(targets) // -(-len(targets) // rows))  # equal chunks, so that none is tiny
+        buffer, losses = hidden.new_empty(rows, len(weight)), []
         for start in range(0, len(targets), rows):
             chunk = slice(start, start + rows)
             part = hidden[chunk]
-            logits = buffer[: len(part)]
-            if bias is None:
-                torch.mm(part, weight.T, out=logits)
-            else:
-                torch.addmm(bias, part, weight.T, out=logits)
-            native.call("cross_entropy", logits, targets[chunk], losses[chunk], training)
-            so_far = 1 if start else 0  # 0 overwrites the empty tensors
+            logits = product(part, weight.T, bias, out=buffer[: len(part)])
+            losses.append(_cross_entropy(logits, targets[chunk], training))
             if grad_hidden is not None:
-                torch.mm(logits, weight, out=grad_hidden[chunk])
+                product(logits, weight, out=grad_hidden[chunk])
             if grad_weight is not None:
-                grad_weight.addmm_(logits.T, part, beta=so_far)
+                product(logits.T, part, out=grad_weight, add=start > 0)
             if grad_bias is not None:
-                grad_bias.addmv_(logits.T, part.new_ones(len(part)), beta=so_far)
+                product(part.new_ones(1, len(part)), logits, out=grad_bias[None], add=start > 0)
         ctx.save_for_backward(*grads)
-        return losses.sum()
+        return torch.cat(losses).sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None, None
+        is_one = grad.is_cpu and grad == 1
+        return *(saved if saved is None or is_one else saved * grad for saved in ctx.saved_tensors), None, None, None
+
+
+def one_pass_vocabulary_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rows: int, dtype: torch.dtype
+) -> Tensor:
+    """In float32 or bfloat16. In float16 the gradients would be taken before the loss scale could save them."""
+    hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    if dtype != torch.float32 and (spare := -len(weight) % _ALIGNED):
+        bias = F.pad(weight.new_zeros(len(weight)) if bias is None else bias, (0, spare), value=-torch.inf)
+        weight = F.pad(weight, (0, 0, 0, spare))
+    return _OnePassLoss.apply(hidden, weight, bias, targets, rows, torch.is_grad_enabled())
 
 
 def vocabulary_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
     """The sum over [rows, width] of `-log softmax(hidden @ weight.T + bias)[target]`, in nats."""
-    if native.applies(hidden) and len(targets):
-        return _NativeVocabularyLoss.apply(hidden, weight, bias, targets, torch.is_grad_enabled())
-    rows = _CPU_ROWS if hidden.is_cpu else max(_ACCELERATOR_LOGITS // len(weight), 1)
-    return recomputed_vocabulary_loss(hidden, weight, bias, targets, rows)
+    rows, kind = _CPU_ROWS if hidden.is_cpu else max(_ACCELERATOR_LOGITS // len(weight), 1), hidden.device.type
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    dtype = torch.get_autocast_dtype(kind) if is_cast else hidden.dtype
+    is_plain = dtype != torch.bfloat16 and (dtype != torch.float32 or (hidden.is_cpu and not native.is_on()))
+    if is_plain or not len(targets):
+        return recomputed_vocabulary_loss(hidden, weight, bias, targets, rows)
+    return one_pass_vocabulary_loss(hidden, weight, bias, targets, rows, dtype)

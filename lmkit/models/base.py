@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lmkit.data.dataset import IGNORE
-from lmkit.kernels import dropout_add
+from lmkit.kernels import dropout_add, on_host, to_device
 from lmkit.models.heads import Heads, copy_global_projections
 from lmkit.modules import KeyValueCache, Layout, Pooler, Stack, VocabularyHead
 
@@ -88,8 +88,7 @@ class LanguageModel(Model):
         if self.head is None:
             raise TypeError("this model has no vocabulary head, because its task asks for none")
         layout = self.layout_of(src_tokens, src_lengths, src_restarts, inputs)
-        target = layout.pack(target)
-        rows = (target != IGNORE).nonzero().squeeze(1)
+        rows, target = layout.rows_where(on_host(target) != IGNORE), layout.pack(target)
         if self.pair_classifier is None or self.pooler is None:
             features = self.stack(src_tokens, layout, None if len(rows) == len(target) else rows, **inputs)
             return self.head.loss(features, target[rows]), None
@@ -131,7 +130,7 @@ class LanguageModel(Model):
     def _pooled(self, tokens: Tensor, layout: Layout, **inputs: Tensor) -> Tensor:
         if self._pooling == "mean":
             sums = layout.unpack(self.stack(tokens, layout, **inputs)).sum(1)
-            features = sums / torch.from_numpy(layout.lengths).to(sums)[:, None]
+            features = sums / to_device(layout.lengths, sums.device)[:, None]
         else:
             rows = layout.first_rows if self._pooling == "first" else layout.last_rows
             features = self.stack(tokens, layout, rows, **inputs)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmkit.kernels import on_host
 from lmkit.models.activations import kernel_activation
 from lmkit.models.base import LanguageModel
 from lmkit.models.encoder_config import EncoderConfig
@@ -83,7 +84,7 @@ class Encoder(LanguageModel):
     def global_tokens(self, tokens: Tensor) -> Tensor | None:
         """As in Hugging Face's Longformer: the question, which ends at the first separator, or the first token."""
         if self._global_until is not None:
-            return (tokens[:, 1:] == self._global_until).byte().argmax(1) + 1 if tokens.size(1) > 1 else None
+            return (on_host(tokens)[:, 1:] == self._global_until).byte().argmax(1) + 1 if tokens.size(1) > 1 else None
         return torch.ones(len(tokens), dtype=torch.long) if self._first_is_global else None
 
     @classmethod

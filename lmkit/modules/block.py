@@ -1,9 +1,20 @@
 """The transformer block."""
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
-from lmkit.kernels import Linear, Noise, Pattern, activate, attend, attend_globally, dropout_add, rotate
+from lmkit.kernels import (
+    Linear,
+    Noise,
+    Pattern,
+    activate,
+    attend,
+    attend_globally,
+    dropout_add,
+    fusable,
+    linear,
+    rotate,
+)
 from lmkit.modules.layout import Layout
 from lmkit.modules.spec import StackSpec
 
@@ -34,7 +45,7 @@ class SelfAttention(nn.Module):
         rows, projection = layout.global_rows, self.global_qkv or self.qkv
         parts = [slice(out.size(1)), slice(out.size(1), None)]
         q, kv = (
-            F.linear(tokens, projection.weight[part], None if projection.bias is None else projection.bias[part])
+            linear(tokens, projection.weight[part], None if projection.bias is None else projection.bias[part])
             for tokens, part in zip((x[rows], x), parts, strict=True)
         )
         if angles is not None:
@@ -58,15 +69,27 @@ class Block(nn.Module):
         """[tokens, width] to the same, or to `rows` of it: nothing after attention mixes tokens."""
         spec, site = self.spec, self.first_site
 
-        y = self.attention_norm(x) if spec.pre_norm else x
+        y = _normed(self.attention_norm, x) if spec.pre_norm else x
         y = self.attention(y, layout, angles, layout.noise(spec.attention_dropout, site))
         if rows is not None:
             x, y = x.index_select(0, rows), y.index_select(0, rows)
-        x = dropout_add(self.attention.out(y), x, layout.noise(spec.attention_output_dropout, site + 1, rows))
+        rates = (spec.attention_output_dropout, spec.activation_dropout, spec.ffn_output_dropout)
+        return self._after_attention(x, y, *(layout.noise(p, site + n, rows) for n, p in enumerate(rates, 1)))
+
+    @fusable
+    def _after_attention(self, x: Tensor, y: Tensor, *noises: Noise | None) -> Tensor:
+        spec = self.spec
+        x = dropout_add(self.attention.out(y), x, noises[0])
         x = x if spec.pre_norm else self.attention_norm(x)
 
         y = self.ffn_norm(x) if spec.pre_norm else x
-        y = activate(self.up(y), spec.activation, spec.gated)
-        y = dropout_add(y, None, layout.noise(spec.activation_dropout, site + 2, rows))
-        x = dropout_add(self.down(y), x, layout.noise(spec.ffn_output_dropout, site + 3, rows))
+        y = dropout_add(activate(self.up(y), spec.activation, spec.gated), None, noises[1])
+        x = dropout_add(self.down(y), x, noises[2])
         return x if spec.pre_norm else self.ffn_norm(x)
+
+
+@fusable
+def _normed(norm: nn.Module, x: Tensor) -> Tensor:
+    """With the cast that the next layer would make, so that a compiler can fuse the two."""
+    y: Tensor = norm(x)
+    return y.to(torch.get_autocast_dtype("cuda")) if x.is_cuda and torch.is_autocast_enabled("cuda") else y

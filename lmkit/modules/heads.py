@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from lmkit.kernels import Activation, activate, linear, vocabulary_loss
+from lmkit.kernels import Activation, Linear, activate, linear, vocabulary_loss
+from lmkit.modules.flops import count_flops
 from lmkit.modules.spec import StackSpec
 
 
@@ -19,7 +20,7 @@ class VocabularyHead(nn.Module):
         """`transform` adds BERT's dense layer, activation and norm before the projection."""
         super().__init__()
         self.activation = activation or spec.activation
-        self.dense = nn.Linear(spec.width, spec.width, spec.bias) if transform else None
+        self.dense = Linear(spec.width, spec.width, spec.bias) if transform else None
         self.norm = spec.make_norm() if transform else nn.Identity()
         if tied_to is None:
             self.weight = nn.Parameter(torch.empty(spec.vocab_size, spec.output_width or spec.width).normal_(std=0.02))
@@ -28,6 +29,8 @@ class VocabularyHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(spec.vocab_size)) if bias else None
 
     def _transformed(self, features: Tensor) -> Tensor:
+        weights = self.weight.numel() + (0 if self.dense is None else self.dense.weight.numel())
+        count_flops(lambda: 2.0 * weights * features.shape[:-1].numel())
         return features if self.dense is None else self.norm(activate(self.dense(features), self.activation))
 
     def forward(self, features: Tensor) -> Tensor:
@@ -45,7 +48,7 @@ class Pooler(nn.Module):
     def __init__(self, spec: StackSpec, activation: Activation, norm: bool = False) -> None:
         super().__init__()
         self.activation = activation
-        self.dense = nn.Linear(spec.width, spec.width, spec.bias)
+        self.dense = Linear(spec.width, spec.width, spec.bias)
         self.norm = spec.make_norm() if norm else nn.Identity()
 
     def forward(self, features: Tensor) -> Tensor:

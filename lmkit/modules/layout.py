@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lmkit.data.randomness import keys
-from lmkit.kernels import Noise
+from lmkit.kernels import Noise, on_host, to_device
 from lmkit.modules.cache import KeyValueCache
 
 _sample_keys: contextvars.ContextVar[tuple[np.ndarray, Iterator[int]]] = contextvars.ContextVar("sample_keys")
@@ -64,14 +64,14 @@ class Layout:
         if tokens.ndim != 2:
             raise ValueError(f"tokens must be [batch, length], not {list(tokens.shape)}")
         rows, longest = tokens.shape
-        sizes = np.full(rows, longest) if lengths is None else lengths.cpu().numpy().astype(np.int64)
+        sizes = np.full(rows, longest) if lengths is None else on_host(lengths).numpy().astype(np.int64)
         if sizes.shape != (rows,) or not sizes.any() or sizes.min() < 0 or sizes.max() > longest:
             raise ValueError(f"the lengths {sizes.tolist()} do not fit tokens of shape {[rows, longest]}")
-        starts = None if restarts is None else restarts.cpu().numpy().astype(bool)
+        starts = None if restarts is None else on_host(restarts).numpy().astype(bool)
         return cls(sizes, longest, tokens.device, _draw_sample_keys(rows) if training else None, starts, cache)
 
     def with_global_tokens(self, counts: Tensor) -> "Layout":
-        limited = np.minimum(counts.cpu().numpy().astype(np.int64), self.lengths)
+        limited = np.minimum(on_host(counts).numpy().astype(np.int64), self.lengths)
         return dataclasses.replace(self, global_counts=limited if limited.any() else None)
 
     @functools.cached_property
@@ -123,7 +123,7 @@ class Layout:
         return np.arange(self.padded_length) < self.lengths[:, None]
 
     def _on_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        return to_device(array, self.device)
 
     @functools.cached_property
     def _places(self) -> Tensor | None:
@@ -133,6 +133,10 @@ class Layout:
     def _token_keys(self) -> np.ndarray:
         assert self.sample_keys is not None
         return keys(np.repeat(self.sample_keys, self.lengths), np.nonzero(self._real)[1]).astype(np.uint32)
+
+    def rows_where(self, chosen: Tensor) -> Tensor:
+        """The packed rows that are true in [batch, length], which is on the host."""
+        return self._on_device(np.flatnonzero(chosen.numpy()[self._real]))
 
     def pack(self, padded: Tensor) -> Tensor:
         """[batch, length, ...] to [tokens, ...]."""

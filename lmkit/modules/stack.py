@@ -8,6 +8,7 @@ from lmkit.errors import UserError
 from lmkit.kernels import rotary_angles
 from lmkit.modules.block import Block, SelfAttention
 from lmkit.modules.embeddings import Embeddings
+from lmkit.modules.flops import count_flops, stack_flops
 from lmkit.modules.layout import Layout
 from lmkit.modules.spec import StackSpec
 
@@ -43,6 +44,7 @@ class Stack(nn.Module):
                 f"The input has {layout.longest} tokens, and the model takes at most {spec.max_positions}. "
                 "Split or shorten it."
             )
+        count_flops(lambda: stack_flops(spec, layout))
         x = self.embeddings(layout.pack(tokens), layout, **{name: layout.pack(v) for name, v in inputs.items()})
         thetas = {spec.theta_of(index) for index in range(spec.layers)} if spec.positions == "rotary" else ()
         by_theta = {

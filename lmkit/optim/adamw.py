@@ -1,7 +1,8 @@
 """Fused AdamW, the default. It decays matrices only: not biases, and not the norms' gains."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lmkit.config import option
 from lmkit.registry import register_optimizer
@@ -21,9 +22,13 @@ class AdamWConfig:
 def adamw(cfg: AdamWConfig, module: "torch.nn.Module") -> "torch.optim.Optimizer":
     import torch
 
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": cfg.weight_decay},
+    groups = decay_groups(module.parameters(), cfg.weight_decay)
+    return torch.optim.AdamW(groups, betas=cfg.adam_betas, eps=cfg.adam_eps, fused=True)
+
+
+def decay_groups(parameters: Iterable["torch.Tensor"], decay: float) -> list[dict[str, Any]]:
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    return [
+        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": decay},
         {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, betas=cfg.adam_betas, eps=cfg.adam_eps, fused=True)

@@ -2,20 +2,22 @@
 
 import abc
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.binarize import FilesConfig, PreprocessConfig, binarize
+from lmkit.data.binarize import PreprocessConfig, binarize
 from lmkit.data.dataset import IGNORE, Batch, Dataset
 from lmkit.data.dictionary import Dictionary
 from lmkit.data.folder import DataFolder, shard_paths
 from lmkit.data.folder_writer import FolderWriter
+from lmkit.data.inputs import FilesConfig
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
+from lmkit.metrics import Scores
 from lmkit.models.heads import Heads
 
 
@@ -125,6 +127,15 @@ class Task(abc.ABC):
     def max_positions(self) -> int | None:
         """The most tokens of a sample, if the task limits them."""
         return None
+
+    def build_model(self, build: Callable[[], Any]) -> Any:
+        """`build` makes the model of `--arch`. A task may change or wrap it."""
+        return build()
+
+    def score(self, criterion: Any, model: Any, batch: Batch) -> Scores:
+        """One pass over a batch, in training and in evaluation."""
+        scores: Scores = criterion(model, batch)
+        return scores
 
     @abc.abstractmethod
     def load_dataset(self, split: Split) -> Dataset: ...

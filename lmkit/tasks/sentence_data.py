@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.binarize import FilesConfig, input_files
 from lmkit.data.corpus import corpus_of
 from lmkit.data.dataset import IGNORE
 from lmkit.data.findings import checked_text, listing
 from lmkit.data.folder_writer import FolderWriter
+from lmkit.data.inputs import FilesConfig, input_files
 from lmkit.data.offsets import as_one_line
 from lmkit.data.table import Table, column_name, read_table
 from lmkit.data.text import TextFile

@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.binarize import FilesConfig, input_files
 from lmkit.data.corpus import corpus_of
 from lmkit.data.findings import checked_text, listing
 from lmkit.data.folder_writer import FolderWriter
+from lmkit.data.inputs import FilesConfig, input_files
 from lmkit.data.offsets import as_one_line, span_text, token_offsets, token_spans
 from lmkit.data.table import json_values, whole_text
 from lmkit.data.text import TextFile

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.binarize import FilesConfig
 from lmkit.data.dataset import Batch
 from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.indexed import IndexedArrays
+from lmkit.data.inputs import FilesConfig
 from lmkit.data.offsets import span_text
 from lmkit.data.tokenizers import TokenizerFactory
 from lmkit.data.windows import Span, SpanExample, SpanWindows, best_spans

@@ -43,7 +43,7 @@ class Checkpoint:
     assets: dict[str, bytes] = dataclasses.field(default_factory=dict)
     criterion: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # empty if it cannot be resumed
-    knows_symbols: bool = True  # False if it came without a dictionary, so that only its size is known
+    knows_symbols: bool = True  # False if it came without a dictionary, so that at most its size is known
     shards: Shards | None = None  # where the weights and the optimizer's tensors are, if not in the file
 
     @property

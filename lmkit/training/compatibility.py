@@ -39,7 +39,9 @@ def check_architecture(checkpoint: Checkpoint, cfg: Config) -> None:
 def dictionary_difference(checkpoint: Checkpoint, current: Dictionary) -> str | None:
     saved = checkpoint.dictionary
     if not checkpoint.knows_symbols:
-        return None if len(saved) == len(current) else f"it has {len(saved):,} symbols, and the data {len(current):,}"
+        return (
+            None if len(saved) in (0, len(current)) else f"it has {len(saved):,} symbols, and the data {len(current):,}"
+        )
     difference = saved.difference(current)
     return difference and f"its dictionary differs from the data's: {difference}"
 

@@ -3,7 +3,8 @@
 import contextlib
 import ctypes
 import platform
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,10 +13,17 @@ import torch
 
 from lmkit.config.schema import CommonConfig
 from lmkit.errors import UserError
+from lmkit.kernels import native, use_compiler
+from lmkit.kernels.transfer import pinned, to_device
 from lmkit.messages import notice
 from lmkit.training.distributed.job import find_job
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+# Dense, in half precision, from the makers' data sheets. The first match counts.
+_PEAK_TERAFLOPS = {
+    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312,
+    "L40S": 362, "L4": 121, "A10": 125, "T4": 65, "MI300X": 1307,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -56,13 +64,36 @@ class Device:
 
     def put(self, value: Any) -> Any:
         """A batch with its arrays as tensors on this device."""
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            value = torch.from_numpy(np.require(value, np.float32 if value.dtype == float else value.dtype, ["C", "W"]))
-        if isinstance(value, torch.Tensor):
-            return value.to(self.place, non_blocking=True)
-        if isinstance(value, Mapping):
-            return {key: self.put(item) for key, item in value.items()}
-        return [self.put(item) for item in value] if isinstance(value, list) else value
+        return _with_tensors(value, lambda tensor: to_device(tensor, self.place))
+
+    def stage(self, value: Any) -> Any:
+        """A batch that is ready for `put`. The thread that makes batches calls it."""
+        return value if self.place.type == "cpu" else _with_tensors(value, lambda tensor: pinned(tensor, self.place))
+
+    def compiler(self, is_wanted: bool) -> contextlib.AbstractContextManager[Any]:
+        if is_wanted and self.place.type == "cpu" and native.is_on():
+            notice("--compile changes nothing on a CPU, where lmkit has its own kernels.")
+            is_wanted = False
+        return use_compiler("inductor" if is_wanted else None)
+
+    @property
+    def peak_flops(self) -> float | None:
+        """A second, if that is known."""
+        return None if self.dtype == torch.float32 else peak_flops_of(str(self))
+
+
+def peak_flops_of(name: str) -> float | None:
+    return next((peak * 1e12 for model, peak in _PEAK_TERAFLOPS.items() if re.search(rf"\b{model}\b", name)), None)
+
+
+def _with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        value = torch.from_numpy(np.require(value, np.float32 if value.dtype == float else value.dtype, ["C", "W"]))
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: _with_tensors(item, change) for key, item in value.items()}
+    return [_with_tensors(item, change) for item in value] if isinstance(value, list) else value
 
 
 HOST = Device(torch.device("cpu"))
@@ -98,5 +129,5 @@ def _keep_freed_memory() -> None:
     """glibc hands large blocks back to the system, and every update would then fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+        mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -9,7 +9,7 @@ import numpy as np
 
 from lmkit.config import Config
 from lmkit.data.batching import Limits, Position, count_batches, epoch_batches
-from lmkit.data.dataset import Dataset, Subset
+from lmkit.data.dataset import Batch, Dataset, Subset
 from lmkit.data.loader import Loader, Part
 from lmkit.errors import UserError
 from lmkit.messages import notice, unless_repeated, warn
@@ -90,12 +90,12 @@ class Feed:
             total += whole + bool(rest and not self._cfg.optimization.skip_remainder_batch)
         return total
 
-    def steps(self, position: Position) -> Generator[Step, None, None]:
+    def steps(self, position: Position, stage: Callable[[Batch], Batch]) -> Generator[Step, None, None]:
         """Without end. Close the generator to stop the workers."""
         options = self._cfg.dataset
         while True:
             dataset = self.dataset(position.epoch, position.seed)
-            with Loader(dataset, options.num_workers, options.data_buffer_size) as loader:
+            with Loader(dataset, options.num_workers, options.data_buffer_size, stage) as loader:
                 while self.dataset(position.epoch, position.seed) is dataset:
                     following = Position(self._cfg.common.seed, position.epoch + 1)
                     yield from self._epoch(loader, position, following)

@@ -54,6 +54,12 @@ class Origin:
             return cls(newest, None, restored)
         return cls(newest, restored, None)
 
+    @classmethod
+    def fresh(cls, options: CheckpointConfig, open_model: Callable[[str], Checkpoint]) -> "Origin":
+        """Whatever the save folder holds."""
+        start = options.finetune_from_model if options.restore_file == LAST else options.restore_file
+        return cls(None, None, open_model(start) if start else None)
+
     def inherited(self, user: Sequence[Setting]) -> list[Setting]:
         if self.resumed:
             return for_resuming(self.resumed, user)
@@ -70,21 +76,31 @@ def _newest_for_all(folder: Path, group: Group) -> Checkpoint | None:
     return Checkpoint.read(Path(source), verified=True)
 
 
-def train(user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: bool = True) -> signal.Signals | None:
-    """Run a training whose save folder the caller has locked. Returns the signal that stopped it, if any."""
+def prepare(user: Sequence[Setting], origin: Origin) -> tuple[Config, Task, Device]:
     cfg = resolve(TRAINING, user, origin.inherited(user)).config()
-    cfg.distributed_training.distributed_world_size = group.size
     device = Device.choose(cfg.common)
     task = set_up_task(cfg, origin.resumed or origin.pretrained, exactly=origin.pretrained is None)
     _check_origin(origin, cfg, task)
     _fill_defaults(cfg, origin, task)
-    folder, objective = SaveFolder(cfg.checkpoint, origin.in_folder), Objective.build(cfg, task)
+    return cfg, task, device
+
+
+def starting_objective(cfg: Config, task: Task, origin: Origin) -> Objective:
+    objective = Objective.build(cfg, task)
     if not any(parameter.requires_grad for parameter in objective.parameters()):
         raise UserError(f"--arch {cfg.names['model']} has no parameters to train.")
     if origin.resumed:
         objective.load(origin.resumed, cfg)
     elif origin.pretrained:
         load_pretrained(objective.model, origin.pretrained, task)
+    return objective
+
+
+def train(user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: bool = True) -> signal.Signals | None:
+    """Run a training whose save folder the caller has locked. Returns the signal that stopped it, if any."""
+    cfg, task, device = prepare(user, origin)
+    cfg.distributed_training.distributed_world_size = group.size
+    folder, objective = SaveFolder(cfg.checkpoint, origin.in_folder), starting_objective(cfg, task, origin)
     trainer = Trainer(cfg, task, spread(objective, cfg.distributed_training, device, group, training=True), folder)
     if len(set(map(repr, group.gather(trainer.fingerprint)))) > 1:
         raise UserError("The ranks see different training data under one path. Give every machine the same copy.")
@@ -97,7 +113,7 @@ def train(user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: 
         for change in changed_settings(origin.resumed.config, cfg):
             notice(f"{change}.")
     origin.in_folder = origin.resumed = origin.pretrained = None  # frees their memory
-    with Log(cfg, folder.path if keeps_metrics else None, group.is_first) as log:
+    with Log(cfg, folder.path if keeps_metrics else None, group.is_first) as log, device.compiler(cfg.common.compile):
         stopped_by = trainer.run(log)
     if stopped_by:
         saved = "Nothing is saved" if cfg.checkpoint.no_save else "Run the same command to resume"

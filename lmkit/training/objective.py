@@ -33,7 +33,7 @@ def build_model(cfg: Config, task: Task) -> nn.Module:
     kind = MODELS[ARCHITECTURES[cfg.names["model"]].target].target
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.common.seed)
-        model: nn.Module = getattr(kind, "build", kind)(cfg.model, task)
+        model: nn.Module = task.build_model(lambda: getattr(kind, "build", kind)(cfg.model, task))
     _check_suits(cfg, task, "--arch", cfg.names["model"], model)
     limit = getattr(model, "max_positions", None)
     if limit and task.max_positions and task.max_positions > limit:
@@ -45,9 +45,9 @@ def build_model(cfg: Config, task: Task) -> nn.Module:
 
 
 class Objective(nn.Module):
-    def __init__(self, model: nn.Module, criterion: Criterion) -> None:
+    def __init__(self, model: nn.Module, criterion: Criterion, task: Task | None = None) -> None:
         super().__init__()
-        self.model, self.criterion = model, criterion
+        self.model, self.criterion, self._task = model, criterion, task
 
     @property
     def max_positions(self) -> int | None:
@@ -63,7 +63,7 @@ class Objective(nn.Module):
             torch.default_generator.manual_seed(cfg.common.seed + 1)
             criterion = CRITERIONS[cfg.names["criterion"]].target(cfg.criterion, task)
         _check_suits(cfg, task, "--criterion", cfg.names["criterion"], criterion)
-        return cls(model, criterion)
+        return cls(model, criterion, task)
 
     def load(self, checkpoint: Checkpoint, cfg: Config) -> None:
         load_exactly(self.model, checkpoint.model, checkpoint.source)
@@ -73,8 +73,16 @@ class Objective(nn.Module):
         if checkpoint.name("criterion") == cfg.names["criterion"]:
             load_exactly(self.criterion, checkpoint.criterion, checkpoint.source)
 
+    def begin_update(self, updates: int) -> None:
+        """Tell the parts that want to know how many updates have been made."""
+        self.train()
+        for part in (self.model, self.criterion, self._task):
+            getattr(part, "begin_update", lambda _: None)(updates)
+
     def forward(self, batch: Batch) -> Scores:
-        scores = self.criterion(self.model, batch)
+        scores = (
+            self._task.score(self.criterion, self.model, batch) if self._task else self.criterion(self.model, batch)
+        )
         if not isinstance(scores, Scores) or not scores.losses:
             raise UserError(
                 f"{type(self.criterion).__name__}.forward must return a loss, as in "

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lmkit.criterions.base import Criterion
 from lmkit.data.dataset import Batch
 from lmkit.metrics import Scores, Sums
 
@@ -11,20 +12,20 @@ _LARGEST_EXPONENT = 700  # beyond it a perplexity is no float
 
 
 class Tally:
-    def __init__(self, weights: Mapping[str, float], state: Mapping[str, Any] | None = None) -> None:
-        """`weights` are those of the criterion's loss terms."""
+    def __init__(self, criterion: Criterion, state: Mapping[str, Any] | None = None) -> None:
         state = state or {}
-        self._weights = weights
+        self._criterion = criterion
         self.losses, self.metrics = Sums(state.get("losses")), Sums(state.get("metrics"))
         self.tokens: int = state.get("tokens", 0)
         self.samples: int = state.get("samples", 0)
         self.seconds: float = state.get("seconds", 0.0)
+        self.flops: float = state.get("flops", 0.0)
 
     @classmethod
-    def of_ranks(cls, weights: Mapping[str, float], states: Sequence[Mapping[str, Any]]) -> "Tally":
-        total = cls(weights)
+    def of_ranks(cls, criterion: Criterion, states: Sequence[Mapping[str, Any]]) -> "Tally":
+        total = cls(criterion)
         for state in states:
-            total.merge(cls(weights, state))
+            total.merge(cls(criterion, state))
         return total
 
     def add(self, scores: Scores, batch: Batch) -> None:
@@ -39,10 +40,11 @@ class Tally:
         self.tokens += other.tokens
         self.samples += other.samples
         self.seconds += other.seconds
+        self.flops += other.flops
 
     def loss(self) -> float:
         """In nats: the weighted sum of each term's mean. A term without targets adds nothing."""
-        return sum((self._weights.get(name, 1.0) * mean for name, mean in self.losses.means().items()), 0.0)
+        return sum((self._criterion.weights.get(name, 1.0) * mean for name, mean in self.losses.means().items()), 0.0)
 
     def figures(self) -> dict[str, float]:
         """Losses are in bits. `ppl` and `sample_size` are those of the first term."""
@@ -58,14 +60,16 @@ class Tally:
             "sample_size": int(count) if count == int(count) else count,
             "wps": self.tokens / self.seconds if self.seconds else 0.0,
         }
+        if self.flops and self.seconds:
+            common["gflops"] = self.flops / self.seconds / 1e9
         each = {
             f"{name.removesuffix('_loss')}_loss": mean / math.log(2)
             for name, mean in self.losses.means().items()
             if len(terms) > 1
         }
         own = {f"task_{k}" if k in common else k: mean for k, mean in self.metrics.means().items()}
-        return common | each | own
+        return self._criterion.figures(common | each | own, self.metrics.read())
 
     def state_dict(self) -> dict[str, Any]:
         sums = {"losses": self.losses.state_dict(), "metrics": self.metrics.state_dict()}
-        return sums | {"tokens": self.tokens, "samples": self.samples, "seconds": self.seconds}
+        return sums | {"tokens": self.tokens, "samples": self.samples, "seconds": self.seconds, "flops": self.flops}

@@ -18,6 +18,7 @@ from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.distributed.replicas import Replica
 from lmkit.training.feed import Feed, Step
 from lmkit.training.log import Log
+from lmkit.training.profile import Profile
 from lmkit.training.progress import Progress
 from lmkit.training.reporters.base import Row, Status
 from lmkit.training.save_folder import SaveFolder
@@ -57,11 +58,15 @@ class Trainer:
             return None
         log.start(self.progress.updates, self.fingerprint)
         self._ticked_at, self._saved_at = time.monotonic(), self.progress.seconds
-        with StopRequest() as stop, contextlib.closing(self.feed.steps(self.position)) as steps:
+        steps = self.feed.steps(self.position, self.replica.device.stage)
+        profile = Profile(self.replica.device, self.cfg.common.profile and self.group.is_first)
+        with StopRequest() as stop, contextlib.closing(steps), contextlib.closing(profile):
             while True:
                 start = time.perf_counter()
-                step = next(steps)
-                outcome = self.updater.update(step.parts, step.filler, self._rate(step.epoch), self.progress.updates)
+                with profile.update():
+                    step = profile.wait_for(steps)
+                    rate = self._rate(step.epoch)
+                    outcome = self.updater.update(step.parts, step.filler, rate, self.progress.updates)
                 asked = self._tick(stop)
                 self._record(step, outcome, log, start)
                 score, is_best = self._validate_if_due(step, outcome.status == "applied", log)
@@ -196,7 +201,7 @@ class Trainer:
         if resets.reset_meters or any(saved[name] != getattr(resets, name) for name in goal):
             self.progress.best, self.progress.stale = None, 0
         if not resets.reset_meters:
-            self.interval = Tally(self.objective.criterion.weights, state["interval"])
+            self.interval = Tally(self.objective.criterion, state["interval"])
         if not resets.reset_lr_scheduler and checkpoint.name("lr_scheduler") == names["lr_scheduler"]:
             self.schedule.load_state_dict(state["schedule"])
         if self.updater.loss_scale and state["loss_scale"]:
@@ -226,6 +231,8 @@ class Trainer:
         """As in fairseq, `lr` is the rate of the next update."""
         row: Row = {"split": split, "epoch": epoch, "num_updates": self.progress.updates}
         scale = {"loss_scale": self.updater.loss_scale.value} if self.updater.loss_scale else {}
+        if "gflops" in figures and (peak := self.replica.device.peak_flops):
+            figures = figures | {"mfu": 100 * figures["gflops"] * 1e9 / (peak * self.group.size)}
         return row | figures | {"lr": self._rate(epoch)} | scale
 
     def _rate(self, epoch: int) -> float:
@@ -235,4 +242,4 @@ class Trainer:
         return self.progress.limit_reached(self.cfg, self.position.epoch)
 
     def _new_tally(self) -> Tally:
-        return Tally(self.objective.criterion.weights)
+        return Tally(self.objective.criterion)

@@ -18,6 +18,7 @@ from lmkit.errors import UserError
 from lmkit.messages import warn
 from lmkit.metrics import Mean, Scores
 from lmkit.modules import keyed_dropout
+from lmkit.modules.flops import counting_flops
 from lmkit.registry import OPTIMIZERS
 from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.device import HOST
@@ -51,12 +52,14 @@ class Updater:
         scaled, batches = replica.device.dtype == torch.float16, cfg.optimization.update_freq[0] * self._group.size
         self.loss_scale = LossScale(cfg.common, batches) if scaled else None
         self._too_many_tokens = math.inf  # the fewest that have run out of memory
+        layers = (layer for layer in self.objective.modules() if not isinstance(layer, torch.nn.Embedding))
+        self._weights = sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
 
     def update(self, parts: Sequence[Part], filler: Callable[[], Part], rate: float, updates: int) -> Outcome:
         """Make the update that follows `updates` earlier ones, from this rank's batches and those of the others."""
-        self.objective.train()
+        self.objective.begin_update(updates)
         scale = self.loss_scale.value if self.loss_scale else 1.0
-        tally, grads, norm = self._gradient(list(parts), filler, scale, updates)
+        tally, grads, norm = self.gradient(list(parts), filler, scale, updates)
         count = max(mean.count for mean in tally.losses.read().values())
         factor = self._group.size / (scale * max(count, 1e-30))
         norm = norm * factor if count else 0.0
@@ -77,7 +80,7 @@ class Updater:
         tally.metrics.add({"gnorm": Mean(norm, 1)})
         return Outcome("applied", tally)
 
-    def _gradient(
+    def gradient(
         self, parts: list[Part], filler: Callable[[], Part], scale: float, updates: int
     ) -> tuple[Tally, list[Tensor], float]:
         """With its norm. If any rank runs out of memory, all start again, and that one with smaller batches."""
@@ -99,7 +102,7 @@ class Updater:
                 warn(
                     f"Out of memory on {min(sizes):,} tokens. Such batches are now split; the gradient stays the same."
                 )
-        tally = Tally.of_ranks(criterion.weights, [report.tally for report in reports])
+        tally = Tally.of_ranks(criterion, [report.tally for report in reports])
         _check_counts(type(criterion).__name__, counts, {name: n for name, (_, n) in tally.losses.read().items()})
         squares = [report.squared_norm for report in reports]
         return tally, grads, math.sqrt(sum(squares) if self.replica.is_sharded else squares[0])
@@ -133,7 +136,7 @@ class Updater:
         Also gives the batch that ran out of memory, if one did.
         """
         weights = self.objective.criterion.weights
-        tally, failed = Tally(weights), None
+        tally, failed = Tally(self.objective.criterion), None
 
         def weigh(scores: Scores, factor: float) -> Any:
             loss: Any = 0.0
@@ -149,11 +152,13 @@ class Updater:
             part = parts[number] if is_real else filler()
             ids = np.asarray(part.batch["id"])
             self.replica.device.seed(int(keys(self._seed, updates, ids[0])[0]))
-            with keyed_dropout(self._seed, updates, ids):
+            with keyed_dropout(self._seed, updates, ids), counting_flops() as flops:
                 weighed = functools.partial(weigh, factor=scale * is_real)
                 scores = self.replica.run(part.batch, weighed, is_last=number == passes - 1)
             if is_real and scores:
                 tally.add(scores, part.batch)
+                # The backward pass takes twice the forward's. A model without the stack is estimated by its weights.
+                tally.flops += 3 * (sum(flops) or 2.0 * self._weights * int(part.batch["ntokens"]))
             elif is_real:
                 failed = part
         return tally, failed

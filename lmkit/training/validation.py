@@ -54,17 +54,17 @@ class Validation:
         options, group, seed = self._options, replica.group, self._options.validation_seed
         plan = epoch_batches(self.dataset, self._limits, Position(seed, epoch=0), shuffle=False)
         jobs = ((own, seed, 0) for own, _ in itertools.islice(plan, group.rank, options.max_valid_steps, group.size))
-        tally, start = Tally(replica.objective.criterion.weights), time.perf_counter()
+        tally, start = Tally(replica.objective.criterion), time.perf_counter()
         predictions: dict[int, Any] = {}
         replica.objective.eval()
-        with torch.no_grad(), Loader(self.dataset, ahead=options.data_buffer_size) as loader:
+        with torch.no_grad(), Loader(self.dataset, 0, options.data_buffer_size, replica.device.stage) as loader:
             for part, scores in self._scored(replica, loader.load(jobs)):
                 tally.add(scores, part.batch)
                 if scores.predictions is not None:
                     predictions.update(zip(part.batch["id"].tolist(), scores.predictions, strict=True))
                 advance(part.batch["nsentences"] * group.size)
         ranks = group.gather((tally.state_dict(), predictions))
-        tally = Tally.of_ranks(replica.objective.criterion.weights, [state for state, _ in ranks])
+        tally = Tally.of_ranks(replica.objective.criterion, [state for state, _ in ranks])
         tally.seconds = time.perf_counter() - start
         return tally, dict(sorted(item for _, found in ranks for item in found.items()))
 

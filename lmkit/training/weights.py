@@ -72,7 +72,7 @@ def load_pretrained(model: nn.Module, checkpoint: Checkpoint, task: Task) -> Non
 
 def _rows_in(dictionary: Dictionary, checkpoint: Checkpoint) -> Tensor:
     """The new id of each saved one. Only special symbols that a task has appended may have moved."""
-    saved = checkpoint.dictionary
+    saved = checkpoint.dictionary if len(checkpoint.dictionary) else dictionary
     rows = list(range(len(saved)))
     if not checkpoint.knows_symbols and len(saved) != len(dictionary):
         raise UserError(

@@ -45,7 +45,7 @@ def run(*parts, status=0):
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         result = Result(main(words(*parts)), out.getvalue(), err.getvalue())
-    assert result.status == status, result.err
+    assert status in (None, result.status), result.err + result.out
     return result
 
 

@@ -9,18 +9,15 @@ import pytest
 import torch
 
 import lmkit
-from benchmarks.cues import write_cues
 from lmkit.training.distributed.job import Job, find_job
-from support import ROOT, TINY, make_data, prose, refusal, run, same_weights, saved
+from support import ROOT, TINY, refusal, run, same_weights, saved
+from support.every_task import NOISY, PLUGINS, every_task
 from support.ranks import on_ranks
-from support.tables import PLUGIN, table_files, write_lines
 
 SHARDED = "--ddp-backend fully_sharded"
 TROUBLED = f"--user-dir {ROOT}/tests/support/troubled.py --criterion troubled"
-PLUGINS = " ".join(f"--user-dir {ROOT}/examples/{name}" for name in (PLUGIN.name, "speech_span_qa", "replaced_tokens"))
 # A large epsilon, since Adam would blow up the rounding in gradients that should be zero.
 STEADY = "--lr 0.01 --warmup-updates 0 --adam-eps 1e-3 --log-interval 1 --log-format json --cpu"
-NOISY = "--dropout 0.1 --attention-dropout 0.1"
 
 
 def figures(rows):
@@ -42,45 +39,6 @@ def assert_same_run(first, second):
     weights = [lmkit.Checkpoint.read(Path(folder, "checkpoint_last.pt")).model for folder in (first, second)]
     torch.testing.assert_close(*weights, atol=2e-5, rtol=1e-4)
     assert_same_rows(rows_in(first), rows_in(second))
-
-
-def every_task():
-    """The flags of each, and an input to predict for. Every epoch ends in a batch for which one rank has no peer."""
-    lines = prose(9).splitlines()
-    make_data("text", "\n".join(lines) + "\n", lines[0])
-    make_data("words", "a\nb\nc\nd\ne\n", "a b c d e")  # most batches have no target
-    make_data("pairs", "\n\n".join(f"{line}\n{line}" for line in lines))
-    write_lines("labelled.jsonl", [{"text": line, "label": "the cat" in line} for line in [*lines[1:], "the cat"]])
-    asked = [{"question": line[:7], "context": line, "answers": [{"text": "the", "answer_start": 0}]} for line in lines]
-    write_lines("asked.jsonl", asked)
-    for task, name in (("sentence_prediction", "labelled"), ("span_qa", "asked")):
-        run(f"preprocess --task {task} --trainpref {name}.jsonl --validpref {name}.jsonl --destdir {name}")
-    tables = table_files(count=2)
-    run("preprocess --task hybrid_table_mlm --destdir records --valid-share 0.3", PLUGINS, tables)
-    run(
-        "preprocess --task table_qa --trainpref questions.jsonl --validpref questions.jsonl --destdir tqa",
-        PLUGINS,
-        tables,
-    )
-    for split in ("train", "dev"):
-        write_cues(Path("dual"), split, [64, 90, 70], seed=0)
-    run("preprocess --task speech_span_qa --dual-dir dual --destdir units", PLUGINS)
-    encoder, by_line = f"--encoder-layers 2 --encoder-embed-dim 16 {NOISY}", "--sample-break-mode eos --batch-size 2"
-    return {
-        "masked": (
-            f"text --task masked_lm {encoder} {by_line} --mask-prob 0.4 --checkpoint-activations",
-            "text.train.txt",
-        ),
-        "empty": (f"words --task masked_lm {encoder} {by_line} --batch-size 1 --mask-prob 0.2", None),
-        "causal": (f"text --task language_modeling --decoder-embed-dim 16 {NOISY} {by_line}", "text.train.txt"),
-        "bert": (f"pairs --task bert_pretraining {encoder} --batch-size 2", None),
-        "classes": (f"labelled --task sentence_prediction {encoder} --batch-size 2", "labelled.jsonl"),
-        "spans": (f"asked --task span_qa {encoder} --batch-size 2", "asked.jsonl"),
-        "tables": (f"records --task hybrid_table_mlm {encoder} --batch-size 3", None),
-        "table_qa": (f"tqa --task table_qa {encoder} --batch-size 12", f"questions.jsonl {tables}"),
-        "speech": (f"units --task speech_span_qa {encoder} --batch-size 5", "units --gen-subset valid"),
-        "plugin": (f"text --task replaced_tokens --width 16 {by_line}", None),
-    }
 
 
 def test_every_task_trains_validates_and_predicts_alike_on_two_ranks():

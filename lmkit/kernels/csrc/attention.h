@@ -3,70 +3,7 @@
    A job is one key-value head of one sequence. It writes only its own results, in a fixed order, so they do
    not depend on the number of threads. The backward pass recomputes the probabilities. */
 
-enum { PANEL = 2 * LANES, TILE = 48, STRIP = 6 }; /* STRIP x PANEL sums fill 12 of 16 vector registers */
-
-typedef struct {
-    const float *at;
-    int64_t row_step, column_step;
-} Strided;
-
-INLINE void multiply_strip(float *c, int64_t c_step, Strided a, const float *b, int64_t b_step, int rows,
-                           int64_t depth, int add) {
-    vec left[STRIP], right[STRIP];
-    PRAGMA(GCC unroll 6)
-    for (int i = 0; i < rows; i++) {
-        left[i] = add ? load(c + i * c_step) : splat(0);
-        right[i] = add ? load(c + i * c_step + LANES) : splat(0);
-    }
-    for (int64_t k = 0; k < depth; k++, a.at += a.column_step, b += b_step) {
-        vec b_left = load(b), b_right = load(b + LANES);
-        PRAGMA(GCC unroll 6)
-        for (int i = 0; i < rows; i++) {
-            left[i] += a.at[i * a.row_step] * b_left;
-            right[i] += a.at[i * a.row_step] * b_right;
-        }
-    }
-    PRAGMA(GCC unroll 6)
-    for (int i = 0; i < rows; i++) {
-        store(c + i * c_step, left[i]);
-        store(c + i * c_step + LANES, right[i]);
-    }
-}
-
-/* c[rows, columns] = a[rows, depth] b[depth, columns], or += with `add`. Columns are rounded up to a PANEL. */
-static void multiply(float *c, int64_t c_step, Strided a, const float *b, int64_t b_step, int64_t rows,
-                     int64_t columns, int64_t depth, int add) {
-    for (int64_t j = 0; j < columns; j += PANEL) {
-        for (int64_t i = 0, strip; i < rows; i += strip) {
-            Strided part = {a.at + i * a.row_step, a.row_step, a.column_step};
-            float *to = c + i * c_step + j;
-            strip = rows - i >= STRIP ? STRIP : rows - i >= 4 ? 4 : rows - i >= 2 ? 2 : 1;
-            switch (strip) {
-                case STRIP: multiply_strip(to, c_step, part, b + j, b_step, STRIP, depth, add); break;
-                case 4: multiply_strip(to, c_step, part, b + j, b_step, 4, depth, add); break;
-                case 2: multiply_strip(to, c_step, part, b + j, b_step, 2, depth, add); break;
-                default: multiply_strip(to, c_step, part, b + j, b_step, 1, depth, add);
-            }
-        }
-    }
-}
-
-/* Copy rows of `dim` floats; with `pad` they are filled with zeros up to `to_step`. */
-INLINE void copy_rows(float *to, int64_t to_step, const float *from, int64_t from_step, int64_t rows,
-                      int64_t dim, int pad) {
-    for (int64_t i = 0; i < rows; i++, to += to_step, from += from_step) {
-        for (int64_t d = 0; d < dim; d += LANES) store_some(to + d, dim - d, load_some(from + d, dim - d, 0));
-        for (int64_t d = dim; pad && d < to_step; d++) to[d] = 0;
-    }
-}
-
-static void transpose(float *to, int64_t to_step, const float *from, int64_t from_step, int64_t rows,
-                      int64_t dim) {
-    for (int64_t i = 0; i < rows; i++)
-        for (int64_t d = 0; d < dim; d++) to[d * to_step + i] = from[i * from_step + d];
-    for (int64_t i = rows; i < round_up(rows, PANEL); i++)
-        for (int64_t d = 0; d < dim; d++) to[d * to_step + i] = 0;
-}
+enum { TILE = 48 };
 
 typedef struct {
     int64_t start, length, shared, kv_head; /* the job */

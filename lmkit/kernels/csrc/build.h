@@ -18,6 +18,10 @@ PRAGMA(GCC target(TARGET))
 
 #include "rowwise.h"
 
+#include "tiles.h"
+
+#include "matmul.h"
+
 #include "attention.h"
 
 #include "linear.h"
@@ -26,4 +30,4 @@ PRAGMA(GCC target(TARGET))
 PRAGMA(clang attribute pop)
 #endif
 
-const Kernels KERNELS = {attention, rotate, dropout_add, activate, cross_entropy, rms_norm, linear};
+const Kernels KERNELS = {matmul, attention, rotate, dropout_add, activate, cross_entropy, rms_norm, linear};

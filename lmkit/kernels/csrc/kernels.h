@@ -29,6 +29,20 @@ typedef struct {
 } Attention;
 
 typedef struct {
+    const float *at;
+    int64_t row_step, column_step;
+} Strided;
+
+typedef struct {
+    Strided a, b;      /* [rows, depth] and [depth, columns]; one step of each is 1 */
+    const float *bias; /* [columns], or NULL */
+    float *c;          /* [rows, columns] */
+    int64_t rows, depth, columns;
+    int add; /* to what c holds */
+} Product;
+
+typedef struct {
+    int (*matmul)(const Product *, int threads);      /* returns 0, or something else without memory */
     int (*attention)(const Attention *, int threads); /* returns 0, or -1 without memory */
     void (*rotate)(const float *x, float *out, const float *angles, int64_t rows, int64_t width, int64_t heads,
                    int64_t dim, float sign, int threads);

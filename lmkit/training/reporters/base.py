@@ -10,7 +10,7 @@ from lmkit.messages import printable
 
 Row = dict[str, Any]  # `split` is text; every other value is a number
 
-_SPECIAL_FORMATS = {"lr": ".3g", "wps": ",.0f", "ppl": ",.2f"}
+_SPECIAL_FORMATS = {"lr": ".3g", "wps": ",.0f", "ppl": ",.2f", "gflops": ",.0f", "mfu": ".1f"}
 _ONLY_IN_JSON = ("split", "num_updates", "loss_nats", "ntokens", "nsentences", "sample_size")
 
 

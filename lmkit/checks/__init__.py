@@ -1,0 +1,1 @@
+"""`lmkit-plugin check`: what must hold for any task, model and criterion, tried on a training's own data."""

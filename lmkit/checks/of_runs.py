@@ -1,0 +1,83 @@
+"""The checks that compare whole short trainings, each in processes of its own."""
+
+import functools
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lmkit.checks.subject import Failed, Subject
+from lmkit.training.checkpoint import Checkpoint
+from lmkit.training.log import METRICS
+from lmkit.training.save_folder import LAST
+
+_UPDATES, _STOP = 4, 2
+
+
+class Runs:
+    """On the CPU, where results repeat bit for bit."""
+
+    def __init__(self, subject: Subject, folder: Path) -> None:
+        self._subject, self._folder = subject, folder
+
+    def a_resume_is_exact(self) -> None:
+        (self._folder / "resumed").mkdir()
+        shutil.copy(next(self._unbroken.glob(f"checkpoint_*_{_STOP}.pt")), self._folder / "resumed" / LAST)
+        first, second = (Checkpoint.read(run / LAST).model for run in (self._unbroken, self._train("resumed")))
+        for name in (name for name in first if not torch.equal(first[name], second[name])):
+            raise Failed(
+                f"{name} differs after {_UPDATES} updates when the run is resumed at update {_STOP}. Keep all state "
+                "in parameters or buffers, count updates with begin_update(updates), and draw only from torch's "
+                "generator or the dataset's `rng`."
+            )
+
+    def two_ranks_agree_with_one(self) -> None:
+        for alone, together in zip(_rows(self._unbroken), _rows(self._train("ranks", ranks=2)), strict=True):
+            for key in (key for key in ("loss", "gnorm") if not np.isclose(alone[key], together[key], 2e-3, 1e-5)):
+                raise Failed(
+                    f"In update {alone['num_updates']}, {key} is {together[key]:.6g} on two ranks and {alone[key]:.6g} "
+                    "on one with --update-freq 2. Let nothing depend on the rank, on the process, or on the batches "
+                    "that came before."
+                )
+
+    @functools.cached_property
+    def _unbroken(self) -> Path:
+        return self._train("unbroken")
+
+    def _train(self, name: str, ranks: int = 1) -> Path:
+        cfg = self._subject.cfg
+        config = cfg.to_dict()
+        config.pop("reporter", None)
+        start = (
+            cfg.checkpoint.finetune_from_model if cfg.checkpoint.restore_file == LAST else cfg.checkpoint.restore_file
+        )
+        config["checkpoint"] = {"save_dir": str(self._folder / name), "finetune_from_model": start}
+        config["checkpoint"] |= {"save_interval_updates": _STOP, "no_epoch_checkpoints": True}
+        config["common"] = {"user_dir": cfg.common.user_dir, "seed": cfg.common.seed, "log_interval": 1, "cpu": True}
+        config["dataset"] |= {"disable_validation": True}
+        config["distributed_training"] |= {"distributed_world_size": ranks}
+        config["optimization"] |= {
+            "max_update": _UPDATES,
+            "max_epoch": 0,
+            "stop_time_hours": 0,
+            "update_freq": [2 // ranks],
+        }
+        if "warmup_updates" in config["lr_scheduler"]:  # or the weights would hardly move
+            config["lr_scheduler"]["warmup_updates"] = 1
+        path = self._folder / f"{name}.json"
+        path.write_text(json.dumps(config))
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "lmkit", "train", "--config", path], capture_output=True, text=True
+        )
+        if done.returncode:
+            raise Failed(f"A training of {_UPDATES} updates failed. Mend this first:\n{done.stderr[-2000:].rstrip()}")
+        return self._folder / name
+
+
+def _rows(run: Path) -> list[dict[str, Any]]:
+    return list(map(json.loads, (run / METRICS).read_text().splitlines()))

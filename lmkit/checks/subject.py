@@ -1,0 +1,65 @@
+"""The training under test, and what a check may say of it."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from lmkit.config.settings import Setting
+from lmkit.data.batching import Limits, Position, epoch_batches
+from lmkit.data.dataset import Dataset
+from lmkit.data.loader import Part
+from lmkit.metrics import Scores
+from lmkit.tasks.base import Split
+from lmkit.training.distributed.group import Group
+from lmkit.training.distributed.replicas import Replica
+from lmkit.training.feed import load_checked
+from lmkit.training.launch import Origin, prepare, starting_objective
+
+_LOOKED_AT = 256  # samples
+
+
+class Failed(Exception):
+    """Its message says what was found, and what to change."""
+
+
+class NotApplicable(Exception):
+    """Its message says why the check cannot be made."""
+
+
+class Subject:
+    def __init__(self, user: Sequence[Setting], origin: Origin) -> None:
+        self.cfg, self.task, self.device = prepare(user, origin)
+        self._origin, self.seed = origin, self.cfg.common.seed
+        self.dataset = self.load_dataset()
+        plan = epoch_batches(self.dataset, Limits(max_sentences=_LOOKED_AT), Position(self.seed))
+        if self.dataset.ordered_batches(self.seed, 1) is None:
+            # The last block of a text is often the only short one.
+            self.samples = np.array(list(dict.fromkeys([*next(plan)[0], len(self.dataset) - 1])))
+        else:  # its batches may not be mixed, so the one with the most lengths stands for all
+            batches = (indices for indices, _ in itertools.islice(plan, _LOOKED_AT))
+            self.samples = max(batches, key=lambda indices: (len(set(self.dataset.sizes(indices))), len(indices)))
+
+    def load_dataset(self) -> Dataset:
+        return load_checked(self.task, Split(self.cfg.dataset.train_subset, True, combine=True, seed=self.seed), None)
+
+    def replica(self) -> Replica:
+        """A new one, with the training's first weights, in evaluation mode."""
+        return Replica(starting_objective(self.cfg, self.task, self._origin).eval(), self.device, Group())
+
+    def part(self, samples: Sequence[int] | np.ndarray) -> Part:
+        return Part.of(self.dataset, (np.asarray(samples, np.int64), self.seed, 1))
+
+    def some(self, count: int) -> np.ndarray:
+        """That many samples that may share a batch."""
+        if len(self.samples) < count:
+            raise NotApplicable(f"it needs a batch of {count} samples, and the task has {len(self.samples)}")
+        return self.samples[:count]
+
+    @staticmethod
+    @torch.no_grad()
+    def scores(replica: Replica, part: Part) -> Scores:
+        if (scores := replica.run(part.batch)) is None:
+            raise NotApplicable("it ran out of memory")
+        return scores

@@ -1,0 +1,42 @@
+"""The loss of choosing one of several texts, each of which the model gives one score."""
+
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lmkit.criterions.base import Criterion
+from lmkit.data.dataset import IGNORE, Batch
+from lmkit.errors import UserError
+from lmkit.metrics import Mean, Scores
+from lmkit.registry import register_criterion
+
+
+@register_criterion("sentence_ranking")
+class SentenceRankingCriterion(Criterion):
+    """The choices are `net_input1`, `net_input2`, ..., as in fairseq. A prediction is their probabilities."""
+
+    def forward(self, model: nn.Module, batch: Batch) -> Scores:
+        names = itertools.takewhile(batch.__contains__, (f"net_input{number}" for number in itertools.count(1)))
+        if not (choices := [batch[name] for name in names]):
+            raise UserError("--criterion sentence_ranking needs a task whose batches have net_input1, net_input2, ...")
+        output, _ = model(**{key: self._interleaved(key, [each[key] for each in choices]) for key in choices[0]})
+        if output.shape[1:] != (1,):
+            raise UserError("--criterion sentence_ranking needs a model with a classifier of one class.")
+        logits = output.float().view(-1, len(choices))
+        target = batch["target"].flatten() if "target" in batch else torch.full_like(logits[:, 0], IGNORE).long()
+        loss, count = F.cross_entropy(logits, target, reduction="sum"), (target != IGNORE).sum()
+        accuracy = Mean(100 * (logits.argmax(1) == target).sum(), count)
+        return Scores(
+            {"loss": Mean(loss, count)}, {"accuracy": accuracy}, None if self.training else logits.softmax(1).tolist()
+        )
+
+    def _interleaved(self, key: str, values: list[Any]) -> torch.Tensor:
+        """One pass for all, in which a sample's choices are neighbours."""
+        tensors = [torch.as_tensor(value) for value in values]
+        if tensors[0].ndim == 2:
+            longest, fill = max(t.size(1) for t in tensors), self.task.dictionary.pad * (key == "src_tokens")
+            tensors = [F.pad(tensor, (0, longest - tensor.size(1)), value=fill) for tensor in tensors]
+        return torch.stack(tensors, 1).flatten(0, 1)

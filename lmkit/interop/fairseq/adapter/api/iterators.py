@@ -1,0 +1,38 @@
+"""`fairseq.data.iterators`. lmkit does the iterating, so this only holds the plan."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lmkit.interop.fairseq.adapter.api.data_utils import numpy_seed
+
+
+class EpochBatchIterator:
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[list[Any]], Any],
+        batch_sampler: Any,
+        seed: int = 1,
+        num_shards: int = 1,
+        shard_id: int = 0,
+        num_workers: int = 0,
+        epoch: int = 1,
+        buffer_size: int = 0,
+        timeout: int = 0,
+        disable_shuffling: bool = False,
+        **loading: Any,
+    ) -> None:
+        """`loading` takes the arguments about workers and remainders, which lmkit has flags of its own for."""
+        self.dataset, self.collate_fn, self.seed, self.num_shards = dataset, collate_fn, seed, num_shards
+        self.batch_sampler, self.disable_shuffling = batch_sampler, disable_shuffling
+
+    def batches(self, epoch: int, shuffle: bool) -> list[np.ndarray]:
+        """In fairseq's order."""
+        sampler = self.batch_sampler(self.dataset, epoch) if callable(self.batch_sampler) else self.batch_sampler
+        batches = [np.asarray(batch, np.int64) for batch in sampler]
+        if shuffle and not self.disable_shuffling:
+            with numpy_seed(self.seed + epoch):
+                np.random.shuffle(batches)
+        return batches

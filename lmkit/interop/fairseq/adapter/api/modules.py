@@ -1,0 +1,30 @@
+"""The small parts of `fairseq.modules`."""
+
+import functools
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+def LayerNorm(
+    normalized_shape: int, eps: float = 1e-5, elementwise_affine: bool = True, export: bool = False
+) -> nn.Module:
+    return nn.LayerNorm(normalized_shape, eps, elementwise_affine)
+
+
+def gelu(x: Tensor) -> Tensor:
+    return F.gelu(x)
+
+
+class FairseqDropout(nn.Dropout):
+    def __init__(self, p: float, module_name: str | None = None) -> None:
+        super().__init__(p)
+
+    def forward(self, x: Tensor, inplace: bool = False) -> Tensor:
+        return F.dropout(x, self.p, self.training, inplace)
+
+
+def checkpoint_wrapper(m: nn.Module, offload_to_cpu: bool = False) -> nn.Module:
+    m.forward = functools.partial(checkpoint, m.forward, use_reentrant=False)
+    return m

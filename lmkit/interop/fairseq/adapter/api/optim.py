@@ -1,0 +1,48 @@
+"""The bases of fairseq's optimizers and schedules."""
+
+from typing import Any
+
+import torch
+
+
+class FairseqOptimizer:
+    _optimizer: torch.optim.Optimizer
+
+    def __init__(self, cfg: Any) -> None:
+        self.cfg = self.args = cfg
+
+    @classmethod
+    def add_args(cls, parser: Any) -> None:
+        pass
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._optimizer
+
+
+class FairseqLRScheduler:
+    def __init__(self, cfg: Any, optimizer: Any) -> None:
+        self.cfg = self.args = cfg
+        self.optimizer, self.best = optimizer, None
+
+    @classmethod
+    def add_args(cls, parser: Any) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+    def step_begin_epoch(self, epoch: int) -> None:
+        pass
+
+    def step(self, epoch: int, val_loss: float | None = None) -> None:
+        pass
+
+    def step_update(self, num_updates: int) -> Any:
+        return self.optimizer.get_lr()
+
+
+LegacyFairseqOptimizer, LegacyFairseqLRScheduler = FairseqOptimizer, FairseqLRScheduler

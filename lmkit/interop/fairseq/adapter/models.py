@@ -1,0 +1,108 @@
+"""Registering a fairseq plugin's models and architectures."""
+
+import argparse
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
+
+from torch import Tensor, nn
+
+from lmkit.config import fairseq_options
+from lmkit.config.fields import flag_of, options_of
+from lmkit.errors import UserError
+from lmkit.interop.fairseq.adapter import PORTING
+from lmkit.interop.fairseq.adapter.api.models import NO_LIMIT, FairseqLanguageModel
+from lmkit.interop.fairseq.adapter.options import ARCHITECTURE_FUNCTIONS, Bound, add_entry, config_for
+from lmkit.interop.fairseq.adapter.views import seen_task
+from lmkit.registry import ARCHITECTURES, MODELS
+from lmkit.tasks.base import Task
+
+T = TypeVar("T")
+
+
+class PluginModel(nn.Module):
+    """It holds the plugin's parameters under their own names, so that fairseq's checkpoints fit it."""
+
+    plugin: Any
+
+    def __init__(self, plugin: Any) -> None:
+        super().__init__()
+        shared = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+        vars(self).update({name: getattr(plugin, name) for name in shared}, plugin=plugin)
+        limit = plugin.max_positions()
+        self.max_positions = limit if isinstance(limit, int) and limit < NO_LIMIT else None
+        self.objective = "causal" if isinstance(plugin, FairseqLanguageModel) else None
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        self.plugin.train(mode)
+        return self
+
+    def begin_update(self, updates: int) -> None:
+        self.plugin.set_num_updates(updates)
+
+    def forward(self, src_tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
+        """For lmkit's criterions."""
+        if heads := list(getattr(self.plugin, "classification_heads", ())):
+            inputs |= {"features_only": True, "classification_head_name": heads[0]}
+        output = self.plugin(src_tokens, **inputs)
+        output = output["encoder_out"] if isinstance(output, dict) else output
+        return (output, {}) if isinstance(output, Tensor) else (output[0], {})
+
+
+def register_model(name: str, dataclass: type | None = None) -> Callable[[T], T]:
+    def decorate(plugin: Any) -> Any:
+        def build(cfg: Bound, task: Task) -> PluginModel:
+            values = cfg.for_plugin()
+            return PluginModel(plugin.build_model(values, seen_task(task, values)))
+
+        config = config_for(plugin, dataclass, "model")
+        add_entry(MODELS, name, plugin, build, config)
+        add_entry(ARCHITECTURES, name, plugin, name, config)
+        return plugin
+
+    return decorate
+
+
+def register_model_architecture(model_name: str, arch_name: str) -> Callable[[T], T]:
+    def decorate(function: Any) -> Any:
+        if model_name in ("roberta", "transformer_lm"):
+            base = ARCHITECTURES[model_name]
+            add_entry(ARCHITECTURES, arch_name, function, base.target, base.options(), _preset(function, model_name))
+        elif not MODELS.is_loaded(model_name):
+            raise UserError(f"{inspect.getfile(function)} adds to fairseq's {model_name}, which lmkit lacks. {PORTING}")
+        else:
+            ARCHITECTURE_FUNCTIONS[arch_name] = function
+            if arch_name != model_name:
+                add_entry(ARCHITECTURES, arch_name, function, model_name, MODELS[model_name].options())
+        return function
+
+    return decorate
+
+
+def _preset(function: Callable[[Any], None], base: str) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
+    def preset(given: Mapping[str, Any]) -> Mapping[str, Any]:
+        args, known = argparse.Namespace(**given), options_of(ARCHITECTURES[base].options())
+        function(args)
+        names = {alias: field.name for field in known.values() for alias in field.names}
+        for name in vars(args).keys() - names.keys():
+            origin = f"{function.__name__}'s {flag_of(name)}"
+            if name not in fairseq_options.FAIRSEQ_DEFAULTS:
+                raise UserError(f"{origin} is no option of lmkit's {base}. {PORTING}")
+            fairseq_options.accept(name, getattr(args, name), origin)
+        own = {names[name]: value for name, value in vars(args).items() if name in names}
+        return {**ARCHITECTURES[base].defaults(own), **own}
+
+    return preset
+
+
+def base_architecture(args: Any) -> None:
+    """lmkit's own preset fills in what an architecture leaves unset."""
+
+
+base_lm_architecture = base_architecture
+
+
+def build_model(cfg: Any, task: Any, from_checkpoint: bool = False) -> Any:
+    """Inside a task's `build_model`: the model of `--arch`."""
+    return task.build_chosen_model()

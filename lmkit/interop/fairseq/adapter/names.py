@@ -1,0 +1,69 @@
+"""For each of fairseq's modules that the adapter has: its names, by the file here that defines them."""
+
+_METRICS = {"api.metrics": "log_scalar log_scalar_sum log_derived safe_round"}
+_WRAPPERS = (
+    "IdDataset NumelDataset NumSamplesDataset PadDataset LeftPadDataset RightPadDataset NestedDictionaryDataset "
+    "SortDataset RawLabelDataset ListDataset PrependTokenDataset AppendTokenDataset"
+)
+_MODELS = (
+    "BaseFairseqModel FairseqEncoder FairseqDecoder FairseqIncrementalDecoder FairseqLanguageModel FairseqEncoderModel"
+)
+_DISTRIBUTED = {
+    "api.utils": "get_data_parallel_rank get_data_parallel_world_size get_global_rank get_global_world_size"
+}
+_DATACLASS = {"api.dataclass": "FairseqDataclass ChoiceEnum"}
+
+MODULES: dict[str, dict[str, str]] = {
+    "fairseq": {},
+    "fairseq.criterions": {
+        "criterions": "register_criterion",
+        "api.criterions": "FairseqCriterion LegacyFairseqCriterion",
+    },
+    "fairseq.criterions.fairseq_criterion": {"api.criterions": "FairseqCriterion LegacyFairseqCriterion"},
+    "fairseq.criterions.cross_entropy": {"api.criterions": "CrossEntropyCriterion CrossEntropyCriterionConfig"},
+    "fairseq.data": {
+        "api.dictionary": "Dictionary",
+        "api.datasets": "FairseqDataset BaseWrapperDataset TokenBlockDataset",
+        "api.wrappers": _WRAPPERS,
+        "api.iterators": "EpochBatchIterator",
+    },
+    "fairseq.data.base_wrapper_dataset": {"api.datasets": "BaseWrapperDataset"},
+    "fairseq.data.data_utils": {
+        "api.data_utils": "collate_tokens load_indexed_dataset numpy_seed batch_by_size lengths_to_padding_mask"
+    },
+    "fairseq.data.dictionary": {"api.dictionary": "Dictionary"},
+    "fairseq.data.encoders": {"api.encoders": "build_bpe build_tokenizer"},
+    "fairseq.data.fairseq_dataset": {"api.datasets": "FairseqDataset"},
+    "fairseq.data.iterators": {"api.iterators": "EpochBatchIterator"},
+    "fairseq.data.token_block_dataset": {"api.datasets": "TokenBlockDataset"},
+    "fairseq.dataclass": _DATACLASS,
+    "fairseq.dataclass.configs": _DATACLASS,
+    "fairseq.dataclass.constants": _DATACLASS,
+    "fairseq.distributed": {},
+    "fairseq.distributed.utils": _DISTRIBUTED,
+    "fairseq.distributed_utils": _DISTRIBUTED,
+    "fairseq.logging": {},
+    "fairseq.logging.meters": _METRICS,
+    "fairseq.logging.metrics": _METRICS,
+    "fairseq.metrics": _METRICS,
+    "fairseq.models": {"models": "register_model register_model_architecture build_model", "api.models": _MODELS},
+    "fairseq.models.fairseq_model": {"api.models": _MODELS},
+    "fairseq.models.roberta": {"models": "base_architecture"},
+    "fairseq.models.transformer_lm": {"models": "base_lm_architecture"},
+    "fairseq.modules": {"api.modules": "LayerNorm FairseqDropout gelu"},
+    "fairseq.modules.checkpoint_activations": {"api.modules": "checkpoint_wrapper"},
+    "fairseq.modules.fairseq_dropout": {"api.modules": "FairseqDropout"},
+    "fairseq.modules.layer_norm": {"api.modules": "LayerNorm"},
+    "fairseq.optim": {"optimizers": "register_optimizer", "api.optim": "FairseqOptimizer LegacyFairseqOptimizer"},
+    "fairseq.optim.lr_scheduler": {
+        "optimizers": "register_lr_scheduler",
+        "api.optim": "FairseqLRScheduler LegacyFairseqLRScheduler",
+    },
+    "fairseq.tasks": {"tasks": "register_task", "api.tasks": "FairseqTask LegacyFairseqTask"},
+    "fairseq.tasks.fairseq_task": {"api.tasks": "FairseqTask LegacyFairseqTask"},
+    "fairseq.utils": {
+        "api.utils": "item split_paths get_perplexity softmax log_softmax get_activation_fn "
+        "get_available_activation_fns make_positions fill_with_neg_inf strip_pad move_to_cpu eval_bool "
+        "eval_str_list csv_str_list safe_getattr safe_hasattr"
+    },
+}

@@ -1,0 +1,73 @@
+"""Registering a fairseq plugin's optimizers and schedules."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from lmkit.interop.fairseq.adapter.options import Bound, add_entry, config_for, refuse_overrides
+from lmkit.optim.adam import FAIRSEQ_DEFAULTS
+from lmkit.optim.schedule import Schedule
+from lmkit.registry import LR_SCHEDULERS, OPTIMIZERS
+
+T = TypeVar("T")
+
+
+def register_optimizer(name: str, dataclass: type | None = None) -> Callable[[T], T]:
+    def decorate(plugin: Any) -> Any:
+        def build(cfg: Bound, module: torch.nn.Module) -> torch.optim.Optimizer:
+            refuse_overrides(plugin, "step", "backward", "clip_grad_norm", "set_lr")
+            made: torch.optim.Optimizer = plugin(
+                cfg.for_plugin(), [p for p in module.parameters() if p.requires_grad]
+            ).optimizer
+            return made
+
+        add_entry(
+            OPTIMIZERS, name, plugin, build, config_for(plugin, dataclass, "optimizer"), lambda _: FAIRSEQ_DEFAULTS
+        )
+        return plugin
+
+    return decorate
+
+
+class PluginSchedule(Schedule):
+    """It stands for the optimizer, whose rate the plugin sets. `step` gets no validation loss."""
+
+    per_epoch = True
+
+    def __init__(self, plugin: Any, cfg: Bound, rates: Sequence[float], total: int | None) -> None:
+        super().__init__(cfg, rates, total)
+        self._rate, self._epoch = rates[0], 0
+        self._plugin = plugin(cfg.for_plugin(), self)
+
+    def set_lr(self, lr: float) -> None:
+        self._rate = lr
+
+    def get_lr(self) -> float:
+        return self._rate
+
+    def rate(self, updates: int, epoch: int) -> float:
+        while self._epoch < epoch:
+            if self._epoch:
+                self._plugin.step(self._epoch)
+            self._epoch += 1
+            self._plugin.step_begin_epoch(self._epoch)
+        self._plugin.step_update(updates)
+        return self._rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rate": self._rate, "epoch": self._epoch, "plugin": self._plugin.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rate, self._epoch = state["rate"], state["epoch"]
+        self._plugin.load_state_dict(state["plugin"])
+
+
+def register_lr_scheduler(name: str, dataclass: type | None = None) -> Callable[[T], T]:
+    def decorate(plugin: Any) -> Any:
+        config = config_for(plugin, dataclass, "lr_scheduler")
+        add_entry(LR_SCHEDULERS, name, plugin, functools.partial(PluginSchedule, plugin), config)
+        return plugin
+
+    return decorate

@@ -1,0 +1,139 @@
+"""Registering a fairseq plugin's tasks."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self, TypeVar
+
+from lmkit.config import option
+from lmkit.data.dataset import Batch
+from lmkit.data.dictionary import Dictionary
+from lmkit.data.folder import MANIFEST, DataFolder, MissingSplit, shard_paths
+from lmkit.data.tokenizers import Tokenizer, restore_tokenizer
+from lmkit.interop.fairseq.adapter.api import utils
+from lmkit.interop.fairseq.adapter.api.tasks import FairseqTask
+from lmkit.interop.fairseq.adapter.batches import PluginBatches
+from lmkit.interop.fairseq.adapter.criterions import PluginCriterion, Stepper
+from lmkit.interop.fairseq.adapter.models import PluginModel
+from lmkit.interop.fairseq.adapter.options import Bound, add_entry, config_for, namespace_of, refuse_overrides
+from lmkit.interop.fairseq.adapter.views import CriterionView, ModelView
+from lmkit.metrics import Scores
+from lmkit.registry import TASKS
+from lmkit.tasks.base import Split, Task
+from lmkit.training.feed import DEFAULT_MAX_TOKENS
+
+T = TypeVar("T")
+_DATA = "fairseq_data"  # the asset that remembers the folder, since a fairseq task cannot be set up without it
+_FOR_EVERY_TASK = (
+    ("data", str, "", "the data folder"),
+    ("bpe", Literal["gpt2", "sentencepiece"] | None, None, "for a task that calls encoders.build_bpe"),
+    *(
+        (name, str | None, None, "a file of --bpe")
+        for name in ("gpt2_encoder_json", "gpt2_vocab_bpe", "sentencepiece_model")
+    ),
+)
+
+
+class PluginTask(Task):
+    kind: ClassVar[Any]  # the plugin's class
+
+    def __init__(self, cfg: Any, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
+        super().__init__(cfg, tokenizer, assets)
+        cfg.data = cfg.data or self.assets.get(_DATA, b"").decode()
+        self._step = Stepper()
+
+    @classmethod
+    def setup(cls, cfg: Any) -> Self:
+        plugin = cls._set_up_plugin(cfg)
+        found = [each for each in (plugin.source_dictionary, plugin.target_dictionary) if each is not None]
+        dictionary, folder = found[0].inner if found else Dictionary(), Path(shard_paths(cfg.data)[0])
+        ours = DataFolder(folder).tokenizer() if cfg.data and (folder / MANIFEST).exists() else None
+        tokenizer = restore_tokenizer(ours.name if ours else "whitespace", dictionary, ours.files() if ours else {})
+        task = cls(cfg, tokenizer, {_DATA: str(folder.resolve()).encode()} if cfg.data else {})
+        task.plugin = plugin
+        return task
+
+    @classmethod
+    def _set_up_plugin(cls, cfg: Any) -> Any:
+        refuse_overrides(cls.kind, "optimizer_step", "begin_epoch", "begin_valid_epoch", "build_criterion")
+        return cls.kind.setup_task(cfg.for_plugin())
+
+    @functools.cached_property
+    def plugin(self) -> Any:
+        return self._set_up_plugin(self.cfg)
+
+    def parts(self, split: str) -> list[str]:
+        return [split]
+
+    def fingerprint(self, split: str) -> dict[str, Any]:
+        """Which files a plugin reads is unknown; those named after the split stand for them."""
+        files = [path for folder in shard_paths(self.cfg.data) for path in sorted(Path(folder).glob(f"{split}*"))]
+        listed = [(path.name, path.stat().st_size) for path in files if path.is_file() and self.cfg.data]
+        return {"data": hashlib.sha256(repr(listed).encode()).hexdigest()[:16]}
+
+    def load_dataset(self, split: Split) -> PluginBatches:
+        run, ranks = self.cfg.run, utils.get_data_parallel_world_size()
+        try:
+            self.plugin.load_dataset(split.name, epoch=split.epoch, combine=split.combine)
+        except FileNotFoundError as error:
+            raise MissingSplit(f"The task cannot load {split.name!r}: {error}.") from None
+        options = run.dataset
+        tokens = (not split.training and options.max_tokens_valid) or options.max_tokens
+        samples = (not split.training and options.batch_size_valid) or options.batch_size
+        plan = self.plugin.get_batch_iterator(
+            dataset=self.plugin.dataset(split.name),
+            max_tokens=tokens if tokens or samples else DEFAULT_MAX_TOKENS,
+            max_sentences=samples,
+            required_batch_size_multiple=options.required_batch_size_multiple,
+            seed=run.common.seed,
+            num_shards=ranks,
+            shard_id=utils.get_data_parallel_rank(),
+            epoch=split.epoch,
+        )
+        ours = {section for section in ("model", "criterion") if not isinstance(getattr(run, section), Bound)}
+        return PluginBatches(plan, split.training, ranks, self.dictionary.pad, ours)
+
+    def build_model(self, build: Callable[[], Any]) -> Any:
+        def with_classes(count: int) -> Any:
+            self.heads = dataclasses.replace(self.heads, classes=count)
+            return build()
+
+        def chosen() -> Any:
+            self.heads = dataclasses.replace(self.heads, classes=0)
+            model = build()
+            return model.plugin if isinstance(model, PluginModel) else ModelView(model, with_classes)
+
+        run, self.plugin.build_chosen_model = self.cfg.run, chosen
+        try:
+            model = self.plugin.build_model(
+                run.model.for_plugin() if isinstance(run.model, Bound) else namespace_of(run)
+            )
+        finally:
+            del self.plugin.build_chosen_model
+        return model.model if isinstance(model, ModelView) else PluginModel(model)
+
+    def begin_update(self, updates: int) -> None:
+        self._step.updates = updates
+
+    def score(self, criterion: Any, model: Any, batch: Batch) -> Scores:
+        steps = ("train_step", "valid_step", "reduce_metrics")
+        if isinstance(criterion, PluginCriterion) or all(
+            getattr(self.kind, n) is getattr(FairseqTask, n) for n in steps
+        ):
+            return super().score(criterion, model, batch)
+        view, criterion.figures = CriterionView(criterion, model), self._step.figures
+        scores = self._step(self.plugin, view, model, batch)
+        return dataclasses.replace(scores, metrics=view.metrics | scores.metrics)
+
+
+def register_task(name: str, dataclass: type | None = None) -> Callable[[T], T]:
+    def decorate(plugin: Any) -> Any:
+        extra = [(field, kind, option(default, text)) for field, kind, default, text in _FOR_EVERY_TASK]
+        target = type(plugin.__name__, (PluginTask,), {"kind": plugin})
+        config = config_for(plugin, dataclass, "task", extra)
+        add_entry(TASKS, name, plugin, target, config, lambda _: {"criterion": "cross_entropy"})
+        return plugin
+
+    return decorate

@@ -1,0 +1,109 @@
+"""lmkit's own tasks, models and criterions, as a fairseq plugin expects to see them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lmkit.errors import UserError
+from lmkit.interop.fairseq.adapter import PORTING
+from lmkit.interop.fairseq.adapter.api.dictionary import Dictionary
+from lmkit.interop.fairseq.adapter.api.models import normalized
+from lmkit.interop.fairseq.adapter.api.tasks import LegacyFairseqTask
+from lmkit.models.base import LanguageModel
+from lmkit.tasks.base import Task
+
+
+class TaskView(LegacyFairseqTask):
+    def __init__(self, task: Task, args: Any) -> None:
+        super().__init__(args)
+        self.dictionary = Dictionary.over(task.dictionary)
+        self.mask_idx = task.dictionary.specials.get("mask")
+
+    @property
+    def source_dictionary(self) -> Dictionary:
+        return self.dictionary
+
+    target_dictionary = source_dictionary
+
+
+def seen_task(task: Task, args: Any) -> Any:
+    """The plugin's own task, or a view of lmkit's."""
+    return getattr(task, "plugin", None) or TaskView(task, args)
+
+
+class ModelView:
+    """Of a model that was not written for fairseq. Its one classifier answers to any name."""
+
+    def __init__(self, model: Any, with_classes: Callable[[int], Any] | None = None) -> None:
+        self.model, self._with_classes = model, with_classes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name)
+
+    def __call__(
+        self,
+        src_tokens: Tensor,
+        masked_tokens: Tensor | None = None,
+        classification_head_name: str | None = None,
+        **inputs: Any,
+    ) -> tuple[Any, Any]:
+        if classification_head_name:
+            return self.model(src_tokens, **inputs | {"features_only": False})
+        if not isinstance(self.model, LanguageModel) or self.model.head is None or inputs.get("features_only"):
+            output, extra = self.model(src_tokens, **inputs)
+            return output if masked_tokens is None else output[masked_tokens], extra
+        features, extra = self.model(src_tokens, **inputs | {"features_only": True})
+        features = features if masked_tokens is None else features[masked_tokens]
+        return self.model.head(features.flatten(0, -2)).unflatten(0, features.shape[:-1]), extra
+
+    @property
+    def classification_heads(self) -> Any:
+        return _AnyName() if getattr(self.model, "classifier", None) is not None else {}
+
+    def register_classification_head(self, name: str, num_classes: int, inner_dim: int | None = None) -> None:
+        if inner_dim or self._with_classes is None or self.classification_heads:
+            raise UserError(f"A built-in model has one classifier, of its own width, added in build_model. {PORTING}")
+        self.model = self._with_classes(num_classes)
+
+    def get_targets(self, sample: Any, net_output: Any) -> Tensor:
+        return sample["target"]
+
+    def get_normalized_probs(self, net_output: Any, log_probs: bool, sample: Any = None) -> Tensor:
+        return normalized(net_output, log_probs)
+
+    def max_positions(self) -> int | None:
+        return getattr(self.model, "max_positions", None)
+
+    def set_num_updates(self, num_updates: int) -> None:
+        pass
+
+
+class _AnyName:
+    def __contains__(self, name: str) -> bool:
+        return True
+
+
+def seen_model(model: Any) -> Any:
+    """The plugin's own model, or a view of lmkit's."""
+    return vars(model).get("plugin") or ModelView(model)
+
+
+class CriterionView:
+    """Of one of lmkit's criterions with one term, for a task that has its own `train_step`."""
+
+    def __init__(self, criterion: Any, model: Any) -> None:
+        self._criterion, self._model = criterion, model
+        self.metrics: dict[str, Any] = {}
+
+    def __call__(self, model: Any, sample: Any) -> tuple[Any, Any, dict[str, Any]]:
+        scores = self._criterion(self._model, sample)
+        ((loss, size),), self.metrics = scores.losses.values(), scores.metrics
+        return (
+            loss,
+            size,
+            {"loss": loss.detach(), "sample_size": size} | {k: sample[k] for k in ("ntokens", "nsentences")},
+        )
+
+    def reduce_metrics(self, logging_outputs: Sequence[Mapping[str, Any]]) -> None:
+        """lmkit logs the loss itself."""

@@ -1,0 +1,176 @@
+"""A fairseq checkpoint as one of ours."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lmkit.config.fields import flag_of, options_of, plain
+from lmkit.data.dictionary import Dictionary
+from lmkit.data.folder import DICTIONARY, DataFolder, shard_paths
+from lmkit.data.tokenizers import Tokenizer, restore_tokenizer
+from lmkit.errors import UserError
+from lmkit.interop.base import (
+    import_weights,
+    unknown_symbols,
+)
+from lmkit.interop.fairseq.names import (
+    CLASSIFIER,
+    DECODER,
+    DECODER_OPTIONS,
+    ENCODER,
+    ENCODER_OPTIONS,
+    POSITIONS,
+    TASK_OPTIONS,
+    TOKENS,
+    links_of,
+)
+from lmkit.interop.fairseq.safe_pickle import as_plain, load_fairseq_file
+from lmkit.messages import notice
+from lmkit.models.decoder_config import DecoderConfig
+from lmkit.models.encoder_config import EncoderConfig
+from lmkit.registry import ARCHITECTURES, CRITERIONS, TASKS
+from lmkit.training.checkpoint import Checkpoint
+
+_WITHOUT_EQUIVALENT = (
+    *("adaptive_input", "adaptive_softmax_cutoff", "character_embeddings", "base_layers"),
+    *("scale_fc", "scale_attn", "scale_heads", "scale_resids", "spectral_norm_classification_head"),
+)
+_OLD_NAMES = {
+    r"^decoder\.(sentence_encoder|lm_head)": r"encoder.\1",
+    r"emb_layer_norm": "layernorm_embedding",
+    r"^decoder\.embed_out$": "decoder.output_projection.weight",
+    r"layer_norms\.0": "self_attn_layer_norm",
+    r"layer_norms\.[12]": "final_layer_norm",
+    r"^classification_heads\.[^.]+": "classification_heads.sentence_classification_head",
+}
+
+
+def read_checkpoint(source: str, data: str | None) -> Checkpoint:
+    content = load_fairseq_file(Path(source))
+    cfg = as_plain(content.get("cfg")) or dict.fromkeys(("model", "task"), as_plain(content["args"]))
+    given = {name: value for name, value in cfg["model"].items() if value is not None}
+    theirs = _with_current_names(content["model"])
+    masked = f"{ENCODER}.embed_tokens.weight" in theirs
+    arch = str(given.get("arch") or given.get("_name"))
+    model_name = ARCHITECTURES[arch].target if arch in ARCHITECTURES and not ARCHITECTURES.is_built_in(arch) else None
+    if model_name not in (None, "encoder", "decoder"):
+        return _of_a_plugin(source, arch, cfg, content["model"])
+    if not model_name and not arch.startswith(("roberta", "xlm", "transformer_lm")):
+        raise UserError(
+            f"{source} is a fairseq {arch} model. lmkit reads roberta, transformer_lm, and those of a --user-dir."
+        )
+    _refuse_without_equivalent(given, masked, source)
+    body = ENCODER if masked else DECODER
+    layers = sum(bool(re.fullmatch(rf"{body}\.layers\.\d+\.fc1\.weight", name)) for name in theirs)
+    weights, left = import_weights(theirs, links_of(body, layers) + CLASSIFIER)
+    if left := [name for name in left if not name.endswith((".version", "._float_tensor"))]:
+        raise UserError(f"{source} has weights that lmkit's model lacks, such as {left[0]}.")
+    if TOKENS not in weights:
+        raise UserError(f"{source} has no token embeddings.")
+    model = (_encoder_options if masked else _decoder_options)(given, weights, layers)
+    task = {name: value for name in TASK_OPTIONS if (value := cfg["task"].get(name)) is not None}
+    if POSITIONS in weights:
+        room = len(weights[POSITIONS]) - 2 - bool(task.get("add_bos_token"))
+        task["tokens_per_sample"] = min(task.get("tokens_per_sample", room), room)
+    size, name = len(weights[TOKENS]), "masked_lm" if masked else "language_modeling"
+    name = "sentence_prediction" if "classifier.weight" in weights else name
+    tokenizer = _find_tokenizer(Path(source), data, cfg["task"].get("data"), size, masked)
+    return Checkpoint(
+        source,
+        {"task": {"_name": name, **task}, "model": model},
+        weights,
+        tokenizer.dictionary if tokenizer else unknown_symbols(size, masked),
+        tokenizer.name if tokenizer else "whitespace",
+        tokenizer.files() if tokenizer else {},
+        knows_symbols=tokenizer is not None,
+    )
+
+
+def _of_a_plugin(source: str, arch: str, cfg: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Checkpoint:
+    """The plugin's own model takes the weights as they are, and its task finds the dictionary."""
+    sections = {}
+    for section, choices in (("task", TASKS), ("model", ARCHITECTURES), ("criterion", CRITERIONS)):
+        given = cfg.get(section) or cfg["model"]
+        name = arch if section == "model" else given.get(section) or given.get("_name")
+        if name in choices:
+            known = options_of(choices[name].options()).keys() - {"data_parallel_rank", "data_parallel_size"}
+            own = {
+                key: plain(given[key]) for key in known if given.get(key) is not None and "${" not in str(given[key])
+            }
+            sections[section] = {"_name": name, **own}
+    return Checkpoint(source, sections, dict(weights), Dictionary([]), "whitespace", {}, knows_symbols=False)
+
+
+def _with_current_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    current: dict[str, Tensor] = {}
+    for name, weight in weights.items():
+        for old, new in _OLD_NAMES.items():
+            name = re.sub(old, new, name)
+        prefix, joined, leaf = name.partition("in_proj_")
+        parts = zip("qkv", weight.chunk(3), strict=True) if joined else ()
+        current |= {f"{prefix}{part}_proj.{leaf}": rows for part, rows in parts} or {name: weight}
+    return current
+
+
+def _refuse_without_equivalent(given: Mapping[str, Any], masked: bool, source: str) -> None:
+    fixed = {"encoder_learned_pos": True, "no_scale_embedding": True, "no_token_positional_embeddings": False}
+    odd = [name for name in _WITHOUT_EQUIVALENT if given.get(name)]
+    odd += [name for name, value in fixed.items() if masked and given.get(name, value) != value]
+    if odd:
+        raise UserError(f"{source} was trained with {flag_of(odd[0])} {given[odd[0]]}, which lmkit does not have.")
+
+
+def _encoder_options(given: Mapping[str, Any], weights: Mapping[str, Tensor], layers: int) -> dict[str, Any]:
+    options = {name: given[name] for name in ENCODER_OPTIONS if name in given}
+    options |= {
+        "encoder_layers": layers,
+        "max_positions": len(weights[POSITIONS]) - 2,
+        # Old versions meant something else by these two flags, so the weights decide.
+        "encoder_normalize_before": "stack.norm.weight" in weights,
+        "layernorm_embedding": "stack.embeddings.norm.weight" in weights,
+    }
+    return {"_name": "roberta", **plain(EncoderConfig(**options))}
+
+
+def _decoder_options(given: Mapping[str, Any], weights: dict[str, Tensor], layers: int) -> dict[str, Any]:
+    options = {name: given[name] for name in DECODER_OPTIONS if name in given}
+    weights.setdefault("head.weight", weights[TOKENS])
+    pre_norm = "stack.norm.weight" in weights or bool(given.get("decoder_normalize_before"))
+    options |= {
+        "decoder_layers": layers,
+        "decoder_input_dim": weights[TOKENS].size(1),
+        "decoder_output_dim": weights["head.weight"].size(1),
+        "max_target_positions": len(weights[POSITIONS]) - 2 if POSITIONS in weights else None,
+        "decoder_normalize_before": pre_norm,
+        "no_decoder_final_norm": pre_norm and "stack.norm.weight" not in weights,
+        "activation_dropout": given.get("activation_dropout") or given.get("relu_dropout", 0.0),
+    }
+    return {"_name": "transformer_lm", **plain(DecoderConfig(**options))}
+
+
+def _find_tokenizer(path: Path, data: str | None, trained_on: Any, size: int, masked: bool) -> Tokenizer | None:
+    """From the folder that the caller names, that of the checkpoint, or that of its training."""
+    first = shard_paths(str(trained_on))[0]
+    folders = [Path(data)] if data else [path.parent, *(base / first for base in (path.parent.parent, Path()))]
+    for folder in (folder for folder in folders if data or (folder / DICTIONARY).is_file()):
+        tokenizer = DataFolder(folder).tokenizer()
+        files = {"sentencepiece": "sentencepiece.model", "huggingface": "tokenizer.json"}
+        for name, file in files.items() if folder == path.parent and not tokenizer.files() else ():
+            if (folder / file).is_file():  # as `write` leaves it
+                tokenizer = restore_tokenizer(name, tokenizer.dictionary, {file: (folder / file).read_bytes()})
+        if masked:
+            tokenizer.dictionary.add_special("mask", "<mask>")
+        if len(tokenizer.dictionary) == size:
+            return tokenizer
+        if data:
+            raise UserError(
+                f"{path} has {size:,} symbols, and {folder / DICTIONARY} gives {len(tokenizer.dictionary):,}."
+            )
+    notice(
+        f"No {DICTIONARY} of {size:,} symbols lies beside {path}. It works on ids, and on the data that it "
+        "was trained on."
+    )
+    return None

@@ -1,0 +1,106 @@
+"""One of our models as a fairseq checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmkit.config.fields import plain
+from lmkit.data.dictionary import Dictionary
+from lmkit.data.folder import DICTIONARY
+from lmkit.errors import UserError
+from lmkit.interop.base import (
+    MODEL_FILE,
+    export_weights,
+    require_options,
+)
+from lmkit.interop.fairseq.names import (
+    CLASSIFIER,
+    DECODER,
+    DECODER_OPTIONS,
+    ENCODER,
+    ENCODER_OPTIONS,
+    POSITIONS,
+    TASK_OPTIONS,
+    links_of,
+)
+from lmkit.models.decoder import Decoder
+from lmkit.models.encoder import Encoder
+from lmkit.training.loaded import LoadedModel
+
+
+def write_checkpoint(loaded: LoadedModel, folder: Path) -> None:
+    cfg, dictionary, masked = loaded.cfg.model, loaded.task.dictionary, type(loaded.model) is Encoder
+    if type(loaded.model) not in (Encoder, Decoder):
+        raise UserError(f"fairseq has no equivalent of --arch {loaded.cfg.names['model']}.")
+    weights = dict(loaded.model.state_dict())
+    model = _fairseq_encoder(loaded, weights) if masked else _fairseq_decoder(loaded, weights)
+    if not dictionary.is_fairseq:
+        raise UserError("fairseq needs <s>, <pad>, </s> and <unk> at the ids 0 to 3, and this --tokenizer has others.")
+    body = ENCODER if masked else DECODER
+    links = links_of(body, cfg.encoder_layers if masked else cfg.decoder_layers)
+    theirs = export_weights(weights, links + CLASSIFIER * ("classifier.weight" in weights), "fairseq")
+    theirs[f"{body}.version"] = torch.tensor([3.0])
+    task = {name: plain(getattr(loaded.cfg.task, name)) for name in TASK_OPTIONS if hasattr(loaded.cfg.task, name)}
+    task |= {"_name": "masked_lm" if masked else "language_modeling", "data": ".", "seed": 1}
+    if not (masked or cfg.decoder_learned_pos or cfg.no_token_positional_embeddings):
+        theirs["decoder.embed_positions._float_tensor"] = torch.zeros(1)
+    history = {"criterion_name": "", "optimizer_name": "", "lr_scheduler_state": {}}
+    content = {
+        "cfg": {
+            "model": model | ({"load_checkpoint_heads": True} if masked else {}),
+            "task": task,
+            "bpe": None,
+            "tokenizer": None,
+        },
+        "model": theirs,
+        "optimizer_history": [history | {"num_updates": loaded.checkpoint.updates}],
+        "extra_state": {"train_iterator": {"version": 2, "epoch": 1, "iterations_in_epoch": 0, "shuffle": True}},
+    }
+    torch.save(content, folder / MODEL_FILE)
+    if loaded.checkpoint.knows_symbols:
+        appended = masked and dictionary.specials["mask"] == len(dictionary) - 1  # fairseq's task does that too
+        (folder / DICTIONARY).write_text(_without_last(dictionary, appended), encoding="utf-8")
+    for name, raw in loaded.task.tokenizer.files().items():
+        (folder / name).write_bytes(raw)
+
+
+def _without_last(dictionary: Dictionary, drop: bool) -> str:
+    text = dictionary.to_text()
+    return text[: text.rfind("\n", 0, -1) + 1] if drop else text
+
+
+def _fairseq_encoder(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
+    cfg = loaded.cfg.model
+    require_options(cfg, "fairseq", family="roberta", norm_eps=1e-5, attention_window=None, pooling="first")
+    require_options(cfg, "fairseq", attention_windows=[], global_tokens=False)
+    if cfg.head_activation_fn not in (None, cfg.activation_fn):
+        require_options(cfg, "fairseq", head_activation_fn=None)
+    if cfg.num_segments == 1:  # Hugging Face's RoBERTa adds this one vector to every position
+        weights[POSITIONS] = weights[POSITIONS] + weights.pop("stack.embeddings.segments.weight")
+    elif cfg.num_segments:
+        require_options(cfg, "fairseq", num_segments=0)
+    if "head.weight" not in weights:
+        raise UserError("fairseq's roberta always has a vocabulary head, and this model has none.")
+    lengths = dict.fromkeys(("max_positions", "max_source_positions"), cfg.max_positions)
+    return {"_name": "roberta", **lengths, **_same_options(cfg, ENCODER_OPTIONS)}
+
+
+def _fairseq_decoder(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
+    cfg = loaded.cfg.model
+    if cfg.family == "gpt2" and POSITIONS in weights:  # fairseq's positions start at row 2
+        weights[POSITIONS] = torch.nn.functional.pad(weights[POSITIONS], (0, 0, 2, 0))
+    else:
+        require_options(cfg, "fairseq", family="transformer_lm")
+    require_options(cfg, "fairseq", norm_eps=1e-5, decoder_kv_heads=None, decoder_head_dim=None)
+    widths = {name: getattr(cfg, name) or cfg.decoder_embed_dim for name in ("decoder_input_dim", "decoder_output_dim")}
+    lengths = {"max_target_positions": loaded.model.max_positions, "tokens_per_sample": loaded.model.max_positions}
+    fixed = {"add_bos_token": getattr(loaded.cfg.task, "add_bos_token", False), "tpu": False}
+    return {"_name": "transformer_lm", **_same_options(cfg, DECODER_OPTIONS), **widths, **lengths, **fixed}
+
+
+def _same_options(cfg: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    if cfg.activation_fn in ("silu", "swish"):  # fairseq has the name, but fails on it
+        require_options(cfg, "fairseq", activation_fn="gelu")
+    return {name: getattr(cfg, name) for name in names}

@@ -1,0 +1,47 @@
+"""The matrix product: torch's, or lmkit's on the CPUs where that is faster."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lmkit.errors import UserError
+from lmkit.kernels import native
+
+
+def _prefers_own() -> bool:
+    """torch's library, MKL, keeps its best code for Intel. Nothing is timed, so a resumed run chooses the same."""
+    chosen, cpu = os.environ.get("LMKIT_MATMUL"), Path("/proc/cpuinfo")
+    if chosen not in (None, "", "lmkit", "torch"):
+        raise UserError(f"LMKIT_MATMUL is {chosen!r}. It takes lmkit or torch.")
+    if chosen or not cpu.exists():
+        return chosen == "lmkit"
+    with cpu.open() as stream:
+        return "AuthenticAMD" in stream.read(200) and torch.backends.mkl.is_available() and "avx2" in native.choices()
+
+
+IS_OWN = _prefers_own()
+
+
+def is_own(a: Tensor, b: Tensor) -> bool:
+    return IS_OWN and native.applies(a) and b.dtype == a.dtype and a.numel() > 0 and b.numel() > 0
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None, add: bool = False) -> Tensor:
+    """`a @ b + bias`, or with `add`, `out += a @ b`. It has no gradient."""
+    out = a.new_empty(a.size(0), b.size(1)) if out is None else out
+    if is_own(a, b):
+        native.call("matmul", *_as_stored(a), *_as_stored(b), bias, out, add)
+    elif out.dtype != a.dtype:
+        out.add_(a @ b) if add else out.copy_(a @ b)
+    elif add or bias is not None:
+        torch.addmm(out if bias is None else bias, a, b, out=out)
+    else:
+        torch.mm(a, b, out=out)
+    return out
+
+
+def _as_stored(x: Tensor) -> tuple[Tensor, bool]:
+    is_turned = not x.is_contiguous() and x.stride(0) == 1
+    return x.T if is_turned else x, is_turned

@@ -1,0 +1,49 @@
+"""Counting a forward pass's useful arithmetic: its matrix products on real tokens, and attention to visible keys.
+
+As in published figures, every layer counts at every position, and nothing counts twice for being recomputed.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from lmkit.modules.layout import Layout
+from lmkit.modules.spec import StackSpec
+
+_counted: contextvars.ContextVar[list[float] | None] = contextvars.ContextVar("counted", default=None)
+
+
+@contextlib.contextmanager
+def counting_flops() -> Iterator[list[float]]:
+    """The list gets the FLOPs of each stack and head that runs within the block."""
+    counted: list[float] = []
+    token = _counted.set(counted)
+    try:
+        yield counted
+    finally:
+        _counted.reset(token)
+
+
+def count_flops(flops: Callable[[], float]) -> None:
+    if (counted := _counted.get()) is not None:
+        counted.append(flops())
+
+
+def stack_flops(spec: StackSpec, layout: Layout) -> float:
+    lengths, inner = np.diff(layout.offsets), spec.heads * spec.head_width
+    keys_and_values = 2 * (spec.kv_heads or spec.heads) * spec.head_width
+    weights = spec.width * (2 * inner + keys_and_values + (2 + spec.gated) * spec.ffn_width)
+    with_global = 0
+    if layout.global_counts is not None:
+        weights, with_global = weights + spec.width * keys_and_values, 2 * int(layout.global_counts @ layout.lengths)
+    windows = [spec.window_of(layer) for layer in range(spec.layers)]
+    pairs = sum(windows.count(each) * (_pairs(lengths, each, spec.causal) + with_global) for each in set(windows))
+    return 2.0 * spec.layers * weights * int(layout.offsets[-1]) + 4.0 * inner * pairs
+
+
+def _pairs(lengths: np.ndarray, window: int | None, causal: bool) -> int:
+    reach = lengths - 1 if window is None else np.minimum(window, lengths - 1)
+    behind = reach * lengths - reach * (reach + 1) // 2
+    return int((lengths + behind * (1 if causal else 2)).sum())

@@ -1,0 +1,77 @@
+"""`--profile`: where an update's time goes, from torch's profiler."""
+
+import collections
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from typing import TypeVar
+
+import torch
+from torch.profiler import DeviceType, ProfilerActivity
+
+from lmkit.messages import notice, warn
+from lmkit.training.device import Device
+
+T = TypeVar("T")
+
+_WARM_UP, _WATCHED = 2, 5  # updates
+_DATA, _REST = "waiting for batches", "other operations"
+# The names of operations and of GPU kernels. The first match counts.
+_KINDS = {
+    _DATA: _DATA,
+    "attention": r"^(?!autograd).*(lmkit::attention|flash|fmha|sdpa|flex|scaled_dot)",
+    "matrix products": r"::(matmul|linear|mm|addmm_?|bmm|baddbmm_?)$|gemm|nvjet|cutlass",
+    "softmax and loss": r"cross_entropy|softmax|nll_loss",
+    "norms": r"layer_norm|rms_norm|lmkit::norm",
+    "activations, dropout, rotation": r"lmkit::|gelu|silu|relu|dropout|triton",
+    "optimizer and clipping": r"Optimizer\.|adam|foreach|multi_tensor|vector_norm",
+    "other ranks": r"nccl|gloo|c10d",
+    _REST: r"aten::|at::native|memcpy|memset",
+}
+
+
+class Profile:
+    """It watches a few updates after the first ones, and reports as soon as it has them. Training goes on."""
+
+    def __init__(self, device: Device, is_on: bool) -> None:
+        self._device, self._is_on, self._updates = device.place, is_on, 0
+        self._seconds: collections.Counter[str] = collections.Counter()
+        self._total = 0.0
+
+    @contextlib.contextmanager
+    def update(self) -> Iterator[None]:
+        self._updates += 1
+        if not self._is_on or self._updates <= _WARM_UP:
+            yield
+            return
+        kind = self._device.type.upper()
+        with torch.profiler.profile(activities=[getattr(ProfilerActivity, kind, ProfilerActivity.CPU)]) as profiler:
+            start = time.perf_counter()
+            yield
+            if self._device.type != "cpu":
+                torch.accelerator.synchronize(self._device)
+            self._total += time.perf_counter() - start
+        for event in profiler.key_averages():
+            is_kernel = event.device_type != DeviceType.CPU
+            spent = event.self_device_time_total if is_kernel else event.self_cpu_time_total
+            name = next((name for name, words in _KINDS.items() if re.search(words, event.key, re.IGNORECASE)), None)
+            if is_kernel or (name and kind == "CPU"):
+                self._seconds[name or _REST] += spent / 1e6
+        if self._updates == _WARM_UP + _WATCHED:
+            self.close()
+
+    def wait_for(self, batches: Iterator[T]) -> T:
+        with torch.profiler.record_function(_DATA) if self._is_on else contextlib.nullcontext():
+            return next(batches)
+
+    def close(self) -> None:
+        if self._is_on and not self._total:
+            warn(f"--profile needs a run of more than {_WARM_UP} updates.")
+        elif self._is_on:
+            count = self._updates - _WARM_UP
+            rest = "Python and autograd" if self._device.type == "cpu" else "the device is idle"
+            notice(f"An update takes {1000 * self._total / count:,.1f} ms under the profiler, in the mean of {count}:")
+            for name, seconds in [*self._seconds.most_common(), (rest, max(self._total - self._seconds.total(), 0))]:
+                notice(f"{seconds / self._total:7.1%} {1000 * seconds / count:10,.1f} ms  {name}")
+        self._is_on = False

@@ -1,0 +1,75 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lmkit.registry import TASKS
+from support import ROOT, make_data, prose, refusal, run, spawn
+from support.every_task import PLUGINS, every_task
+
+CHECKS = ["seed", "padding", "split", "causal", "gradients", "overfit", "resume", "ranks"]
+FAULTY = (
+    f"--user-dir {ROOT}/tests/support/faulty.py --task faulty --sample-break-mode eos --batch-size 4 --log-format json"
+)
+EXHAUSTIVE = bool(os.environ.get("LMKIT_EXHAUSTIVE"))
+
+
+def test_a_sound_plugin_passes_every_check(data):
+    rows = run("plugin check", data, FAULTY).rows()
+    assert [(row["check"], row["result"]) for row in rows] == [(name, "ok") for name in CHECKS]
+    assert not Path("checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cure"),
+    list(
+        zip(
+            CHECKS,
+            [
+                "rng",
+                "src_lengths",
+                "sum",
+                "causal=True",
+                "model.spare.weight",
+                "depends on the input",
+                "begin_update",
+                "rank",
+            ],
+            strict=True,
+        )
+    ),
+)
+def test_each_check_finds_its_fault_and_names_the_cure(data, fault, cure):
+    (row,) = run("plugin check", data, FAULTY, f"--fault {fault} --only {fault}", status=1).rows()
+    assert (row["result"], cure in row["detail"], "Mend this first" in row["detail"]) == ("FAILED", True, False), row
+
+
+def test_every_built_in_task_and_bundled_plugin_passes():
+    """Resuming and two ranks are tested for all of them elsewhere; LMKIT_EXHAUSTIVE=1 runs those checks here too."""
+    tasks, only = every_task(), "" if EXHAUSTIVE else f"--only {','.join(CHECKS[:-2])}"
+    del tasks["empty"]
+    assert set(filter(TASKS.is_built_in, TASKS.names())) < {flags.split()[2] for flags, _ in tasks.values()}
+    for flags, _ in tasks.values():
+        done = run("plugin check", flags, PLUGINS, only, "--log-format json", status=None)
+        assert [row for row in done.rows() if row["result"] != "ok" and row["check"] != "causal"] == [], flags
+        assert done.status == 0, done.err
+
+
+def test_a_new_plugin_passes_its_test_and_is_found_once_it_is_installed():
+    run("plugin new my-idea")
+    assert "exists" in refusal("plugin new my-idea")
+    assert all("Choose another" in refusal("plugin new", name) for name in ("masked_lm", "json"))
+    assert "my-idea/my_idea/__init__.py" in spawn("plugin list --user-dir my-idea").out
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", "site", "./my-idea"]
+    for command in ([sys.executable, "-m", "pytest", "my-idea"], pip):
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    installed = {"env": {"PYTHONPATH": f"{Path('site').resolve()}:{os.environ.get('PYTHONPATH', '')}"}}
+    make_data("data", prose(20))
+    spawn("train data --task my_idea --max-update 1 --num-workers 1", **installed)
+    spawn("validate data --path checkpoints/checkpoint_last.pt", **installed)
+    assert "  my_idea: " in spawn("plugin list", **installed).out
+    Path("site/my_idea/__init__.py").write_text("1 / 0")
+    assert "my_idea failed to import" in spawn("plugin list", **installed).err

@@ -1,0 +1,130 @@
+"""Plugins that were written for fairseq, under lmkit and under the real one."""
+
+import importlib
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import lmkit
+from lmkit.interop.fairseq.adapter.names import MODULES
+from support import FAIRSEQ, ROOT, fairseq, make_data, prose, refusal, run, same_weights, spawn
+from support.tables import write_lines
+
+PLUGIN = f"--user-dir {ROOT}/tests/support/fairseq_style"
+PARTS = (
+    "--task denoise_words --arch gru_tiny --criterion smoothed --optimizer heavy_ball --lr-scheduler harmonic --lr 0.5"
+)
+COMMON = "--batch-size 4 --required-batch-size-multiple 1 --num-workers 0 --cpu --log-format json --log-interval 1"
+
+
+def test_every_name_is_there_and_any_other_points_to_the_porting_page():
+    lmkit.import_user_dir(PLUGIN.split()[1])
+    page = (ROOT / "docs/fairseq.md").read_text()
+    for module, homes in MODULES.items():
+        for name in " ".join(homes.values()).split():
+            assert callable(getattr(importlib.import_module(module), name))
+            assert f"`{name}`" in page
+    assert sys.modules["fairseq"].__spec__.origin is None
+    for number, line in enumerate(
+        ["from fairseq.models.transformer import X", "from fairseq.data import X", "import fairseq; fairseq.utils.x"]
+    ):
+        Path(f"p{number}.py").write_text(f"\n{line}")
+        assert re.search(
+            rf"p{number}.py, line 2.*lmkit does not have fairseq.*docs/fairseq.md",
+            refusal(f"train x --user-dir p{number}.py"),
+        )
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        f"{PARTS} --cutting complete --hidden 8 --skip-norm --dropout 0.1 --num-workers 1",
+        "--task denoise_words --arch gru --hidden 8 --dropout 0 --skip-norm --lr 0.05",
+        "--task denoise_words --arch roberta_tiny --criterion masked_lm",
+        "--task denoise_words --arch roberta_tiny --criterion smoothed",
+        "--task language_modeling --arch gru_tiny --tokens-per-sample 16 --lr 0.05",
+        "--task masked_lm --arch roberta_tiny --criterion smoothed --tokens-per-sample 16",
+    ],
+)
+def test_the_plugins_parts_combine_with_lmkits_and_resume(data, parts):
+    command = f"train {data} {PLUGIN} {COMMON} {parts} --max-update"
+    rows = run(command, "16 --save-dir whole").rows()
+    assert rows[-1]["loss"] < rows[0]["loss"]
+    assert ("share" in rows[-1], "_size" in rows[-1]) == ("smoothed" in parts, False)
+    run(command, "3")
+    run(command, "16")
+    assert same_weights("whole", "checkpoints")
+    again = run("validate", data, PLUGIN, "--path whole/checkpoint_last.pt --log-format json").rows()[-1]
+    assert again["loss"] == pytest.approx(rows[-1]["loss"])
+    assert lmkit.load("whole/checkpoint_last.pt").log_probs("the cat").ndim == 2
+
+
+def test_the_checker_takes_a_fairseq_plugin(data):
+    rows = run("plugin check", data, PLUGIN, COMMON, PARTS, "--lr-scheduler fixed").rows()
+    assert [row for row in rows if row["result"] != "ok"] == []
+
+
+def losses_on_both_sides(flags, updates):
+    """From the same weights: fairseq's after no real update."""
+    fairseq("fairseq-train", flags, COMMON, "--max-update 1 --lr 0 --disable-validation --save-dir start")
+    start = f"{flags} {COMMON} --finetune-from-model start/checkpoint_last.pt --max-update {updates}"
+    log = fairseq("fairseq-train", start, "--no-save --save-dir theirs")
+    theirs = [
+        json.loads(line[line.index("{") :])
+        for line in log.splitlines()
+        if '"num_updates"' in line or '"valid_loss"' in line
+    ]
+    ours = spawn("train", start).rows()
+    assert [row["loss"] for row in ours if row["split"] == "train"] == pytest.approx(
+        [float(row["loss"]) for row in theirs if "loss" in row], abs=2e-3
+    )
+    assert ours[-1]["loss"] == pytest.approx(float(theirs[-1]["valid_loss"]), abs=2e-3)
+    return ours, theirs
+
+
+def example(name):
+    return next(FAIRSEQ.glob(f"lib/python*/site-packages/fairseq/examples/{name}"))
+
+
+@pytest.mark.fairseq
+def test_a_plugin_of_every_kind_follows_fairseq(data):
+    ours, theirs = losses_on_both_sides(f"{data} {PLUGIN} {PARTS} --cutting complete", 6)
+    assert ours[-1]["share"] == pytest.approx(float(theirs[-1]["valid_share"]), abs=1e-3)
+
+
+@pytest.mark.fairseq
+def test_adaptive_span_with_truncated_bptt_follows_fairseq():
+    make_data("data", prose(300), prose(40, seed=1))
+    flags = f"data --user-dir {example('adaptive_span')} --task truncated_bptt_lm --tokens-per-sample 16"
+    flags += " --arch adaptive_span --n-layer 2 --d-model 16 --n-head 2 --d-inner 32 --attn-span 64 --lr 0.07"
+    flags += (
+        " --optimizer adagrad_with_grad_clip --adagrad-clip 0.03 --criterion adaptive_span_loss --lr-scheduler fixed"
+    )
+    ours, theirs = losses_on_both_sides(flags, 5)
+    assert ours[0]["avg_span"] == pytest.approx(float(theirs[0]["avg_span"]))
+    both = f"{flags} {COMMON} --user-dir {example('truncated_bptt')} --max-update 2 --save-dir two"
+    assert spawn("train", both, "--distributed-world-size 2").rows()[0]["nsentences"] == 8
+
+
+@pytest.mark.fairseq
+def test_commonsense_qa_follows_fairseq(data):
+    Path("cqa").mkdir()
+    shutil.copy(data / "dict.txt", "cqa")
+    choices = [{"text": text} for text in ("milk", "bones at night", "honey")]
+    asked = [
+        {"answerKey": "ABC"[n % 3], "question": {"stem": line, "choices": choices}}
+        for n, line in enumerate(prose(12).splitlines())
+    ]
+    for split in ("train", "valid"):
+        write_lines(f"cqa/{split}.jsonl", asked)
+    flags = f"cqa --user-dir {example('roberta/commonsense_qa')} --task commonsense_qa --init-token 0 --num-classes 3"
+    flags += " --criterion sentence_ranking --arch roberta --encoder-layers 1 --encoder-embed-dim 16 --max-positions 64"
+    flags += (
+        " --encoder-attention-heads 2 --encoder-ffn-embed-dim 16 --dropout 0 --attention-dropout 0 --optimizer adam"
+    )
+    ours, _ = losses_on_both_sides(f"{flags} --lr 0.05 --best-checkpoint-metric accuracy", 3)
+    assert abs(ours[2]["loss"] - ours[0]["loss"]) > 0.01

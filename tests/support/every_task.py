@@ -1,0 +1,57 @@
+"""Small data for every built-in task and bundled plugin."""
+
+from pathlib import Path
+
+from benchmarks.cues import write_cues
+from support import make_data, prose, run
+from support.tables import table_files, write_lines
+
+PLUGINS = "--user-dir hybrid_table_mlm --user-dir examples/speech_span_qa --user-dir replaced_tokens"
+NOISY = "--dropout 0.1 --attention-dropout 0.1"
+
+
+def every_task():
+    """The flags of each, and an input to predict for. Every epoch ends in a batch for which one rank has no peer."""
+    lines = prose(9).splitlines()
+    make_data("text", "\n".join(lines) + "\n", lines[0])
+    make_data("words", "a\nb\nc\nd\ne\n", "a b c d e")  # most batches have no target
+    make_data("pairs", "\n\n".join(f"{line}\n{line}" for line in lines))
+    write_lines("labelled.jsonl", [{"text": line, "label": "the cat" in line} for line in [*lines[1:], "the cat"]])
+    asked = [{"question": line[:7], "context": line, "answers": [{"text": "the", "answer_start": 0}]} for line in lines]
+    write_lines("asked.jsonl", asked)
+    write_lines(
+        "choices.jsonl",
+        [
+            {"context": line, "choices": ["no", line[4:7]][:: 1 - n % 2 * 2], "label": 1 - n % 2}
+            for n, line in enumerate(lines)
+        ],
+    )
+    for task, name in (("sentence_prediction", "labelled"), ("span_qa", "asked"), ("sentence_ranking", "choices")):
+        run(f"preprocess --task {task} --trainpref {name}.jsonl --validpref {name}.jsonl --destdir {name}")
+    tables = table_files(count=2)
+    run("preprocess --task hybrid_table_mlm --destdir records --valid-share 0.3", PLUGINS, tables)
+    run(
+        "preprocess --task table_qa --trainpref questions.jsonl --validpref questions.jsonl --destdir tqa",
+        PLUGINS,
+        tables,
+    )
+    for split in ("train", "dev"):
+        write_cues(Path("dual"), split, [64, 90, 70], seed=0)
+    run("preprocess --task speech_span_qa --dual-dir dual --destdir units", PLUGINS)
+    encoder, by_line = f"--encoder-layers 2 --encoder-embed-dim 16 {NOISY}", "--sample-break-mode eos --batch-size 2"
+    return {
+        "masked": (
+            f"text --task masked_lm {encoder} {by_line} --mask-prob 0.4 --checkpoint-activations",
+            "text.train.txt",
+        ),
+        "empty": (f"words --task masked_lm {encoder} {by_line} --batch-size 1 --mask-prob 0.2", None),
+        "causal": (f"text --task language_modeling --decoder-embed-dim 16 {NOISY} {by_line}", "text.train.txt"),
+        "bert": (f"pairs --task bert_pretraining {encoder} --batch-size 2", None),
+        "classes": (f"labelled --task sentence_prediction {encoder} --batch-size 2", "labelled.jsonl"),
+        "choices": (f"choices --task sentence_ranking {encoder} --batch-size 2", "choices.jsonl"),
+        "spans": (f"asked --task span_qa {encoder} --batch-size 2", "asked.jsonl"),
+        "tables": (f"records --task hybrid_table_mlm {encoder} --batch-size 3", None),
+        "table_qa": (f"tqa --task table_qa {encoder} --batch-size 12", f"questions.jsonl {tables}"),
+        "speech": (f"units --task speech_span_qa {encoder} --batch-size 5", "units --gen-subset valid"),
+        "plugin": (f"text --task replaced_tokens --width 16 {by_line}", None),
+    }

@@ -1,0 +1,53 @@
+from pathlib import Path
+
+import pytest
+
+from support import fairseq, make_data, prose, refusal, run
+from support.tables import write_lines
+
+FOODS = {"cat": "milk", "dog": "bones", "bee": "honey"}
+PREPROCESS = "preprocess --task sentence_ranking"
+
+
+def test_it_learns_to_choose_and_any_layout_gives_the_same_data():
+    orders = [list(FOODS.values())[turn:] + list(FOODS.values())[:turn] for turn in range(3)]
+    rows = [(f"the {animal} likes", order, order.index(food)) for animal, food in FOODS.items() for order in orders]
+    write_lines("a.jsonl", [{"context": text, "choices": order, "label": label} for text, order, label in rows])
+    nested = [
+        ({"stem": text, "choices": [{"text": each} for each in order]}, "ABC"[label]) for text, order, label in rows
+    ]
+    write_lines("b.jsonl", [{"question": question, "answerKey": key} for question, key in nested])
+    lines = "".join(f"{text};{';'.join(order)};{order[label]}\r\n" for text, order, label in rows)
+    Path("c.csv").write_text(f"Question;Option 1;Option 2;Option 3;Answer\r\n{lines}")
+    for name in ("a.jsonl", "b.jsonl", "c.csv"):
+        run(PREPROCESS, f"--trainpref {name} --validpref {name} --destdir {name[0]}")
+        assert all(path.read_bytes() == Path(name[0], path.name).read_bytes() for path in Path("a").glob("*.bin"))
+    flags = (
+        "--task sentence_ranking --encoder-embed-dim 32 --max-update 150 --validate-interval 999 --save-interval 999"
+    )
+    assert run("train a --log-format json", flags).rows()[-1]["accuracy"] == 100
+    found = run("predict c.csv --path checkpoints/checkpoint_last.pt").rows()
+    assert [row["label"] for row in found] == [label for *_, label in rows]
+    assert "* <s> the cat likes </s> </s> milk </s>" in run("inspect a --task sentence_ranking").out
+    write_lines("bad.jsonl", [{"context": "x", "choices": ["a", "b"], "label": 2}])
+    assert "line 1: the label '2'" in refusal(PREPROCESS, "--trainpref bad.jsonl")
+
+
+@pytest.mark.fairseq
+def test_fairseqs_folders_give_fairseqs_loss(data):
+    Path("race/label").mkdir(parents=True)
+    for number in range(3):
+        make_data(f"race/input{number}", prose(8, number), flags=f"--srcdict {data}/dict.txt")
+    for split in ("train", "valid"):
+        Path(f"race/label/{split}.label").write_text("0\n1\n" * 4)
+    flags = (
+        "race --task sentence_ranking --criterion sentence_ranking --num-classes 2 --init-token 0 --separator-token 2"
+    )
+    flags += " --batch-size 8 --cpu --log-format json"
+    model = "--arch roberta --encoder-layers 1 --encoder-embed-dim 16 --encoder-attention-heads 2 --max-positions 64"
+    log = fairseq("fairseq-train", flags, model, "--optimizer adam --lr 0.002 --max-update 30 --no-epoch-checkpoints")
+    theirs = float(log.rpartition('"valid_loss": "')[2].partition('"')[0])
+    assert run("validate", flags, "--path checkpoints/checkpoint_last.pt").rows()[-1]["loss"] == pytest.approx(
+        theirs, abs=1e-3
+    )
+    assert abs(theirs - 1) > 0.01
