@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 COMPILED := pyproject.toml setup.py $(shell find lmkit -name '*.pyx' -o -name '*.[ch]')
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo/demo.py
@@ -18,6 +18,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m tools.reference
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks

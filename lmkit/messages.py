@@ -13,10 +13,12 @@ _results: list[TextIO] = []  # the real standard output, while it is reserved
 
 
 def notice(message: str) -> None:
+    """Tell the user something, on standard error."""
     _LOGGER.info("%s", message)
 
 
 def warn(message: str) -> None:
+    """Tell the user of what may be a mistake, on standard error."""
     _LOGGER.warning("%s", message)
 
 

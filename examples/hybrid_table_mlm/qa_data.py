@@ -71,8 +71,13 @@ def _read(
     splits = {split: read_questions(group, tables, mended) for split, group in files.items()}
     if undivided:
         splits |= {"train": [], "valid": []} if cfg.valid_share else {"train": []}
-        for question in read_questions(undivided, tables, mended):
-            splits["valid" if is_held_out(question.table, cfg.valid_share, cfg.seed) else "train"].append(question)
+        questions = read_questions(undivided, tables, mended)
+        names = sorted({question.table for question in questions})
+        held = {name for name in names if is_held_out(name, cfg.valid_share, cfg.seed)}
+        if cfg.valid_share and len(names) > 1 and len(held) in (0, len(names)):  # as chance may have it with few
+            held = {names[-1]}
+        for question in questions:
+            splits["valid" if question.table in held else "train"].append(question)
     for question in (q for split in splits if not split.startswith("test") for q in splits[split] if not q.answer):
         raise lmkit.UserError(f"{question.where} has no answer-text. Give such questions as --testpref.")
     return tables, splits

@@ -12,7 +12,7 @@ from lmkit.errors import UserError, import_extra, suggestion
 from lmkit.messages import emit, notice, printable, warn
 
 _TITLES = {"loss": "loss (bits)", "lr": "learning rate", "wps": "tokens a second", "ppl": "perplexity"}
-_ONLY_TRAINING = ("lr", "wps")
+_ONLY_TRAINING = ("lr", "wps", "gflops", "mfu")
 _MARKERS = "os^Dv"
 
 Rows = list[dict[str, Any]]

@@ -36,7 +36,7 @@ class CheckConfig:
     )
 
 
-_CHECK = CommandLine(
+CHECK = CommandLine(
     "lmkit-plugin check",
     "Test a training's task, model and criterion. It saves nothing, and exits with 1 if a check fails.\n\n"
     "  lmkit-plugin check data --user-dir my_plugin --task my_task",
@@ -93,7 +93,7 @@ def _list(argv: Sequence[str]) -> int:
 
 
 def _check(argv: Sequence[str]) -> int:
-    arguments = Arguments(_CHECK, argv)
+    arguments = Arguments(CHECK, argv)
     if arguments.answer_help(default_task="masked_lm"):
         return 0
     from lmkit.checks.report import run_checks

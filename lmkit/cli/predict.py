@@ -33,7 +33,7 @@ class PredictConfig:
     gen_subset: str = option("test", "the split of a data folder")
 
 
-def _line(**sections: type) -> CommandLine:
+def command_line(**sections: type) -> CommandLine:
     return CommandLine(
         "lmkit-predict",
         "Write a model's predictions as JSON Lines. The task's flags of lmkit-preprocess apply too.\n\n"
@@ -44,7 +44,7 @@ def _line(**sections: type) -> CommandLine:
 
 
 def run(argv: Sequence[str]) -> int:
-    arguments = Arguments(_line(), argv)
+    arguments = Arguments(command_line(), argv)
     if arguments.answer_help():
         return 0
     return on_ranks(["predict", *argv], arguments.early, lambda group: _predict(arguments, group), all_devices=False)
@@ -60,7 +60,7 @@ def _predict(arguments: Arguments, group: "Group") -> int:
     checkpoint = open_model(source)
     inherited = for_evaluation(checkpoint, arguments.early)
     reading = TASKS[last_value([*inherited, *arguments.early], "task._name")].target.preprocess_config
-    arguments.line = _line(preprocess=reading)
+    arguments.line = command_line(preprocess=reading)
     user = arguments.settings(inherited)
     sections = resolve(arguments.line.layout, user, inherited).sections
     options: PredictConfig = sections["predict"]

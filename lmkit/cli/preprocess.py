@@ -23,17 +23,17 @@ _DESCRIPTION = """Turn raw files into a data folder. --task NAME uses that task'
   lmkit-preprocess --trainpref train.txt --validpref valid.txt --destdir data --tokenizer sentencepiece"""
 
 
-def _line(task: type[Task]) -> CommandLine:
+def command_line(task: type[Task]) -> CommandLine:
     layout = Schema({"preprocess": task.preprocess_config}, {"tokenizer": TOKENIZERS}, {"tokenizer": "whitespace"})
     return CommandLine("lmkit-preprocess", _DESCRIPTION, layout, switches=("task",))
 
 
 def run(argv: Sequence[str]) -> int:
     start = time.monotonic()
-    arguments = Arguments(_line(Task), argv)  # type: ignore[type-abstract]
+    arguments = Arguments(command_line(Task), argv)  # type: ignore[type-abstract]
     task_name = last_value(arguments.early, "task._name")
     task: type[Task] = TASKS[task_name].target if task_name not in (None, "translation") else Task
-    arguments.line = _line(task)
+    arguments.line = command_line(task)
     arguments.early += (tokenizer := _tokenizer_settings(arguments.early))
     if arguments.answer_help():
         return 0

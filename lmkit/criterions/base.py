@@ -12,6 +12,8 @@ from lmkit.metrics import Mean, Scores
 
 
 class Criterion(nn.Module):
+    """The base of losses. Implement `forward(model, batch)`, which returns `Scores`."""
+
     objective: str | None = None  # "masked" or "causal" if it suits only such tasks
 
     def __init__(self, cfg: Any, task: Any) -> None:
@@ -32,6 +34,7 @@ class Criterion(nn.Module):
 
 
 def count_targets(target: Tensor) -> int:
+    """Those that are not `IGNORE`."""
     return int((target != IGNORE).sum())
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from lmkit.criterions.base import Criterion
 from lmkit.data.dataset import IGNORE, Batch
 from lmkit.errors import UserError
+from lmkit.kernels import on_host, to_device
 from lmkit.metrics import Mean, Scores
 from lmkit.registry import register_criterion
 
@@ -36,7 +37,8 @@ class SentenceRankingCriterion(Criterion):
     def _interleaved(self, key: str, values: list[Any]) -> torch.Tensor:
         """One pass for all, in which a sample's choices are neighbours."""
         tensors = [torch.as_tensor(value) for value in values]
+        tensors = [on_host(tensor) for tensor in tensors] if key == "src_lengths" else tensors
         if tensors[0].ndim == 2:
             longest, fill = max(t.size(1) for t in tensors), self.task.dictionary.pad * (key == "src_tokens")
             tensors = [F.pad(tensor, (0, longest - tensor.size(1)), value=fill) for tensor in tensors]
-        return torch.stack(tensors, 1).flatten(0, 1)
+        return to_device(torch.stack(tensors, 1).flatten(0, 1), torch.as_tensor(values[0]).device)

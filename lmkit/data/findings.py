@@ -47,6 +47,7 @@ def listing(problems: Sequence[str]) -> str:
 
 
 def checked_text(value: Any, where: str) -> str:
+    """A record's value as text, or a `UserError` that says where it stands."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise UserError(f"{where} is {'missing' if value is None else 'not text'}. Mend the record.")
     if not str(value).isascii() and _SURROGATE.search(str(value)):

@@ -25,6 +25,8 @@ class MissingSplit(UserError):
 
 
 class DataFolder:
+    """The splits, tokenizer and assets that `lmkit-preprocess` or fairseq has written."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         if not self.path.is_dir():

@@ -36,6 +36,8 @@ class MaskingConfig:
 
 
 class Masker:
+    """Chooses and corrupts the tokens of a sample, as a `MaskingConfig` says."""
+
     def __init__(self, cfg: MaskingConfig, tokenizer: Tokenizer) -> None:
         """The tokenizer's dictionary must have a `mask` token."""
         self._made_from = (cfg, tokenizer)

@@ -32,6 +32,7 @@ class Table:
 
 
 def whole_text(file: TextFile) -> str:
+    """All of a file, unless it is too large to hold in memory."""
     parts, size = [], 0
     for first, text in file.chunks():
         parts.append(file.checked(first, text).decode())

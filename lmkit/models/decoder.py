@@ -55,6 +55,8 @@ def decoder_spec(cfg: DecoderConfig, vocab_size: int, max_positions: int) -> Sta
 
 @register_model("decoder", dataclass=DecoderConfig)
 class Decoder(LanguageModel):
+    """The built-in causal model."""
+
     def __init__(self, cfg: DecoderConfig, task: Any) -> None:
         spec = decoder_spec(cfg, len(task.dictionary), cfg.max_target_positions or task.max_positions or 1024)
         if spec.positions == "learned":

@@ -55,6 +55,8 @@ def encoder_spec(cfg: EncoderConfig, vocab_size: int, max_positions: int) -> Sta
 
 @register_model("encoder", dataclass=EncoderConfig)
 class Encoder(LanguageModel):
+    """The built-in bidirectional model."""
+
     def __init__(self, cfg: EncoderConfig, task: Any) -> None:
         spec = encoder_spec(cfg, len(task.dictionary), cfg.max_positions or task.max_positions or 512)
         if spec.positions == "learned":

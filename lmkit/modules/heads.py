@@ -9,6 +9,8 @@ from lmkit.modules.spec import StackSpec
 
 
 class VocabularyHead(nn.Module):
+    """From features to logits, or straight to their loss."""
+
     def __init__(
         self,
         spec: StackSpec,

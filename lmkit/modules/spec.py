@@ -12,6 +12,8 @@ from lmkit.kernels import Activation, RMSNorm
 
 @dataclass(frozen=True)
 class StackSpec:
+    """The sizes and kinds of a `Stack`'s parts."""
+
     vocab_size: int
     max_positions: int
     layers: int

@@ -14,6 +14,8 @@ from lmkit.modules.spec import StackSpec
 
 
 class Stack(nn.Module):
+    """The transformer that every built-in model is made of."""
+
     def __init__(
         self, spec: StackSpec, embeddings: Embeddings | None = None, attention: type[SelfAttention] = SelfAttention
     ) -> None:

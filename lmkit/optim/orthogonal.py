@@ -14,7 +14,7 @@ _NARROWEST = 8
 
 def hidden_matrices(module: nn.Module) -> list[Tensor]:
     """The linear layers of the blocks. In a model without blocks, those that are no output layer by their shape."""
-    blocks = [part for part in module.modules() if isinstance(part, Block)]
+    blocks: list[nn.Module] = [part for part in module.modules() if isinstance(part, Block)]
     symbols = {part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding) and not blocks}
     layers = (part for home in blocks or [module] for part in home.modules() if isinstance(part, nn.Linear))
     inner = (layer.weight for layer in layers if layer.out_features not in symbols)
@@ -29,7 +29,7 @@ def orthogonalize(matrix: Tensor, iterations: int) -> Tensor:
     for _ in range(iterations):
         gram = product(x.T, x) if is_tall else product(x, x.T)
         factor = product(gram * c, gram, out=gram * b, add=True)
-        x = product(*((x, factor) if is_tall else (factor, x)), out=x * a, add=True)
+        x = product(x if is_tall else factor, factor if is_tall else x, out=x * a, add=True)
     return x.to(matrix.dtype)
 
 

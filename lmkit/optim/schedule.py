@@ -8,6 +8,8 @@ from lmkit.errors import UserError
 
 
 class Schedule(abc.ABC):
+    """The base of learning-rate schedules. Implement `rate(updates, epoch)`."""
+
     per_epoch = False  # whether --lr may list a rate for each epoch
 
     def __init__(self, cfg: Any, rates: Sequence[float], total: int | None) -> None:

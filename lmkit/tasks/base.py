@@ -52,6 +52,8 @@ class Predictor(Protocol):
 
 
 class Task(abc.ABC):
+    """The base of objectives. Implement `load_dataset(split)`."""
+
     objective: ClassVar[str | None] = None  # "masked" or "causal" if it suits only such models and criterions
     preprocess_config: ClassVar[type[FilesConfig]] = PreprocessConfig  # its fields become flags
     heads = Heads()  # what a built-in model gets on top of its stack

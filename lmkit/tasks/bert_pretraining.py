@@ -29,6 +29,8 @@ class BertPretrainingConfig(MaskingConfig, CorpusConfig):
 
 @register_task("bert_pretraining", dataclass=BertPretrainingConfig, defaults=_DEFAULTS)
 class BertPretrainingTask(MaskingTask, CorpusTask):
+    """Pairs of segments, with masked tokens and a label for their order."""
+
     cfg: BertPretrainingConfig
     changes_each_epoch = True
 

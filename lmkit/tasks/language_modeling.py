@@ -74,6 +74,8 @@ class ShiftedBlocks(BlockDataset):
     defaults={"arch": "llama_small", "criterion": "cross_entropy"},
 )
 class LanguageModelingTask(TextTask):
+    """Each token from those before it."""
+
     cfg: LanguageModelingConfig
     objective = "causal"
     scores_bos = True  # lmkit-eval-lm counts only the text's own tokens

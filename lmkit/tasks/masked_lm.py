@@ -73,6 +73,8 @@ class MaskingTask(Task):
 
 @register_task("masked_lm", dataclass=MaskedLMConfig, defaults={"arch": "modernbert_small", "criterion": "masked_lm"})
 class MaskedLMTask(MaskingTask, TextTask):
+    """Masked tokens from the rest of their block."""
+
     cfg: MaskedLMConfig
 
     def load_dataset(self, split: Split) -> MaskedLMDataset:

@@ -52,6 +52,8 @@ class QuestionWindows(SpanWindows):
 
 @register_task("span_qa", dataclass=SpanQAConfig, defaults=FINE_TUNING_DEFAULTS | {"criterion": "span"})
 class SpanQATask(SupervisedTask):
+    """Questions that a span of a passage answers."""
+
     cfg: SpanQAConfig
     preprocess_config: ClassVar[type[FilesConfig]] = SpanDataConfig
     heads = Heads(token_classes=2, vocabulary=False)

@@ -31,6 +31,8 @@ class SupervisedConfig(TaskConfig):
 
 
 class SupervisedTask(Task):
+    """The base of tasks on labelled examples, with few-shot sampling."""
+
     cfg: SupervisedConfig
     default_epochs = 3
 

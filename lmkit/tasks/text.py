@@ -40,6 +40,8 @@ class BlockDataset(Dataset):
 
 
 class TextTask(CorpusTask):
+    """A task whose samples are blocks of running text, from `load_blocks`."""
+
     cfg: TextConfig
 
     def load_blocks(self, split: Split, extra: int = 0) -> TokenBlocks:

@@ -34,6 +34,8 @@ class ForeignCheckpoint(UserError):
 
 @dataclasses.dataclass
 class Checkpoint:
+    """A model with its config and tokenizer, and perhaps the state of its training."""
+
     source: str  # for messages
     config: dict[str, dict[str, Any]]  # as `Config.to_dict` gives it
     model: dict[str, Tensor]

@@ -21,6 +21,8 @@ from lmkit.training.weights import load_exactly
 
 @dataclasses.dataclass
 class LoadedModel:
+    """A checkpoint's model, built, with its task."""
+
     checkpoint: Checkpoint
     cfg: Config
     task: Task

@@ -6,16 +6,17 @@ import torch
 import torch.nn.functional as F
 
 from lmkit import kernels
-from lmkit.kernels import Noise, Pattern, native
+from lmkit.kernels import Noise, Pattern, matmul, native
 from lmkit.kernels.attention import plain_attend
 from lmkit.kernels.dropout import keep_mask
 from lmkit.kernels.padded_attention import fused_attend
-from lmkit.kernels.vocabulary_loss import plain_vocabulary_loss, recomputed_vocabulary_loss
+from lmkit.kernels.vocabulary_loss import one_pass_vocabulary_loss, plain_vocabulary_loss, recomputed_vocabulary_loss
 
 
 @pytest.fixture(params=native.choices())
-def build(request):
+def build(request, monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.setattr(matmul, "IS_OWN", request.param != "baseline")  # so both kinds of product run on any CPU
     with native.use_kernels(request.param):
         yield
 
@@ -102,6 +103,42 @@ def test_a_linear_layer_on_few_rows(build, rows, depth, width):
     for bias in (None, torch.randn(width)):
         with torch.inference_mode():
             torch.testing.assert_close(kernels.linear(x, weight, bias), F.linear(x, weight, bias), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 1, 1), (5, 7, 33), (103, 531, 70), (50, 30, 811), (0, 4, 4)])
+def test_a_linear_layer(build, rows, depth, width):
+    inputs = [torch.randn(rows, depth), torch.randn(width, depth) / depth**0.5]
+    agree(kernels.linear, *inputs, torch.randn(width), tolerance=1e-4)
+    agree(lambda x, weight: kernels.linear(x[:, 1:], weight[:, 1:], None), *inputs, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", native.choices()[:-1])
+def test_products_of_any_shape_and_order_are_right_and_ignore_the_threads(name, monkeypatch):
+    monkeypatch.setattr(matmul, "IS_OWN", True)
+    rng = np.random.default_rng(0)
+    for sizes in rng.choice([1, 5, 6, 31, 49, 257, 400, 800], (40, 3)).tolist():
+        a, b = (
+            torch.randn(shape[::-1]).T if rng.random() < 0.5 else torch.randn(shape) for shape in (sizes[:2], sizes[1:])
+        )
+        before, found = torch.randn(sizes[::2]), []
+        for threads in (3, 1):
+            torch.set_num_threads(threads)
+            with native.use_kernels(name):
+                found.append(matmul.product(a, b, out=before.clone(), add=True))
+        assert torch.equal(*found)
+        torch.testing.assert_close(found[0], before + a @ b, atol=1e-3, rtol=1e-4)
+
+
+def test_the_loss_in_bfloat16_is_near_the_exact_one():
+    torch.manual_seed(0)
+    targets, inputs = torch.randint(67, (20,)), [torch.randn(20, 12), torch.randn(67, 12) / 3, torch.randn(67)]
+    for given in (inputs, inputs[:2]):
+        agree(
+            lambda x, weight, bias=None: one_pass_vocabulary_loss(x, weight, bias, targets, 8, torch.bfloat16),
+            *given,
+            plain=lambda x, weight, bias=None: plain_vocabulary_loss(x, weight, bias, targets),
+            tolerance=0.03,
+        )
 
 
 @pytest.mark.parametrize("p", [0.1, 1.0])

@@ -21,7 +21,7 @@ STEADY = "--lr 0.01 --warmup-updates 0 --adam-eps 1e-3 --log-interval 1 --log-fo
 
 
 def figures(rows):
-    return [{key: value for key, value in row.items() if key != "wps"} for row in rows]
+    return [{key: value for key, value in row.items() if key not in ("wps", "gflops")} for row in rows]
 
 
 def rows_in(folder, split="train"):
@@ -43,6 +43,7 @@ def assert_same_run(first, second):
 
 def test_every_task_trains_validates_and_predicts_alike_on_two_ranks():
     tasks, commands = every_task(), {}
+    tasks["muon"] = (f"{tasks['causal'][0]} --optimizer muon --muon-scale 0.02", None)
     for name, (flags, source) in tasks.items():
         train, path = (
             f"train {flags} {PLUGINS} {STEADY} --max-update 5",

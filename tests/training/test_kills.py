@@ -71,7 +71,7 @@ def test_a_training_that_is_killed_again_and_again_ends_bit_for_bit_the_same(dat
     whole, killed = (lmkit.Checkpoint.read(Path(name, "checkpoint_last.pt")) for name in ("whole", "killed"))
     torch.testing.assert_close(killed.model, whole.model, atol=0, rtol=0)
     logs = [Path(name, "metrics.jsonl").read_text().splitlines() for name in ("whole", "killed")]
-    first, second = ([json.loads(line) | {"wps": 0} for line in lines] for lines in logs)
+    first, second = ([json.loads(line) | {"wps": 0, "gflops": 0} for line in lines] for lines in logs)
     assert first == second
     assert "Resuming from" in Path("launches.log").read_text()
 

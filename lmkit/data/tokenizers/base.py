@@ -25,6 +25,8 @@ class EncodedLines(NamedTuple):
 
 
 class Tokenizer(abc.ABC):
+    """The base of tokenizers: text to the ids of a `Dictionary`, and back."""
+
     frame: tuple[list[int], list[int]] | None = None  # the ids that a pretrained tokenizer puts around a text
     separator: list[int] | None = None  # and between the two texts of a pair
 

@@ -33,6 +33,8 @@ def count_words(corpus: Corpus, workers: int) -> dict[str, int]:
 
 @register_tokenizer("whitespace", dataclass=CountedConfig)
 class WhitespaceTokenizer(Tokenizer):
+    """For text that is already cut into tokens."""
+
     @classmethod
     def build(cls, cfg: CountedConfig, corpus: Corpus | None, workers: int) -> Self:
         return cls(cfg.dictionary(corpus, lambda text: count_words(text, workers)), {})

@@ -26,6 +26,8 @@ _ACTIVATIONS = {
 
 
 class Family:
+    """The config and the names of the weights of one Hugging Face model type."""
+
     arch: ClassVar[str]  # an architecture of the lmkit model
     task: ClassVar[str] = "masked_lm"
     pretraining_kind: ClassVar[str] = "MaskedLM"  # what follows `AutoModelFor` in its pretraining class

@@ -24,6 +24,8 @@ class Status(NamedTuple):
 
 
 class Reporter:
+    """The base of destinations for the log's rows."""
+
     def __init__(self, cfg: Any, run: Config) -> None:
         self.cfg, self.run = cfg, run
 

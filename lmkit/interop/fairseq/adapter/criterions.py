@@ -17,7 +17,7 @@ from lmkit.registry import CRITERIONS
 from lmkit.tasks.base import Task
 
 T = TypeVar("T")
-_OURS = ("ntokens", "nsentences", "sample_size", "wps")
+_OURS = ("ntokens", "nsentences", "sample_size", "wps", "gflops")
 
 
 class _Deferred:

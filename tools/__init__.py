@@ -1,0 +1,1 @@
+"""Scripts for working on lmkit. They are not installed."""
