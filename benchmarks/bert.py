@@ -1,18 +1,20 @@
 """BERT pretraining: whole updates beside transformers, and the making of samples beside Megatron."""
 
-import sys
 import types
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 import lmkit
-from benchmarks.measure import LMKIT, compare, median_seconds
-from benchmarks.peers import install_megatron, install_transformers, megatron_module
+from benchmarks.measure import LMKIT, median_seconds
+from benchmarks.peers import install_megatron, megatron_module
+from benchmarks.results import Result
+from benchmarks.training import QUIET, race, results, transformers
 from lmkit.data._sentences import index_runs
 from lmkit.data.indexed_writer import IndexedWriter
 
-LENGTHS, UPDATES, SYMBOLS = (512, 420, 260, 120), 5, 30_522
+LENGTHS, UPDATES, SYMBOLS = (512, 420, 260, 120), 4, 30_522
 SENTENCES = 10_000_000
 
 
@@ -26,21 +28,23 @@ def _write_corpus(folder: Path, name: str, sizes: np.ndarray, document_ends: np.
     return tokens
 
 
-def bert(folder: Path, rounds: int) -> None:
-    install_transformers()
-    sizes = np.array([(length // 2, length - 3 - length // 2) for length in LENGTHS]).reshape(-1)
-    _write_corpus(folder, "four", sizes, np.arange(2, len(sizes) + 1, 2))  # each document is one sample
-    flags = (
-        "four --tokenizer vocab.txt --split 1,0,0 --task bert_pretraining --arch bert_base --short-seq-prob 0 --cpu "
-        f"--batch-size 4 --max-update {UPDATES} --no-save --disable-validation --log-format json --log-interval 1"
-    )
-    peer = [sys.executable, str(Path(__file__).with_name("transformers_trainer.py")), "bert", str(UPDATES)]
+def pairs_flags(folder: Path, lengths: Sequence[int]) -> str:
+    """For BERT-base on one batch of samples of these lengths."""
+    sizes = np.array([(length // 2, length - 3 - length // 2) for length in lengths]).reshape(-1)
+    _write_corpus(folder, "pairs", sizes, np.arange(2, len(sizes) + 1, 2))  # each document is one sample
+    task = "--task bert_pretraining --arch bert_base --short-seq-prob 0"
+    return f"pairs --tokenizer vocab.txt --split 1,0,0 {task} --batch-size {len(lengths)}"
+
+
+def bert(folder: Path, rounds: int) -> Iterator[Result]:
+    flags = f"{pairs_flags(folder, LENGTHS)} --max-update {UPDATES} {QUIET}"
     commands = {
         "lmkit": [*LMKIT, "train", *flags.split()],
-        "transformers, padded to 512": [*peer, "4", *map(str, LENGTHS)],
-        "transformers, dynamic padding": [*peer, "2", *map(str, LENGTHS)],
+        "transformers": transformers("bert", UPDATES, 4, *LENGTHS),
+        "transformers, less padded": transformers("bert", UPDATES, 2, *LENGTHS),
     }
-    compare("bert", commands, lambda run: sum(LENGTHS) / run.seconds_per_update, "tokens/s", folder, rounds)
+    runs = race(commands, folder, rounds)
+    yield from results("bert", runs, sum(LENGTHS), {"transformers": 3, "transformers, less padded": None})
 
 
 def samples(folder: Path, rounds: int) -> None:

@@ -13,13 +13,13 @@ from pathlib import Path
 from benchmarks.measure import LMKIT, measure
 from benchmarks.peers import fairseq_bin
 from benchmarks.quality import DATA
+from benchmarks.training import sizes
 
 SECONDS, TRIAL_SHARE = 600, 0.15
 _COMMON = "--tokens-per-sample 64 --batch-size 32 --cpu --num-workers 0 --no-save --log-format json"
-_SIZES = "--{0}-layers 2 --{0}-embed-dim 128 --{0}-attention-heads 4 --{0}-ffn-embed-dim 512"
 _FAIRSEQ = {
-    "masked_lm": f"--criterion masked_lm --arch roberta --max-positions 64 {_SIZES.format('encoder')}",
-    "language_modeling": f"--arch transformer_lm --share-decoder-input-output-embed {_SIZES.format('decoder')}",
+    "masked_lm": f"--criterion masked_lm --arch roberta --max-positions 64 {sizes('encoder', 2, 128)}",
+    "language_modeling": f"--arch transformer_lm --share-decoder-input-output-embed {sizes('decoder', 2, 128)}",
 }
 _RATES = {"masked_lm": (1e-3, 2e-3, 4e-3), "language_modeling": (2e-3, 4e-3, 8e-3)}
 

@@ -1,16 +1,16 @@
 """Longformer with a span head, on one sample whose first 128 tokens are global."""
 
 import json
-import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measure import LMKIT, compare, measure
-from benchmarks.peers import install_transformers
-from benchmarks.training import SYMBOLS, sizes
+from benchmarks.measure import LMKIT, measure
+from benchmarks.results import Result, ratio
+from benchmarks.training import QUIET, SYMBOLS, race, results, sizes, transformers
 
-UPDATES, LENGTH, GLOBAL, WINDOW = 8, 4096, 128, 512
+UPDATES, LENGTH, GLOBAL, WINDOW = 6, 4096, 128, 512
 
 
 def _command(folder: Path, length: int) -> list[str]:
@@ -25,19 +25,19 @@ def _command(folder: Path, length: int) -> list[str]:
         files = ["--trainpref", "long.jsonl", "--srcdict", "words.txt", "--destdir", str(data)]
         measure([*LMKIT, "preprocess", "--task", "span_qa", *files], folder)
     flags = (
-        f"--task span_qa --arch longformer {sizes('encoder')} --tokens-per-sample {length} --cpu "
-        f"--max-question-length {GLOBAL} --batch-size 1 --max-update {UPDATES} --no-save --disable-validation "
-        "--log-format json --log-interval 1"
+        f"--task span_qa --arch longformer {sizes('encoder')} --tokens-per-sample {length} "
+        f"--max-question-length {GLOBAL} --batch-size 1 --max-update {UPDATES} {QUIET}"
     )
     return [*LMKIT, "train", str(data), *flags.split()]
 
 
-def long(folder: Path, rounds: int) -> None:
-    install_transformers()
-    peer = [sys.executable, str(Path(__file__).with_name("transformers_trainer.py")), "long"]
+def long(folder: Path, rounds: int) -> Iterator[Result]:
     commands = {
         "lmkit": _command(folder, LENGTH),
-        "transformers": [*peer, *map(str, (UPDATES, LENGTH, SYMBOLS, GLOBAL, WINDOW))],
-        f"lmkit, {4 * LENGTH:,} tokens": _command(folder, 4 * LENGTH),
+        "longer": _command(folder, 4 * LENGTH),
+        "transformers": transformers("long", UPDATES, LENGTH, SYMBOLS, GLOBAL, WINDOW),
     }
-    compare("long", commands, lambda run: 60 / run.seconds_per_update, "updates/min", folder, rounds)
+    runs = race(commands, folder, rounds)
+    yield from results("long", runs, LENGTH, {"transformers": 4})
+    longer, usual = ([run.seconds_per_update for run in runs[name]] for name in ("longer", "lmkit"))
+    yield ratio("long", "time at 4 times the length", longer, usual, "s", 4.5, is_ceiling=True)

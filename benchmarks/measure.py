@@ -31,13 +31,19 @@ class Measurement:
         return dict(json.loads([line for line in self.output.splitlines() if line.startswith('{"')][-1]))
 
     @property
+    def gflops(self) -> float:
+        """lmkit's count of an update's useful arithmetic, over the time on this clock."""
+        row = self.last_row
+        return float(row["gflops"] * row["ntokens"] / row["wps"] / self.seconds_per_update)
+
+    @property
     def seconds_per_update(self) -> float:
         times = [at for update, at in sorted(self.logged_at.items()) if update >= WARM_UP]
         return statistics.median(after - before for before, after in itertools.pairwise(times))
 
 
-def measure(command: Sequence[str | Path], folder: Path) -> Measurement:
-    environment = os.environ | {"PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
+def measure(command: Sequence[str | Path], folder: Path, gpu: bool = False) -> Measurement:
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
     lines: list[str] = []
     logged_at: dict[int, float] = {}
     start = time.perf_counter()
@@ -56,26 +62,14 @@ def measure(command: Sequence[str | Path], folder: Path) -> Measurement:
     return Measurement(time.perf_counter() - start, peak, logged_at, "".join(lines))
 
 
-def compare(
-    title: str,
-    commands: Mapping[str, Sequence[str | Path]],
-    speed: Callable[[Measurement], float],
-    unit: str,
-    folder: Path,
-    rounds: int,
-) -> None:
-    """Run the commands in turn, `rounds` times over, and print each one's median beside lmkit's."""
+def take_turns(
+    commands: Mapping[str, Sequence[str | Path]], folder: Path, rounds: int, gpu: bool = False
+) -> dict[str, list[Measurement]]:
     runs: dict[str, list[Measurement]] = {name: [] for name in commands}
-    for _, (name, command) in itertools.product(range(rounds), commands.items()):
-        runs[name].append(measure(command, folder))
-        print(f"{title}, {name}: {speed(runs[name][-1]):,.1f} {unit}", file=sys.stderr)
-    speeds = {name: sorted(map(speed, found)) for name, found in runs.items()}
-    print(f"\n| {title} | {unit} | Range | lmkit's speed-up | Peak MB |\n|---|---|---|---|---|")
-    for name, found in speeds.items():
-        median, peak = statistics.median(found), max(run.peak_mb for run in runs[name])
-        ratio = "" if name == "lmkit" else f"{statistics.median(speeds['lmkit']) / median:.2f}x"
-        shown = ",.0f" if median > 200 else ".1f"
-        print(f"| {name} | {median:{shown}} | {found[0]:{shown}} to {found[-1]:{shown}} | {ratio} | {peak:,.0f} |")
+    for turn, (name, command) in itertools.product(range(rounds), commands.items()):
+        runs[name].append(measure(command, folder, gpu))
+        print(f"round {turn + 1}, {name}: {runs[name][-1].seconds:.0f} s", file=sys.stderr)
+    return runs
 
 
 def median_seconds(ours: Callable[[], object], theirs: Callable[[], object], rounds: int) -> list[float]:

@@ -12,6 +12,8 @@ import transformers
 
 class PrintUpdates(transformers.TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         print(json.dumps({"num_updates": state.global_step}), flush=True)
 
 
@@ -32,7 +34,7 @@ def masked(length: int, symbols: int) -> tuple[Any, Any]:
     return transformers.RobertaForMaskedLM(config), transformers.DataCollatorForLanguageModeling(tokenizer)
 
 
-def causal(length: int, symbols: int) -> tuple[Any, Any]:
+def causal(length: int, symbols: int, dropout: float = 0.1) -> tuple[Any, Any]:
     config = transformers.GPT2Config(
         vocab_size=symbols,
         n_positions=length,
@@ -42,6 +44,7 @@ def causal(length: int, symbols: int) -> tuple[Any, Any]:
         bos_token_id=0,
         eos_token_id=2,
         use_cache=False,
+        **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout),
     )
 
     def collate(samples: list[dict[str, list[int]]]) -> Any:
@@ -95,7 +98,8 @@ def train(model: Any, collator: Any, samples: list[Any], updates: int, batch: in
         per_device_train_batch_size=batch,
         max_steps=updates,
         learning_rate=1e-4,
-        use_cpu=True,
+        use_cpu=not torch.cuda.is_available(),
+        bf16=torch.cuda.is_available(),
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
@@ -109,9 +113,12 @@ def main(workload: str, *numbers: int) -> None:
         {"bert": bert, "long": long}[workload](*numbers)
         return
     updates, batch, length, symbols = numbers
-    blocks = np.fromfile("data/train.bin", np.uint16, updates * batch * length).reshape(-1, length)
-    model, collator = {"mlm": masked, "clm": causal}[workload](length, symbols)
-    train(model, collator, [{"input_ids": block} for block in blocks.tolist()], updates, batch)
+    blocks = np.fromfile(f"data-{symbols}/train.bin", np.uint16, updates * batch * length).reshape(-1, length)
+    compiled = workload == "compiled"
+    model, collator = (
+        masked(length, symbols) if workload == "mlm" else causal(length, symbols, 0.0 if compiled else 0.1)
+    )
+    train(model, collator, [{"input_ids": block} for block in blocks.tolist()], updates, batch, torch_compile=compiled)
 
 
 if __name__ == "__main__":

@@ -42,10 +42,12 @@ class Corpus:
                 self._report(file)
 
     def _lines(self, file: TextFile, advance: Callable[[float], None]) -> Iterator[bytes]:
-        for first, text in file.chunks(advance):
-            if first == 1 and text.startswith('{"') and text.partition("\n")[0].rstrip().endswith("}"):
+        for number, chunk in enumerate(file.checked_chunks(advance)):
+            if not number and chunk.startswith(b'{"') and chunk.partition(b"\n")[0].rstrip().endswith(b"}"):
                 self._once(warn, f"{file.name} looks like JSON Lines but is read as text. Add --json-key KEY?")
-            yield file.checked(first, text)
+            elif not number and file.suffix in (".csv", ".tsv"):
+                self._once(warn, f"{file.name} has no column `text`, so whole lines are read. Add --json-key COLUMN?")
+            yield chunk
 
     def _records(self, file: TextFile, advance: Callable[[float], None]) -> Iterator[bytes]:
         """A record is a document: its lines, with a blank line between it and the next."""
@@ -73,11 +75,8 @@ class Corpus:
             yield from read_table(file, lambda columns: column_name(self.json_key or "text") in columns).rows
             return
         for first, text in file.chunks(advance):
-            if first == 1 and text.lstrip().partition("\n")[0].strip()[:2] in (
-                "[",
-                "[{",
-                "{",
-            ):  # one value over many lines
+            opening = text.lstrip().partition("\n")[0].strip()[:2] if first == 1 else ""
+            if opening in ("[", "[{", "{"):  # one value over many lines
                 yield from read_json(file)
                 return
             for number, line in enumerate(text.split("\n"), first):

@@ -40,10 +40,9 @@ class IndexedWriter:
             values = np.frombuffer(values.encode(errors="surrogatepass"), np.uint8)
         values = np.asarray(values).reshape(-1)
         sizes = np.asarray([len(values)] if sizes is None else sizes, "<i4")
-        stored = (values + 1 if self._lazy else values).astype(self._dtype)
-        if sizes.sum() != len(values) or not np.array_equal(
-            stored, values + 1 if self._lazy else values, equal_nan=stored.dtype.kind == "f"
-        ):
+        values = values + 1 if self._lazy else values
+        stored = values.astype(self._dtype)
+        if sizes.sum() != len(values) or not np.array_equal(stored, values, equal_nan=stored.dtype.kind == "f"):
             raise ValueError(f"{self._bin}: the values do not match their sizes, or do not fit {self._dtype}")
         self._data.write(stored.data)
         self._sizes.write(sizes.tobytes())

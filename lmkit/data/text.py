@@ -77,13 +77,27 @@ class TextFile:
 
     def chunks(self, advance: Callable[[float], None] = lambda _: None) -> Iterator[tuple[int, str]]:
         """Whole lines, each ending in LF, with the number of the first. `advance` gets the bytes read."""
+        return ((line, text) for line, text, _ in self._read(advance, keep_utf8=False))
+
+    def checked_chunks(self, advance: Callable[[float], None]) -> Iterator[bytes]:
+        """`checked` of each chunk. Valid UTF-8 is passed on as it is, which takes half the time."""
+        for line, text, is_raw in self._read(advance, keep_utf8=True):
+            if is_raw and _MARK not in (text := (raw := text.encode("latin-1")).decode(errors="lmkit.mark")):
+                yield raw
+            else:
+                yield self.checked(line, text)
+
+    def _read(self, advance: Callable[[float], None], keep_utf8: bool) -> Iterator[tuple[int, str, bool]]:
+        """Also says whether the text is UTF-8 that was kept, with a character for each byte."""
         self.bad_lines = 0
         line, done = 1, 0
         if self.is_parquet:
-            yield from parquet_as_json_lines(self.path, self.name, advance)
+            yield from ((line, text, False) for line, text in parquet_as_json_lines(self.path, self.name, advance))
             return
         try:
             with self.path.open("rb") as raw, self._decoder(raw) as stream:
+                if is_raw := keep_utf8 and stream.encoding == "utf-8":
+                    stream.reconfigure(encoding="latin-1")
                 while text := stream.read(CHUNK):
                     if not text.endswith("\n"):
                         rest = stream.readline(MAX_LINE)
@@ -93,7 +107,7 @@ class TextFile:
                                 f"{MAX_LINE:,} characters. Break it into lines."
                             )
                         text += rest if rest.endswith("\n") else rest + "\n"
-                    yield line, text
+                    yield line, text, is_raw
                     line += text.count("\n")
                     advance(raw.tell() - done)
                     done = raw.tell()

@@ -1,8 +1,6 @@
 """Where and in which precision a run computes. All code that knows of devices stands here."""
 
 import contextlib
-import ctypes
-import platform
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,10 +13,10 @@ from lmkit.config.schema import CommonConfig
 from lmkit.errors import UserError
 from lmkit.kernels import native, use_compiler
 from lmkit.kernels.transfer import pinned, to_device
+from lmkit.memory import keep_freed_memory
 from lmkit.messages import notice
 from lmkit.training.distributed.job import find_job
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 # Dense, in half precision, from the makers' data sheets. The first match counts.
 _PEAK_TERAFLOPS = {
     "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312,
@@ -37,7 +35,7 @@ class Device:
         if place.type == "cpu":
             if cfg.fp16 or cfg.bf16:
                 notice(f"{'--fp16' if cfg.fp16 else '--bf16'} needs a GPU, so this run computes in fp32.")
-            _keep_freed_memory()
+            keep_freed_memory()
             return cls(place)
         has_bf16 = place.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
         if cfg.bf16 and not has_bf16:
@@ -123,11 +121,3 @@ def default_device(cpu: bool = False) -> torch.device:
 def is_out_of_memory(error: BaseException) -> bool:
     is_named = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_named
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, and every update would then fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
