@@ -11,7 +11,7 @@ demo: $(VENV)/.base
 	$(BIN)/python examples/demo/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,9 +29,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.base: $(COMPILED) | $(BIN)/pip
-	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable .
 	touch $@
 
 $(VENV)/.dev: $(COMPILED) | $(BIN)/pip
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
 	touch $@ $(VENV)/.base

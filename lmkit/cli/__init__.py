@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from lmkit.errors import RunError, UserError, suggestion
+from lmkit.memory import collect_as_usual, collect_rarely
 from lmkit.messages import emit, print_notices, printable, reserved_output
 from lmkit.training.distributed.launcher import follow_launcher
 from lmkit.version import VERSION
@@ -73,7 +74,9 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 def run_process(argv: Sequence[str]) -> int:
     """`main`, for a process that ends with it."""
+    collect_rarely()
     status = main(argv)
+    collect_as_usual()  # which spares the exit a last look at everything
     if "torch.distributed" in sys.modules and {"RANK", "SLURM_PROCID"} & os.environ.keys():
         # torch's network threads may still want the interpreter while it shuts down, and would then abort the rank.
         atexit._run_exitfuncs()

@@ -100,7 +100,9 @@ def read_grid(file: TextFile) -> list[list[str]]:
         notice(f"{file.name}: the header is on line {first + 1}; what stands above it is left out.")
     delimiter, header = splits[first]
     rows = _cells(lines, first, first, delimiter, len(header), file.name)
-    return [[cell.strip() for cell in cells] for _, cells in rows if any(cell.strip() for cell in cells)]
+    grid = [[cell.strip() for cell in cells] for _, cells in rows if any(cell.strip() for cell in cells)]
+    width = max((place for cells in grid for place, cell in enumerate(cells, 1) if cell), default=0)
+    return [cells[:width] for cells in grid]
 
 
 def _width(line: str, delimiter: str) -> int:

@@ -11,6 +11,8 @@ import torch  # first, so that the kernels share torch's OpenMP threads instead 
 from lmkit.errors import UserError
 from lmkit.kernels._native import Native, instruction_sets
 
+_TYPES = {torch.float32: np.dtype(np.float32).str, torch.int64: np.dtype(np.int64).str}
+_NOWHERE = np.zeros(1)
 _kernels: Native | None = None
 
 
@@ -49,17 +51,20 @@ def is_on() -> bool:
 
 def call(kernel: str, *arguments: Any) -> None:
     """Run a kernel on torch's threads. Tensors that it writes must be contiguous; others are made so."""
-    arrays = [_array(x) if isinstance(x, torch.Tensor) else x for x in arguments]
+    arrays = [np.asarray(_Memory(x)) if isinstance(x, torch.Tensor) else x for x in arguments]
     is_watched = torch.autograd._profiler_enabled()
     with torch.profiler.record_function(f"lmkit::{kernel}") if is_watched else contextlib.nullcontext():
         getattr(_kernels, kernel)(*arrays, torch.get_num_threads())
 
 
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    plain = tensor.detach().contiguous()
-    # `numpy()` pins a storage for good, and FSDP must be able to free a parameter's.
-    is_parameter = isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
-    return np.from_dlpack(plain) if is_parameter else plain.numpy()
+class _Memory:
+    """A tensor's, for NumPy. `numpy()` would pin its storage for good, and FSDP must be able to free a parameter's."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor = tensor.cpu().contiguous()
+        address = tensor.data_ptr() if tensor.numel() else _NOWHERE.ctypes.data
+        layout = {"shape": tuple(tensor.shape), "typestr": _TYPES[tensor.dtype], "data": (address, False)}
+        self.__array_interface__ = {"version": 3, **layout}
 
 
 _select(os.environ.get("LMKIT_KERNELS") or choices()[0])

@@ -11,6 +11,7 @@ from lmkit.config import Config
 from lmkit.config.fields import plain
 from lmkit.data.batching import Position
 from lmkit.errors import RunError, UserError, suggestion
+from lmkit.memory import collect_as_usual
 from lmkit.messages import notice, warn
 from lmkit.registry import LR_SCHEDULERS
 from lmkit.tasks.base import Task
@@ -56,6 +57,7 @@ class Trainer:
             for row in self._validate(self.position.epoch - (not self.position.samples)):
                 log.show(row)
             return None
+        collect_as_usual()
         log.start(self.progress.updates, self.fingerprint)
         self._ticked_at, self._saved_at = time.monotonic(), self.progress.seconds
         steps = self.feed.steps(self.position, self.replica.device.stage)

@@ -14,6 +14,7 @@ from lmkit.data.folder import MissingSplit
 from lmkit.data.loader import Loader, Part
 from lmkit.data.randomness import keys
 from lmkit.errors import UserError
+from lmkit.memory import collect_as_usual
 from lmkit.messages import notice
 from lmkit.metrics import Scores
 from lmkit.tasks.base import Split, Task
@@ -57,6 +58,7 @@ class Validation:
         tally, start = Tally(replica.objective.criterion), time.perf_counter()
         predictions: dict[int, Any] = {}
         replica.objective.eval()
+        collect_as_usual()
         with torch.no_grad(), Loader(self.dataset, 0, options.data_buffer_size, replica.device.stage) as loader:
             for part, scores in self._scored(replica, loader.load(jobs)):
                 tally.add(scores, part.batch)

@@ -126,7 +126,7 @@ def test_a_json_record_is_a_document():
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [('{"text": "a"', "not valid JSON"), ('{"Text": "a"}', "no key 'text'"), ('{"text": null}', "null"),
+    [('{"text": "a"', "not valid JSON"), ('{"body": "a"}', "no key 'text'"), ('{"text": null}', "null"),
      ("[1]", "not a JSON object"), ("[" * 100_000, "nested too deeply"), ('{"text": "\\ud800"}', "invalid")],
     ids=itertools.count(),
 )  # fmt: skip

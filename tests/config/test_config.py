@@ -75,7 +75,7 @@ def test_mistakes_on_the_command_line(flags, message, data):
 
 
 def test_a_fairseq_flag_without_effect_gets_a_notice(train):
-    assert "--ddp-backend changes nothing here" in train("--max-update 1 --ddp-backend legacy_ddp").err
+    assert "--fast-stat-sync changes nothing here" in train("--max-update 1 --fast-stat-sync").err
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30))

@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+import lmkit
 from support import refusal, run
 
 RECORDS = [
@@ -72,3 +73,13 @@ def test_a_damaged_parquet_file_and_a_missing_extra_are_named(monkeypatch):
     assert "a.parquet is damaged" in refusal("preprocess --trainpref a.parquet")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "pip install 'pyarrow>=" in refusal("preprocess --trainpref a.parquet")
+
+
+def test_separators_at_the_ends_of_rows_make_no_column():
+    Path("a.csv").write_text("Name;Born;;\nAda;;;\nAlan;1912;;\n")
+    assert lmkit.read_grid(lmkit.TextFile(Path("a.csv"))) == [["Name", "Born"], ["Ada", ""], ["Alan", "1912"]]
+
+
+def test_a_spreadsheet_that_is_read_as_lines_says_so():
+    Path("a.csv").write_text("id,body\n1,the cat\n")
+    assert "no column `text`" in run("preprocess --trainpref a.csv").err

@@ -18,6 +18,10 @@ PLUGIN = f"--user-dir {ROOT}/tests/support/fairseq_style"
 PARTS = (
     "--task denoise_words --arch gru_tiny --criterion smoothed --optimizer heavy_ball --lr-scheduler harmonic --lr 0.5"
 )
+ROBERTA = (
+    "--arch roberta --encoder-layers 1 --encoder-embed-dim 16 --max-positions 64 --encoder-attention-heads 2 "
+    "--encoder-ffn-embed-dim 16 --dropout 0 --attention-dropout 0 --optimizer adam"
+)
 COMMON = "--batch-size 4 --required-batch-size-multiple 1 --num-workers 0 --cpu --log-format json --log-interval 1"
 
 
@@ -122,9 +126,27 @@ def test_commonsense_qa_follows_fairseq(data):
     for split in ("train", "valid"):
         write_lines(f"cqa/{split}.jsonl", asked)
     flags = f"cqa --user-dir {example('roberta/commonsense_qa')} --task commonsense_qa --init-token 0 --num-classes 3"
-    flags += " --criterion sentence_ranking --arch roberta --encoder-layers 1 --encoder-embed-dim 16 --max-positions 64"
-    flags += (
-        " --encoder-attention-heads 2 --encoder-ffn-embed-dim 16 --dropout 0 --attention-dropout 0 --optimizer adam"
-    )
+    flags += f" --criterion sentence_ranking {ROBERTA}"
     ours, _ = losses_on_both_sides(f"{flags} --lr 0.05 --best-checkpoint-metric accuracy", 3)
     assert abs(ours[2]["loss"] - ours[0]["loss"]) > 0.01
+
+
+@pytest.mark.fairseq
+def test_winogrande_follows_fairseq(data):
+    """It has a legacy criterion, which masks tokens and scores them with the built-in model."""
+    Path("wg").mkdir()
+    shutil.copy(data / "dict.txt", "wg")
+    rows = [
+        {
+            "sentence": line.replace(line.split()[1], "_", 1),
+            "option1": line.split()[1],
+            "option2": "bee cow",
+            "answer": "1",
+        }
+        for line in prose(8).splitlines()
+    ]
+    for split in ("train", "valid"):
+        write_lines(f"wg/{split}.jsonl", rows)
+    flags = f"wg --user-dir {example('roberta/wsc')} --task winogrande --criterion winogrande --wsc-cross-entropy"
+    ours, theirs = losses_on_both_sides(f"{flags} {ROBERTA} --lr 0.05", 2)
+    assert ours[-1]["accuracy"] == pytest.approx(float(theirs[-1]["valid_accuracy"]), abs=1e-3)

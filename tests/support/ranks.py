@@ -15,6 +15,8 @@ from support import Result, words
 _RANK = """
 import json, os, sys
 from lmkit.cli import main
+from lmkit.memory import collect_rarely
+collect_rarely()
 for number, command in enumerate(json.loads(sys.argv[1])):
     os.environ["LMKIT_MEETING_FILE"] = f"{sys.argv[2]}/{number}"
     assert not main(command)

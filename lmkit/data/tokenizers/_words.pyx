@@ -57,7 +57,7 @@ cdef inline int space_width(const uint8_t* at, const uint8_t* end) noexcept nogi
         return KIND[at[0]]
     if at[0] == 0xC2:
         return 2 if end - at >= 2 and (at[1] == 0x85 or at[1] == 0xA0) else 0
-    if end - at < 3:
+    if end - at < 3 or at[1] >> 6 != 2 or at[2] >> 6 != 2:  # cut short; what follows may be a line feed
         return 0
     code = (at[0] & 0x0F) << 12 | (at[1] & 0x3F) << 6 | (at[2] & 0x3F)
     if 0x2000 <= code <= 0x200A or code in (0x1680, 0x2028, 0x2029, 0x202F, 0x205F, 0x3000):

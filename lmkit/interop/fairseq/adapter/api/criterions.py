@@ -31,7 +31,13 @@ class FairseqCriterion(nn.Module):
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: Sequence[Mapping[str, Any]]) -> None:
-        pass
+        for name, value in cls.aggregate_logging_outputs(logging_outputs).items():
+            metrics.log_scalar(name, value)
+
+    @staticmethod
+    def aggregate_logging_outputs(logging_outputs: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+        """What older criterions have in place of `reduce_metrics`."""
+        return {}
 
     @staticmethod
     def logging_outputs_can_be_summed() -> bool:
