@@ -52,11 +52,11 @@ class Profile:
             if self._device.type != "cpu":
                 torch.accelerator.synchronize(self._device)
             self._total += time.perf_counter() - start
-        for event in profiler.key_averages():
+        for event in profiler.events() or ():
             is_kernel = event.device_type != DeviceType.CPU
             spent = event.self_device_time_total if is_kernel else event.self_cpu_time_total
             name = next((name for name, words in _KINDS.items() if re.search(words, event.key, re.IGNORECASE)), None)
-            if is_kernel or (name and kind == "CPU"):
+            if (is_kernel and not event.is_user_annotation) or (name and kind == "CPU"):
                 self._seconds[name or _REST] += spent / 1e6
         if self._updates == _WARM_UP + _WATCHED:
             self.close()

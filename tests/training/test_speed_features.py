@@ -98,3 +98,9 @@ def test_on_a_gpu_a_run_follows_the_cpus(data, flags):
     there = run(command.replace("--cpu", "--distributed-world-size 1"), flags).rows()[-1]
     assert there["loss"] == pytest.approx(here["loss"], rel=0.02)
     assert Path("checkpoints/checkpoint_last.pt").exists()
+
+
+def test_batches_that_are_staged_as_tensors_give_the_same_run(train, monkeypatch):
+    plain = train("--max-update 3 --no-save").rows()
+    monkeypatch.setattr(Device, "stage", Device.put)
+    assert [row["loss"] for row in train("--max-update 3 --no-save").rows()] == [row["loss"] for row in plain]
