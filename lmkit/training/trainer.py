@@ -48,7 +48,7 @@ class Trainer:
         self.progress, self.position = Progress(), Position(cfg.common.seed)
         self.interval = self._new_tally()  # since the last `train` row
         self.fingerprint = plain(task.fingerprint(cfg.dataset.train_subset))
-        self._ticked_at = self._saved_at = 0.0  # on the clock of this process, and in `progress.seconds`
+        self._clock_zero = self._saved_at = 0.0  # on the clock of this process, and in `progress.seconds`
 
     def run(self, log: Log) -> signal.Signals | None:
         """Train. Returns the signal that stopped the run early, if one did."""
@@ -59,7 +59,7 @@ class Trainer:
             return None
         collect_as_usual()
         log.start(self.progress.updates, self.fingerprint)
-        self._ticked_at, self._saved_at = time.monotonic(), self.progress.seconds
+        self._clock_zero, self._saved_at = time.monotonic() - self.progress.seconds, self.progress.seconds
         steps = self.feed.steps(self.position, self.replica.device.stage)
         profile = Profile(self.replica.device, self.cfg.common.profile and self.group.is_first)
         with StopRequest() as stop, contextlib.closing(steps), contextlib.closing(profile):
@@ -81,11 +81,7 @@ class Trainer:
 
     def _tick(self, stop: StopRequest) -> signal.Signals | None:
         """The ranks agree on the time and on any signal, so that they stop and save after the same update."""
-        now = time.monotonic()
-        self.progress.seconds, asked = self.group.highest(
-            self.progress.seconds + now - self._ticked_at, stop.signal or 0
-        )
-        self._ticked_at = now
+        self.progress.seconds, asked = self.group.highest(time.monotonic() - self._clock_zero, stop.signal or 0)
         return signal.Signals(int(asked)) if asked else None
 
     def _record(self, step: Step, outcome: Outcome, log: Log, start: float) -> None:
@@ -165,7 +161,7 @@ class Trainer:
             self.saver.wait()
             raise RunError("The weights are no longer finite, so the checkpoints stay as they are. Lower --lr.")
         self.saver.save(self.checkpoint, names, epoch)
-        (self._saved_at,) = self.group.highest(self.progress.seconds + time.monotonic() - self._ticked_at)
+        (self._saved_at,) = self.group.highest(time.monotonic() - self._clock_zero)
 
     def checkpoint(self) -> Checkpoint:
         updater, tokenizer = self.updater, self.task.tokenizer

@@ -53,6 +53,7 @@ def test_a_training_that_is_killed_again_and_again_ends_bit_for_bit_the_same(dat
     start = time.monotonic()
     assert finish(launch(f"{train} --save-dir whole", ranks)) == [0] * ranks, Path("launches.log").read_text()
     seconds = lmkit.Checkpoint.read(Path("whole/checkpoint_last.pt")).training["progress"]["seconds"]
+    assert seconds < time.monotonic() - start  # however unevenly the ranks have waited for one another
     start_up, during_saves = min(time.monotonic() - start - seconds, 0.5), 0
     for kill in range(KILLS):
         before, processes = written_at(), launch(f"{train} --save-dir killed", ranks)
