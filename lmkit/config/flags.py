@@ -106,7 +106,7 @@ class CommandLine:
             presets = entry.defaults({}) if entry else {}
             for field in options_of(config).values():
                 flags = [flag_of(name) for name in field.names if flag_of(name) not in taken]
-                if (field.name != self.positional or field.name in ("path", "input")) and flag_of(field.name) in flags:
+                if flag_of(field.name) in flags:
                     _add_flag(group, field, flags, presets.get(field.name, field.default), declared)
                     taken.update(flags)
         for name, default in FAIRSEQ_DEFAULTS.items():

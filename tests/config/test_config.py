@@ -9,7 +9,7 @@ from lmkit.cli.arguments import Arguments
 from lmkit.cli.train import LINE
 from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.settings import settings_from
-from support import refusal, words
+from support import TINY, refusal, run, words
 
 YAML = "task:\n  _name: masked_lm\noptimization:\n  lr: [1e-4]\n  max_update: 7\noptimizer:\n  adam_betas: (0.8,0.9)\n"
 
@@ -72,6 +72,11 @@ def test_adam_and_roberta_bring_fairseqs_defaults():
 def test_mistakes_on_the_command_line(flags, message, data):
     assert message in refusal("train", data, flags)
     assert not Path("checkpoints").exists()
+
+
+def test_the_data_may_be_a_flag_but_not_be_given_twice(data, train):
+    assert run("train --data", data, "--task masked_lm --max-update 1", TINY).rows()[0]["num_updates"] == 1
+    assert "belongs to no flag" in train("--data other", status=2).err
 
 
 def test_a_fairseq_flag_without_effect_gets_a_notice(train):

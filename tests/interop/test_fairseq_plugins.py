@@ -110,7 +110,7 @@ def test_adaptive_span_with_truncated_bptt_follows_fairseq():
     )
     ours, theirs = losses_on_both_sides(flags, 5)
     assert ours[0]["avg_span"] == pytest.approx(float(theirs[0]["avg_span"]))
-    both = f"{flags} {COMMON} --user-dir {example('truncated_bptt')} --max-update 2 --save-dir two"
+    both = f"--data {flags} {COMMON} --user-dir {example('truncated_bptt')} --max-update 2 --save-dir two"
     assert spawn("train", both, "--distributed-world-size 2").rows()[0]["nsentences"] == 8
 
 
