@@ -9,7 +9,7 @@ _RARELY, _AS_USUAL = 500_000, gc.get_threshold()[0]  # new objects between colle
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, and every update or chunk would then fault them in again."""
+    """glibc hands large blocks back to the system, and every update would then fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

@@ -13,7 +13,6 @@ from lmkit.config.settings import Setting, last_value
 from lmkit.data.corpus import Corpus
 from lmkit.data.folder_writer import write_folder
 from lmkit.data.tokenizers import Tokenizer, tokenizer_name_for
-from lmkit.memory import keep_freed_memory
 from lmkit.messages import notice
 from lmkit.registry import TASKS, TOKENIZERS
 from lmkit.tasks.base import Task
@@ -42,7 +41,6 @@ def run(argv: Sequence[str]) -> int:
     resolved = resolve(arguments.line.layout, [*user, *tokenizer])
     cfg, tokenizer_cfg = resolved.sections["preprocess"], resolved.sections["tokenizer"]
 
-    keep_freed_memory()
     made: list[Tokenizer] = []
 
     def make_tokenizer(corpus: Corpus | None) -> Tokenizer:
