@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from lmkit.data.parquet import parquet_as_json_lines
 from lmkit.errors import UserError
 
@@ -77,22 +79,20 @@ class TextFile:
 
     def chunks(self, advance: Callable[[float], None] = lambda _: None) -> Iterator[tuple[int, str]]:
         """Whole lines, each ending in LF, with the number of the first. `advance` gets the bytes read."""
-        return ((line, text) for line, text, _ in self._read(advance, keep_utf8=False))
+        return self._read(advance, keep_utf8=False)
 
     def checked_chunks(self, advance: Callable[[float], None]) -> Iterator[bytes]:
         """`checked` of each chunk. Valid UTF-8 is passed on as it is, which takes half the time."""
-        for line, text, is_raw in self._read(advance, keep_utf8=True):
-            if is_raw and _MARK not in (text := (raw := text.encode("latin-1")).decode(errors="lmkit.mark")):
-                yield raw
-            else:
-                yield self.checked(line, text)
+        for line, chunk in self._read(advance, keep_utf8=True):
+            text = chunk if isinstance(chunk, str) else chunk.decode(errors="lmkit.mark")
+            yield chunk if isinstance(chunk, bytes) and _MARK not in text else self.checked(line, text)
 
-    def _read(self, advance: Callable[[float], None], keep_utf8: bool) -> Iterator[tuple[int, str, bool]]:
-        """Also says whether the text is UTF-8 that was kept, with a character for each byte."""
+    def _read(self, advance: Callable[[float], None], keep_utf8: bool) -> Iterator[tuple[int, Any]]:
+        """Text, or with `keep_utf8` the unchecked bytes of a file in that encoding."""
         self.bad_lines = 0
         line, done = 1, 0
         if self.is_parquet:
-            yield from ((line, text, False) for line, text in parquet_as_json_lines(self.path, self.name, advance))
+            yield from parquet_as_json_lines(self.path, self.name, advance)
             return
         try:
             with self.path.open("rb") as raw, self._decoder(raw) as stream:
@@ -107,8 +107,8 @@ class TextFile:
                                 f"{MAX_LINE:,} characters. Break it into lines."
                             )
                         text += rest if rest.endswith("\n") else rest + "\n"
-                    yield line, text, is_raw
-                    line += text.count("\n")
+                    yield line, (chunk := text.encode("latin-1") if is_raw else text)
+                    line += count_lines(chunk)
                     advance(raw.tell() - done)
                     done = raw.tell()
                 self.lone_cr = stream.newlines == "\r" or (
@@ -169,6 +169,11 @@ class TextFile:
             return io.TextIOWrapper(stream, encoding, errors="lmkit.mark", newline=None)
         except LookupError:
             raise UserError(f"There is no text encoding called {encoding!r}. Try utf-8 or cp1252.") from None
+
+
+def count_lines(text: str | bytes) -> int:
+    """numpy counts bytes many times as fast as `bytes.count`."""
+    return text.count("\n") if isinstance(text, str) else int(np.count_nonzero(np.frombuffer(text, np.uint8) == 10))
 
 
 def cut_at_spaces(text: str, limit: int) -> list[str]:

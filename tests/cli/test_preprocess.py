@@ -182,7 +182,7 @@ def test_a_killed_run_never_loads_and_needs_no_cleaning():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_grow_with_the_corpus():
     peaks = []
-    for megabytes in (10, 100):
+    for megabytes in (50, 250):  # less would not fill the buffers
         part = prose(2000)
         Path("in.txt").write_text(part * (megabytes * 10**6 // len(part)))
         process = start("preprocess --trainpref in.txt --destdir out --overwrite --workers 2")

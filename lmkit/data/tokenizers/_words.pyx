@@ -2,16 +2,18 @@
 
 import numpy as np
 
+from lmkit.data.text import count_lines
+
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.stdlib cimport calloc, free, malloc, qsort, realloc
-from libc.string cimport memcmp, memcpy
+from libc.stdlib cimport free, malloc, qsort, realloc
+from libc.string cimport memcmp, memcpy, memset
 
 cdef extern from *:
     void __builtin_prefetch(const void*) noexcept nogil
 
 cdef enum:
-    AHEAD = 32  # words whose slots are fetched from memory together
+    WINDOW = 256  # bytes whose words' slots are fetched from memory together
     LETTER = 0
     SPACE = 1
     MAYBE_SPACE = 2  # the first byte of some spaces beyond ASCII
@@ -22,14 +24,23 @@ for _byte in range(256):
 for _byte in (0xC2, 0xE1, 0xE2, 0xE3):
     KIND[_byte] = MAYBE_SPACE
 
+cdef uint64_t FIRST_BYTES[9]  # masks
+for _count in range(9):
+    memset(&FIRST_BYTES[_count], 0xFF, _count)
+
+cdef struct Reader:
+    const uint8_t* word  # where the word that is not yet ended starts
+    const uint8_t* at
+    const uint8_t* end
+
 cdef struct Word:
     const uint8_t* start
     int64_t length
-    uint64_t tail  # its last 8 bytes, which for most words is all of it
+    uint64_t head  # its first 8 bytes, which for most words is all of it
     uint64_t hash
 
 cdef struct Slot:
-    uint64_t tail
+    uint64_t head
     uint32_t hash
     uint32_t length  # 0 in an empty slot
     int64_t offset  # of its bytes in the arena
@@ -65,21 +76,28 @@ cdef inline int space_width(const uint8_t* at, const uint8_t* end) noexcept nogi
     return 0
 
 
-cdef inline Word scan(const uint8_t* start, const uint8_t* end, bint stop_at_space) noexcept nogil:
-    cdef const uint8_t* at = start
-    cdef uint64_t tail = 0, mixed = 0
-    while at < end and not (stop_at_space and KIND[at[0]] != LETTER and space_width(at, end)):
-        mixed = mixed * 31 + (tail >> 56)
-        tail = tail << 8 | at[0]
-        at += 1
-    mixed = (tail ^ (tail >> 29) ^ mixed * 0xD6E8FEB86659FD93ULL) * 0x9E3779B97F4A7C15ULL
-    return Word(start, at - start, tail, mixed >> 32)
+cdef inline Word word_at(const uint8_t* start, int64_t length, const uint8_t* end) noexcept nogil:
+    """`end` is how far memory may be read."""
+    cdef uint64_t head = 0, part, mixed
+    cdef int64_t place = 8
+    if end - start >= 8:
+        memcpy(&head, start, 8)
+        head &= FIRST_BYTES[min(length, 8)]
+    else:
+        memcpy(&head, start, length)
+    mixed = head
+    while place < length:
+        memcpy(&part, start + min(place, length - 8), 8)
+        mixed = (mixed ^ (mixed >> 29)) * 0xD6E8FEB86659FD93ULL + part
+        place += 8
+    return Word(start, length, head, (mixed ^ (mixed >> 29)) * 0x9E3779B97F4A7C15ULL >> 32)
 
 
 @cython.final
 cdef class WordTable:
     """Words to integers, by open addressing. Only `encode` may be called from several threads at once."""
 
+    cdef object memory  # of the slots. numpy asks for huge pages, which makes lookups much faster.
     cdef Slot* slots
     cdef uint8_t* arena
     cdef int64_t capacity, used, arena_capacity, arena_used
@@ -92,26 +110,23 @@ cdef class WordTable:
             raw = symbol.encode()
             start = raw
             if raw:
-                self.insert(scan(start, start + len(raw), False)).value = value
+                self.insert(word_at(start, len(raw), start + len(raw))).value = value
 
     def __dealloc__(self):
-        free(self.slots)
         free(self.arena)
 
-    cdef int resize(self, int64_t capacity) except -1 nogil:
-        cdef Slot* slots = <Slot*>calloc(capacity, sizeof(Slot))
+    cdef int resize(self, int64_t capacity) except -1 with gil:
+        memory = np.zeros(capacity * sizeof(Slot), np.uint8)
+        cdef uint8_t[::1] view = memory
+        cdef Slot* slots = <Slot*>&view[0]
         cdef int64_t old, new
-        if slots == NULL:
-            with gil:
-                raise MemoryError()
         for old in range(self.capacity):
             if self.slots[old].length:
                 new = self.slots[old].hash & (capacity - 1)
                 while slots[new].length:
                     new = (new + 1) & (capacity - 1)
                 slots[new] = self.slots[old]
-        free(self.slots)
-        self.slots, self.capacity = slots, capacity
+        self.memory, self.slots, self.capacity = memory, slots, capacity
         return 0
 
     cdef inline Slot* find(self, Word word) noexcept nogil:
@@ -119,19 +134,20 @@ cdef class WordTable:
         cdef int64_t index = word.hash & (self.capacity - 1)
         cdef Slot* slot = &self.slots[index]
         while slot.length and not (
-            slot.tail == word.tail
+            slot.head == word.head
             and slot.length == word.length
-            and (word.length <= 8 or memcmp(self.arena + slot.offset, word.start, word.length - 8) == 0)
+            and (word.length <= 8 or memcmp(self.arena + slot.offset + 8, word.start + 8, word.length - 8) == 0)
         ):
             index = (index + 1) & (self.capacity - 1)
             slot = &self.slots[index]
         return slot
 
-    cdef Slot* insert(self, Word word) except NULL nogil:
+    cdef inline Slot* insert(self, Word word) except NULL nogil:
         cdef Slot* slot = self.find(word)
+        return slot if slot.length else self.fill(slot, word)
+
+    cdef Slot* fill(self, Slot* slot, Word word) except NULL nogil:
         cdef uint8_t* arena
-        if slot.length:
-            return slot
         if word.length >> 32:
             with gil:
                 raise ValueError("a word is over 4 GiB long")
@@ -145,38 +161,46 @@ cdef class WordTable:
                     raise MemoryError()
             self.arena, self.arena_capacity = arena, 2 * (self.arena_used + word.length)
         memcpy(self.arena + self.arena_used, word.start, word.length)
-        slot[0] = Slot(word.tail, <uint32_t>word.hash, <uint32_t>word.length, self.arena_used, 0)
+        slot[0] = Slot(word.head, <uint32_t>word.hash, <uint32_t>word.length, self.arena_used, 0)
         self.arena_used += word.length
         self.used += 1
         return slot
 
-    cdef inline int read_ahead(self, const uint8_t** cursor, const uint8_t* end, Word* words) noexcept nogil:
-        """The next words, at most AHEAD. A line feed stands among them as a word of length 0."""
-        cdef const uint8_t* at = cursor[0]
-        cdef int count = 0
-        while at < end and count < AHEAD - 1:
-            words[count] = scan(at, end, True)
-            if words[count].length:
-                __builtin_prefetch(&self.slots[words[count].hash & (self.capacity - 1)])
-                at += words[count].length
-                count += 1
-            if at < end:
+    cdef inline int read_ahead(self, Reader* text, Word* words) noexcept nogil:
+        """The words that end in the next WINDOW bytes. A line feed stands among them as a word of length 0."""
+        cdef int places[WINDOW]
+        cdef int size = min(text.end - text.at, WINDOW), found = 0, count = 0, index, width
+        cdef const uint8_t* at
+        for index in range(size):  # with no branch, since the lengths of words cannot be predicted
+            places[found] = index
+            found += KIND[text.at[index]] != LETTER
+        for index in range(found):
+            at = text.at + places[index]
+            width = space_width(at, text.end)
+            if width:
+                if at > text.word:
+                    words[count] = word_at(text.word, at - text.word, text.end)
+                    __builtin_prefetch(&self.slots[words[count].hash & (self.capacity - 1)])
+                    count += 1
                 words[count].length = 0
                 count += at[0] == 10
-                at += space_width(at, end)
-        cursor[0] = at
+                text.word = at + width
+        text.at += size
+        if text.at == text.end > text.word:
+            words[count] = word_at(text.word, text.end - text.word, text.end)
+            count += 1
         return count
 
     def count(self, bytes text not None):
         """Add one to the value of each word in the text."""
-        cdef const uint8_t* at = text
-        cdef const uint8_t* end = at + len(text)
-        cdef Word words[AHEAD]
+        cdef const uint8_t* start = text
+        cdef Reader reader = Reader(start, start, start + len(text))
+        cdef Word words[WINDOW + 2]
         cdef Slot* slot
         cdef int index
         with nogil:
-            while at < end:
-                for index in range(self.read_ahead(&at, end, words)):
+            while reader.at < reader.end:
+                for index in range(self.read_ahead(&reader, words)):
                     if words[index].length:
                         slot = self.insert(words[index])
                         slot.value += 1
@@ -193,7 +217,7 @@ cdef class WordTable:
         for index in range(other.capacity):
             if other.slots[index].length:
                 start = other.arena + other.slots[index].offset
-                slot = self.insert(scan(start, start + other.slots[index].length, False))
+                slot = self.insert(word_at(start, other.slots[index].length, other.arena + other.arena_used))
                 slot.value += other.slots[index].value
 
     def to_dict(self):
@@ -221,17 +245,17 @@ cdef class WordTable:
         """The ids of lines that each end in LF and get `eos`, the lines' sizes, and the count of unknown words."""
         if text and not text.endswith(b"\n"):
             raise ValueError("the text must end in a line feed")
-        cdef int64_t lines = text.count(b"\n"), count = 0, line = 0, line_start = 0, unknown = 0
+        cdef int64_t lines = count_lines(text), count = 0, line = 0, line_start = 0, unknown = 0
         all_ids, all_sizes = np.empty(len(text) // 2 + lines, np.int32), np.empty(lines, np.int32)
         cdef int32_t[::1] ids = all_ids, sizes = all_sizes
-        cdef const uint8_t* at = text
-        cdef const uint8_t* end = at + len(text)
-        cdef Word words[AHEAD]
+        cdef const uint8_t* start = text
+        cdef Reader reader = Reader(start, start, start + len(text))
+        cdef Word words[WINDOW + 2]
         cdef Slot* slot
         cdef int index
         with nogil:
-            while at < end:
-                for index in range(self.read_ahead(&at, end, words)):
+            while reader.at < reader.end:
+                for index in range(self.read_ahead(&reader, words)):
                     if words[index].length:
                         slot = self.find(words[index])
                         ids[count] = <int32_t>slot.value if slot.length else unk
