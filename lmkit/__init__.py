@@ -84,7 +84,7 @@ if TYPE_CHECKING:
     from lmkit.modules import Stack as Stack
     from lmkit.modules import StackSpec as StackSpec
     from lmkit.modules import VocabularyHead as VocabularyHead
-    from lmkit.modules.stack import initialize_normal as initialize_normal
+    from lmkit.modules.initialization import initialize_normal as initialize_normal
     from lmkit.optim.schedule import Schedule as Schedule
     from lmkit.plugins import import_user_dir as import_user_dir
     from lmkit.progress import progress_bar as progress_bar
@@ -165,7 +165,7 @@ _EXPORTS = {
     "models.encoder_presets": "bert_preset",
     "models.heads": "Heads",
     "modules": "Embeddings Layout Stack StackSpec VocabularyHead",
-    "modules.stack": "initialize_normal",
+    "modules.initialization": "initialize_normal",
     "optim.schedule": "Schedule",
     "plugins": "import_user_dir",
     "progress": "progress_bar",

@@ -11,7 +11,7 @@ from lmkit.models.base import LanguageModel
 from lmkit.models.decoder_config import DecoderConfig
 from lmkit.models.heads import Heads
 from lmkit.modules import Stack, StackSpec, VocabularyHead
-from lmkit.modules.stack import initialize_normal
+from lmkit.modules.initialization import initialize_normal
 from lmkit.registry import register_model
 
 

@@ -12,7 +12,7 @@ from lmkit.models.base import LanguageModel
 from lmkit.models.encoder_config import EncoderConfig
 from lmkit.models.heads import Heads
 from lmkit.modules import Pooler, Stack, StackSpec, VocabularyHead
-from lmkit.modules.stack import initialize_local, initialize_normal
+from lmkit.modules.initialization import initialize_local, initialize_normal
 from lmkit.registry import register_model
 
 

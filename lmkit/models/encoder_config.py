@@ -36,7 +36,7 @@ class EncoderConfig:
     global_attention_every: int = option(0, "with a window, every N-th layer still sees everything", min=0)
     local_rotary_theta: float | None = option(None, "--rotary-theta of the local layers", min=1)
     initialization: Literal["normal", "local"] = option(
-        "normal", "BERT's, or one in which attention starts out on near and on equal tokens", tunable=True
+        "normal", "BERT's, or one in which attention starts out on near tokens", tunable=True
     )
     pooling: Literal["first", "mean"] = option("first", "the features that a text is classified by", tunable=True)
     pooler_activation_fn: ActivationName = option("tanh", "before a classifier", tunable=True)

@@ -11,11 +11,12 @@ from lmkit.registry import Preset, register_model_architecture
 Options = Mapping[str, Any]
 
 
-def _modernbert(layers: int, width: int, length: int) -> Preset:
+def _modernbert(layers: int, width: int, length: int, initialization: str = "normal") -> Preset:
     def preset(given: Options) -> Options:
         depth, dim = given.get("encoder_layers", layers), given.get("encoder_embed_dim", width)
         return {
             "family": "modernbert",
+            "initialization": initialization,
             "encoder_layers": depth,
             "encoder_embed_dim": dim,
             "encoder_ffn_embed_dim": gated_ffn_for(dim),
@@ -102,7 +103,7 @@ def _small_longformer(given: Options) -> Options:
 
 
 _register = functools.partial(register_model_architecture, "encoder", dataclass=EncoderConfig)
-_register("modernbert_small")(_modernbert(layers=2, width=128, length=128))
+_register("modernbert_small")(_modernbert(layers=2, width=128, length=128, initialization="local"))
 _register("modernbert_medium")(_modernbert(layers=6, width=384, length=256))
 _register("modernbert_base")(_modernbert(layers=12, width=768, length=512))
 _register("modernbert_large")(_modernbert(layers=24, width=1024, length=512))

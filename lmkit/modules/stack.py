@@ -66,30 +66,3 @@ class Stack(nn.Module):
         if layout.cache is not None:
             layout.cache.lengths = layout.cache.lengths + layout.lengths
         return self.projection(self.norm(x))
-
-
-def initialize_normal(module: nn.Module, std: float = 0.02) -> None:
-    """BERT's initial weights, for every linear layer and embedding in `module`."""
-    for part in module.modules():
-        if isinstance(part, nn.Linear | nn.Embedding):
-            nn.init.normal_(part.weight, std=std)
-        if isinstance(part, nn.Linear) and part.bias is not None:
-            nn.init.zeros_(part.bias)
-
-
-@torch.no_grad()
-def initialize_local(stack: Stack) -> None:
-    """After `initialize_normal`: learned positions start as waves, and keys as copies of the queries.
-
-    A token then attends to its neighbours and to its equals from the start (Trockman and Kolter, 2023). From random
-    rows, a small model would have to learn what "next" means at each of thousands of positions apart.
-    """
-    scale, width = 0.2, stack.spec.width
-    stack.embeddings.tokens.weight.normal_(std=scale)
-    if stack.spec.positions == "learned":
-        table = stack.embeddings.positions.weight
-        angles = torch.arange(len(table))[:, None] * 1.5 * 30 ** -(torch.arange(width) // 2 / (width / 2))
-        table.copy_((angles + torch.arange(width) % 2 * torch.pi / 2).sin() * scale * 2**0.5)
-    for name, weight in stack.named_parameters():
-        if name.endswith("qkv.weight"):
-            weight[width : 2 * width] = weight[:width].normal_(std=0.7 / width**0.5)
