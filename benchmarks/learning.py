@@ -19,7 +19,8 @@ SECONDS, TRIAL_SHARE = 600, 0.15
 _COMMON = "--tokens-per-sample 64 --batch-size 32 --cpu --num-workers 0 --no-save --log-format json"
 _FAIRSEQ = {
     "masked_lm": f"--criterion masked_lm --arch roberta --max-positions 64 {sizes('encoder', 2, 128)}",
-    "language_modeling": f"--arch transformer_lm --share-decoder-input-output-embed {sizes('decoder', 2, 128)}",
+    "language_modeling": f"--arch transformer_lm --share-decoder-input-output-embed {sizes('decoder', 2, 128)} "
+    "--decoder-input-dim 128 --decoder-output-dim 128",
 }
 _RATES = {"masked_lm": (1e-3, 2e-3, 4e-3), "language_modeling": (2e-3, 4e-3, 8e-3)}
 
