@@ -8,9 +8,10 @@ import dataclasses
 import json
 import lzma
 import os
+import statistics
 from pathlib import Path
 
-from benchmarks.measure import LMKIT, measure
+from benchmarks.measure import LMKIT, measure, take_turns
 from benchmarks.peers import fairseq_bin
 from benchmarks.quality import DATA
 from benchmarks.training import sizes
@@ -55,11 +56,14 @@ class Contest:
     def _kept(self, *names: object) -> Path:
         return self.folder / f"{'-'.join(map(str, (self.corpus, self.task, *names)))}.json"
 
-    def seconds_per_update(self, toolkit: str) -> float:
-        if not (path := self._kept(toolkit)).exists():
-            command = [*self._command(toolkit, 30, 1e-3), "--log-interval", "1", "--disable-validation"]
-            path.write_text(json.dumps(measure(command, self.folder).seconds_per_update))
-        return float(path.read_text())
+    def seconds_per_update(self, rounds: int) -> dict[str, float]:
+        if not (path := self._kept("times")).exists():
+            quick = ["--log-interval", "1", "--disable-validation"]
+            commands = {toolkit: [*self._command(toolkit, 30, 1e-3), *quick] for toolkit in ("fairseq", "lmkit")}
+            runs = take_turns(commands, self.folder, rounds).items()
+            times = {toolkit: statistics.median(run.seconds_per_update for run in each) for toolkit, each in runs}
+            path.write_text(json.dumps(times))
+        return dict(json.loads(path.read_text()))
 
     def loss(self, toolkit: str, updates: int, rate: float = 0) -> float:
         """On the validation text, in bits, after a run whose schedule ends there."""
@@ -69,13 +73,13 @@ class Contest:
             path.write_text(json.dumps(run.last_row["loss"] if toolkit == "lmkit" else float(theirs)))
         return float(path.read_text())
 
-    def fairseqs_best(self) -> tuple[float, float, int]:
-        """Its loss, rate and updates. The rate is the best of short trials, which go on while it is at an end."""
-        updates, rates = round(SECONDS / self.seconds_per_update("fairseq")), list(_RATES[self.task])
+    def fairseqs_best(self, updates: int) -> tuple[float, float]:
+        """Its loss and rate. The rate is the best of short trials, which go on while it is at an end."""
+        rates = list(_RATES[self.task])
         while True:
             best = min(rates, key=lambda rate: self.loss("fairseq", round(updates * TRIAL_SHARE), rate))
             if min(rates) < best < max(rates):
-                return self.loss("fairseq", updates, best), best, updates
+                return self.loss("fairseq", updates, best), best
             rates.append(best * 2 if best == max(rates) else best / 2)
 
     def updates_to_reach(self, goal: float) -> int:
@@ -94,8 +98,10 @@ def learning(folder: Path, rounds: int) -> None:
     print("\n| Corpus | Task | fairseq's rate | Its updates | Its loss | lmkit's updates | Seconds | Share |")
     print("|---" * 8 + "|")
     for contest in contests(folder):
-        goal, rate, theirs = contest.fairseqs_best()
+        times = contest.seconds_per_update(rounds)
+        theirs = round(SECONDS / times["fairseq"])
+        goal, rate = contest.fairseqs_best(theirs)
         ours = contest.updates_to_reach(goal)
-        seconds = ours * contest.seconds_per_update("lmkit")
+        seconds = ours * times["lmkit"]
         cells = (f"{rate:g}", f"{theirs:,}", f"{goal:.3f}", f"{ours:,}", f"{seconds:.0f}", f"{seconds / SECONDS:.0%}")
         print(f"| {contest.corpus} | {contest.task} | {' | '.join(cells)} |", flush=True)

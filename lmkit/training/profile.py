@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -46,6 +47,7 @@ class Profile:
             yield
             return
         kind = self._device.type.upper()
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints a line at each start and stop
         with torch.profiler.profile(activities=[getattr(ProfilerActivity, kind, ProfilerActivity.CPU)]) as profiler:
             start = time.perf_counter()
             yield
