@@ -3,9 +3,11 @@
 import dataclasses
 import hashlib
 import math
+import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import lmkit
 
@@ -16,6 +18,7 @@ from .timing import Interval, is_inside
 
 _QUESTION = ("question", "questionaudio", "questionaudiopath")
 _PASSAGE = ("passage", "passageaudio", "passageaudiopath", "context", "contextaudio", "segments")
+_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 
 
 @dataclasses.dataclass
@@ -103,4 +106,10 @@ def _paths(value: Any, home: Path, where: str) -> list[Path]:
     texts = [lmkit.checked_text(name, f"{where}: a file").strip().replace("\\", "/") for name in names]
     if not all(texts) or any("\0" in text or len(text) > 1024 for text in texts):
         raise lmkit.UserError(f"{where}: the question and the passage must each name an audio file.")
-    return [home / text for text in texts]
+    return [_as_on_disk(home, text) for text in texts]
+
+
+def _as_on_disk(home: Path, name: str) -> Path:
+    """macOS writes an accent as a character of its own, so a manifest and a folder may differ in that."""
+    spellings = [home / spelt for spelt in (name, *(unicodedata.normalize(form, name) for form in _FORMS))]
+    return next(filter(os.path.exists, spellings), spellings[0])

@@ -77,6 +77,16 @@ def test_a_spreadsheet_gives_the_same_data(preprocess):
     assert arrays("plain") == arrays("sheet")
 
 
+@pytest.mark.parametrize(("written", "stored"), [("e\u0301", "\xe9"), ("\xe9", "e\u0301")])
+def test_an_accent_finds_its_file_however_it_is_composed(preprocess, written, stored):
+    run(preprocess, "--destdir plain")
+    Path("é dir/q0.wav").rename(f"é dir/{stored}.wav")
+    manifest = Path("é dir/a.jsonl")
+    manifest.write_text(manifest.read_text().replace("q0.wav", f"{written}.wav"))
+    run(preprocess, "--destdir accented")
+    assert arrays("plain") == arrays("accented")
+
+
 @pytest.mark.parametrize("stop", [2, 4])
 def test_an_interrupted_extraction_goes_on(preprocess, monkeypatch, stop):
     preprocess += " --kmeans-minutes 0.01"
