@@ -78,7 +78,7 @@ class Encoder(LanguageModel):
         super().__init__(stack, head)
         self.add_classifiers(heads, cfg.pooling, pooler, cfg.pooler_dropout, pools_tokens=modern)
         initialize_normal(self)
-        if cfg.initialization == "local":
+        if cfg.initialization == "local" or (cfg.initialization == "auto" and heads.vocabulary):
             initialize_local(stack)
         self._global_until = task.dictionary.special("eos") if has_global and heads.token_classes == 2 else None
         self._first_is_global = has_global and bool(heads.classes)

@@ -35,8 +35,8 @@ class EncoderConfig:
     )
     global_attention_every: int = option(0, "with a window, every N-th layer still sees everything", min=0)
     local_rotary_theta: float | None = option(None, "--rotary-theta of the local layers", min=1)
-    initialization: Literal["normal", "local"] = option(
-        "normal", "BERT's, or one in which attention starts out on near tokens", tunable=True
+    initialization: Literal["normal", "local", "auto"] = option(
+        "normal", "BERT's; attention that starts out on near tokens; or that only for masked tokens", tunable=True
     )
     pooling: Literal["first", "mean"] = option("first", "the features that a text is classified by", tunable=True)
     pooler_activation_fn: ActivationName = option("tanh", "before a classifier", tunable=True)

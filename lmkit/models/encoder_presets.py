@@ -103,7 +103,7 @@ def _small_longformer(given: Options) -> Options:
 
 
 _register = functools.partial(register_model_architecture, "encoder", dataclass=EncoderConfig)
-_register("modernbert_small")(_modernbert(layers=2, width=128, length=128, initialization="local"))
+_register("modernbert_small")(_modernbert(layers=2, width=128, length=128, initialization="auto"))
 _register("modernbert_medium")(_modernbert(layers=6, width=384, length=256))
 _register("modernbert_base")(_modernbert(layers=12, width=768, length=512))
 _register("modernbert_large")(_modernbert(layers=24, width=1024, length=512))
