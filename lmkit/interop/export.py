@@ -1,20 +1,13 @@
 """Writing a model in another format: staged, checked against the original, and only then put in place."""
 
-import itertools
 import tempfile
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
-from lmkit.errors import RunError, UserError
+from lmkit.errors import UserError
 from lmkit.interop.base import MODEL_FILE
-from lmkit.messages import excerpt, notice
+from lmkit.interop.comparison import compare_read_back
 from lmkit.registry import CONVERTERS
 from lmkit.training.loaded import LoadedModel
-
-TOLERANCE = 1e-3  # of an output, and as much again for each unit of its size
 
 
 def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = False) -> None:
@@ -37,9 +30,7 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
             if taken and not overwrite:
                 raise UserError(f"{taken[0]} exists. Choose another destination, or add --overwrite.")
             if converter.recognises(str(result)):
-                again = LoadedModel.of(converter.read(str(result), None))
-                bare = _output_head(again) != _output_head(loaded)  # the format had no place for it
-                compare(loaded, again.task.encode, lambda ids: outputs(again, ids, bare), "read back by lmkit", bare)
+                compare_read_back(loaded, LoadedModel.of(converter.read(str(result), None)))
             folder.mkdir(exist_ok=True)
             for old, new in moves.items():
                 old.replace(new)
@@ -49,65 +40,3 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
 
 def _same(first: Path, second: Path) -> bool:
     return first.stat().st_size == second.stat().st_size < 1 << 26 and first.read_bytes() == second.read_bytes()
-
-
-def _output_head(loaded: LoadedModel) -> tuple[int, ...]:
-    heads = loaded.task.heads
-    return heads.classes, heads.token_classes
-
-
-@torch.no_grad()
-def outputs(loaded: LoadedModel, ids: Tensor, bare: bool = False) -> Tensor:
-    how = {"features_only": True} if bare else {}
-    output: Tensor = loaded.model(src_tokens=ids, src_lengths=torch.tensor([ids.size(1)]), **how)[0]
-    return output
-
-
-def compare(
-    loaded: LoadedModel,
-    encode: Callable[[str], Sequence[int]],
-    run: Callable[[Tensor], Tensor],
-    reader: str,
-    bare: bool = False,
-) -> None:
-    """Raise unless a written model turns raw text into the same ids, and those into the same outputs.
-
-    The outputs of a `bare` model are its features.
-    """
-    worst = 0.0
-    for text in _probes(loaded):
-        ids = loaded.task.encode(text)
-        if loaded.checkpoint.knows_symbols and _fused(encode(text), loaded) != _fused(ids, loaded):
-            raise RunError(f"The result, {reader}, gives other ids for {excerpt(text)}. Nothing was written.")
-        tokens = torch.tensor([_as_input(ids, loaded)])
-        ours, theirs = outputs(loaded, tokens, bare), run(tokens)
-        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, TOLERANCE, TOLERANCE):
-            raise RunError(f"The result, {reader}, gives other outputs for {excerpt(text)}. Nothing was written.")
-        worst = max(worst, float((ours - theirs).abs().max()))
-    notice(f"Checked the result, {reader}: the same ids, and outputs within {worst:.0e}.")
-
-
-def _as_input(ids: list[int], loaded: LoadedModel) -> list[int]:
-    """A model that answers questions gets the text as both the question and the passage."""
-    task, limit = loaded.task, getattr(loaded.model, "max_positions", None) or 2**62
-    if task.heads.token_classes != 2:
-        return ids[:limit]
-    specials = set(task.dictionary.specials.values())
-    words = [token for token in ids if token not in specials][: max(limit // 2 - 2, 0)]
-    return [*task.frame[0], *words, *task.separator, *words, *task.frame[1]][:limit]
-
-
-def _fused(ids: Sequence[int], loaded: LoadedModel) -> list[int]:
-    """Tokenizers differ in whether unknown pieces side by side are one unknown token or several."""
-    unk = loaded.task.dictionary.specials.get("unk")
-    return [
-        token for before, token in itertools.pairwise([None, *ids]) if token is not None and not before == token == unk
-    ]
-
-
-def _probes(loaded: LoadedModel) -> list[str]:
-    dictionary, tokenizer = loaded.task.dictionary, loaded.task.tokenizer
-    ordinary = [index for index in range(len(dictionary)) if index not in dictionary.specials.values()]
-    known = tokenizer.decode(ordinary[:: max(len(ordinary) // 24, 1)])
-    mask = dictionary[dictionary.specials["mask"]] if loaded.task.objective == "masked" else "a"
-    return [known, f"The naïve {mask}, of 1999.", " two  spaces\tand\n\nlines \U0001f600 "]

@@ -17,7 +17,7 @@ from lmkit.data.tokenizers.huggingface import (
 )
 from lmkit.errors import UserError
 from lmkit.interop.base import Converter, export_weights, import_weights, unknown_symbols
-from lmkit.interop.export import compare
+from lmkit.interop.comparison import compare
 from lmkit.interop.huggingface.family import Family
 from lmkit.interop.huggingface.tokenizer import save_tokenizer
 from lmkit.messages import notice, warn
