@@ -1,6 +1,7 @@
 """From text files to the splits of a data folder."""
 
 import dataclasses
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,11 @@ from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.index_formats import Layout
 from lmkit.data.inputs import FilesConfig, input_files
 from lmkit.data.joining import join_folders
-from lmkit.data.megatron import add_documents
+from lmkit.data.line_writers import DocumentWriter, LineWriter
+from lmkit.data.long_lines import is_long_line
 from lmkit.data.parallel import threaded_map
 from lmkit.data.patterns import expand_braces
-from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
+from lmkit.data.tokenizers import EncodedLines, Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn
 
@@ -75,19 +77,27 @@ def write_split(
     dictionary = tokenizer.dictionary
     counts = np.zeros(len(dictionary), np.int64)
     unknown = 0
+
+    def counted(lines: EncodedLines) -> EncodedLines:
+        nonlocal counts, unknown
+        unknown += lines.unknown
+        if not any(dictionary.counts):
+            counts += np.bincount(lines.ids, minlength=len(counts))
+        return lines
+
     tokenizer.prepare(corpus)
-    in_document = None
     with out.split(split, layout=cfg.dataset_impl) as writer:
-        for lines in threaded_map(tokenizer.encode_lines, corpus.chunks(f"Encoding {split}"), cfg.threads):
-            if cfg.dataset_impl == "megatron":
-                in_document = add_documents(writer, lines, dictionary.special("eos"), cfg.append_eod, in_document)
+        line_writer = LineWriter(writer)
+        if cfg.dataset_impl == "megatron":
+            line_writer = DocumentWriter(writer, dictionary.special("eos"), cfg.append_eod)
+        for are_long_lines, chunks in itertools.groupby(corpus.chunks(f"Encoding {split}"), is_long_line):
+            if are_long_lines:
+                for line in chunks:
+                    line_writer.add_long_line(counted(part).ids for part in tokenizer._encode_long_line(line))
             else:
-                writer.add(lines.ids, lines.sizes)
-            unknown += lines.unknown
-            if not any(dictionary.counts):
-                counts += np.bincount(lines.ids, minlength=len(counts))
-        if in_document is not None:
-            writer.add([*in_document, *[dictionary.special("eos")] * cfg.append_eod])
+                for lines in threaded_map(tokenizer.encode_lines, chunks, cfg.threads):
+                    line_writer.add(counted(lines))
+        line_writer.finish()
     if not writer.total:
         raise UserError(f"The tokenizer finds no token in {corpus.files[0].name}.")
     out.splits[split] |= {"unknown": unknown, "bytes": corpus.size, "sources": [file.name for file in corpus.files]}

@@ -1,9 +1,12 @@
 """The raw text of one split: several files of plain text or JSON Lines, as a stream of UTF-8 chunks."""
 
+import io
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from lmkit.data.long_lines import cut_line, decoded_parts, is_long_line, split_chunk
 from lmkit.data.table import column_name, has_column, json_values, read_json, read_table
 from lmkit.data.text import CHUNK, TextFile, cut_at_spaces
 from lmkit.errors import UserError, suggestion
@@ -11,29 +14,36 @@ from lmkit.messages import notice, warn
 from lmkit.progress import progress_bar
 
 _LONGEST_PARAGRAPH = 100_000  # characters; the splitter's time grows faster than the length
+_JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_RECORD_WITH_TEXT = re.compile(rb'\s*\{[^\n]*?"text"\s*:\s*"')
+_WIKIEXTRACTOR_TAG = re.compile(rb'^<doc id="[^\n]* title="[^\n]*>$', re.MULTILINE)
+_SEARCHED = 1 << 16  # bytes at the start of a file in which its format is looked for
 
 
 class Corpus:
     def __init__(self, files: Sequence[TextFile], json_key: str | None = None, split_sentences: bool = False) -> None:
-        """With `json_key` every file is JSON Lines. Without, those named so are, with the key "text"."""
+        """With `json_key` every file is JSON Lines. Without, those that `_has_records` are, with the key "text"."""
         self.files = files
         self.json_key, self.split_sentences = json_key, split_sentences
         self.size = 0  # bytes of text in the last pass, with one for each line's end
         self._reported: set[str] = set()
 
     def chunks(self, title: str) -> Iterator[bytes]:
-        """One pass, under a progress bar. Each chunk is whole lines that end in LF."""
+        """One pass, under a progress bar. Each chunk is whole lines that end in LF; a very long line comes alone."""
         with progress_bar(title, sum(file.path.stat().st_size for file in self.files)) as advance:
             after_records, self.size = False, 0
             for file in self.files:
-                is_json = self.json_key is not None or file.is_json or self._is_table(file)
+                is_json = self._has_records(file)
                 if after_records or (self.split_sentences and file is not self.files[0]):
                     self.size += 1
                     yield b"\n"
                 has_text = False
-                for chunk in self._records(file, advance) if is_json else self._lines(file, advance):
-                    has_text = has_text or bool(chunk.decode().strip())
-                    chunk = _by_sentence(chunk) if self.split_sentences else chunk
+                chunks = self._records(file, advance) if is_json else self._lines(file, advance)
+                chunks = itertools.chain.from_iterable(map(split_chunk, chunks))
+                if self.split_sentences:
+                    chunks = itertools.chain.from_iterable(map(_by_sentence, chunks))
+                for chunk in chunks:
+                    has_text = has_text or any(text.strip() for text in decoded_parts(chunk))
                     self.size += len(chunk)
                     yield chunk
                 if not has_text:
@@ -41,28 +51,51 @@ class Corpus:
                 after_records = is_json
                 self._report(file)
 
+    def _has_records(self, file: TextFile) -> bool:
+        """Whether to read the file as records. If its name has no suffix, as a pipe's, its first line decides."""
+        if self.json_key is not None or file.is_json or self._is_table(file):
+            return True
+        if file.suffix:
+            return False
+        first_chunk = next(file.checked_chunks(lambda _: None), b"")
+        if not (_JSON_START.match(first_chunk) and _RECORD_WITH_TEXT.match(first_chunk)):
+            return False
+        self._once(notice, f'{file.name} is read as JSON Lines, with the key "text".', about="JSON Lines")
+        return True
+
     def _lines(self, file: TextFile, advance: Callable[[float], None]) -> Iterator[bytes]:
         for number, chunk in enumerate(file.checked_chunks(advance)):
-            if not number and chunk.startswith(b'{"') and chunk.partition(b"\n")[0].rstrip().endswith(b"}"):
-                self._once(warn, f"{file.name} looks like JSON Lines but is read as text. Add --json-key KEY?")
-            elif not number and file.suffix in (".csv", ".tsv"):
-                self._once(warn, f"{file.name} has no column `text`, so whole lines are read. Add --json-key COLUMN?")
+            if not number:
+                self._warn_of_format(file, chunk[:_SEARCHED])
             yield chunk
+
+    def _warn_of_format(self, file: TextFile, start: bytes) -> None:
+        """Warn if a file that is read as plain text seems to be something else."""
+        if _JSON_START.match(start):
+            self._once(warn, f"{file.name} looks like JSON Lines but is read as text. Add --json-key KEY?")
+        elif _WIKIEXTRACTOR_TAG.search(start):
+            message = (
+                f"{file.name} looks like WikiExtractor's default output. Its <doc> lines are read as text, and blank "
+                "lines end documents inside articles. Run WikiExtractor with --json, and give those files."
+            )
+            self._once(warn, message, about="WikiExtractor")
+        elif file.suffix in (".csv", ".tsv"):
+            self._once(warn, f"{file.name} has no column `text`, so whole lines are read. Add --json-key COLUMN?")
 
     def _records(self, file: TextFile, advance: Callable[[float], None]) -> Iterator[bytes]:
         """A record is a document: its lines, with a blank line between it and the next."""
-        separator, empty, chunk = b"", 0, bytearray()
+        separator, empty, chunk = b"", 0, io.BytesIO()
         for number, record in self._each_record(file, advance):
             document = self._field(record, f"{file.name}, line {number}").replace("\r\n", "\n").replace("\r", "\n")
-            if not document.strip():
+            if not document or document.isspace():
                 empty += 1
             elif lines := file.checked(number, document.removesuffix("\n") + "\n", one_line=True):
-                chunk += separator + lines
+                chunk.writelines([separator, lines])
                 separator = b"\n"
-            if len(chunk) > CHUNK:
-                yield bytes(chunk)
-                chunk.clear()
-        yield bytes(chunk)
+            if chunk.tell() > CHUNK:
+                yield chunk.getvalue()
+                chunk = io.BytesIO()
+        yield chunk.getvalue()
         if empty:
             self._once(notice, f"{file.name}: {empty:,} records have no text and were left out.")
 
@@ -79,7 +112,9 @@ class Corpus:
             if opening in ("[", "[{", "{"):  # one value over many lines
                 yield from read_json(file)
                 return
-            for number, line in enumerate(text.split("\n"), first):
+            lines = text.split("\n")
+            del text  # a very long line is then in memory once, not twice
+            for number, line in enumerate(lines, first):
                 yield from json_values(line, file.name, number)
 
     def _field(self, record: Any, where: str) -> str:
@@ -102,9 +137,10 @@ class Corpus:
             fate = "were skipped" if file.on_error == "skip" else "had them replaced by U+FFFD"
             self._once(warn, f"{file.name}: {file.bad_lines:,} lines with invalid bytes {fate}.")
 
-    def _once(self, say: Callable[[str], None], message: str) -> None:
-        if message not in self._reported:
-            self._reported.add(message)
+    def _once(self, say: Callable[[str], None], message: str, about: str | None = None) -> None:
+        """Say a message in the first pass only. Of the messages `about` one subject, only the first is said."""
+        if (about or message) not in self._reported:
+            self._reported.add(about or message)
             say(message)
 
 
@@ -117,7 +153,7 @@ class _GivenTexts(Corpus):
         lines, self.size = (" ".join(text.splitlines()) + "\n" for text in self._texts()), 0
         while chunk := "".join(itertools.islice(lines, 1000)).encode():
             self.size += len(chunk)
-            yield chunk
+            yield from split_chunk(chunk)
         if not self.size:
             raise UserError("The training data has no text to make a tokenizer from.")
 
@@ -127,13 +163,25 @@ def corpus_of(texts: Callable[[], Iterable[str]]) -> Corpus:
     return _GivenTexts(texts)
 
 
-def _by_sentence(chunk: bytes) -> bytes:
-    """A sentence on each line. The rules for English also know the full stops of Chinese and Japanese."""
+def _by_sentence(chunk: bytes) -> Iterator[bytes]:
+    """Yield the same text with a sentence on each line. A line without any stays a blank line."""
+    if is_long_line(chunk):
+        is_blank = True
+        for part in cut_line(chunk, _LONGEST_PARAGRAPH):
+            if sentences := _sentence_lines(part):
+                is_blank = False
+                yield from split_chunk(sentences.encode())
+        if is_blank:
+            yield b"\n"
+    else:
+        lines = chunk.decode().split("\n")[:-1]
+        texts = ("".join(map(_sentence_lines, cut_at_spaces(line, _LONGEST_PARAGRAPH))) or "\n" for line in lines)
+        yield from split_chunk("".join(texts).encode())
+
+
+def _sentence_lines(paragraph: str) -> str:
+    """Put each sentence on a line. The rules for English also know the full stops of Chinese and Japanese."""
     import sentencex
 
-    lines = []
-    for line in chunk.decode().split("\n")[:-1]:
-        parts = cut_at_spaces(line, _LONGEST_PARAGRAPH)
-        sentences = (sentence.strip() for part in parts for sentence in sentencex.segment("en", part))
-        lines += [sentence for sentence in sentences if sentence] or [""]
-    return "".join(f"{line}\n" for line in lines).encode()
+    sentences = (sentence.strip() for sentence in sentencex.segment("en", paragraph))
+    return "".join(f"{sentence}\n" for sentence in sentences if sentence)

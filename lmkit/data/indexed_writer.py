@@ -1,6 +1,7 @@
 """Writing `PREFIX.bin` and `PREFIX.idx`."""
 
 import array
+import os
 import struct
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from lmkit.data.index_formats import DTYPES, LAZY_HEADER, LAZY_MAGIC, MMAP_HEADER, MMAP_MAGIC, STEP, Layout
 from lmkit.data.indexed import paths_of
+
+_SIZE = struct.Struct("<i")
 
 
 class IndexedWriter:
@@ -40,13 +43,27 @@ class IndexedWriter:
             values = np.frombuffer(values.encode(errors="surrogatepass"), np.uint8)
         values = np.asarray(values).reshape(-1)
         sizes = np.asarray([len(values)] if sizes is None else sizes, "<i4")
-        values = values + 1 if self._lazy else values
-        stored = values.astype(self._dtype)
-        if sizes.sum() != len(values) or not np.array_equal(stored, values, equal_nan=stored.dtype.kind == "f"):
-            raise ValueError(f"{self._bin}: the values do not match their sizes, or do not fit {self._dtype}")
-        self._data.write(stored.data)
+        if sizes.sum() != len(values):
+            raise ValueError(f"{self._bin}: the values do not match their sizes")
+        self._write(values)
         self._sizes.write(sizes.tobytes())
         self.count += len(sizes)
+
+    def extend_last(self, values: ArrayLike) -> None:
+        """Append values to the array that was added last."""
+        values = np.asarray(values).reshape(-1)
+        self._write(values)
+        self._sizes.seek(-_SIZE.size, os.SEEK_END)
+        (size,) = _SIZE.unpack(self._sizes.read(_SIZE.size))
+        self._sizes.seek(-_SIZE.size, os.SEEK_END)
+        self._sizes.write(_SIZE.pack(size + len(values)))
+
+    def _write(self, values: np.ndarray) -> None:
+        values = values + 1 if self._lazy else values
+        stored = values.astype(self._dtype)
+        if not np.array_equal(stored, values, equal_nan=stored.dtype.kind == "f"):
+            raise ValueError(f"{self._bin}: the values do not fit {self._dtype}")
+        self._data.write(stored.data)
         self.total += len(values)
 
     def end_documents(self, counts: ArrayLike) -> None:

@@ -7,8 +7,7 @@ import numpy as np
 
 from lmkit.data.folder import DICTIONARY, DataFolder, MissingSplit
 from lmkit.data.indexed import IndexedArrays, paths_of
-from lmkit.data.indexed_writer import IndexedWriter
-from lmkit.data.tokenizers import EncodedLines, Tokenizer
+from lmkit.data.tokenizers import Tokenizer
 from lmkit.errors import UserError
 
 DEFAULT_SHARES = (969.0, 30.0, 1.0)
@@ -64,31 +63,3 @@ class DividedCorpus(DataFolder):
         return whole.part(
             int(documents[first, 0]) if first else 0, int(documents[end, 0]) if end < len(documents) else len(whole)
         )
-
-
-def add_documents(
-    writer: IndexedWriter, lines: EncodedLines, eos: int, append_eod: bool, held: np.ndarray | None
-) -> np.ndarray | None:
-    """Megatron's layout has no end tokens and no blank lines.
-
-    Returns the last sequence if its document may go on, and so is not written yet. That comes back as `held`.
-    """
-    is_last = np.zeros(len(lines.ids), bool)
-    is_last[np.cumsum(lines.sizes) - 1] = True
-    has_eos = lines.ids[is_last] == eos  # not with --keep-newlines
-    blank = lines.sizes == 1
-    ids = lines.ids[~(is_last & np.repeat(has_eos | blank, lines.sizes))]
-    sizes = lines.sizes - (has_eos | blank)
-    if held is not None:
-        ids, sizes = np.concatenate([held, ids]), np.insert(sizes, 0, len(held))
-    held = ids[len(ids) - sizes[-1] :] if len(sizes) and sizes[-1] else None
-    closes = np.append(sizes[1:] == 0, False)[: len(sizes)][sizes > 0]
-    sizes = sizes[sizes > 0]
-    if held is not None:
-        ids, sizes, closes = ids[: -len(held)], sizes[:-1], closes[:-1]
-    if append_eod:
-        ids, sizes = np.insert(ids, np.cumsum(sizes)[closes], eos), sizes + closes
-    first = writer.count
-    writer.add(ids, sizes)
-    writer.end_documents(first + 1 + np.flatnonzero(closes))
-    return held

@@ -1,20 +1,18 @@
 """Reading users' text files: any compression, byte-order mark and line end give the same lines."""
 
-import bz2
 import codecs
 import contextlib
 import dataclasses
-import gzip
 import io
-import json
-import lzma
-import zlib
-from collections.abc import Callable, Iterator
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from lmkit.data.file_kinds import COMPRESSED_SUFFIXES, DECOMPRESSION_ERRORS, HEAD, decompressed, text_encoding
 from lmkit.data.parquet import parquet_as_json_lines
 from lmkit.errors import UserError
 
@@ -23,23 +21,10 @@ CHUNK = 1 << 20  # characters read at a time
 
 OnError = Literal["strict", "replace", "skip"]
 
-_OPENERS: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\xfd7zXZ\x00": lzma.open,
-    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
-}
-_FOREIGN = {
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Pipe it in, as in <(zstdcat FILE)",
-    b"PK\x03\x04": "a zip archive or an Office document. Unpack it, or save it as plain text",
-    b"%PDF-": "a PDF. Extract its text first",
-    b"PAR1\x15": "a compressed Parquet file. Unpack it",
-}
-_COMPRESSED = (".gz", ".xz", ".bz2")
-_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-
 # Undecodable bytes become a lone surrogate, which no valid text holds, so that their line can be found.
 _MARK = "\udcff"
 codecs.register_error("lmkit.mark", lambda error: (_MARK, error.end))
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclasses.dataclass
@@ -68,10 +53,10 @@ class TextFile:
     @property
     def suffix(self) -> str:
         """In lower case, and without that of its compression."""
+        if self.is_parquet:
+            return ".jsonl"
         path = Path(self.name.lower())
-        return (
-            ".jsonl" if self.is_parquet else path.with_suffix("").suffix if path.suffix in _COMPRESSED else path.suffix
-        )
+        return path.with_suffix("").suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix
 
     @property
     def is_json(self) -> bool:
@@ -79,18 +64,52 @@ class TextFile:
 
     def chunks(self, advance: Callable[[float], None] = lambda _: None) -> Iterator[tuple[int, str]]:
         """Whole lines, each ending in LF, with the number of the first. `advance` gets the bytes read."""
-        return self._read(advance, keep_utf8=False)
+        parts: list[str] = []
+        for line, part in self._read(advance, keep_utf8=False):
+            parts.append(part)
+            if _ends_line(part):
+                yield line, _take_joined(parts)
 
     def checked_chunks(self, advance: Callable[[float], None]) -> Iterator[bytes]:
         """`checked` of each chunk. Valid UTF-8 is passed on as it is, which takes half the time."""
-        for line, chunk in self._read(advance, keep_utf8=True):
-            text = chunk if isinstance(chunk, str) else chunk.decode(errors="lmkit.mark")
-            yield chunk if isinstance(chunk, bytes) and _MARK not in text else self.checked(line, text)
+        parts = self._read(advance, keep_utf8=True)
+        for line, part in parts:
+            if not _ends_line(part):
+                yield self._checked_long_line(line, itertools.chain([part], (later for _, later in parts)))
+            elif isinstance(part, str):
+                yield self.checked(line, part)
+            else:
+                text = part.decode(errors="lmkit.mark")
+                yield self.checked(line, text) if _MARK in text else part
 
-    def _read(self, advance: Callable[[float], None], keep_utf8: bool) -> Iterator[tuple[int, Any]]:
-        """Text, or with `keep_utf8` the unchecked bytes of a file in that encoding."""
+    def _checked_long_line(self, line: int, parts: Iterable[str | bytes]) -> bytes:
+        """Return `checked` of one line, taking `parts` up to its end. The line is never held as one string."""
+        decoder = codecs.getincrementaldecoder("utf-8")("lmkit.mark")
+        encoded, is_invalid = io.BytesIO(), False
+        for part in parts:
+            text = part if isinstance(part, str) else decoder.decode(part)
+            try:
+                encoded.write(text.encode())
+            except UnicodeEncodeError as error:
+                if self.on_error == "strict":
+                    raise self._invalid(line, text, error.start) from None
+                is_invalid = True
+                encoded.write(_mended(text))
+            if _ends_line(part):
+                break
+        if is_invalid:
+            self.bad_lines += 1
+            if self.on_error == "skip":
+                return b""
+        return encoded.getvalue()
+
+    def _read(self, advance: Callable[[float], None], keep_utf8: bool) -> Iterator[tuple[int, str | bytes]]:
+        """Yield the file's `_parts`, each with the number of its first line.
+
+        They are text, or with `keep_utf8` the unchecked bytes of a file in that encoding.
+        """
         self.bad_lines = 0
-        line, done = 1, 0
+        line, done, line_length = 1, 0, 0
         if self.is_parquet:
             yield from parquet_as_json_lines(self.path, self.name, advance)
             return
@@ -98,23 +117,25 @@ class TextFile:
             with self.path.open("rb") as raw, self._decoder(raw) as stream:
                 if is_raw := keep_utf8 and stream.encoding == "utf-8":
                     stream.reconfigure(encoding="latin-1")
-                while text := stream.read(CHUNK):
-                    if not text.endswith("\n"):
-                        rest = stream.readline(MAX_LINE)
-                        if len(rest) == MAX_LINE:
-                            raise UserError(
-                                f"{self.name}, line {line + text.count(chr(10))} is over the limit of "
-                                f"{MAX_LINE:,} characters. Break it into lines."
-                            )
-                        text += rest if rest.endswith("\n") else rest + "\n"
-                    yield line, (chunk := text.encode("latin-1") if is_raw else text)
-                    line += count_lines(chunk)
+                for text in _parts(stream):
+                    if line_length or not _ends_line(text):
+                        line_length += len(text.removesuffix("\n"))
+                    if line_length > MAX_LINE:
+                        raise UserError(
+                            f"{self.name}, line {line} is over the limit of {MAX_LINE:,} characters. "
+                            "Break it into lines."
+                        )
+                    if _ends_line(text):
+                        line_length = 0
+                    part = text.encode("latin-1") if is_raw else text
+                    yield line, part
+                    line += count_lines(part)
                     advance(raw.tell() - done)
                     done = raw.tell()
                 self.lone_cr = stream.newlines == "\r" or (
                     isinstance(stream.newlines, tuple) and "\r" in stream.newlines
                 )
-        except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        except DECOMPRESSION_ERRORS as error:
             if isinstance(error, OSError) and error.strerror:
                 raise UserError(f"Cannot read {self.name}: {error.strerror}.") from None
             raise UserError(
@@ -135,11 +156,7 @@ class TextFile:
         except UnicodeEncodeError as error:
             if self.on_error == "strict":
                 line = first if one_line else first + text.count("\n", 0, error.start)
-                before = text[max(0, error.start - 30) : error.start].rpartition("\n")[2]
-                raise UserError(
-                    f"{self.name}, line {line}: invalid {self.encoding or 'UTF-8'} "
-                    f"{f'after {before!r}' if before else 'at its start'}. {self.cure}"
-                ) from None
+                raise self._invalid(line, text, error.start) from None
         kept = []
         for line_text in text.split("\n")[:-1]:
             try:
@@ -147,28 +164,54 @@ class TextFile:
             except UnicodeEncodeError:
                 self.bad_lines += 1
                 if self.on_error == "replace":
-                    mended = "".join("\ufffd" if "\ud800" <= char <= "\udfff" else char for char in line_text)
-                    kept.append(mended.encode() + b"\n")
+                    kept.append(_mended(line_text) + b"\n")
         return b"".join(kept)
 
+    def _invalid(self, line: int, text: str, place: int) -> UserError:
+        before = text[max(0, place - 30) : place].rpartition("\n")[2]
+        where = f"after {before!r}" if before else "at its start"
+        return UserError(f"{self.name}, line {line}: invalid {self.encoding or 'UTF-8'} {where}. {self.cure}")
+
     def _decoder(self, raw: io.BufferedReader) -> io.TextIOWrapper:
-        magic = raw.peek(16)
-        stream = next((opener(raw) for start, opener in _OPENERS.items() if magic.startswith(start)), raw)
-        head = stream.read(1024)
+        stream = decompressed(raw)
+        encoding = text_encoding(stream.read(HEAD), self.encoding, self.name, self.cure)
         stream.seek(0)
-        for start, kind in _FOREIGN.items():
-            if head.startswith(start):
-                raise UserError(f"{self.name} is {kind}.")
-        encoding = self.encoding or "utf-8"
-        wide = head.count(0) * 4 > len(head) >= 8
-        if head.startswith(_BOMS) or (wide and not self.encoding):
-            encoding = json.detect_encoding(head)
-            if encoding == "utf-8":
-                raise UserError(f"{self.name} holds binary data, not text. If it is an archive, unpack it.")
         try:
             return io.TextIOWrapper(stream, encoding, errors="lmkit.mark", newline=None)
         except LookupError:
             raise UserError(f"There is no text encoding called {encoding!r}. Try utf-8 or cp1252.") from None
+
+
+def _parts(stream: io.TextIOWrapper) -> Iterator[str]:
+    """Yield whole lines, about CHUNK characters at a time. A longer line comes in parts that hold nothing else."""
+    while text := stream.read(CHUNK):
+        if not _ends_line(text):
+            rest = stream.readline(CHUNK)
+            is_at_end = len(rest) < CHUNK and not _ends_line(rest)
+            text += rest + "\n" if is_at_end else rest
+        start_of_unfinished = text.rfind("\n") + 1
+        if start_of_unfinished:
+            yield text[:start_of_unfinished]
+        if part := text[start_of_unfinished:]:
+            while not _ends_line(part):
+                yield part
+                part = stream.readline(CHUNK) or "\n"
+            yield part
+
+
+def _ends_line(part: str | bytes) -> bool:
+    return part.endswith("\n") if isinstance(part, str) else part.endswith(b"\n")
+
+
+def _take_joined(parts: list[str]) -> str:
+    """Join the parts and empty their list, so that a long line is in memory only once."""
+    text = "".join(parts)
+    parts.clear()
+    return text
+
+
+def _mended(text: str) -> bytes:
+    return _SURROGATE.sub("\ufffd", text).encode()
 
 
 def count_lines(text: str | bytes) -> int:

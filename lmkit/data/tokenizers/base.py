@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -87,6 +87,22 @@ class Tokenizer(abc.ABC):
         ids = np.fromiter(itertools.chain.from_iterable(lines), np.int32)
         unknown = np.count_nonzero(ids == self.dictionary.specials.get("unk", -1))
         return EncodedLines(ids, np.fromiter(map(len, lines), np.int32), int(unknown))
+
+    def _encode_long_line(self, line: bytes) -> Iterator[EncodedLines]:
+        """Encode one very long line, in parts whose ids joined are those of `encode_lines`.
+
+        A tokenizer that knows where a line can be cut overrides this, and so needs little memory.
+        """
+        yield self.encode_lines(line)
+
+    def _encode_as_one_line(self, parts: Iterable[bytes]) -> Iterator[EncodedLines]:
+        """`_encode_long_line` for parts of a line that can be encoded apart. The last ends in the line feed."""
+        for part in parts:
+            if part.endswith(b"\n"):
+                yield self.encode_lines(part)
+            else:
+                ids, sizes, unknown = self.encode_lines(part + b"\n")
+                yield EncodedLines(ids[:-1], sizes - 1, unknown)
 
     def word_joins(self) -> np.ndarray:
         """For each id, the JOINS_* bits that say which neighbours are in the same word."""

@@ -2,12 +2,13 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
 
 from lmkit.data.corpus import Corpus
+from lmkit.data.long_lines import decoded_parts
 from lmkit.data.tokenizers.base import JOINS_PREVIOUS, EncodedLines, Tokenizer
 from lmkit.data.tokenizers.counted import CountedConfig
 from lmkit.registry import register_tokenizer
@@ -15,15 +16,16 @@ from lmkit.registry import register_tokenizer
 _LINE_FEED = ord("\n")
 
 
-def _code_points(chunk: bytes) -> np.ndarray:
-    return np.frombuffer(chunk.decode().encode("utf-32-le"), "<u4")
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
 def count_characters(corpus: Corpus) -> dict[str, int]:
     counts = np.zeros(sys.maxunicode + 1, np.int64)
     for chunk in corpus.chunks("Counting characters"):
-        found = np.bincount(_code_points(chunk))
-        counts[: len(found)] += found
+        for text in decoded_parts(chunk):
+            found = np.bincount(_code_points(text))
+            counts[: len(found)] += found
     return {chr(code): int(counts[code]) for code in np.flatnonzero(counts) if code != _LINE_FEED}
 
 
@@ -53,10 +55,13 @@ class CharacterTokenizer(Tokenizer):
         return self.encode(text), [(place, place + 1) for place in range(len(text))]
 
     def encode_lines(self, chunk: bytes) -> EncodedLines:
-        codes = _code_points(chunk)
+        codes = _code_points(chunk.decode())
         ids = self._ids[codes]
         sizes = np.diff(np.flatnonzero(codes == _LINE_FEED), prepend=-1)
         return EncodedLines(ids, sizes, int(np.count_nonzero(ids == self.dictionary.special("unk"))))
+
+    def _encode_long_line(self, line: bytes) -> Iterator[EncodedLines]:
+        return self._encode_as_one_line(text.encode() for text in decoded_parts(line))
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(self.dictionary[index] for index in ids)

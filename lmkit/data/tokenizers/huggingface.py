@@ -16,6 +16,7 @@ import numpy as np
 from lmkit.config import option
 from lmkit.data.corpus import Corpus
 from lmkit.data.dictionary import Dictionary, storable
+from lmkit.data.long_lines import cut_line
 from lmkit.data.text import cut_at_spaces
 from lmkit.data.tokenizers.base import EncodedLines, Tokenizer
 from lmkit.data.tokenizers.whitespace import joins_by_marks
@@ -151,6 +152,15 @@ class HuggingFaceTokenizer(Tokenizer):
         texts = [cut_at_spaces(line + ending, _SEGMENT) for line in chunk.decode().split("\n")[:-1]]
         parts = iter(self.backend.encode_batch_fast([*itertools.chain(*texts)], add_special_tokens=False))
         lines = [[*itertools.chain(*(next(parts).ids for _ in text)), *closing] for text in texts]
+        return self._encoded(lines)
+
+    def _encode_long_line(self, line: bytes) -> Iterator[EncodedLines]:
+        for text in cut_line(line, _SEGMENT, ending="\n" if self.keeps_newlines else ""):
+            yield self._encoded([self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids])
+        if not self.keeps_newlines:
+            yield self._encoded([[self.dictionary.special("eos")]])
+
+    def _encoded(self, lines: Sequence[Sequence[int]]) -> EncodedLines:
         ids = np.fromiter(itertools.chain(*lines), np.int32)
         unk = self.dictionary.specials.get("unk")
         unknown = 0 if unk == self.dictionary.specials.get("eos") else int(np.count_nonzero(ids == unk))

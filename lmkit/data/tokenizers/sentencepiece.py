@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +12,7 @@ import numpy as np
 from lmkit.config import option
 from lmkit.data.corpus import Corpus
 from lmkit.data.dictionary import Dictionary, storable
+from lmkit.data.long_lines import cut_line
 from lmkit.data.text import cut_at_spaces
 from lmkit.data.tokenizers.base import JOINS_PREVIOUS, EncodedLines, Tokenizer, needs_corpus
 from lmkit.data.tokenizers.sentencepiece_training import train_model
@@ -141,6 +142,12 @@ class SentencePieceTokenizer(Tokenizer):
         ids = self._ids[np.fromiter(itertools.chain.from_iterable(lines), np.int32, sizes.sum())]
         unknown = int(np.count_nonzero(ids == self.dictionary.special("unk")))
         return EncodedLines(np.insert(ids, np.cumsum(sizes), self.dictionary.special("eos")), sizes + 1, unknown)
+
+    def _encode_long_line(self, line: bytes) -> Iterator[EncodedLines]:
+        for number, text in enumerate(cut_line(line, _SEGMENT)):
+            ids = self._ids[self._continuation(text) if number else self.processor.encode(text)]
+            yield EncodedLines(ids, np.array([len(ids)]), int(np.count_nonzero(ids == self.dictionary.special("unk"))))
+        yield EncodedLines(np.array([self.dictionary.special("eos")], np.int32), np.array([1]), 0)
 
     def decode(self, ids: Sequence[int]) -> str:
         mask = self.dictionary.specials.get("mask")  # it has taken the space before it

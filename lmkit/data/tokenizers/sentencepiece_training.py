@@ -1,11 +1,14 @@
 """Training a SentencePiece model that loses nothing and that Hugging Face's `tokenizers` can express."""
 
 import io
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
 from lmkit.data.corpus import Corpus
 from lmkit.data.dictionary import FAIRSEQ_SPECIALS
+from lmkit.data.long_lines import cut_line, is_long_line
 from lmkit.data.text import cut_at_spaces
 from lmkit.errors import UserError
 from lmkit.messages import notice
@@ -15,13 +18,23 @@ _SMALLEST_WITH_BYTES = 512  # below this size, 256 byte pieces would leave too l
 _LOWEST_COVERAGE = 0.98  # the least that SentencePiece accepts
 
 
+def _sentences(corpus: Corpus) -> Iterator[list[str]]:
+    """Yield the corpus's lines, cut to the length that the trainer takes, a few MB at a time."""
+    for chunk in corpus.chunks("Sampling text"):
+        if is_long_line(chunk):
+            parts = cut_line(chunk, _SENTENCE)
+            while sentences := list(itertools.islice(parts, 1000)):
+                yield sentences
+        else:
+            lines = chunk.decode().split("\n")
+            yield [part for line in lines if line for part in cut_at_spaces(line, _SENTENCE)]
+
+
 def sample_sentences(corpus: Corpus, max_bytes: int) -> list[bytes]:
     """Every n-th sentence, with n the least power of two that fits. It takes one pass and no randomness."""
     kept: list[bytes] = []
     size, seen, stride = 0, 0, 1
-    for chunk in corpus.chunks("Sampling text"):
-        lines = chunk.decode().split("\n")
-        sentences = [part for line in lines if line for part in cut_at_spaces(line, _SENTENCE)]
+    for sentences in _sentences(corpus):
         new = [sentence.encode() for sentence in sentences[-seen % stride :: stride]]
         kept += new
         size += sum(map(len, new))

@@ -4,12 +4,13 @@ import collections
 import functools
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
 
 from lmkit.data.corpus import Corpus
+from lmkit.data.long_lines import cut_between_words
 from lmkit.data.parallel import threaded_map
 from lmkit.data.tokenizers._words import WordTable
 from lmkit.data.tokenizers.base import JOINS_NEXT, JOINS_PREVIOUS, EncodedLines, Tokenizer
@@ -24,7 +25,8 @@ def count_words(corpus: Corpus, workers: int) -> dict[str, int]:
     def count(chunk: bytes) -> None:
         tables[threading.get_ident()].count(chunk)
 
-    collections.deque(threaded_map(count, corpus.chunks("Counting words"), workers), maxlen=0)
+    parts = (part for chunk in corpus.chunks("Counting words") for part in cut_between_words(chunk))
+    collections.deque(threaded_map(count, parts, workers), maxlen=0)
     total = tables.popitem()[1]
     while tables:
         total.merge(tables.popitem()[1])
@@ -51,6 +53,9 @@ class WhitespaceTokenizer(Tokenizer):
 
     def encode_lines(self, chunk: bytes) -> EncodedLines:
         return EncodedLines(*self._table.encode(chunk, self.dictionary.special("unk"), self.dictionary.special("eos")))
+
+    def _encode_long_line(self, line: bytes) -> Iterator[EncodedLines]:
+        return self._encode_as_one_line(cut_between_words(line))
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(self.dictionary[index] for index in ids)

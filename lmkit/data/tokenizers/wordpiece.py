@@ -1,12 +1,14 @@
 """A WordPiece `vocab.txt`: one token a line, whose id is its line's number from 0."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from lmkit.config import option
 from lmkit.data.corpus import Corpus
+from lmkit.data.long_lines import decoded_parts
 from lmkit.data.text import TextFile
 from lmkit.data.tokenizers.base import EncodedLines
 from lmkit.data.tokenizers.huggingface import TOKENIZER_FILE, HuggingFaceTokenizer, dictionary_of
@@ -68,7 +70,7 @@ class WordPieceTokenizer(HuggingFaceTokenizer):
 
     def prepare(self, corpus: Corpus) -> None:
         if self.reads_tokens is None:
-            words = next(corpus.chunks("Reading"), b"").decode().split()
+            words = next(decoded_parts(next(corpus.chunks("Reading"), b"")), "").split()
             pieces = [word for word in words if word.startswith("##") and len(word) > 2]
             known = sum(word in self.dictionary for word in words)
             self.reads_tokens = any(piece in self.dictionary for piece in pieces) and known >= 0.98 * len(words)
@@ -81,6 +83,9 @@ class WordPieceTokenizer(HuggingFaceTokenizer):
 
     def encode_lines(self, chunk: bytes) -> EncodedLines:
         return self._whitespace.encode_lines(chunk) if self.reads_tokens else super().encode_lines(chunk)
+
+    def _encode_long_line(self, line: bytes) -> Iterator[EncodedLines]:
+        return self._whitespace._encode_long_line(line) if self.reads_tokens else super()._encode_long_line(line)
 
 
 def _read_vocabulary(path: Path) -> list[str]:

@@ -1,0 +1,55 @@
+"""Working through a very long line a part at a time.
+
+The line stays UTF-8 bytes. As one string it could take four times as much memory, and as a list of ids far more.
+"""
+
+import codecs
+import re
+from collections.abc import Iterator
+
+from lmkit.data.text import cut_at_spaces
+
+MAX_CHUNK_BYTES = 1 << 21  # of a corpus's chunk, unless it is one line
+
+_SPACE = re.compile(rb"\s")
+
+
+def is_long_line(chunk: bytes) -> bool:
+    """Whether a chunk from `split_chunk` is one line that is too long to handle at once."""
+    return len(chunk) > MAX_CHUNK_BYTES
+
+
+def split_chunk(chunk: bytes) -> Iterator[bytes]:
+    """Split whole lines into chunks that each have at most MAX_CHUNK_BYTES, or else are a single line."""
+    start = 0
+    while start < len(chunk):
+        end = chunk.rfind(b"\n", start, start + MAX_CHUNK_BYTES)
+        if end < 0:
+            end = chunk.index(b"\n", start)
+        yield chunk[start : end + 1]
+        start = end + 1
+
+
+def decoded_parts(chunk: bytes) -> Iterator[str]:
+    """Decode UTF-8 in parts, which may end anywhere."""
+    starts = range(0, len(chunk), MAX_CHUNK_BYTES)
+    return codecs.iterdecode((chunk[start : start + MAX_CHUNK_BYTES] for start in starts), "utf-8")
+
+
+def cut_line(line: bytes, limit: int, ending: str = "") -> Iterator[str]:
+    """Yield the parts that `cut_at_spaces` gives for a line whose line feed is replaced by `ending`."""
+    rest = ""
+    for text in decoded_parts(line):
+        *parts, rest = cut_at_spaces(rest + text.replace("\n", ending), limit)
+        yield from parts
+    yield rest
+
+
+def cut_between_words(chunk: bytes) -> Iterator[bytes]:
+    """Cut UTF-8 that ends in a line feed after white space, into parts of about MAX_CHUNK_BYTES."""
+    start = 0
+    while start < len(chunk):
+        space = _SPACE.search(chunk, start + MAX_CHUNK_BYTES)
+        end = space.end() if space else len(chunk)
+        yield chunk[start:end]
+        start = end
