@@ -74,9 +74,9 @@ def text_encoding(head: bytes, given: str | None, name: str, cure: str) -> str:
     first_bytes = head[:1024]
     is_wide = not given and first_bytes.count(0) * 4 > len(first_bytes) >= 8
     if is_wide:
-        encoding = json.detect_encoding(head)
-        if encoding != "utf-8" and not is_named_binary and _is_plausible_text(_decoded(head, encoding)):
-            return encoding
+        detected = json.detect_encoding(head)
+        if detected != "utf-8" and not is_named_binary and _is_plausible_text(_decoded(head, detected)):
+            return detected
 
     encoding = given or "utf-8"
     text = _decoded(head, encoding)
@@ -121,9 +121,13 @@ def _is_plausible_text(text: str) -> bool:
 
 
 def _script(character: str) -> str | None:
-    """Return the script of a letter outside ASCII, else None. Those of East Asia are mixed freely, so they are one."""
-    if character.isascii() or unicodedata.category(character) not in ("Lu", "Ll", "Lo"):
+    """Return the script of a letter or mark, or None for ASCII and for what any script uses.
+
+    The scripts of East Asia are mixed freely, so they count as one.
+    """
+    if character.isascii() or unicodedata.category(character) not in ("Lu", "Ll", "Lo", "Mn", "Mc"):
         return None
     if unicodedata.east_asian_width(character) in ("W", "F", "H"):
         return "CJK"
-    return unicodedata.name(character, "").partition(" ")[0]
+    script = unicodedata.name(character, "").partition(" ")[0]
+    return None if script in ("COMBINING", "VARIATION") else script

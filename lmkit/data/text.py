@@ -103,7 +103,7 @@ class TextFile:
                 return b""
         return encoded.getvalue()
 
-    def _read(self, advance: Callable[[float], None], keep_utf8: bool) -> Iterator[tuple[int, str | bytes]]:
+    def _read(self, advance: Callable[[float], None], keep_utf8: bool) -> Iterator[tuple[int, Any]]:
         """Yield the file's `_parts`, each with the number of its first line.
 
         They are text, or with `keep_utf8` the unchecked bytes of a file in that encoding.
