@@ -78,12 +78,19 @@ def _compose(folder: Path | None, name: str | None, pairs: list[tuple[Override, 
         key = override.key_or_group
         if override.is_delete():
             deleted.add(key)
-        elif folder and any((folder / key / f"{value}{suffix}").is_file() for suffix in ("", ".yaml")):
+        elif folder and _is_group_choice(folder / key, str(value)):
             groups.append(f"{key}={value}")
         else:
             typed += settings_from({key: value}, "the override", interpolate=True)
     composed = _compose_files(folder, name, groups) if folder else []
     return [setting for setting in composed if not deleted & {setting.key, setting.section}] + typed
+
+
+def _is_group_choice(group: Path, value: str) -> bool:
+    """Whether `value` names a YAML file of the config group in the folder `group`."""
+    if not group.is_dir() or Path(value).is_absolute():
+        return False
+    return (group / f"{value.removesuffix('.yaml')}.yaml").is_file()
 
 
 def _compose_files(folder: Path, name: str | None, groups: list[str]) -> list[Setting]:
@@ -107,10 +114,11 @@ def _compose_files(folder: Path, name: str | None, groups: list[str]) -> list[Se
         with warnings.catch_warnings(), hydra.initialize_config_dir(str(folder.resolve()), version_base=None):
             warnings.simplefilter("ignore")  # they are about conventions of Hydra 1.0 that fairseq's files keep
             tree: Any = OmegaConf.to_container(hydra.compose(name, groups))
+        # fairseq's files open with "# @package _group_", which Hydra 1.3 takes as a key to nest them under.
+        nested = tree.pop("_group_", {})
+        tree = OmegaConf.to_container(OmegaConf.merge(nested, tree))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(f"Cannot compose {path}: {str(error).partition('Config search path')[0].strip()}") from None
-    # fairseq's files open with "# @package _group_", which Hydra 1.3 takes as a key to nest them under.
-    tree = tree.pop("_group_", {}) | tree
     if tree.pop("hydra", None):
         notice(f"{path}: the hydra section changes nothing here.")
     return settings_from(tree, str(path), interpolate=True)
