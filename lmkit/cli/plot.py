@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,16 @@ from typing import Any
 from lmkit.config.flags import Parser
 from lmkit.data.text import TextFile
 from lmkit.errors import UserError, import_extra, suggestion
+from lmkit.files import atomic_write
 from lmkit.messages import emit, notice, printable, warn
 
 _TITLES = {"loss": "loss (bits)", "lr": "learning rate", "wps": "tokens a second", "ppl": "perplexity"}
 _ONLY_TRAINING = ("lr", "wps", "gflops", "mfu")
 _MARKERS = "os^Dv"
+_PANEL_WIDTH, _PANEL_HEIGHT, _LEGEND_MARGIN = 4.6, 3.7, 0.2  # inches
+_LEGEND_COLUMNS = 4  # at most
+_LABEL_WIDTH = 45  # characters on a line of the legend, for each panel
+_DPI = 130
 
 Rows = list[dict[str, Any]]
 
@@ -33,25 +39,36 @@ def run(argv: Sequence[str]) -> int:
         raise UserError(f"--output {options.output} must end in .png, .svg or .pdf.")
     if options.label and len(options.label) != len(options.runs):
         raise UserError(f"There are {len(options.runs)} runs and {len(options.label)} --label. Give one for each.")
+    output = options.output.expanduser()
+    for log in map(_log_file, options.runs):
+        if output.exists() and log.exists() and output.samefile(log):
+            raise UserError(f"--output {options.output} is the log {log}, which is to be read. Choose another file.")
     runs = list(zip(options.label or map(str, options.runs), map(_read, options.runs), strict=True))
     metrics, logged = (
         options.metrics.replace(",", " ").split(),
         {key for _, rows in runs for row in rows for key in row},
     )
-    for metric in (metric for metric in metrics or ["--metrics"] if metric not in logged - {"split"}):
-        raise UserError(
-            f"No run has logged {metric}.{suggestion(metric, logged) or ' They have: ' + ', '.join(sorted(logged))}"
-        )
+    for metric in metrics or ["--metrics"]:
+        if metric not in logged - {"split"}:
+            hint = suggestion(metric, logged) or f" They have: {', '.join(sorted(logged))}"
+            raise UserError(f"No run has logged {metric}.{hint}")
+    figure = _draw(runs, metrics)
     try:
-        _draw(runs, metrics).savefig(options.output.expanduser(), dpi=130)
+        with atomic_write(output) as stream:
+            figure.savefig(stream, format=output.suffix.lower().removeprefix("."), dpi=_DPI)
     except OSError as error:
         raise UserError(f"Cannot write {options.output}: {error.strerror}.") from None
     notice(f"Wrote {options.output}.")
     return 0
 
 
+def _log_file(run: Path) -> Path:
+    path = run.expanduser()
+    return path / "metrics.jsonl" if path.is_dir() else path
+
+
 def _read(run: Path) -> Rows:
-    path = run.expanduser() / "metrics.jsonl" if run.expanduser().is_dir() else run.expanduser()
+    path = _log_file(run)
     lines, rows = [(number, line) for number, line in TextFile(path).lines() if line.strip()], []
     for number, line in lines:
         try:
@@ -71,7 +88,7 @@ def _read(run: Path) -> Rows:
 def _draw(runs: Sequence[tuple[str, Rows]], metrics: Sequence[str]) -> Any:
     """A colour for each run: a line for its training, and markers for its validations."""
     figure = import_extra("matplotlib.figure", "logs", "lmkit-plot").Figure(
-        (4.6 * len(metrics), 4), layout="constrained"
+        (_PANEL_WIDTH * len(metrics), _PANEL_HEIGHT), dpi=_DPI, layout="constrained"
     )
     legend: dict[str, Any] = {}
     for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
@@ -94,9 +111,21 @@ def _draw(runs: Sequence[tuple[str, Rows]], metrics: Sequence[str]) -> Any:
         axes.grid(alpha=0.3)
         if metric in _ONLY_TRAINING:
             axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
-    shown = figure.legend(
-        legend.values(), ["label"] * len(legend), loc="outside lower center", ncols=min(len(legend), 4) or 1
-    )
-    for text, label in zip(shown.get_texts(), legend, strict=True):  # as they are, whatever $ or _ they hold
-        text.set(text=label, parse_math=False)
+    _add_legend(figure, legend)
     return figure
+
+
+def _add_legend(figure: Any, lines: dict[str, Any]) -> None:
+    """Put a legend below the panels, in as many columns as fit, and enlarge the figure to hold it."""
+    width, height = figure.get_size_inches()
+    labels = [textwrap.fill(label, _LABEL_WIDTH * len(figure.axes), break_on_hyphens=False) for label in lines]
+    for columns in range(_LEGEND_COLUMNS, 0, -1):
+        legend = figure.legend(lines.values(), ["label"] * len(lines), loc="outside lower center", ncols=columns)
+        for text, label in zip(legend.get_texts(), labels, strict=True):  # as they are, whatever $ or _ they hold
+            text.set(text=label, parse_math=False)
+        legend_width, legend_height = legend.get_window_extent().size / figure.dpi
+        needed_width = 1.05 * legend_width + _LEGEND_MARGIN  # text is a little wider in some file formats
+        if needed_width <= width or columns == 1:
+            break
+        legend.remove()
+    figure.set_size_inches(max(width, needed_width), height + legend_height)

@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 from pathlib import Path
@@ -40,3 +41,35 @@ def test_mistakes(trained):
     assert "bad.jsonl, line 1" in refusal("plot bad.jsonl")
     assert "Did you mean loss" in refusal("plot", trained, "--metrics los")
     assert "must end in" in refusal("plot", trained, "-o curves.doc")
+
+
+@pytest.mark.parametrize("metrics", [["loss"], ["loss", "lr", "wps"]])
+@pytest.mark.parametrize(("count", "name"), [(1, "a"), (3, "sweeps/roberta/common.seed=1," * 3), (20, "W" * 200)])
+def test_the_legend_fits_below_panels_of_the_usual_size(trained, metrics, count, name):
+    figure = _draw([(f"{name}{number}", _read(trained)) for number in range(count)], metrics)
+    figure.draw_without_rendering()
+    (legend,) = figure.legends
+    box = legend.get_window_extent()
+    assert figure.bbox.contains(box.x0, box.y0) and figure.bbox.contains(box.x1, box.y1)
+    assert all(axes.get_tightbbox().y0 >= box.y1 and axes.bbox.height > 2.5 * figure.dpi for axes in figure.axes)
+    assert "".join(legend.get_texts()[0].get_text().split()) == f"{name}0,train"
+
+
+def test_the_output_is_never_a_log_that_is_read(trained):
+    shutil.copy(trained / "metrics.jsonl", "log.svg")
+    Path("run").mkdir()
+    Path("run/metrics.jsonl").symlink_to("../log.svg")
+    for source in ("log.svg", "run"):
+        assert "which is to be read" in refusal("plot", trained, source, "--output run/../log.svg")
+    assert Path("log.svg").read_bytes() == (trained / "metrics.jsonl").read_bytes()
+
+
+def test_a_failed_write_leaves_the_earlier_picture(trained, monkeypatch):
+    def fill_the_disk(self, stream, **options):
+        stream.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Path("curves.png").write_bytes(b"earlier")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", fill_the_disk)
+    assert "No space left" in refusal("plot", trained)
+    assert Path("curves.png").read_bytes() == b"earlier"
