@@ -1,17 +1,34 @@
 """Reading the authors' records from WebDataset shards or JSON Lines. Nothing is extracted to disk."""
 
+import bz2
+import contextlib
+import gzip
 import json
 import lzma
+import sys
 import tarfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import lmkit
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 MAX_RECORD_BYTES = 64 << 20
 _SUFFIXES = {".tar", ".tgz"}
+_OPENERS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\x00": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+    b"\x28\xb5\x2f\xfd": zstd.open,
+    b"\x50\x2a\x4d\x18": zstd.open,  # pzstd starts with a skippable frame
+}
+_DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, OSError)
 
 
 def read_records(files: Sequence[lmkit.TextFile], unreadable: lmkit.Findings) -> Iterator[tuple[str, Any]]:
@@ -26,44 +43,80 @@ def read_records(files: Sequence[lmkit.TextFile], unreadable: lmkit.Findings) ->
             advance(1)
 
 
+@contextlib.contextmanager
+def _decompressed(path: Path) -> Iterator[Any]:
+    """Open a file's unpacked bytes. Unlike tarfile's own streams, these check that compressed data is whole."""
+    with path.open("rb") as raw:
+        magic = raw.peek(16)
+        opener = next((opener for start, opener in _OPENERS.items() if magic.startswith(start)), contextlib.nullcontext)
+        with opener(raw) as stream:
+            yield stream
+
+
 def _is_shard(file: lmkit.TextFile) -> bool:
-    with file.path.open("rb") as stream:
-        return bool(_SUFFIXES & set(Path(file.name.lower()).suffixes)) or stream.read(262)[257:] == b"ustar"
+    if _SUFFIXES & set(Path(file.name.lower()).suffixes):
+        return True
+    try:
+        with _decompressed(file.path) as stream:
+            return bool(stream.read(262)[257:] == b"ustar")
+    except _DAMAGE:
+        return False  # the reader of JSON Lines then names the damage
 
 
-class _Header(tarfile.TarInfo):
-    """`tarfile` takes any header that it cannot read for the end of the archive; only zeros are."""
+class _TrackedStream:
+    """A stream that knows how many bytes were read, and where the last of them that is not zero ends."""
 
-    @classmethod
-    def frombuf(cls, buf: Any, encoding: str, errors: str) -> "_Header":
-        try:
-            return super().frombuf(buf, encoding, errors)
-        except tarfile.HeaderError as error:
-            if buf == bytes(tarfile.BLOCKSIZE):
-                raise
-            raise tarfile.ReadError("it is cut short" if len(buf) < tarfile.BLOCKSIZE else error) from None
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self.length = self.content_end = 0
+
+    def read(self, size: int) -> bytes:
+        data: bytes = self._stream.read1(size)
+        if content := data.rstrip(b"\0"):
+            self.content_end = self.length + len(content)
+        self.length += len(data)
+        return data
+
+
+def _whole_archive(path: Path) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
+    """Yield each member with its archive. Raise a ReadError unless a block of zeros, and only zeros, follow the last.
+
+    tarfile by itself takes a header that is missing, cut short or garbled for the end of the archive.
+    """
+    with _decompressed(path) as unpacked:
+        stream: Any = _TrackedStream(unpacked)
+        with tarfile.open(fileobj=stream, mode="r|") as archive:
+            end = 0
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # or it would remember every header
+                end = archive.offset
+                yield archive, member
+        while stream.read(1 << 20):
+            pass
+    if stream.length < end + tarfile.BLOCKSIZE:
+        raise tarfile.ReadError("it is cut short")
+    if stream.content_end > end:
+        raise tarfile.ReadError("a header is garbled, or more data follows the end of the archive")
 
 
 def _members(file: lmkit.TextFile, unreadable: lmkit.Findings) -> Iterator[tuple[str, Any]]:
     last, others = "", lmkit.Findings()
     try:
-        with tarfile.open(file.path, "r|*", tarinfo=_Header) as shard:
-            while member := shard.next():
-                shard.members.clear()  # type: ignore[attr-defined]  # or it would remember every header
-                where, name = f"{file.name}, {member.name}", Path(member.name).name
-                if not member.isfile() or not name.lower().endswith(".json") or name.startswith("._"):
-                    if not member.isdir():
-                        others.add("members that are no .json file", member.name)
-                elif member.size > MAX_RECORD_BYTES:
-                    unreadable.add(f"records over the limit of {MAX_RECORD_BYTES:,} bytes", where)
-                elif stream := shard.extractfile(member):
-                    content, last = stream.read(), member.name
-                    try:
-                        record = json.loads(content, strict=False)
-                    except (ValueError, RecursionError) as error:
-                        unreadable.add("records that are no JSON", f"{where}: {error}")
-                    else:
-                        yield where, record
-    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        for shard, member in _whole_archive(file.path):
+            where, name = f"{file.name}, {member.name}", Path(member.name).name
+            if not member.isfile() or not name.lower().endswith(".json") or name.startswith("._"):
+                if not member.isdir():
+                    others.add("members that are no .json file", member.name)
+            elif member.size > MAX_RECORD_BYTES:
+                unreadable.add(f"records over the limit of {MAX_RECORD_BYTES:,} bytes", where)
+            elif stream := shard.extractfile(member):
+                content, last = stream.read(), member.name
+                try:
+                    record = json.loads(content, strict=False)
+                except (ValueError, RecursionError) as error:
+                    unreadable.add("records that are no JSON", f"{where}: {error}")
+                else:
+                    yield where, record
+    except _DAMAGE as error:
         unreadable.add("damaged shards", f"{file.name}, {f'after {last}' if last else 'at its start'}: {error}")
     others.report(lmkit.notice, f"Left out of {file.name}")

@@ -1,9 +1,11 @@
 """The authors' records, whole and damaged."""
 
+import bz2
 import copy
 import gzip
 import io
 import json
+import lzma
 import tarfile
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 
 import lmkit
+from lmkit.data.file_kinds import zstd
 from support import refusal, run
 from support.tables import PLUGIN, write_lines
 
@@ -140,6 +143,36 @@ def test_a_damaged_shard_is_named_with_its_last_whole_record(damage):
     assert "a.tar, after 1.json" in refusal("preprocess", TASK, "--trainpref a.tar")
     assert not Path("data-bin").exists()
     assert "train: 2 records" in run("preprocess", TASK, "--trainpref a.tar --bad-records skip").err
+
+
+COMPRESSIONS = {"": bytes, ".gz": gzip.compress, ".xz": lzma.compress, ".bz2": bz2.compress, ".zst": zstd.compress}
+
+
+def read_shard(name, content):
+    """The records of a shard, and the messages about what was wrong with it."""
+    Path(name).write_bytes(content)
+    problems, messages = lmkit.Findings(), []
+    records = [record for _, record in plugin.shards.read_records([lmkit.TextFile(Path(name))], problems)]
+    problems.report(messages.append, "Unreadable")
+    return records, " ".join(messages)
+
+
+@pytest.mark.parametrize("suffix", COMPRESSIONS)
+def test_a_shard_that_is_cut_anywhere_is_damaged(suffix):
+    compress, records = COMPRESSIONS[suffix], [{"number": number} for number in range(3)]
+    names = ["0.json", f"{'long' * 30}.json", "2.json"]  # a long name takes a header of its own
+    whole = shard("whole.tar", dict(zip(names, records, strict=True))).read_bytes()
+    end = 8 * tarfile.BLOCKSIZE  # of the last member
+    assert read_shard(f"a.tar{suffix}", compress(whole)) == (records, "")
+    assert read_shard("piped", compress(whole[:700]) + compress(whole[700:])) == (records, "")
+    for length in range(0, end + tarfile.BLOCKSIZE, 128):
+        found, message = read_shard(f"a.tar{suffix}", compress(whole[:length]))
+        assert ("damaged shards" in message, found) == (True, records[: len(found)]), length
+    assert "more data follows" in read_shard(f"a.tar{suffix}", compress(whole + whole))[1]
+    if suffix:
+        packed = compress(whole)
+        for length in (1, 20, len(packed) // 2, len(packed) - 5, len(packed) - 1):
+            assert "damaged shards" in read_shard(f"a.tar{suffix}", packed[:length])[1], length
 
 
 def test_all_unreadable_records_are_named_in_one_pass():
