@@ -3,11 +3,22 @@
 import collections
 import re
 import string
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 
 _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
+# The Unicode blocks of scripts that put no spaces between words.
+_UNSPACED = re.compile(
+    "["
+    "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Tibetan, Myanmar, Khmer
+    "\u1950-\u19ff\u1a20-\u1aaf\u1b00-\u1b7f\ua980-\ua9ff\uaa60-\uaadf"  # the Tai scripts, Balinese, Javanese
+    "\u2e80-\u2fdf\u3001-\u312f\u31a0-\u31ff"  # radicals, CJK punctuation, kana, Bopomofo
+    "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff\ua000-\ua4cf"  # Han, Yi
+    "\ufe10-\ufe19\ufe30-\ufe6b\uff01-\uff9f"  # vertical and full-width forms, half-width kana
+    "]"
+)
 
 
 def class_figures(labels: np.ndarray, guesses: np.ndarray, classes: int, positive: int = 1) -> dict[str, float]:
@@ -42,8 +53,16 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 def answer_words(text: str) -> list[str]:
-    """SQuAD's normalisation: lower case, and no ASCII punctuation or English articles."""
-    return re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_WITHOUT_PUNCTUATION)).split()
+    """Split an answer into the units that are scored, after SQuAD's normalisation.
+
+    That is lower case, with no ASCII punctuation and no English articles. In a text that has characters of a script
+    without spaces, such as Chinese, each of those is a unit of its own, and all other punctuation goes too.
+    """
+    text = re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_WITHOUT_PUNCTUATION))
+    if _UNSPACED.search(text):
+        text = "".join(" " if unicodedata.category(char).startswith("P") else char for char in text)
+        text = _UNSPACED.sub(r" \g<0> ", text)
+    return text.split()
 
 
 def answer_scores(guess: str, golds: Sequence[str], version_2: bool = False) -> tuple[float, float]:
