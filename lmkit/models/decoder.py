@@ -44,7 +44,7 @@ def decoder_spec(cfg: DecoderConfig, vocab_size: int, max_positions: int) -> Sta
         pre_norm=cfg.decoder_normalize_before,
         embedding_norm=cfg.layernorm_embedding,
         final_norm=cfg.decoder_normalize_before and not cfg.no_decoder_final_norm,
-        embedding_dropout=cfg.dropout,
+        embedding_dropout=cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout,
         attention_dropout=cfg.attention_dropout,
         attention_output_dropout=cfg.dropout,
         activation_dropout=cfg.activation_dropout,

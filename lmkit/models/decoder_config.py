@@ -45,6 +45,9 @@ class DecoderConfig:
         0.0, "after the activation", min=0, max=1, tunable=True, aliases=("relu_dropout",)
     )
     checkpoint_activations: bool = option(False, "recompute each block in the backward pass", tunable=True)
+    embedding_dropout: float | None = option(
+        None, "after the embeddings (default: --dropout)", min=0, max=1, tunable=True
+    )
 
     def __post_init__(self) -> None:
         width = self.decoder_embed_dim

@@ -33,7 +33,7 @@ def encoder_spec(cfg: EncoderConfig, vocab_size: int, max_positions: int) -> Sta
         pre_norm=cfg.encoder_normalize_before,
         embedding_norm=cfg.layernorm_embedding,
         final_norm=cfg.encoder_normalize_before,
-        embedding_dropout=cfg.dropout,
+        embedding_dropout=cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout,
         attention_dropout=cfg.attention_dropout,
         attention_output_dropout=0.0 if cfg.family == "distilbert" else cfg.dropout,
         activation_dropout=cfg.activation_dropout,

@@ -45,6 +45,9 @@ class EncoderConfig:
     attention_dropout: float = option(0.1, "of the attention weights", min=0, max=1, tunable=True)
     activation_dropout: float = option(0.0, "after the activation", min=0, max=1, tunable=True)
     checkpoint_activations: bool = option(False, "recompute each block in the backward pass", tunable=True)
+    embedding_dropout: float | None = option(
+        None, "after the embeddings (default: --dropout)", min=0, max=1, tunable=True
+    )
 
     def __post_init__(self) -> None:
         if self.attention_windows and len(self.attention_windows) != self.encoder_layers:

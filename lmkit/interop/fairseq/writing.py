@@ -25,6 +25,7 @@ from lmkit.interop.fairseq.names import (
     TASK_OPTIONS,
     links_of,
 )
+from lmkit.messages import notice
 from lmkit.models.decoder import Decoder
 from lmkit.models.encoder import Encoder
 from lmkit.training.loaded import LoadedModel
@@ -103,4 +104,6 @@ def _fairseq_decoder(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[st
 def _same_options(cfg: Any, names: tuple[str, ...]) -> dict[str, Any]:
     if cfg.activation_fn in ("silu", "swish"):  # fairseq has the name, but fails on it
         require_options(cfg, "fairseq", activation_fn="gelu")
+    if cfg.embedding_dropout not in (None, cfg.dropout):
+        notice("fairseq has no --embedding-dropout, so training there drops the embeddings at the rate of --dropout.")
     return {name: getattr(cfg, name) for name in names}

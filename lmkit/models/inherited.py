@@ -1,0 +1,45 @@
+"""What an imported model came with besides its weights. It is stored among the assets of its checkpoint."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from lmkit.data.dictionary import Dictionary
+
+GENERATION_CONFIG = "generation_config.json"  # as Hugging Face writes it
+HUGGINGFACE_ORIGIN = "huggingface_origin.json"  # the dtype, the chat template, and config keys that only exports need
+PROBLEM_TYPE = "problem_type.txt"  # that of an imported classifier; empty if its config named none
+
+SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
+
+
+def problem_type(assets: Mapping[str, bytes], outputs: int) -> str:
+    """Return how a classifier's `outputs` logits are read: through a softmax, through sigmoids, or as they are."""
+    if named := assets.get(PROBLEM_TYPE):
+        return named.decode()
+    return REGRESSION if outputs == 1 else SINGLE_LABEL
+
+
+def generation_config(assets: Mapping[str, bytes]) -> dict[str, Any]:
+    """Return the generation config that the model came with, which is empty if it had none."""
+    return dict(json.loads(assets.get(GENERATION_CONFIG, b"{}")))
+
+
+def stop_tokens(assets: Mapping[str, bytes], dictionary: Dictionary) -> list[int]:
+    """Return the ids that end a generated text: those of the generation config, or else the end token."""
+    ids = generation_config(assets).get("eos_token_id")
+    if ids is None:
+        ids = dictionary.specials.get("eos", [])
+    return [ids] if isinstance(ids, int) else list(ids)
+
+
+def assets_after_training(assets: Mapping[str, bytes], dictionary: Dictionary) -> dict[str, bytes]:
+    """Return those of an imported model's assets that still hold once it has been trained on data of `dictionary`.
+
+    The problem type does not, since the data decides it. The data's end token becomes a stop token.
+    """
+    kept = {name: assets[name] for name in (HUGGINGFACE_ORIGIN, GENERATION_CONFIG) if name in assets}
+    stops, eos = stop_tokens(assets, dictionary), dictionary.specials.get("eos")
+    if GENERATION_CONFIG in kept and eos is not None and eos not in stops:
+        kept[GENERATION_CONFIG] = json.dumps(generation_config(assets) | {"eos_token_id": [*stops, eos]}).encode()
+    return kept
