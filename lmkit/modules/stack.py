@@ -6,11 +6,21 @@ from torch.utils.checkpoint import checkpoint
 
 from lmkit.errors import UserError
 from lmkit.kernels import rotary_angles
+from lmkit.modules.allocation import require_memory
 from lmkit.modules.block import Block, SelfAttention
 from lmkit.modules.embeddings import Embeddings
 from lmkit.modules.flops import count_flops, stack_flops
 from lmkit.modules.layout import Layout
 from lmkit.modules.spec import StackSpec
+
+
+def _matrix_parameters(spec: StackSpec) -> int:
+    """Count the parameters of the embeddings and of the blocks' matrices, which are nearly all of a stack's."""
+    attention = 2 * (spec.heads + (spec.kv_heads or spec.heads)) * spec.head_width
+    feed_forward = (3 if spec.gated else 2) * spec.ffn_width
+    positions = spec.max_positions if spec.positions == "learned" else 0
+    tokens = spec.vocab_size * (spec.input_width or spec.width)
+    return tokens + spec.width * (positions + spec.segments + spec.layers * (attention + feed_forward))
 
 
 class Stack(nn.Module):
@@ -20,6 +30,9 @@ class Stack(nn.Module):
         self, spec: StackSpec, embeddings: Embeddings | None = None, attention: type[SelfAttention] = SelfAttention
     ) -> None:
         super().__init__()
+        if torch.get_default_device().type == "cpu":
+            count = _matrix_parameters(spec)
+            require_memory(count * torch.get_default_dtype().itemsize, f"The model's {count:,} parameters")
         self.spec = spec
         self.embeddings = embeddings or Embeddings(spec)
         self.blocks = nn.ModuleList(Block(spec, index, attention) for index in range(spec.layers))

@@ -10,10 +10,15 @@ from lmkit.criterions.base import Criterion
 from lmkit.data.dataset import Batch
 from lmkit.errors import UserError
 from lmkit.metrics import Scores
+from lmkit.models.inherited import assets_after_training
+from lmkit.modules.allocation import limited_parameters, require_memory
 from lmkit.registry import ARCHITECTURES, CRITERIONS, MODELS, TASKS
 from lmkit.tasks.base import Task
 from lmkit.training.checkpoint import Checkpoint
+from lmkit.training.device import default_device
 from lmkit.training.weights import load_exactly
+
+_OPTIMIZER_COPIES = {"adam": 2, "adamw": 2, "muon": 1}  # the tensors of a parameter's size in its state, at least
 
 
 def set_up_task(cfg: Config, checkpoint: Checkpoint | None, exactly: bool) -> Task:
@@ -25,13 +30,21 @@ def set_up_task(cfg: Config, checkpoint: Checkpoint | None, exactly: bool) -> Ta
     if checkpoint:
         task.dictionary.adopt_specials(checkpoint.dictionary)
         task.adopt(checkpoint.assets, checkpoint.source, exactly)
+        if _keeps_ids(checkpoint, task):
+            task.assets |= assets_after_training(checkpoint.assets, task.dictionary)
     return task
+
+
+def _keeps_ids(checkpoint: Checkpoint, task: Task) -> bool:
+    """Whether the checkpoint's token ids mean the same in the task's data, whose dictionary may have grown."""
+    saved = checkpoint.dictionary.symbols
+    return not checkpoint.knows_symbols or task.dictionary.symbols[: len(saved)] == saved
 
 
 def build_model(cfg: Config, task: Task) -> nn.Module:
     """The model, with initial weights that depend on `--seed` alone."""
     kind = MODELS[ARCHITECTURES[cfg.names["model"]].target].target
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), limited_parameters():
         torch.default_generator.manual_seed(cfg.common.seed)
         model: nn.Module = task.build_model(lambda: getattr(kind, "build", kind)(cfg.model, task))
     _check_suits(cfg, task, "--arch", cfg.names["model"], model)
@@ -55,7 +68,10 @@ class Objective(nn.Module):
 
     @classmethod
     def build(cls, cfg: Config, task: Task) -> Self:
-        return cls.around(build_model(cfg, task), cfg, task)
+        model = build_model(cfg, task)
+        if "optimizer" in cfg.names:
+            _check_training_fits(cfg, model)
+        return cls.around(model, cfg, task)
 
     @classmethod
     def around(cls, model: nn.Module, cfg: Config, task: Task) -> Self:
@@ -89,6 +105,15 @@ class Objective(nn.Module):
                 'lmkit.Scores({"loss": lmkit.Mean(summed_loss, count)}).'
             )
         return scores
+
+
+def _check_training_fits(cfg: Config, model: nn.Module) -> None:
+    """Refuse a run on the CPU whose gradients and optimizer state would not fit beside the weights."""
+    if default_device(cfg.common.cpu).type != "cpu" or cfg.distributed_training.ddp_backend == "fully_sharded":
+        return
+    trained = [each for each in model.parameters() if each.requires_grad and not nn.parameter.is_lazy(each)]
+    copies = 1 + _OPTIMIZER_COPIES.get(cfg.names["optimizer"], 0)
+    require_memory(copies * sum(each.nbytes for each in trained), "The model's gradients and optimizer state")
 
 
 def _check_suits(cfg: Config, task: Task, flag: str, name: str, part: Any) -> None:
