@@ -16,8 +16,10 @@ from lmkit.config.resolve import Schema, resolve
 from lmkit.config.schema import CommonConfig, PluginConfig
 from lmkit.data.text import TextFile
 from lmkit.errors import UserError
+from lmkit.hub.generation_config import with_model_defaults
 from lmkit.hub.sampling import Sampling
 from lmkit.messages import emit, notice, printable
+from lmkit.models.inherited import generation_config
 from lmkit.tasks.base import lines_of
 
 if TYPE_CHECKING:
@@ -53,15 +55,15 @@ def run(argv: Sequence[str]) -> int:
     arguments = Arguments(LINE, argv)
     if arguments.answer_help():
         return 0
-    sections = resolve(LINE.layout, arguments.settings()).sections
-    cfg: GenerateConfig = sections["generate"]
-    how: Sampling = sections["generation"]
+    resolved = resolve(LINE.layout, arguments.settings())
+    cfg: GenerateConfig = resolved.sections["generate"]
     source = required_model(cfg.path)
     from lmkit.hub.handle import load
     from lmkit.training.device import Device
 
     model = load(source, device=Device.choose(CommonConfig(cpu=cfg.cpu)).place, data=cfg.data)
     model.prompt_ids("")  # refuses a model that cannot generate
+    how = with_model_defaults(resolved, generation_config(model.task.assets))
     given = [(f"--prompt {number}", text) for number, text in enumerate(cfg.prompt, 1)]
     if cfg.input not in (None, "-"):
         given += [

@@ -2,7 +2,7 @@
 
 import dataclasses
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -20,9 +20,9 @@ _KEPT_SHARE = 0.75  # of the model's positions, when a text outgrows them
 
 
 def next_tokens(
-    model: nn.Module, prompts: Sequence[Sequence[int]], how: Sampling, eos: int | None, first_number: int = 0
+    model: nn.Module, prompts: Sequence[Sequence[int]], how: Sampling, stops: Collection[int], first_number: int = 0
 ) -> Iterator[dict[int, int]]:
-    """For each step, the new token of each prompt that goes on. A closing `eos` is among them.
+    """For each step, the new token of each prompt that goes on. A prompt ends with any token in `stops`.
 
     A prompt's draws depend on the seed and on its number, counted from `first_number`, and not on its batch.
     """
@@ -32,6 +32,7 @@ def next_tokens(
     seed = secrets.randbits(52) if how.seed is None else how.seed
     texts = {number: list(prompt) for number, prompt in enumerate(prompts)}  # what the model sees of each
     reader = _Reader(model, min(limit, longest + how.max_new_tokens))
+    penalty = _RepetitionPenalty(how.repetition_penalty, prompts)
     told = False
     for step in range(how.max_new_tokens):
         for number in [number for number, text in texts.items() if len(text) > limit]:
@@ -41,14 +42,38 @@ def next_tokens(
                 notice(f"The text has outgrown the model's {limit} positions, so it goes on from the end of it.")
             told = True
         draws = (keys(seed, first_number + np.array(list(texts)), step) >> np.uint64(11)) / 2.0**53
-        chosen = dict(zip(texts, _choose(reader.logits(list(texts.values())), how, draws), strict=True))
+        logits = penalty.applied(reader.logits(list(texts.values())), texts)
+        chosen = dict(zip(texts, _choose(logits, how, draws), strict=True))
         yield chosen
-        going_on = [row for row, token in enumerate(chosen.values()) if token != eos or how.ignore_eos]
+        going_on = [row for row, token in enumerate(chosen.values()) if token not in stops or how.ignore_eos]
         if not going_on:
             return
         if reader.cache and len(going_on) < len(texts):
             reader.cache.keep(going_on)
-        texts = {number: [*texts[number], chosen[number]] for number in np.array(list(texts))[going_on].tolist()}
+        for number, token in chosen.items():
+            texts[number].append(token)
+        texts = {number: texts[number] for number in np.array(list(texts))[going_on].tolist()}
+
+
+@dataclasses.dataclass
+class _RepetitionPenalty:
+    """Lowers the logits of the tokens that a text already has, by a factor (Keskar et al., 2019)."""
+
+    factor: float
+    prompts: Sequence[Sequence[int]]
+    seen: Tensor | None = None  # [prompts, vocabulary]
+
+    def applied(self, logits: Tensor, texts: dict[int, list[int]]) -> Tensor:
+        """Return the penalized [texts, vocabulary] logits. Each text has grown by one token since the last call."""
+        if self.factor == 1:
+            return logits
+        if self.seen is None:
+            self.seen = torch.zeros(logits.shape, dtype=torch.bool, device=logits.device)
+            for number, prompt in enumerate(self.prompts):
+                self.seen[number, list(prompt)] = True
+        self.seen[list(texts), [text[-1] for text in texts.values()]] = True
+        lowered = torch.where(logits < 0, logits * self.factor, logits / self.factor)
+        return torch.where(self.seen[list(texts)], lowered, logits)
 
 
 @dataclasses.dataclass

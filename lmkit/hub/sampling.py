@@ -8,7 +8,7 @@ from lmkit.errors import UserError
 
 @dataclasses.dataclass
 class Sampling:
-    """Generation (greedy, unless a temperature, top-k or top-p is given)"""
+    """Generation (greedy, unless a temperature, top-k or top-p is given, or the model's generation config samples)"""
 
     max_new_tokens: int = option(64, "stop after N tokens", min=0, max=10**6, aliases=("max_len_b", "max_length"))
     temperature: float | None = option(None, "sample, from sharper (below 1) or flatter odds; 0 is greedy", min=0)
@@ -24,6 +24,10 @@ class Sampling:
     greedy: bool = option(False, "always take the likeliest token")
     seed: int | None = option(None, "makes sampling repeatable", min=0)
     ignore_eos: bool = option(False, "go on past the end token, which in most data ends every line")
+    repetition_penalty: float = option(1.0, "above 1, tokens that the text already has become less likely", min=1e-9)
+    ignore_generation_config: bool = option(
+        False, "take only the stop tokens from an imported model's generation config"
+    )
 
     def __post_init__(self) -> None:
         if self.greedy and self._samples:

@@ -62,3 +62,22 @@ def test_the_lazy_names_are_those_that_a_type_checker_sees():
     declared = re.findall(r"import \w+ as (\w+)", Path(lmkit.__file__).read_text())
     assert sorted(declared) == lmkit.__all__
     assert all(getattr(lmkit, name) is not None for name in declared)
+
+
+def test_fill_mask_takes_a_list_of_texts(model):
+    texts = ["the bee makes <mask> .", "the <mask> drinks <mask> ."]
+    assert model.fill_mask(texts, topk=2) == [model.fill_mask(text, topk=2) for text in texts]
+    assert model.fill_mask(texts[:1]) == [model.fill_mask(texts[0])]
+
+
+@pytest.mark.parametrize("method", ["encode", "log_probs", "extract_features", "decode", "fill_mask"])
+@pytest.mark.parametrize("argument", [None, ["a text", 3], [[4], [4, 5]]])
+def test_arguments_of_another_type_are_a_users_mistake(model, method, argument):
+    with pytest.raises(lmkit.UserError):
+        getattr(model, method)(argument)
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "cdua", "gpu", "cuda:x", "xla", "hpu", "", 1.5])
+def test_a_device_that_cannot_be_used_is_named(trained, device):
+    with pytest.raises(lmkit.UserError, match=f"The device '{device}' cannot be used"):
+        lmkit.load(trained / "checkpoint_last.pt", device=device)
