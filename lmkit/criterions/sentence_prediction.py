@@ -6,6 +6,7 @@ from torch import nn
 from lmkit.criterions.base import Criterion
 from lmkit.data.dataset import IGNORE, Batch
 from lmkit.metrics import Mean, Scores
+from lmkit.models.inherited import MULTI_LABEL, REGRESSION, problem_type
 from lmkit.registry import register_criterion
 
 
@@ -22,4 +23,10 @@ class SentencePredictionCriterion(Criterion):
             scored, predictions = target != IGNORE, output.softmax(1)
             loss = F.cross_entropy(output, target, reduction="sum")
             metrics = {"accuracy": Mean(100 * (output.argmax(1) == target).sum(), scored.sum())}
+        if not self.training:  # an imported model may be of a kind that lmkit predicts with, and does not train
+            problem = problem_type(self.task.assets, output.size(1))
+            if problem == MULTI_LABEL:
+                predictions = output.sigmoid()
+            elif problem == REGRESSION:
+                predictions = output
         return Scores({"loss": Mean(loss, scored.sum())}, metrics, None if self.training else predictions.tolist())

@@ -14,8 +14,9 @@ from lmkit.data.folder import DataFolder
 from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
-from lmkit.messages import notice
+from lmkit.messages import notice, warn
 from lmkit.models.heads import LABELS, Heads
+from lmkit.models.inherited import MULTI_LABEL, REGRESSION, problem_type
 from lmkit.registry import register_task
 from lmkit.tasks.base import Predictor, Split
 from lmkit.tasks.scoring import class_figures, regression_figures
@@ -74,6 +75,7 @@ class SentencePredictionTask(TextPairsTask):
     def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:
         """A classifier keeps the order of its classes."""
         theirs, ours = json.loads(assets.get(LABELS, b"[]")), [name.casefold() for name in self.classes]
+        _check_problem_type(problem_type(assets, len(theirs)), len(theirs), source, exactly)
         folded = [name.casefold() for name in theirs]
         if len(ours) > 1 and (set(ours) == set(folded) or (exactly and set(ours) < set(folded))):
             self._renumbered = np.array([folded.index(name) for name in ours])
@@ -125,16 +127,32 @@ class SentencePredictionTask(TextPairsTask):
     def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
         split, predictions = predictor.run()
         for name, output in self.named(split, predictions):
-            row, names = {"id": name}, self.classes or list(map(str, range(len(output))))
-            if len(output) == 1:
-                yield row | {"score": output[0]}
+            row: dict[str, Any] = {"id": name}
+            names = self.classes or list(map(str, range(len(output))))
+            problem = problem_type(self.assets, len(output))
+            if problem == REGRESSION and len(output) == 1:
+                row["score"] = output[0]
+            elif problem == REGRESSION:
+                row["scores"] = dict(zip(names, output, strict=True))
             else:
-                yield row | {
-                    "label": names[int(np.argmax(output))],
-                    "probabilities": dict(zip(names, output, strict=True)),
-                }
+                row["label"] = names[int(np.argmax(output))]
+                if problem == MULTI_LABEL:
+                    row["labels"] = [label for label, chance in zip(names, output, strict=True) if chance > 0.5]
+                row["probabilities"] = dict(zip(names, output, strict=True))
+            yield row
 
     def describe(self, batch: Batch, row: int) -> str:
         label = batch["target"][row]
         shown = label if len(self.classes) == 1 else self.classes[label] if label >= 0 else "none"
         return f"{super().describe({'net_input': batch['net_input']}, row)}\nlabel: {shown}"
+
+
+def _check_problem_type(problem: str, outputs: int, source: str, exactly: bool) -> None:
+    """The data has one label a text, so it can neither score nor preserve a model that predicts several."""
+    if problem != MULTI_LABEL and (problem != REGRESSION or outputs == 1):
+        return
+    kind = "a multi-label classifier" if problem == MULTI_LABEL else f"a regression of {outputs} numbers"
+    found = f"{source} is {kind} (problem_type = {problem}), and the data has one label for each text"
+    if exactly:
+        raise UserError(f"{found}, so its scores would mean nothing. Use lmkit-predict for its predictions.")
+    warn(f"{found}. The fine-tuned model will predict one label for each text.")
