@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from lmkit.data.blocks import TokenBlocks
 from lmkit.data.dataset import IGNORE, Batch, Item
 from lmkit.data.dictionary import Dictionary
 from lmkit.errors import UserError
-from lmkit.messages import warn
+from lmkit.messages import notice, warn
 from lmkit.registry import register_task
 from lmkit.tasks.base import Split
 from lmkit.tasks.text import BlockDataset, TextConfig, TextTask
@@ -22,9 +22,14 @@ class LanguageModelingConfig(TextConfig):
     add_bos_token: bool = option(False, "put <s> before the input and the target, as fairseq does")
     isolate: Literal["none", "documents", "lines"] = option("none", "in a sample, these cannot see one another")
     context_window: int = option(0, "in evaluation, N tokens of each sample are earlier context, not scored", min=0)
+    start_as_prompts: bool = option(
+        False, "start each sample and line with the token that a pretrained tokenizer puts before a prompt"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.start_as_prompts and self.add_bos_token:
+            raise UserError("--start-as-prompts and --add-bos-token both decide how a sample starts. Keep one.")
         if self.context_window >= self.tokens_per_sample:
             raise UserError(
                 f"--context-window {self.context_window} comes out of the {self.tokens_per_sample} tokens of a "
@@ -42,6 +47,7 @@ class ShiftedBlocks(BlockDataset):
         super().__init__(blocks, dictionary.pad, extra=bos + context)
         self.eos, self.bos = dictionary.special("eos"), [dictionary.special("bos")] if bos else []
         self.context, self.restarts, self.scores_bos = context, restarts, True
+        self.start_token: int | None = None  # replaces the first input of a sample, and each end token among them
 
     def batch(self, indices: np.ndarray, seed: int, epoch: int) -> Batch:
         batch = self.collate(
@@ -62,6 +68,9 @@ class ShiftedBlocks(BlockDataset):
             places = self.restarts[slice(*self.restarts.searchsorted([first, end]))] - first
             source[places] = self.eos
             item["src_restarts"] = np.isin(np.arange(len(source)), places[places > 0])
+        if self.start_token is not None:
+            source[source == self.eos] = self.start_token
+            source[0] = self.start_token
         if self.bos:
             heads = {"src_tokens": self.bos[0], "target": self.bos[0] if self.scores_bos else IGNORE}
             item = {key: np.insert(row, 0, heads.get(key, 0)) for key, row in item.items()}
@@ -80,6 +89,20 @@ class LanguageModelingTask(TextTask):
     objective = "causal"
     scores_bos = True  # lmkit-eval-lm counts only the text's own tokens
 
+    @classmethod
+    def setup(cls, cfg: Any) -> Self:
+        task = super().setup(cfg)
+        opening, closing = task.tokenizer.frame or ([], [])
+        has_start_token = len(opening) == 1 and not closing
+        if cfg.start_as_prompts and not has_start_token:
+            raise UserError("--start-as-prompts needs a tokenizer that puts one token before each text. Drop the flag.")
+        if task.frame[0] == opening and opening not in ([], [task.dictionary.special("eos")]):
+            if not cfg.start_as_prompts and not cfg.add_bos_token:
+                start = "".join(task.dictionary[index] for index in opening)
+                hint = " To start its samples and lines with it too, add --start-as-prompts." if has_start_token else ""
+                notice(f"This tokenizer starts each prompt with {start}, which the data does not have.{hint}")
+        return task
+
     @property
     def max_positions(self) -> int:
         return self.cfg.tokens_per_sample + self.cfg.add_bos_token
@@ -93,10 +116,13 @@ class LanguageModelingTask(TextTask):
             warn(f"{split.name} is a single document, with no blank line in it. Did you mean --isolate lines?")
         dataset = ShiftedBlocks(blocks, self.dictionary, cfg.add_bos_token, context, restarts)
         dataset.scores_bos = self.scores_bos
+        if cfg.start_as_prompts:
+            dataset.start_token = self.frame[0][0]
         return dataset
 
     def fingerprint(self, split: str) -> dict[str, Any]:
-        return super().fingerprint(split) | {"add_bos_token": self.cfg.add_bos_token}
+        own = ("add_bos_token", "start_as_prompts")
+        return super().fingerprint(split) | {name: getattr(self.cfg, name) for name in own}
 
     @property
     def frame(self) -> tuple[list[int], list[int]]:
