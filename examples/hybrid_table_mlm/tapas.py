@@ -20,6 +20,17 @@ class Tapas(lmkit.BertFamily):
 
     arch, body, pretraining_kind, kinds = "tapas_base", "tapas", "MaskedLM", ()
     keys: ClassVar = {ours: theirs for ours, theirs in lmkit.BertFamily.keys.items() if ours != "num_segments"}
+    followed_keys = (*lmkit.BertFamily.followed_keys, "type_vocab_sizes", "reset_position_index_per_cell")
+    harmless_keys = (
+        *("max_num_rows", "max_num_columns"),  # the largest table that transformers takes
+        # The others describe the heads that select cells and aggregate them, which are left out.
+        *("positive_label_weight", "temperature", "use_gumbel_for_cells", "cell_selection_preference"),
+        *("average_logits_per_cell", "select_one_column", "allow_empty_column_selection", "disable_per_token_loss"),
+        *("init_cell_selection_weights_to_zero", "num_aggregation_labels", "aggregation_labels"),
+        *("no_aggregation_label_index", "aggregation_loss_weight", "aggregation_temperature"),
+        *("use_gumbel_for_aggregation", "average_approximation_function", "use_answer_as_supervision"),
+        *("answer_loss_importance", "use_normalized_answer_loss", "huber_loss_delta", "answer_loss_cutoff"),
+    )
 
     @classmethod
     def accepts(cls, loaded: lmkit.LoadedModel) -> bool:

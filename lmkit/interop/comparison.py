@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lmkit.errors import RunError
-from lmkit.messages import excerpt, notice
+from lmkit.messages import excerpt, notice, warn
+from lmkit.models.inherited import problem_type, stop_tokens
 from lmkit.training.loaded import LoadedModel
 
 TOLERANCE = 1e-3  # of an output, and as much again for each unit of its size
@@ -17,6 +18,14 @@ def compare_read_back(loaded: LoadedModel, again: LoadedModel) -> None:
     """Raise unless the model that lmkit reads back from an export behaves like the original."""
     bare = _output_head(again) != _output_head(loaded)  # the format had no place for it
     compare(loaded, again.task.encode, lambda ids: outputs(again, ids, bare), "read back by lmkit", bare)
+    if (classes := loaded.task.heads.classes) and not bare:
+        before, after = (problem_type(each.task.assets, classes) for each in (loaded, again))
+        if before != after:
+            raise RunError(f"The model's problem_type is {before}, and the result's {after}. Nothing was written.")
+    if loaded.task.objective == "causal" and loaded.checkpoint.knows_symbols:
+        stops, kept = (stop_tokens(each.task.assets, each.task.dictionary) for each in (loaded, again))
+        if set(stops) != set(kept):
+            warn(f"The model stops generating at the ids {stops}, and this format can only say {kept}.")
 
 
 def _output_head(loaded: LoadedModel) -> tuple[int, ...]:
@@ -43,7 +52,7 @@ def compare(
     The outputs of a `bare` model are its features.
     """
     worst = 0.0
-    for text in _probes(loaded):
+    for text in probe_texts(loaded):
         ids = loaded.task.encode(text)
         if loaded.checkpoint.knows_symbols and _fused(encode(text), loaded) != _fused(ids, loaded):
             raise RunError(f"The result, {reader}, gives other ids for {excerpt(text)}. Nothing was written.")
@@ -73,7 +82,8 @@ def _fused(ids: Sequence[int], loaded: LoadedModel) -> list[int]:
     ]
 
 
-def _probes(loaded: LoadedModel) -> list[str]:
+def probe_texts(loaded: LoadedModel) -> list[str]:
+    """Return texts to compare on: the model's own symbols, then unusual characters and white space."""
     dictionary, tokenizer = loaded.task.dictionary, loaded.task.tokenizer
     ordinary = [index for index in range(len(dictionary)) if index not in dictionary.specials.values()]
     known = tokenizer.decode(ordinary[:: max(len(ordinary) // 24, 1)])

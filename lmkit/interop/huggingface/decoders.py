@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmkit.errors import UserError
 from lmkit.interop.base import Link, block_links, require_options
 from lmkit.interop.huggingface.family import Family
 from lmkit.models.decoder import Decoder
@@ -53,6 +54,16 @@ class Gpt2(_DecoderFamily):
     """fairseq's pre-norm models go out as this too, with their sinusoids as a table."""
 
     arch = "gpt2"
+    followed_keys = (
+        *("n_positions", "n_embd", "n_layer", "n_head", "n_inner", "activation_function", "layer_norm_epsilon"),
+        *("resid_pdrop", "embd_pdrop", "attn_pdrop", "tie_word_embeddings"),
+        *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "add_cross_attention"),
+    )
+    harmless_keys = (
+        "reorder_and_upcast_attn",  # computes attention in fp32
+        # These describe the multiple-choice head, which is left out.
+        *("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels", "summary_first_dropout"),
+    )
 
     @classmethod
     def accepts(cls, loaded: LoadedModel) -> bool:
@@ -67,6 +78,7 @@ class Gpt2(_DecoderFamily):
             decoder_learned_pos=True,
             norm_eps=config.layer_norm_epsilon,
             dropout=config.resid_pdrop,
+            embedding_dropout=None if config.embd_pdrop == config.resid_pdrop else config.embd_pdrop,
             attention_dropout=config.attn_pdrop,
             **self.base_options(config),
         )
@@ -84,7 +96,7 @@ class Gpt2(_DecoderFamily):
             "activation_function": self.their_activation(cfg.activation_fn),
             "layer_norm_epsilon": cfg.norm_eps,
             "resid_pdrop": cfg.dropout,
-            "embd_pdrop": cfg.dropout,
+            "embd_pdrop": cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout,
             "attn_pdrop": cfg.attention_dropout,
         }
 
@@ -109,16 +121,25 @@ class Gpt2(_DecoderFamily):
 @register_huggingface_family("llama")
 class Llama(_DecoderFamily):
     arch = "llama_base"
+    followed_keys = (
+        *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+        *("head_dim", "hidden_act", "max_position_embeddings", "rms_norm_eps", "rope_parameters"),
+        *("attention_dropout", "tie_word_embeddings", "attention_bias", "mlp_bias", "token_classification_bias"),
+    )
+    harmless_keys = ("pretraining_tp",)  # the number of slices in which its matrix products were once computed
 
     @classmethod
     def accepts(cls, loaded: LoadedModel) -> bool:
         return type(loaded.model) is Decoder and loaded.cfg.model.family == "llama"
 
     def options(self, config: Any) -> DecoderConfig:
-        self.require(config, attention_bias=False, mlp_bias=False)
+        self.require(config, attention_bias=False, mlp_bias=False, token_classification_bias=True)
         rope = dict(config.rope_parameters)
         if rope["rope_type"] not in ("default", "linear", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
-            self.require(config, rope_parameters={})
+            raise UserError(
+                f"{self.name} has rope_parameters, or rope_scaling, of {rope} in its config. lmkit follows only the "
+                "types default, linear and llama3, on whole heads."
+            )
         scaling = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
         heads = config.num_attention_heads
         return DecoderConfig(

@@ -21,6 +21,7 @@ _SIZES = {
     "encoder_ffn_embed_dim": "intermediate_size",
     "encoder_attention_heads": "num_attention_heads",
 }
+_SHARED_KEYS = ("max_position_embeddings", "tie_word_embeddings")
 
 
 class _EncoderFamily(Family):
@@ -82,6 +83,11 @@ class BertFamily(_EncoderFamily):
         "dropout": "hidden_dropout_prob",
         "attention_dropout": "attention_probs_dropout_prob",
     }
+    followed_keys: ClassVar[tuple[str, ...]] = (
+        *keys.values(),
+        *_SHARED_KEYS,
+        *("hidden_act", "classifier_dropout", "position_embedding_type", "is_decoder", "add_cross_attention"),
+    )
 
     def options(self, config: Any) -> EncoderConfig:
         self.require(config, position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
@@ -133,9 +139,12 @@ class Roberta(BertFamily):
 
     arch, family, body, pretraining_kind = "roberta", "roberta", "roberta", "MaskedLM"
     aliases: ClassVar = {"lm_head.bias": "lm_head.decoder.bias"}
+    followed_keys = BertFamily.followed_keys
 
     def options(self, config: Any) -> EncoderConfig:
         options = super().options(config)
+        if config.pad_token_id is None:
+            raise UserError(f"{self.name} has no pad_token_id in its config, and its positions start after that id.")
         options.max_positions = config.max_position_embeddings - config.pad_token_id - 1
         options.head_activation_fn = None if options.activation_fn == "gelu" else "gelu"
         return options
@@ -164,6 +173,8 @@ class Roberta(BertFamily):
 
 @register_huggingface_family("xlm-roberta")
 class XlmRoberta(Roberta):
+    followed_keys = Roberta.followed_keys
+
     @classmethod
     def accepts(cls, loaded: LoadedModel) -> bool:
         return False  # it goes out as the RoBERTa that it is
@@ -181,15 +192,35 @@ class DistilBert(_EncoderFamily):
         "attention_dropout": "attention_dropout",
         "pooler_dropout": "seq_classif_dropout",
     }
+    followed_keys = (
+        *_SHARED_KEYS,
+        "n_layers",
+        "dim",
+        "hidden_dim",
+        "n_heads",
+        "activation",
+        "dropout",
+        "attention_dropout",
+    )
+    harmless_keys = (
+        "sinusoidal_pos_embds",  # the table of positions is among the weights either way
+        # --pooler-dropout follows the one of these that belongs to the model's head, and the other has no effect.
+        *("seq_classif_dropout", "qa_dropout"),
+    )
 
     def options(self, config: Any) -> EncoderConfig:
         options = super().options(config)
         options.norm_eps, options.pooler_activation_fn = 1e-12, "relu"
+        if (config.architectures or [""])[0].endswith("QuestionAnswering"):
+            options.pooler_dropout = config.qa_dropout
         return options
 
     def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
         require_options(loaded.cfg.model, self.name, norm_eps=1e-12, num_segments=0)
-        return super().config(loaded, weights)
+        options = super().config(loaded, weights)
+        if self.kind(loaded) == "QuestionAnswering":
+            options["qa_dropout"] = options.pop("seq_classif_dropout")
+        return options
 
     def links(self, options: EncoderConfig, kind: str) -> list[Link]:
         block = [
@@ -226,14 +257,29 @@ class ModernBert(_EncoderFamily):
         "activation_dropout": "mlp_dropout",
         "pooler_dropout": "classifier_dropout",
     }
+    followed_keys = (
+        *keys.values(),
+        *_SHARED_KEYS,
+        *("hidden_activation", "classifier_activation", "classifier_pooling", "layer_types", "local_attention"),
+        *("rope_parameters", "norm_bias", "attention_bias", "mlp_bias", "classifier_bias", "decoder_bias"),
+    )
+    harmless_keys = (
+        *("cls_token_id", "sep_token_id"),  # only the tokenizer adds them
+        *("initializer_cutoff_factor", "deterministic_flash_attn", "sparse_prediction", "sparse_pred_ignore_index"),
+    )
 
     def options(self, config: Any) -> EncoderConfig:
+        self.require(config, head_dim=config.hidden_size // config.num_attention_heads)
         self.require(config, norm_bias=False, attention_bias=False, mlp_bias=False, classifier_bias=False)
         options, rope = super().options(config), config.rope_parameters
         if any(rope[kind]["rope_type"] != "default" for kind in set(config.layer_types)):
-            self.require(config, rope_parameters={})
+            raise UserError(
+                f"{self.name} has rope_parameters, or rope_scaling, of {rope} in its config. "
+                "For this model type, lmkit follows only the type default."
+            )
         options.encoder_normalize_before, options.rotary_theta = True, rope["full_attention"]["rope_theta"]
         options.head_activation_fn = self.our_activation(config, "classifier_activation")
+        options.embedding_dropout, options.dropout = config.embedding_dropout or None, 0.0
         options.pooling = "mean" if config.classifier_pooling == "mean" else "first"
         if "sliding_attention" in config.layer_types:
             full = [layer for layer, kind in enumerate(config.layer_types) if kind == "full_attention"]
@@ -251,6 +297,7 @@ class ModernBert(_EncoderFamily):
         cfg, specials = loaded.cfg.model, loaded.task.dictionary.specials
         require_options(cfg, self.name, num_segments=0)
         return super().config(loaded, weights) | {
+            "embedding_dropout": cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout,
             "layer_types": self._layer_types(cfg),
             "global_attn_every_n_layers": 1 if cfg.attention_window is None else cfg.global_attention_every or 1,
             "local_attention": 2 * (cfg.attention_window or 64),

@@ -33,6 +33,9 @@ class Family:
     pretraining_kind: ClassVar[str] = "MaskedLM"  # what follows `AutoModelFor` in its pretraining class
     kinds: ClassVar[tuple[str, ...]] = ("SequenceClassification", "QuestionAnswering", "TokenClassification")
     aliases: ClassVar[dict[str, str]] = {}  # second names of weights there, with the names that have links
+    # If a class lists these itself, an import refuses any other key of its config class that is not at its default.
+    followed_keys: ClassVar[tuple[str, ...]] = ()  # the keys that `options` follows or refuses
+    harmless_keys: ClassVar[tuple[str, ...]] = ()  # those that change no output; an export writes them again
 
     def __init__(self, name: str) -> None:
         self.name = name  # of the Hugging Face side, for messages

@@ -16,6 +16,8 @@ from lmkit.training.loaded import LoadedModel
 @register_huggingface_family("longformer")
 class Longformer(Roberta):
     arch, body, is_long = "longformer", "longformer", True
+    followed_keys = (*Roberta.followed_keys, "attention_window", "sep_token_id")
+    harmless_keys = ("onnx_export",)  # computes the same with other operators
 
     def options(self, config: Any) -> EncoderConfig:
         options, given = super().options(config), config.attention_window

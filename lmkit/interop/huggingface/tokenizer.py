@@ -56,9 +56,8 @@ def save_tokenizer(transformers: Any, loaded: LoadedModel, folder: Path) -> None
     backend.post_processor = _template(tokenizers, loaded)
     roles = {f"{role}_token": token for role, token in added.items()}
     roles |= {"cls_token": added["bos"], "sep_token": added["eos"]} if opening and closing else {}
-    inputs = ["input_ids", *(["token_type_ids"] * (getattr(loaded.cfg.model, "num_segments", 0) > 1)), "attention_mask"]
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, model_max_length=loaded.model.max_positions, model_input_names=inputs, **roles
+        tokenizer_object=backend, model_max_length=loaded.model.max_positions, **roles
     ).save_pretrained(folder)
 
 

@@ -1,0 +1,103 @@
+"""Checking an exported folder as its users will run it: through transformers' model, tokenizer and pipeline."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmkit.data.offsets import as_one_line
+from lmkit.data.tokenizers.huggingface import huggingface_location, quiet_transformers
+from lmkit.errors import RunError
+from lmkit.interop.comparison import TOLERANCE, compare, probe_texts
+from lmkit.messages import notice, warn
+from lmkit.models.heads import LABELS
+from lmkit.models.inherited import MULTI_LABEL, PROBLEM_TYPE, SINGLE_LABEL, problem_type, stop_tokens
+from lmkit.training.loaded import LoadedModel
+
+_NAME = "the converted model"
+
+
+def check_export(loaded: LoadedModel, folder: Path, kind: str) -> None:
+    """Raise a RunError unless the folder gives what `loaded` does. `kind` follows `AutoModelFor` in its class."""
+    location, tokenizer = huggingface_location(str(folder)), None
+    with quiet_transformers(_NAME) as transformers:
+        auto = getattr(transformers, f"AutoModelFor{kind}" if kind else "AutoModel")
+        model = auto.from_pretrained(**location, dtype=torch.float32)  # half precision would hide small faults
+        if loaded.checkpoint.knows_symbols:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(**location)
+    encode = loaded.task.encode if tokenizer is None else tokenizer.encode
+    compare(loaded, encode, lambda ids: _outputs(model, ids), "run by transformers", bare=not kind)
+    if kind == "CausalLM":
+        _compare_stop_tokens(loaded, model)
+    if kind == "SequenceClassification" and tokenizer is not None:
+        _compare_pipeline(loaded, model, tokenizer)
+
+
+@torch.no_grad()
+def _outputs(model: Any, ids: Tensor) -> Tensor:
+    output = model(input_ids=ids)
+    return torch.stack([output.start_logits, output.end_logits], -1) if "start_logits" in output else output[0]
+
+
+def _compare_stop_tokens(loaded: LoadedModel, model: Any) -> None:
+    theirs, ours = model.generation_config.eos_token_id, stop_tokens(loaded.task.assets, loaded.task.dictionary)
+    if theirs is not None and set(theirs if isinstance(theirs, list) else [theirs]) != set(ours):
+        raise RunError(f"The result, run by transformers, stops at {theirs} and not at {ours}. Nothing was written.")
+
+
+def _compare_pipeline(loaded: LoadedModel, model: Any, tokenizer: Any) -> None:
+    """Compare labels and scores, for texts and for a pair, in padded batches of 2."""
+    limit = getattr(loaded.model, "max_positions", None)
+    cutting = {"truncation": True, "max_length": limit} if limit else {}
+    texts = probe_texts(loaded)
+    inputs: list[Any] = list(texts)
+    expected = [_pipeline_scores(loaded, tokenizer.encode(text, **cutting)) for text in texts]
+
+    first, second = texts[0][:12], texts[0][-12:]
+    task = loaded.task
+    start = [*task.frame[0], *task.tokenizer.encode(as_one_line(first, task.tokenizer)), *task.separator]
+    ids = [*start, *task.tokenizer.encode(as_one_line(second, task.tokenizer)), *task.frame[1]]
+    if tokenizer.encode(first, second) != ids:
+        warn(
+            "The exported tokenizer joins a pair of texts in another way than lmkit, so only single texts are checked."
+        )
+    elif not limit or len(ids) <= limit:
+        inputs.append({"text": first, "text_pair": second})
+        expected.append(_pipeline_scores(loaded, ids, second_segment=len(start)))
+
+    batch_size = 2
+    if tokenizer.pad_token_id is None:
+        warn("The tokenizer has no token that could pad a batch, so the pipeline takes only one text at a time.")
+        batch_size = 1
+    with quiet_transformers(_NAME) as transformers:
+        pipeline = transformers.pipeline("text-classification", model=model, tokenizer=tokenizer, device="cpu")
+        results = pipeline(inputs, batch_size=batch_size, top_k=None, **cutting)
+    for ours, result in zip(expected, results, strict=True):
+        theirs = {each["label"]: each["score"] for each in result}
+        for label, score in ours.items():
+            if label not in theirs or not abs(theirs[label] - score) <= TOLERANCE * (1 + abs(score)):
+                found = f"{theirs[label]:.4g}" if label in theirs else "no score"
+                raise RunError(
+                    f"The result, in transformers' pipeline, gives {found} for the label {label!r}, "
+                    f"and lmkit {score:.4g}. Nothing was written."
+                )
+    notice(f"Checked the result in transformers' pipeline, in batches of {batch_size}: the same labels and scores.")
+
+
+@torch.no_grad()
+def _pipeline_scores(loaded: LoadedModel, ids: list[int], second_segment: int | None = None) -> dict[str, float]:
+    """Return the score of each label that the pipeline should give. `second_segment` is where a second text starts."""
+    inputs = {"src_tokens": torch.tensor([ids]), "src_lengths": torch.tensor([len(ids)])}
+    if second_segment is not None:
+        inputs["src_segments"] = (torch.arange(len(ids)) >= second_segment).long()[None]
+    scores, assets = loaded.model(**inputs)[0][0], loaded.task.assets
+    problem = problem_type(assets, len(scores))
+    if problem == SINGLE_LABEL:
+        scores = scores.softmax(0)
+    elif problem == MULTI_LABEL or assets.get(PROBLEM_TYPE) == b"":  # one output of no named kind had a sigmoid there
+        scores = scores.sigmoid()
+    labels = json.loads(assets[LABELS]) if LABELS in assets else [f"LABEL_{index}" for index in range(len(scores))]
+    pairs = sorted(zip(labels, scores.tolist(), strict=True), key=lambda pair: -pair[1])  # the pipeline's order
+    return dict(pairs)

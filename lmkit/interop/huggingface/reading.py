@@ -1,0 +1,161 @@
+"""A Hugging Face folder or hub model as a checkpoint."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmkit.config.fields import plain
+from lmkit.data.tokenizers.huggingface import (
+    HUB_PREFIX,
+    VOCABULARY_FILES,
+    HuggingFaceTokenizer,
+    huggingface_location,
+    quiet_transformers,
+)
+from lmkit.errors import UserError
+from lmkit.interop.base import import_weights, unknown_symbols
+from lmkit.interop.huggingface.config_keys import check_keys, check_token_ids, keys_to_keep
+from lmkit.interop.huggingface.family import Family
+from lmkit.interop.huggingface.origin import CHAT_TEMPLATE_FILE, Origin
+from lmkit.messages import notice, warn
+from lmkit.models.heads import HEAD_PREFIXES, LABELS
+from lmkit.models.inherited import GENERATION_CONFIG, HUGGINGFACE_ORIGIN, PROBLEM_TYPE
+from lmkit.registry import HUGGINGFACE_FAMILIES
+from lmkit.training.checkpoint import Checkpoint
+
+_LONGEST_SAMPLE = 2048  # the default length of samples for a model with more positions, and without a window
+_TASK_KINDS = {
+    "SequenceClassification": "sentence_prediction",
+    "QuestionAnswering": "span_qa",
+    "TokenClassification": "",
+}
+
+
+def read_model(source: str) -> Checkpoint:
+    """Read the model, its tokenizer and all that an export must give back."""
+    with quiet_transformers(source) as transformers:
+        config = transformers.AutoConfig.from_pretrained(**huggingface_location(source))
+        family = _family_of(config, source)
+        check_keys(family, config)
+        options = family.options(config)
+        named = (config.architectures or [""])[0]
+        kind = next((kind for kind in family.kinds if named.endswith(kind)), family.pretraining_kind)
+        # The model is never run here, and the config could name an attention kernel that must be downloaded.
+        model, report = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
+            **huggingface_location(source), output_loading_info=True, attn_implementation="eager"
+        )
+        if getattr(config, "tie_word_embeddings", False) and _has_own_output_weights(model):
+            config.tie_word_embeddings = False  # transformers, too, lets the file's weights overrule this key
+            options = family.options(config)
+    weights = _present_weights(model.state_dict(), set(report["missing_keys"]), family, options, kind, source)
+    family.imported(weights, config)
+    if unused := sorted(
+        name for name in report["unexpected_keys"] if not name.endswith(("attn.bias", "_bias", "_ids"))
+    ):
+        notice(f"{source}: left out {', '.join(unused[:6])}{' and more' if len(unused) > 6 else ''}.")
+
+    limit = getattr(options, "max_positions", None) or options.max_target_positions
+    limit = limit if getattr(options, "global_tokens", False) else min(limit, _LONGEST_SAMPLE)
+    sections = {
+        "task": {"_name": _TASK_KINDS.get(kind) or family.task, "tokens_per_sample": limit},
+        "model": {"_name": family.arch, **plain(options)},
+    }
+    if not source.startswith(HUB_PREFIX) and not any(Path(source, name).is_file() for name in VOCABULARY_FILES):
+        warn(f"{source} has no tokenizer, so the model works on ids alone.")
+        symbols = unknown_symbols(config.vocab_size, family.task == "masked_lm")
+        assets = _assets(family, config, model, kind, chat_template=b"")
+        return Checkpoint(source, sections, weights, symbols, "whitespace", {}, assets, knows_symbols=False)
+    tokenizer = HuggingFaceTokenizer.load(source)
+    if len(tokenizer.dictionary) > config.vocab_size:
+        raise UserError(
+            f"{source} has embeddings for {config.vocab_size:,} ids, and its tokenizer has "
+            f"{len(tokenizer.dictionary):,}. Call resize_token_embeddings on it and save it again."
+        )
+    check_token_ids(family, config, kind, tokenizer)
+    assets = _assets(family, config, model, kind, tokenizer.files().get(CHAT_TEMPLATE_FILE, b""))
+    return Checkpoint(source, sections, weights, tokenizer.dictionary, tokenizer.name, tokenizer.files(), assets)
+
+
+def _family_of(config: Any, source: str) -> Family:
+    if config.model_type not in HUGGINGFACE_FAMILIES:
+        raise UserError(
+            f"{source} is a {config.model_type} model, and lmkit reads {', '.join(HUGGINGFACE_FAMILIES.names())}. "
+            "A plugin can add a type with lmkit.register_huggingface_family."
+        )
+    family: Family = HUGGINGFACE_FAMILIES[config.model_type].target(source)
+    return family
+
+
+def _has_own_output_weights(model: Any) -> bool:
+    output = model.get_output_embeddings()
+    return output is not None and not torch.equal(output.weight, model.get_input_embeddings().weight)
+
+
+def _assets(family: Family, config: Any, model: Any, kind: str, chat_template: bytes) -> dict[str, bytes]:
+    assets, labels = {}, []
+    if kind.endswith("Classification"):
+        if sorted(config.id2label) != list(range(config.num_labels)):
+            raise UserError(f"{family.name} has gaps in the id2label of its config. Number the labels from 0.")
+        labels = [config.id2label[index] for index in range(config.num_labels)]
+        assets[LABELS] = json.dumps(labels).encode()
+    if kind == "SequenceClassification":
+        assets[PROBLEM_TYPE] = (config.problem_type or "").encode()
+        if config.num_labels == 1 and not config.problem_type:
+            notice(
+                f"{family.name} has one output and no problem_type. lmkit predicts that output as it is, "
+                "and transformers' pipeline gives its sigmoid."
+            )
+    if kind == "CausalLM":
+        assets[GENERATION_CONFIG] = _generation_config(family.name, model)
+    origin = Origin(
+        kind if kind in family.kinds else "",
+        labels,
+        str(model.dtype).removeprefix("torch."),
+        {f"{role}_token_id": getattr(config, f"{role}_token_id", None) for role in ("bos", "eos", "pad")},
+        keys_to_keep(family, config),
+        chat_template.decode(),
+    )
+    return assets | {HUGGINGFACE_ORIGIN: origin.to_bytes()}
+
+
+def _generation_config(source: str, model: Any) -> bytes:
+    """Return the model's own file, or else what transformers has made of the same keys in `config.json`."""
+    location = huggingface_location(source)
+    name = location.pop("pretrained_model_name_or_path")
+    del location["trust_remote_code"]
+    with quiet_transformers(source) as transformers:
+        try:
+            content = Path(transformers.utils.cached_file(name, GENERATION_CONFIG, **location)).read_bytes()
+        except (OSError, TypeError):  # it raises the first, or returns None, if there is no such file
+            return str(model.generation_config.to_json_string()).encode()
+    try:
+        stops = json.loads(content).get("eos_token_id")
+    except (ValueError, AttributeError):
+        raise UserError(f"The {GENERATION_CONFIG} of {source} is no JSON object. Mend it, or remove it.") from None
+    if stops is not None and not all(type(each) is int for each in (stops if isinstance(stops, list) else [stops])):
+        raise UserError(f"{source} has eos_token_id = {stops!r} in its {GENERATION_CONFIG}. Write ids there.")
+    return content
+
+
+def _present_weights(
+    theirs: dict[str, Tensor], missing: set[str], family: Family, options: Any, kind: str, source: str
+) -> dict[str, Tensor]:
+    """transformers fills what a file lacks with random numbers. Such heads are dropped, and nothing else may lack."""
+    for alias, name in family.aliases.items():
+        weight = theirs.pop(alias, None)
+        if weight is not None and name in missing and alias not in missing:
+            theirs[name], missing = weight, missing - {name}
+    links = family.links(options, kind)
+    weights, unlinked = import_weights(theirs, links)
+    if unlinked:
+        raise UserError(f"{source} has weights that lmkit's model lacks, such as {unlinked[0]}.")
+    for link in links:
+        if lacking := [name for name in (*link.parts("weight"), *link.parts("bias")) if name in missing]:
+            head = f"{link.ours.partition('.')[0]}."
+            if head not in HEAD_PREFIXES:
+                raise UserError(f"{source} lacks the weight {lacking[0]}. Get a whole copy.")
+            weights = {name: weight for name, weight in weights.items() if not name.startswith(head)}
+    return weights
