@@ -8,7 +8,7 @@ from typing import Any
 
 from lmkit.data.long_lines import cut_line, decoded_parts, is_long_line, split_chunk
 from lmkit.data.table import column_name, has_column, json_values, read_json, read_table
-from lmkit.data.text import CHUNK, TextFile, cut_at_spaces
+from lmkit.data.text import CHUNK, SURROGATE, TextFile, cut_at_spaces
 from lmkit.errors import UserError, suggestion
 from lmkit.messages import notice, warn
 from lmkit.progress import progress_bar
@@ -89,6 +89,11 @@ class Corpus:
             document = self._field(record, f"{file.name}, line {number}").replace("\r\n", "\n").replace("\r", "\n")
             if not document or document.isspace():
                 empty += 1
+            elif len(document) > CHUNK and not SURROGATE.search(document):  # in parts, to make no copies of it
+                chunk.write(separator)
+                chunk.writelines(document[start : start + CHUNK].encode() for start in range(0, len(document), CHUNK))
+                chunk.write(b"" if document.endswith("\n") else b"\n")
+                separator = b"\n"
             elif lines := file.checked(number, document.removesuffix("\n") + "\n", one_line=True):
                 chunk.writelines([separator, lines])
                 separator = b"\n"

@@ -24,7 +24,7 @@ OnError = Literal["strict", "replace", "skip"]
 # Undecodable bytes become a lone surrogate, which no valid text holds, so that their line can be found.
 _MARK = "\udcff"
 codecs.register_error("lmkit.mark", lambda error: (_MARK, error.end))
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclasses.dataclass
@@ -211,7 +211,7 @@ def _take_joined(parts: list[str]) -> str:
 
 
 def _mended(text: str) -> bytes:
-    return _SURROGATE.sub("\ufffd", text).encode()
+    return SURROGATE.sub("\ufffd", text).encode()
 
 
 def count_lines(text: str | bytes) -> int:
