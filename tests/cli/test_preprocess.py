@@ -5,15 +5,13 @@ import json
 import lzma
 import os
 import shutil
-import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from lmkit import DataFolder
 from lmkit.data import text as text_module
-from support import FIXTURES, fairseq, make_data, prose, refusal, run, spawn, start
+from support import REFERENCE, fairseq, make_data, peak_memory, prose, reference_cases, refusal, run, spawn, start
 
 TEXT = "naïve café 😀\n\nthe end\tof it\n"
 FILES = ("dict.txt", "train.bin", "train.idx")
@@ -32,20 +30,20 @@ def lines(split="train", folder="out"):
     return [tokenizer.decode(arrays[index][:-1].tolist()) for index in range(len(arrays))]
 
 
-@pytest.mark.shared
 @pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize("case", ["default", "threshold", "nwords", "srcdict", "lazy", "uint32"])
-def test_the_bytes_are_those_of_the_fixtures(case, workers):
-    source = FIXTURES / "preprocess"
+@pytest.mark.parametrize("case", reference_cases("preprocess/cases.json"), ids=lambda case: case["name"])
+def test_the_bytes_are_those_that_fairseq_wrote(case, workers):
+    source = REFERENCE / "preprocess"
     for name in ("train.txt", "valid.txt", "given_dict.txt"):
         shutil.copyfile(source / name, name)
-    filler = "".join(f"w{number} 1\n" for number in range(65496 - 11)).encode()
-    Path("big_dict.txt").write_bytes(filler + Path("given_dict.txt").read_bytes())
-    command = next(line for line in (source / "commands.sh").read_text().splitlines() if f"--destdir {case}" in line)
-    run(command.removeprefix("fairseq-"), f"--workers {workers}")
+    given = Path("given_dict.txt").read_bytes()
+    filler = b"".join(b"filler%d 1\n" % number for number in range(65_496 - given.count(b"\n")))
+    Path("large_dict.txt").write_bytes(filler + given)
+    run(f"preprocess --only-source --trainpref train.txt --validpref valid.txt --workers {workers}", case["flags"])
     for name in (*FILES, "valid.bin", "valid.idx"):
-        expected = Path("big_dict.txt") if (case, name) == ("uint32", "dict.txt") else source / case / name
-        assert Path(case, name).read_bytes() == expected.read_bytes(), name
+        is_left_out = (case["name"], name) == ("uint32", "dict.txt")
+        expected = Path("large_dict.txt") if is_left_out else source / case["name"] / name
+        assert Path("data-bin", name).read_bytes() == expected.read_bytes(), name
 
 
 @pytest.mark.fairseq
@@ -179,20 +177,13 @@ def test_a_killed_run_never_loads_and_needs_no_cleaning():
     assert not Path("out/.staging").exists()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_grow_with_the_corpus():
     peaks = []
     for megabytes in (50, 250):  # less would not fill the buffers
         part = prose(2000)
         Path("in.txt").write_text(part * (megabytes * 10**6 // len(part)))
-        process = start("preprocess --trainpref in.txt --destdir out --overwrite --workers 2")
-        peaks.append(0)
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peaks[-1] = max(peaks[-1], int((status.partition("RssAnon:")[2] or "0").split()[0]))
-            time.sleep(0.005)
-        assert process.communicate() and process.returncode == 0
-    assert peaks[1] < peaks[0] + 25_000
+        peaks.append(peak_memory("preprocess --trainpref in.txt --destdir out --overwrite --workers 2"))
+    assert peaks[1] < peaks[0] + 25e6
 
 
 def test_one_line_of_20_megabytes():

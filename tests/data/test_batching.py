@@ -9,7 +9,7 @@ import lmkit
 from lmkit.data import batching
 from lmkit.data.batching import Limits, Position, batch_by_size, epoch_batches
 from lmkit.data.randomness import permuted
-from support import FIXTURES, fairseq
+from support import fairseq, reference_cases
 
 
 class Sized(lmkit.Dataset):
@@ -28,13 +28,9 @@ def batches(indices, sizes, *limits):
     return [batch.tolist() for batch in batch_by_size(indices, np.array(sizes)[indices], Limits(*limits))]
 
 
-@pytest.mark.shared
-def test_batches_are_those_of_the_fixtures():
-    cases = json.loads((FIXTURES / "batching.json").read_text())["batch_by_size"]
-    assert len(cases) == 60
-    for case in cases:
-        limits = (case["max_tokens"], case["max_sentences"], case["required_batch_size_multiple"])
-        assert batches(case["indices"], case["num_tokens"], *limits) == case["batches"]
+def test_batches_are_those_that_fairseq_made():
+    for case in reference_cases("batching/batches.json"):
+        assert batches(case["indices"], case["sizes"], *case["limits"]) == case["batches"]
 
 
 @pytest.mark.fairseq

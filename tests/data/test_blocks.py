@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +6,7 @@ import pytest
 from lmkit.data.blocks import TokenBlocks, block_bounds
 from lmkit.data.indexed import IndexedArrays
 from lmkit.data.indexed_writer import IndexedWriter
-from support import FIXTURES
+from support import reference_cases
 
 
 def stored(lines, name="lines"):
@@ -21,9 +20,8 @@ def contents(blocks, **when):
     return [blocks.get(index, **when).tolist() for index in range(len(blocks))]
 
 
-@pytest.mark.shared
 def test_blocks_are_fairseqs():
-    cases = json.loads((FIXTURES / "batching.json").read_text())["token_blocks"]
+    cases = reference_cases("batching/blocks.json")
     assert {case["break_mode"] for case in cases} == {"none", "complete", "complete_doc", "eos"}
     for number, case in enumerate(cases):
         size, mode = case["block_size"], case["break_mode"]

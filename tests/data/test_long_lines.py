@@ -2,16 +2,15 @@
 
 import json
 import random
-import tracemalloc
 from pathlib import Path
 
 import pytest
 
 import lmkit
-from lmkit.data import long_lines
+from lmkit.data import corpus, long_lines
 from lmkit.data import text as text_module
 from lmkit.data.tokenizers import huggingface, sentencepiece
-from support import make_data, prose, refusal, run
+from support import make_data, peak_memory, prose, refusal, run
 
 tokenizers = pytest.importorskip("tokenizers")
 transformers = pytest.importorskip("transformers")
@@ -59,15 +58,6 @@ def test_encoding_in_parts_changes_no_byte(tokenizer, flags, monkeypatch):
         assert stored(f"parts{size}") == stored("whole")
 
 
-def peak_of(*command):
-    tracemalloc.start()
-    try:
-        run(*command)
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.mark.parametrize("tokenizer", [*TOKENIZERS, "whitespace --split-sentences"])
 def test_a_long_line_takes_at_most_five_times_its_size(tokenizer, monkeypatch):
     """One emoji makes a Python string take four bytes for each character."""
@@ -79,15 +69,16 @@ def test_a_long_line_takes_at_most_five_times_its_size(tokenizer, monkeypatch):
     peaks = []
     for repeats in (8, 32):  # a difference leaves out what does not depend on the line
         Path("in.txt").write_bytes(part * repeats)
-        peaks.append(peak_of(f"preprocess --trainpref in.txt --destdir data{repeats} --tokenizer", tokenizer))
+        peaks.append(peak_memory(f"preprocess --trainpref in.txt --destdir data{repeats} --tokenizer", tokenizer))
     assert peaks[1] - peaks[0] <= 5 * 24 * len(part)
 
 
-def test_a_long_json_record_takes_at_most_five_times_its_size(monkeypatch):
+def test_a_long_json_record_takes_at_most_four_times_its_size(monkeypatch):
     scale_down(monkeypatch, 1 << 12)
+    monkeypatch.setattr(corpus, "CHUNK", 1 << 12)
     Path("in.jsonl").write_text(json.dumps({"text": "some words " * 400_000}) + "\n")
     make_data("imports", prose(3))
-    assert peak_of("preprocess --trainpref in.jsonl") <= 5 * Path("in.jsonl").stat().st_size
+    assert peak_memory("preprocess --trainpref in.jsonl") <= 4 * Path("in.jsonl").stat().st_size
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -110,3 +101,15 @@ def test_the_limit_of_a_line(monkeypatch):
     make_data("data", "a\n" + "b" * 100 + "\n" + "c" * 100)
     Path("in.txt").write_text("a\n" + "b" * 101 + "\n")
     assert "in.txt, line 2 is over the limit of 100" in refusal("preprocess --trainpref in.txt")
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\n\n"])
+def test_a_long_json_record_gives_the_bytes_of_its_text(ending, monkeypatch):
+    texts = [prose(5) + "last" + ending, "short", prose(3, seed=1) + "\ud800 bad" + ending]
+    Path("in.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    command = "preprocess --trainpref in.jsonl --tokenizer char --encoding-errors skip --destdir"
+    run(command, "whole")
+    scale_down(monkeypatch, 16)
+    monkeypatch.setattr(corpus, "CHUNK", 8)
+    run(command, "parts")
+    assert stored("parts") == stored("whole")

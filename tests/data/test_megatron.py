@@ -11,7 +11,7 @@ import lmkit
 from benchmarks.peers import megatron_module
 from lmkit.data import text as text_module
 from lmkit.data.indexed_writer import IndexedWriter
-from support import FIXTURES, TINY, make_data, prose, refusal, run, same_weights
+from support import FIXTURES, REFERENCE, TINY, make_data, prose, reference_cases, refusal, run, same_weights
 
 pytest.importorskip("tokenizers")
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(5, 100))]
@@ -36,32 +36,48 @@ def targets(dataset, **when):
     return [row[row >= 0].tolist() for row in batch["target"]]
 
 
-@pytest.mark.shared
-def test_every_fixture_reads_back_exactly():
-    expected = json.loads((FIXTURES / "megatron/expected.json").read_text())
-    assert len(expected) == 8
-    for name, case in expected.items():
-        arrays = lmkit.IndexedArrays(FIXTURES / "megatron" / name, case["vocab_size"])
-        assert [arrays[index].tolist() for index in range(len(arrays))] == case["sequences"]
-        assert arrays.document_index.tolist() == case["document_indices"]
+WRITTEN_BY_MEGATRON = {case["name"]: case for case in reference_cases("megatron/cases.json")}
 
 
-@pytest.mark.shared
-def test_our_bytes_are_megatrons():
-    case = json.loads((FIXTURES / "megatron/expected.json").read_text())["core_int32_sentence"]
-    with IndexedWriter(Path("ours"), np.int32, "megatron") as writer:
+def assert_reads_back(prefix, case):
+    arrays = lmkit.IndexedArrays(prefix, case["vocab_size"])
+    assert [arrays[index].tolist() for index in range(len(arrays))] == case["sequences"]
+    assert arrays.document_index.tolist() == case["document_indices"]
+
+
+def assert_trains_and_writes_nothing_beside(prefix):
+    Path("vocab.txt").write_text("\n".join([*WORDS[:5], *map(str, range(50_252))]))
+    before = sorted(prefix.parent.iterdir())
+    flags = "--tokenizer vocab.txt --task bert_pretraining --split 7,3 --max-update 2"
+    assert run("train", prefix, flags, TINY).rows()[-1]["split"] == "valid"
+    assert sorted(prefix.parent.iterdir()) == before
+
+
+@pytest.mark.parametrize("name", WRITTEN_BY_MEGATRON)
+def test_megatrons_files_read_back_exactly(name):
+    assert_reads_back(REFERENCE / "megatron" / name, WRITTEN_BY_MEGATRON[name])
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int32"])
+def test_our_bytes_are_megatrons(dtype):
+    case = WRITTEN_BY_MEGATRON[dtype]
+    with IndexedWriter(Path("ours"), dtype, "megatron") as writer:
         writer.add(np.concatenate(case["sequences"]), list(map(len, case["sequences"])))
         writer.end_documents(case["document_indices"])
     for suffix in (".bin", ".idx"):
-        assert Path(f"ours{suffix}").read_bytes() == (FIXTURES / f"megatron/core_int32_sentence{suffix}").read_bytes()
+        assert Path(f"ours{suffix}").read_bytes() == (REFERENCE / f"megatron/{dtype}{suffix}").read_bytes()
+
+
+def test_megatrons_files_with_empty_items_train():
+    assert_trains_and_writes_nothing_beside(REFERENCE / "megatron/empty_items")
 
 
 @pytest.mark.shared
-@pytest.mark.parametrize("name", ["core_empty_items_sentence", "old_lazy_sentence"])
-def test_the_fixtures_train_from_a_read_only_folder(name):
-    Path("vocab.txt").write_text("\n".join([*WORDS[:5], *map(str, range(50_252))]))
-    flags = "--tokenizer vocab.txt --task bert_pretraining --split 8,2 --max-update 2"
-    assert run("train", FIXTURES / "megatron" / name, flags, TINY).rows()[-1]["split"] == "valid"
+def test_the_layouts_of_old_megatron_lm_read_back_and_train():
+    cases = json.loads((FIXTURES / "megatron/expected.json").read_text())
+    for name in ("old_mmap_uint16_sentence", "old_mmap_int32_sentence", "old_lazy_sentence"):
+        assert_reads_back(FIXTURES / "megatron" / name, cases[name])
+    assert_trains_and_writes_nothing_beside(FIXTURES / "megatron/old_lazy_sentence")
 
 
 PROSE = "\n\nDr. Lee ran. He fell!\nSo it goes.\n\n\n他来了。你好吗？\n\nThe end."

@@ -1,5 +1,6 @@
 import argparse
 import json
+import math
 import re
 import shutil
 from pathlib import Path
@@ -8,9 +9,9 @@ import pytest
 import torch
 
 import lmkit
-from support import FIXTURES, fairseq, make_data, prose, random_model, refusal, run, spawn
+from support import REFERENCE, fairseq, make_data, prose, random_model, reference_cases, refusal, run, spawn
 
-CHECKPOINTS = FIXTURES / "checkpoints"
+CHECKPOINTS = REFERENCE / "checkpoints"
 IDS = [2, 5, 9, 6, 7, 11, 2, 4, 8]
 
 # Loads each checkpoint as fairseq's users do, and prints its log-probabilities.
@@ -63,39 +64,34 @@ def fairseq_results(program, *arguments):
     return list(map(torch.tensor, json.loads(fairseq("python", "program.py", *map(Path, arguments)).splitlines()[-1])))
 
 
-@pytest.mark.shared
 @pytest.mark.parametrize("name", ["roberta", "transformer_lm"])
-def test_the_fixtures_give_their_log_probabilities(name):
+def test_fairseqs_checkpoints_give_its_log_probabilities(name):
     model = lmkit.load(CHECKPOINTS / name / "checkpoint_last.pt")
-    for case in json.loads((CHECKPOINTS / name / "expected.json").read_text())["cases"]:
-        assert [model.dictionary[index] for index in case["input_ids"]] == case["input_text"].split()
-        found = model.log_probs(case["input_ids"])
-        assert found[range(len(found)), case["target_ids"]].tolist() == pytest.approx(case["target_logprobs"], abs=1e-4)
-        for position, whole in case["full_logprobs"].items():
-            assert found[int(position)].tolist() == pytest.approx(whole, abs=1e-4)
+    for case in reference_cases(f"checkpoints/{name}/log_probs.json"):
+        assert [model.dictionary[index] for index in case["ids"]] == case["text"].split()
+        torch.testing.assert_close(model.log_probs(case["ids"]), torch.tensor(case["log_probs"]), atol=1e-4, rtol=0)
 
 
-@pytest.mark.shared
-def test_the_fixtures_give_the_figures_of_fairseq_eval_lm():
+@pytest.mark.parametrize("case", reference_cases("checkpoints/transformer_lm/eval_lm.json"))
+def test_fairseqs_checkpoint_gives_the_figures_of_fairseq_eval_lm(case):
     shutil.copytree(CHECKPOINTS, ".", dirs_exist_ok=True)
-    cases = json.loads(Path("transformer_lm/expected.json").read_text())["eval_lm"]
-    assert len(cases) == 3
-    for case in cases:
-        row = run(case["command"].removeprefix("fairseq-"), "--log-format json").rows()[-1]
-        assert (row["tokens"], round(row["ppl"], 2)) == (case["tokens"], case["perplexity"])
-        assert row["loss"] == pytest.approx(case["loss_base2"], abs=1e-4)
+    row = run("eval-lm", case["flags"], "--log-format json").rows()[-1]
+    assert (row["tokens"], round(row["ppl"], 2)) == (case["tokens"], case["perplexity"])
+    assert row["loss"] == pytest.approx(case["loss"], abs=1e-4)
 
 
-@pytest.mark.shared
 def test_a_checkpoint_far_from_its_dictionary_works_on_ids_and_on_its_data(data):
     shutil.copyfile(CHECKPOINTS / "roberta/checkpoint_last.pt", "alone.pt")
-    assert lmkit.load("alone.pt").log_probs(IDS).shape == (len(IDS), 505)
-    assert lmkit.load("alone.pt", data=CHECKPOINTS / "data").decode([54, 5]) == "clarence :"
-    assert run("validate", CHECKPOINTS / "data", "--path alone.pt --log-format json").rows()[0]["loss"] < 6.5
-    assert "505 symbols" in refusal("validate", data, "--path alone.pt")
+    case = reference_cases("checkpoints/roberta/log_probs.json")[0]
+    expected = torch.tensor(case["log_probs"])
+    symbols = expected.shape[1]
+    torch.testing.assert_close(lmkit.load("alone.pt").log_probs(case["ids"]), expected, atol=1e-4, rtol=0)
+    assert lmkit.load("alone.pt", data=CHECKPOINTS / "data").decode(case["ids"][1:3]) == "the baker"
+    loss = run("validate", CHECKPOINTS / "data", "--path alone.pt --log-format json").rows()[0]["loss"]
+    assert loss < math.log2(symbols) - 1  # clearly better than guessing
+    assert f"{symbols} symbols" in refusal("validate", data, "--path alone.pt")
 
 
-@pytest.mark.shared
 def test_the_format_of_2019_with_its_old_names():
     path = CHECKPOINTS / "roberta/checkpoint_last.pt"
     with torch.serialization.safe_globals([argparse.Namespace]):

@@ -7,7 +7,7 @@ from lmkit.optim.adam import AdamConfig, adam
 from lmkit.optim.adamw import AdamWConfig, adamw
 from lmkit.optim.fixed import Fixed, FixedConfig
 from lmkit.optim.wsd import WarmupStableDecay, WarmupStableDecayConfig
-from support import FIXTURES, fairseq
+from support import fairseq, reference_cases
 
 STEPS = """
 torch.manual_seed(0)
@@ -23,20 +23,15 @@ result = torch.cat([layer.weight.flatten(), layer.bias]).tolist()
 """
 
 
-@pytest.mark.shared
-def test_the_logged_and_the_applied_rates_are_fairseqs(train, monkeypatch):
+@pytest.mark.parametrize("case", reference_cases("schedules/rates.json"))
+def test_the_logged_and_the_applied_rates_are_fairseqs(case, train, monkeypatch):
     applied, step = [], torch.optim.AdamW.step
     monkeypatch.setattr(
         torch.optim.AdamW, "step", lambda self: (applied.append(self.param_groups[0]["lr"]), step(self))
     )
-    cases = json.loads((FIXTURES / "lr.json").read_text())["cases"]
-    assert len(cases) >= 3
-    for case in cases:
-        applied.clear()
-        flags = case["command"].partition("--optimizer adam")[2]
-        rows = train("--optimizer adam", flags).rows("train")
-        assert [row["lr"] for row in rows] == pytest.approx(case["logged_lr"], rel=1e-5)
-        assert applied == pytest.approx(case["applied_lr"], rel=1e-9)
+    rows = train(case["flags"], "--no-save").rows("train")
+    assert [row["lr"] for row in rows] == pytest.approx(case["logged"], rel=1e-5)
+    assert applied == pytest.approx(case["applied"], rel=1e-9)
 
 
 @pytest.mark.fairseq

@@ -8,6 +8,7 @@ import os
 import shlex
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from lmkit.cli import main
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = Path(os.environ.get("LMKIT_SHARED") or ROOT.parent / "shared")
 FIXTURES = SHARED / "fixtures"
+REFERENCE = ROOT / "tests" / "reference"
 FAIRSEQ = Path(os.environ.get("LMKIT_FAIRSEQ") or ROOT / ".peers" / "fairseq")
 
 TINY = "--encoder-layers 1 --encoder-embed-dim 16 --tokens-per-sample 16 --batch-size 4 --cpu --log-format json"
@@ -54,6 +56,16 @@ def refusal(*parts):
     return run(*parts, status=2).err.partition("error: ")[2]
 
 
+def peak_memory(*parts):
+    """The most bytes that Python and NumPy hold at once for an lmkit command, in this process."""
+    tracemalloc.start()
+    try:
+        run(*parts)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def start(*parts, env=None, **how):
     """An lmkit command, in a process of its own."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -75,6 +87,13 @@ def fairseq(command, *parts):
     done = subprocess.run([FAIRSEQ / "bin" / command, *words(*parts)], capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout + ("" if command == "python" else done.stderr)
+
+
+def reference_cases(name):
+    """What real fairseq or megatron-core gave, from a JSON file in tests/reference."""
+    cases = json.loads((REFERENCE / name).read_text())
+    assert cases
+    return cases
 
 
 def prose(lines, seed=0):

@@ -1,4 +1,3 @@
-import json
 import math
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import torch
 
 import lmkit
 from lmkit.data.indexed_writer import IndexedWriter
-from support import FIXTURES, ROOT, make_data, prose, random_model, refusal, run, same_weights
+from support import ROOT, make_data, prose, random_model, reference_cases, refusal, run, same_weights
 
 LM = "--task language_modeling"
 
@@ -22,9 +21,8 @@ def eval_lm(data, model, flags=""):
     return run("eval-lm", Path(data), "--gen-subset valid --log-format json --cpu --path", model, flags).rows()[-1]
 
 
-@pytest.mark.shared
 def test_inputs_and_targets_are_fairseqs():
-    cases = json.loads((FIXTURES / "batching.json").read_text())["token_blocks"]
+    cases = reference_cases("batching/blocks.json")
     cases = [case for case in cases if max(map(len, case["blocks"])) <= case["block_size"] > 1]
     assert len(cases) >= 10
     for number, case in enumerate(cases):
