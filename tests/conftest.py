@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.peers import megatron_folder
-from support import FAIRSEQ, FIXTURES, TINY, make_data, prose, run
+from support import FAIRSEQ, SHARED, TINY, make_data, prose, run
 
 
 @functools.cache
@@ -23,14 +23,16 @@ def _hub_answers():
 
 def pytest_runtest_setup(item):
     needs = {
-        "shared": (FIXTURES.is_dir, "the reference fixtures are absent (LMKIT_SHARED)"),
+        "shared": ((SHARED / "data").is_dir, "the public corpora are absent (LMKIT_SHARED)"),
         "fairseq": ((FAIRSEQ / "bin" / "fairseq-train").exists, "fairseq is absent (python -m benchmarks.peers)"),
-        "megatron": (megatron_folder().is_dir, "megatron-core is absent (python -m benchmarks.peers)"),
+        "megatron": ((megatron_folder() / "megatron").is_dir, "megatron-core is absent (python -m benchmarks.peers)"),
         "hub": (_hub_answers, "the Hugging Face hub cannot be reached"),
         "gpu": (torch.cuda.is_available, "there is no CUDA device"),
     }
     for marker, (is_present, reason) in needs.items():
         if item.get_closest_marker(marker) and not is_present():
+            if marker in ("fairseq", "megatron") and os.environ.get("LMKIT_REQUIRE_PEERS"):
+                pytest.fail(f"{reason}, and LMKIT_REQUIRE_PEERS is set", pytrace=False)
             pytest.skip(reason)
 
 
