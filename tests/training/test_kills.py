@@ -1,8 +1,8 @@
-"""SIGKILL at random moments, again and again. LMKIT_KILLS=100 is the full test."""
+"""SIGKILL at random file operations, again and again. LMKIT_KILLS=100 is the full test."""
 
-import contextlib
 import itertools
 import json
+import multiprocessing.connection
 import os
 import random
 import time
@@ -13,34 +13,27 @@ import torch
 
 import lmkit
 from support import TINY, prose, run, words
-from support.forked import fork
+from support.killing import fork, operations
 
 KILLS = int(os.environ.get("LMKIT_KILLS", 8))
 
 
-def launch(command, ranks, meetings=itertools.count()):  # noqa: B008
+def launch(command, ranks=1, victim=None, kill_at=None, writes=0, meetings=itertools.count()):  # noqa: B008
+    """Run a command to its end, and return each rank's exit code. When `victim` dies, the others are killed."""
     job = {"WORLD_SIZE": str(ranks), "LMKIT_MEETING_FILE": f"{Path.cwd()}/meeting{next(meetings)}"}
-    return [fork(words(command), **job, RANK=str(rank), GLOO_SOCKET_IFNAME="lo") for rank in range(ranks)]
-
-
-def finish(processes):
-    for process in processes:
-        process.join(30 if len(processes) > 1 and processes[0].exitcode else 600)
+    job["GLOO_SOCKET_IFNAME"] = "lo"
+    processes = []
+    for rank in range(ranks):
+        processes.append(fork(words(command), kill_at if rank == victim else None, writes, **job, RANK=str(rank)))
+    running = {process.sentinel: process for process in processes}
+    while running:
+        for sentinel in multiprocessing.connection.wait(running):
+            ended = running.pop(sentinel)
+            ended.join()
+            if ended.exitcode:
+                for process in running.values():
+                    process.kill()
     return [process.exitcode for process in processes]
-
-
-def wait_for(condition, processes):
-    while not condition() and all(process.is_alive() for process in processes):
-        time.sleep(0.0005)
-
-
-def is_saving():
-    return any(Path("killed").glob(".checkpoint*.partial"))
-
-
-def written_at():
-    with contextlib.suppress(FileNotFoundError):
-        return Path("killed/run.json").stat().st_mtime_ns
 
 
 @pytest.mark.parametrize(("ranks", "backend"), [(1, "pytorch_ddp"), (2, "fully_sharded")])
@@ -51,23 +44,18 @@ def test_a_training_that_is_killed_again_and_again_ends_bit_for_bit_the_same(dat
     )
     train += f" --max-update {updates} --save-interval-updates 3 --keep-interval-updates 1 --ddp-backend {backend}"
     start = time.monotonic()
-    assert finish(launch(f"{train} --save-dir whole", ranks)) == [0] * ranks, Path("launches.log").read_text()
+    assert launch(f"{train} --save-dir whole", ranks) == [0] * ranks, Path("launches.log").read_text()
     seconds = lmkit.Checkpoint.read(Path("whole/checkpoint_last.pt")).training["progress"]["seconds"]
     assert seconds < time.monotonic() - start  # however unevenly the ranks have waited for one another
-    start_up, during_saves = min(time.monotonic() - start - seconds, 0.5), 0
+    # A launch gets less than its share of the whole run's operations, so the last kill still comes before the end.
+    shares = [operations(rank) // (KILLS + 1) for rank in range(ranks)]
     for kill in range(KILLS):
-        before, processes = written_at(), launch(f"{train} --save-dir killed", ranks)
-        if kill % 4:  # the others hit the start, when files are read and mended
-            wait_for(lambda: written_at() != before, processes)  # noqa: B023
-        time.sleep(rng.uniform(0, 0.6 * seconds / KILLS if kill % 4 else start_up))
-        if kill % 4 == 1:
-            wait_for(is_saving, processes)
-        for process in processes:
-            process.kill()
-        assert -9 in finish(processes), Path("launches.log").read_text()
-        during_saves += is_saving()
-    assert finish(launch(f"{train} --save-dir killed", ranks)) == [0] * ranks, Path("launches.log").read_text()
-    print(f"{KILLS} kills, {during_saves} with a checkpoint half written")
+        victim = ranks - 1 if kill % 4 == 3 else 0
+        at_the_start = kill % 4 == 0  # when files are read and mended
+        kill_at = rng.randint(2, 6) if at_the_start else rng.randint(shares[victim] // 2 + 1, shares[victim])
+        codes = launch(f"{train} --save-dir killed", ranks, victim, kill_at, writes=rng.randint(0, 9))
+        assert codes[victim] == -9, Path("launches.log").read_text()
+    assert launch(f"{train} --save-dir killed", ranks) == [0] * ranks, Path("launches.log").read_text()
 
     whole, killed = (lmkit.Checkpoint.read(Path(name, "checkpoint_last.pt")) for name in ("whole", "killed"))
     torch.testing.assert_close(killed.model, whole.model, atol=0, rtol=0)
@@ -78,30 +66,30 @@ def test_a_training_that_is_killed_again_and_again_ends_bit_for_bit_the_same(dat
 
 
 def test_preprocessing_that_is_killed_again_and_again_never_leaves_partial_data():
-    rng, hits = random.Random(0), 0
+    rng, outcomes = random.Random(0), set()
     Path("old.txt").write_text(prose(50))
-    Path("new.txt").write_text(prose(2000, seed=1) * 30 + "another word\n")
+    Path("new.txt").write_text(prose(2000, seed=1) + "another word\n")
     command = "preprocess --trainpref {0}.txt --validpref {0}.txt --overwrite --destdir {1}"
 
     def content(folder):
         return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")}
 
     run(command.format("old", "old"))
-    finish(launch(command.format("new", "new"), 1))
-    start = time.monotonic()
-    finish(launch(command.format("new", "new"), 1))
-    seconds = time.monotonic() - start
-    while hits < KILLS:
+    run(command.format("new", "new"))
+    run(command.format("old", "data"))
+    assert launch(command.format("new", "data")) == [0]
+    total = operations(0)
+    stride = max(total // (4 * KILLS), 1)
+    for kill_at in range(rng.randint(1, stride), total + 1, stride):
         run(command.format("old", "data"))
-        (process,) = launch(command.format("new", "data"), 1)
-        if hits % 3:
-            time.sleep(rng.uniform(0, seconds))
-        else:
-            wait_for(lambda: any(map(Path.exists, map(Path, ("data/.committing", "data/.staging/.stale")))), [process])
-        process.kill()
-        hits += finish([process]) == [-9]
-        with contextlib.suppress(lmkit.UserError):  # "not a finished data folder"
+        assert launch(command.format("new", "data"), victim=0, kill_at=kill_at, writes=rng.randint(0, 2)) == [-9]
+        try:
             lmkit.DataFolder("data")
+        except lmkit.UserError:
+            outcomes.add("refused")
+        else:
             assert content("data") in (content("old"), content("new"))
-        assert finish(launch(command.format("new", "data"), 1)) == [0]
+            outcomes.add("old" if content("data") == content("old") else "new")
+        run(command.format("new", "data"))
         assert content("data") == content("new")
+    assert {"old", "refused"} <= outcomes  # kills came before the folder was replaced, and while it was
