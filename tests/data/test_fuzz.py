@@ -38,20 +38,38 @@ def mutations(raw, pieces=EXTREMES):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("layout", ["mmap", "lazy", "megatron"])
 def test_index_files(layout):
-    with IndexedWriter(Path("a"), np.uint16, layout) as writer:
-        writer.add(np.arange(9), [4, 0, 3, 2])
-    opened = 0
-    for raw in mutations(Path("a.idx").read_bytes()):
-        Path("a.idx").unlink()  # the last one may still be mapped
-        Path("a.idx").write_bytes(raw)
-        with contextlib.suppress(lmkit.UserError):
-            arrays = lmkit.IndexedArrays(Path("a"), 10)
-            assert sum(len(arrays[index]) for index in range(len(arrays))) == arrays.total
-            for mode in ("none", "complete", "complete_doc", "eos"):
-                blocks = lmkit.TokenBlocks([arrays], 3, mode)
-                assert all(0 < len(blocks.get(index)) <= 3 for index in range(len(blocks)))
-            opened += 1
-    assert 0 < opened < ROUNDS
+    """Nearly any change to an index contradicts another part of it, so sound indexes are tried too."""
+
+    def index_of(sizes):
+        with IndexedWriter(Path("sound"), np.uint16, layout) as writer:
+            writer.add(np.arange(9), sizes)
+        return Path("sound.idx").read_bytes()
+
+    def sizes_in(index):
+        Path("a.idx").unlink(missing_ok=True)  # the last one may still be mapped
+        Path("a.idx").write_bytes(index)
+        arrays = lmkit.IndexedArrays(Path("a"), 10)
+        sizes = [len(arrays[number]) for number in range(len(arrays))]
+        assert sum(sizes) == arrays.total
+        for mode in ("none", "complete", "complete_doc", "eos"):
+            blocks = lmkit.TokenBlocks([arrays], 3, mode)
+            assert all(0 < len(blocks.get(number)) <= 3 for number in range(len(blocks)))
+        return sizes
+
+    whole = index_of([4, 0, 3, 2])
+    Path("sound.bin").rename("a.bin")
+    rng = np.random.default_rng(0)
+    for count in range(20):
+        sizes = np.diff([0, *np.sort(rng.integers(0, 10, count)), 9]).tolist()
+        assert sizes_in(index_of(sizes)) == sizes
+    refused = 0
+    for raw in mutations(whole):
+        try:
+            sizes_in(raw)
+        except lmkit.UserError:
+            assert raw != whole
+            refused += 1
+    assert refused > ROUNDS / 2
 
 
 def test_dictionaries():
@@ -61,19 +79,34 @@ def test_dictionaries():
     )
     for raw in mutations("the 50\ncafé 7\n  2\nthe 1 #fairseq:overwrite\n".encode(), pieces):
         Path("dict.txt").write_bytes(raw)
-        with contextlib.suppress(lmkit.UserError):
+        try:
             first = lmkit.Dictionary.load(Path("dict.txt"))
-            loaded += 1
-            Path("dict.txt").write_text(first.to_text(), encoding="utf-8-sig")
-            assert lmkit.Dictionary.load(Path("dict.txt")).symbols == first.symbols
-    assert 0 < loaded < ROUNDS
+        except lmkit.UserError as error:
+            assert "dict.txt" in str(error)
+            continue
+        loaded += 1
+        Path("dict.txt").write_text(first.to_text(), encoding="utf-8-sig")
+        again = lmkit.Dictionary.load(Path("dict.txt"))
+        assert (again.symbols, again.counts) == (first.symbols, first.counts)
+    assert ROUNDS / 20 < loaded < ROUNDS * 0.95
 
 
 def test_brace_patterns():
     pieces = [b"{", b"}", b",", b"..", b"99999999", b"{0..99}", b"{a,b}", b"0"]
+    expanded = refused = 0
     for raw in mutations(b"s-{08..10}-{a,b}.tar", pieces):
-        with contextlib.suppress(lmkit.UserError):
-            assert 0 < len(expand_braces(raw.decode("latin-1"))) <= 100_000
+        pattern = raw.decode("latin-1")
+        try:
+            names = expand_braces(pattern)
+        except lmkit.UserError:
+            refused += 1
+            continue
+        assert 0 < len(names) <= 100_000
+        assert all(name.startswith(pattern.partition("{")[0]) for name in names)
+        assert all(name.endswith(pattern.rpartition("}")[2]) for name in names)
+        expanded += len(names) > 1
+    assert expanded > ROUNDS / 2
+    assert refused > 0
 
 
 def test_the_whitespace_tokenizer():
@@ -87,6 +120,7 @@ def test_the_whitespace_tokenizer():
         b"x" * 40,
         *(c.encode() for c in " \x1c\x85\xa0\u2003\u3000\u200b"),
     ]
+    compared = 0
     for raw in mutations("one  två\nthree\u2003four fourteen_letters\n".encode(), pieces):
         WordTable().count(raw)  # a character may be cut off by the end
         table = WordTable()
@@ -96,3 +130,5 @@ def test_the_whitespace_tokenizer():
         with contextlib.suppress(UnicodeDecodeError):
             words = raw.decode().split()
             assert table.to_dict() == {word: words.count(word) for word in words}
+            compared += 1
+    assert ROUNDS / 10 < compared < ROUNDS * 0.9

@@ -1,6 +1,7 @@
 """Compiling, not waiting for the device, and what a user is told about speed."""
 
 import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.flop_counter import FlopCounterMode
 
 import lmkit
@@ -18,6 +20,7 @@ from lmkit.kernels import native, on_host, to_device, use_compiler
 from lmkit.modules.flops import counting_flops
 from lmkit.training.device import HOST, Device, peak_flops_of
 from lmkit.training.launch import Origin, prepare, starting_objective
+from lmkit.training.profile import Profile
 from support import TINY, run, words
 from support.every_task import every_task
 
@@ -80,11 +83,27 @@ def test_the_log_has_flops_and_their_share_of_a_known_peak(train, monkeypatch):
     assert row["mfu"] == pytest.approx(100 * row["gflops"]) != 0
 
 
-def test_the_profile_accounts_for_the_whole_update_and_changes_no_loss(train):
-    plain, watched = (train("--max-update 8 --no-save", flags) for flags in ("", "--profile --compile"))
-    shares = {name: float(share) for share, name in re.findall(r"([\d.]+)% +[\d.,]+ ms  (.*)", watched.err)}
-    assert {"matrix products", "attention", "optimizer and clipping", "waiting for batches"} < shares.keys()
-    assert sum(shares.values()) == pytest.approx(100, abs=1)
+def test_the_profile_finds_time_where_it_was_spent_and_changes_no_loss(train, monkeypatch):
+    """A sleep lasts at least as long as was asked, so these bounds hold on a machine of any speed."""
+    wait_for = Profile.wait_for
+
+    def slowly(batches):
+        time.sleep(0.06)
+        yield next(batches)
+
+    plain = train("--max-update 8 --no-save")
+    monkeypatch.setattr(Profile, "wait_for", lambda self, batches: wait_for(self, slowly(batches)))
+    with register_optimizer_step_pre_hook(lambda *_: time.sleep(0.03)):
+        watched = train("--max-update 8 --no-save --profile --compile")
+    rows = re.findall(r"([\d.]+)% +([\d.,]+) ms  (.*)", watched.err)
+    spent = {name: float(milliseconds.replace(",", "")) for _, milliseconds, name in rows}
+    total = float(re.search(r"An update takes ([\d.,]+) ms", watched.err)[1].replace(",", ""))
+    assert spent["waiting for batches"] >= 59
+    assert spent["optimizer and clipping"] >= 29
+    assert {"matrix products", "attention"} < spent.keys()
+    assert spent["Python and autograd"] > 0  # it is what the others leave, so none of them was counted twice
+    for share, _, name in rows:
+        assert float(share) == pytest.approx(100 * spent[name] / total, abs=0.2)
     assert plain.rows()[-1]["loss"] == watched.rows()[-1]["loss"]
     assert "--compile changes nothing" in watched.err
     assert "more than 2 updates" in train("--max-update 2 --no-save --profile").err
