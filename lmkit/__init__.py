@@ -33,16 +33,17 @@ if TYPE_CHECKING:
     from lmkit.data.inputs import FilesConfig as FilesConfig
     from lmkit.data.inputs import input_files as input_files
     from lmkit.data.inputs import named_files as named_files
+    from lmkit.data.json_records import read_json as read_json
+    from lmkit.data.json_records import whole_text as whole_text
     from lmkit.data.masking import Masker as Masker
     from lmkit.data.masking import MaskingConfig as MaskingConfig
     from lmkit.data.offsets import span_text as span_text
     from lmkit.data.offsets import token_offsets as token_offsets
     from lmkit.data.offsets import token_spans as token_spans
     from lmkit.data.randomness import keys as keys
+    from lmkit.data.table import TableConfig as TableConfig
     from lmkit.data.table import read_grid as read_grid
-    from lmkit.data.table import read_json as read_json
     from lmkit.data.table import read_table as read_table
-    from lmkit.data.table import whole_text as whole_text
     from lmkit.data.text import TextFile as TextFile
     from lmkit.data.tokenizers import Tokenizer as Tokenizer
     from lmkit.data.tokenizers import TokenizerFactory as TokenizerFactory
@@ -139,10 +140,11 @@ _EXPORTS = {
     "data.folder_writer": "FolderWriter",
     "data.indexed": "IndexedArrays",
     "data.inputs": "FilesConfig input_files named_files",
+    "data.json_records": "read_json whole_text",
     "data.masking": "Masker MaskingConfig",
     "data.offsets": "span_text token_offsets token_spans",
     "data.randomness": "keys",
-    "data.table": "read_grid read_json read_table whole_text",
+    "data.table": "TableConfig read_grid read_table",
     "data.text": "TextFile",
     "data.tokenizers": "Tokenizer TokenizerFactory",
     "data.tokenizers.huggingface": "huggingface_location quiet_transformers",

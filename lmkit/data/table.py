@@ -1,198 +1,323 @@
-"""Records with named columns, from TSV, CSV or JSON Lines as people save them."""
+"""Tables: records with named columns, streamed from CSV, TSV, JSON Lines or Parquet."""
 
+import contextlib
 import csv
 import dataclasses
-import io
+import functools
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from lmkit.config import option
+from lmkit.data.delimited import Dialect, DialectMismatch, Quoting, choose_quoting, filled_width, rows_with_width
+from lmkit.data.findings import Findings
+from lmkit.data.json_records import json_records, json_values, read_json, report_invalid_bytes  # noqa: F401
 from lmkit.data.text import TextFile
-from lmkit.errors import UserError
-from lmkit.messages import excerpt, notice
+from lmkit.errors import UserError, suggestion
+from lmkit.messages import excerpt, notice, warn
 
-MAX_CHARACTERS = 1 << 30  # a table is held in memory
-_TITLE_LINES = 20  # that may stand above the header
-_DECODER, _GAP = json.JSONDecoder(strict=False), re.compile(r"[\s\ufeff]*")
-_DELIMITERS = "\t,;|"
+Record = dict[str, Any]
+IsHeader = Callable[[Sequence[str]], bool]
+
+_HEADER_LINES = 20  # the header is looked for in so many lines
+_SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "bar": "|"}
 
 
+@dataclasses.dataclass(kw_only=True)
+class TableConfig:
+    """The flags that say how CSV and TSV files are read. Mix it into a `FilesConfig`, and give it to `read_table`."""
+
+    column_separator: str | None = option(
+        None, "what stands between the cells of a table: tab, comma, or one character (default: as in the header)"
+    )
+    quoting: Quoting | None = option(
+        None,
+        'how a table\'s cells hold a quotation mark: doubled as "", escaped as \\", or with none, as ordinary text '
+        "(default: the one that fits the file)",
+    )
+    no_header: bool = option(False, "the tables have no header, so their columns are numbered from 1")
+    header_line: int | None = option(
+        None, "the number of the header's line (default: the first line with the columns' names)", min=1
+    )
+
+
+@functools.lru_cache(1024)
 def column_name(name: str) -> str:
-    """Case, spaces and hyphens do not tell columns apart."""
+    """Return the form in which column names are compared: without case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "", name.replace("\ufeff", "")).casefold()
+
+
+class TableFile:
+    """A table on disk. Opening it decides how to read it, and prints that; each `records()` is one pass."""
+
+    def __init__(self, file: TextFile, is_header: IsHeader, cfg: TableConfig | None = None) -> None:
+        """`is_header` gets the cells of a line, as `column_name` gives them, and says whether they are the header."""
+        self.file, self.name = file, file.name
+        self.dialect: Dialect | None = None  # None for JSON and Parquet
+        self.spellings: dict[str, str] = {}  # each column's name as the file has it
+        self._header: list[str] = []  # a name for each cell of a row; empty for a column without one
+        self._has_reported = False
+        if _holds_json(file):
+            for _, record in self._json_records():
+                if not record.keys() <= self.spellings.keys():
+                    self.spellings |= {column: column for column in record if column not in self.spellings}
+        else:
+            self._open_delimited(is_header, cfg or TableConfig())
+        self.columns = list(self.spellings)  # as `column_name` gives them
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        """Yield each row with the number of its line. The first whole pass reports the rows that were left out."""
+        findings, count = Findings(), 0
+        for numbered in self._delimited_records(findings) if self.dialect else self._json_records():
+            count += 1
+            yield numbered
+        if not count:
+            raise UserError(f"{self.name} has no rows below its header.")
+        if not self._has_reported:
+            self._has_reported = True
+            findings.report(notice, self.name)
+            report_invalid_bytes(self.file)
+
+    def column(self, name: str, flag: str) -> str:
+        """Return the column that a flag names, or raise a `UserError` if the table lacks it."""
+        if column_name(name) not in self.columns:
+            raise self.missing_column(f"no column {name!r}.{suggestion(column_name(name), self.columns)}", flag)
+        return column_name(name)
+
+    def missing_column(self, problem: str, flag: str) -> UserError:
+        """Return the error for a column that was not found. `problem` is what follows "FILE has"."""
+        if self.dialect and not self.dialect.has_header:
+            return UserError(f"{self.name} has {problem} Give {flag} a number from 1 to {len(self.columns)}.")
+        names = excerpt(", ".join(self.spellings.values()), 200)
+        if self.dialect and any(map(_looks_like_data, self.spellings.values())):
+            return UserError(f"{self.name} has {problem} {_header_is_missing(self.dialect.first_line, names, flag)}")
+        hint = " If that line is a row, add --no-header." if self.dialect else ""
+        return UserError(f"{self.name} has {problem} Its header has: {names}. Name one with {flag}.{hint}")
+
+    def report_columns(self, used: dict[str, Sequence[str | None]]) -> None:
+        """Print which columns are used for what, as in `{"text": ["sentence"]}`, and which are not used."""
+        roles = {role: [column for column in columns if column] for role, columns in used.items()}
+        parts = [f"{role} from {self._listed(columns)}" for role, columns in roles.items() if columns]
+        taken = set(itertools.chain(*roles.values()))
+        unused = [repr(spelling) for column, spelling in self.spellings.items() if column not in taken]
+        unused += [f"column {number} (no name)" for number, name in enumerate(self._header, 1) if not name]
+        if len(unused) > 30:
+            unused[30:] = [f"and {len(unused) - 30:,} more"]
+        notice(f"{self.name}: {'; '.join(parts)}." + (f" Not used: {', '.join(unused)}." if unused else ""))
+
+    def _listed(self, columns: Sequence[str]) -> str:
+        noun = "column" if len(columns) == 1 else "columns"
+        return f"{noun} {', '.join(repr(self.spellings[column]) for column in columns)}"
+
+    def _open_delimited(self, is_header: IsHeader, cfg: TableConfig) -> None:
+        self.dialect = dialect = _choose_dialect(self.file, is_header, cfg)
+        width, rows = rows_with_width(self.file, dialect)
+        first = next(rows).cells[:width]
+        if dialect.has_header:
+            spellings = [cell.strip('"') for cell in first]
+        else:
+            spellings = [str(number) for number in range(1, width + 1)]
+            if width > 1 and is_header([column_name(cell) for cell in first]):
+                warn(f"{self.name}, line {dialect.first_line} looks like a header, and --no-header makes it a row.")
+        self._header = [column_name(spelling) for spelling in spellings]
+        for column, spelling in zip(self._header, spellings, strict=True):
+            if column in self.spellings:
+                hint = "Rename one."
+                if any(map(_looks_like_data, spellings)):
+                    hint = _header_is_missing(dialect.first_line, excerpt(", ".join(spellings), 200), "their flags")
+                raise UserError(f"{self.name}, line {dialect.first_line}: two columns are called {spelling!r}. {hint}")
+            if column:
+                self.spellings[column] = spelling
+
+    def _delimited_records(self, findings: Findings) -> Iterator[tuple[int, Record]]:
+        assert self.dialect is not None
+        header, has_header = self._header, self.dialect.has_header
+        width, rows = rows_with_width(self.file, self.dialect)
+        for line, cells, source in itertools.islice(rows, 1 if has_header else 0, None):
+            if not any(cells):
+                findings.add("blank rows, left out", f"line {line}")
+                continue
+            if has_header and _repeats_header(cells, header):
+                if width > 1:
+                    findings.add("repetitions of the header, left out", f"line {line}")
+                    continue
+                findings.add("rows that look like the header, kept", f"line {line}")
+            if any(cells[width:]):
+                findings.add(f"rows with cells beyond column {width}, which are not used", f"line {line}")
+            if "\n" in source:
+                findings.add("rows that span several lines", f"line {line}")
+            record = dict(zip(header, cells, strict=False))
+            record.pop("", None)
+            yield line, record
+
+    def _json_records(self) -> Iterator[tuple[int, Record]]:
+        for line, value in json_records(self.file):
+            for written in value if isinstance(value, list) else [value]:
+                if not isinstance(written, dict):
+                    raise UserError(
+                        f"{self.name}, line {line}: a record must be a JSON object, with a key for each column."
+                    )
+                record = {column_name(key): item for key, item in written.items()}
+                if len(record) < len(written):  # as with `id` and `_id`: the shorter key gets the column's name
+                    record = {}
+                    for key in sorted(written, key=lambda key: (len(key), key != key.casefold())):
+                        record[key if column_name(key) in record else column_name(key)] = written[key]
+                yield line, record
 
 
 @dataclasses.dataclass
 class Table:
+    """A table in memory."""
+
     name: str
     columns: list[str]  # as `column_name` gives them
-    rows: list[tuple[int, dict[str, Any]]]  # each with its line's number
+    rows: list[tuple[int, Record]]  # each with the number of its line
 
 
-def whole_text(file: TextFile) -> str:
-    """All of a file, unless it is too large to hold in memory."""
-    parts, size = [], 0
-    for first, text in file.chunks():
-        parts.append(file.checked(first, text).decode())
-        if (size := size + len(text)) > MAX_CHARACTERS:
-            raise UserError(f"{file.name} is over the limit of {MAX_CHARACTERS:,} characters. Split it into files.")
-    if file.bad_lines:
-        notice(f"{file.name}: {file.bad_lines:,} lines had invalid bytes (--encoding-errors {file.on_error}).")
-    return "".join(parts)
+def read_table(file: TextFile, is_header: IsHeader, cfg: TableConfig | None = None) -> Table:
+    """Read a whole table into memory. Its header is the first line that `is_header` accepts, or else the first line."""
+    table = TableFile(file, is_header, cfg)
+    return Table(table.name, table.columns, list(table.records()))
 
 
-def json_values(text: str, name: str, first: int = 1) -> Iterator[tuple[int, Any]]:
-    """Each value of a JSON or JSON Lines text, with the line that it starts on."""
-    place, line = 0, first
-    while (start := _GAP.match(text, place).end()) < len(text):  # type: ignore[union-attr]
-        line += text.count("\n", place, start)
-        try:
-            value, place = _DECODER.raw_decode(text, start)
-        except RecursionError:
-            raise UserError(f"{name}, line {line} is nested too deeply (the limit is about 1,000 levels).") from None
-        except ValueError as error:
-            where = f"{name}, line {line}" if text.startswith("\n{", text.find("\n", start)) else None
-            where = where or f"{name}, line {first - 1 + getattr(error, 'lineno', line - first + 1)}"
-            raise UserError(f"{where} is not valid JSON ({getattr(error, 'msg', error)}). Mend it.") from None
-        yield line, value
-        line += text.count("\n", start, place)
-
-
-def read_json(file: TextFile, on_bad_line: Callable[[str], None] | None = None) -> Iterator[tuple[int, Any]]:
-    """The records of JSON Lines, which is streamed, or of a JSON array, each with the number of its line.
-
-    `on_bad_line` gets the message about a line that is no JSON, in place of an error.
-    """
-    lines = ((number, line) for number, line in file.lines() if line.strip("\ufeff \t"))
-    for count, (number, line) in enumerate(lines):
-        if not count and (line.strip() == "{" or line.lstrip().startswith("[")):
-            values = json_values(whole_text(file), file.name)
-            yield from ((at, item) for at, value in values for item in (value if isinstance(value, list) else [value]))
-            return
-        try:
-            yield from json_values(line, file.name, number)
-        except UserError as error:
-            if on_bad_line is None:
-                raise
-            on_bad_line(str(error))
-    if file.bad_lines:
-        notice(f"{file.name}: {file.bad_lines:,} lines had invalid bytes (--encoding-errors {file.on_error}).")
-
-
-def read_grid(file: TextFile) -> list[list[str]]:
-    """The cells of a CSV or TSV file as they are written, the header first. Rows may differ in length."""
+def read_grid(file: TextFile, cfg: TableConfig | None = None) -> list[list[str]]:
+    """Return the cells of a CSV, TSV or Parquet file, the header first. Rows may differ in length."""
     if file.is_parquet:
         records = [record for _, record in read_json(file)]
-        return [list(record) for record in records[:1]] + [
-            ["" if v is None else str(v) for v in r.values()] for r in records
-        ]
-    lines = whole_text(file).split("\n")[:-1]
-    filled = [number for number, line in enumerate(lines) if line.strip(_DELIMITERS + ' "')][:_TITLE_LINES]
-    if not filled:
-        raise UserError(f"{file.name} is empty. Give a file with a header and rows.")
-    splits = {number: _split_header(lines[number], file) for number in filled}
-    widths = {number: _width(lines[number], splits[number][0]) for number in filled}
-    usual = max(widths.values(), key=lambda width: (list(widths.values()).count(width), width))
-    first = next(number for number in filled if widths[number] >= min(usual, 2))  # a title has one cell
-    if first > filled[0]:
-        notice(f"{file.name}: the header is on line {first + 1}; what stands above it is left out.")
-    delimiter, header = splits[first]
-    rows = _cells(lines, first, first, delimiter, len(header), file.name)
-    grid = [[cell.strip() for cell in cells] for _, cells in rows if any(cell.strip() for cell in cells)]
-    width = max((place for cells in grid for place, cell in enumerate(cells, 1) if cell), default=0)
-    return [cells[:width] for cells in grid]
+        cells = [["" if value is None else str(value) for value in record.values()] for record in records]
+        return [list(record) for record in records[:1]] + cells
+    cfg = cfg or TableConfig()
+    widths = [filled_width(next(_splits(line, file, cfg))[1]) for _, line in _first_lines(file)]
+    has_columns = 2 * widths.count(1) <= len(widths)
+    # A title has one cell, so the header is the first line that has more.
+    dialect = _choose_dialect(file, lambda cells: not has_columns or filled_width(list(cells)) > 1, cfg, is_ragged=True)
+    grid = [row.cells for row in rows_with_width(file, dialect)[1] if any(row.cells)]
+    report_invalid_bytes(file)
+    width = max(map(filled_width, grid), default=0)
+    header = [] if dialect.has_header else [[""] * width]
+    return header + [cells[:width] for cells in grid]
 
 
-def _width(line: str, delimiter: str) -> int:
-    """Up to the last cell that is filled."""
-    return len(re.sub(r'"[^"]*"', "x", line).rstrip(delimiter + " ").split(delimiter))
-
-
-def has_column(file: TextFile, name: str) -> bool:
-    lines = itertools.islice(file.lines(), _TITLE_LINES)
-    return any(column_name(name) in _split_header(line, file)[1] for _, line in lines)
-
-
-def read_table(file: TextFile, is_header: Callable[[Sequence[str]], bool]) -> Table:
-    """The header is the first line that `is_header` accepts, or else the first line."""
-    text = whole_text(file)
-    if not text.strip():
-        raise UserError(f"{file.name} is empty. Give a file with a header and rows.")
-    is_json = file.is_json or text.lstrip().startswith(('{"', "[{"))
-    table = _from_json(text, file.name) if is_json else _from_delimited(text, file, is_header)
-    if not table.rows:
-        raise UserError(f"{file.name} has no rows below its header.")
-    return table
-
-
-def _from_json(text: str, name: str) -> Table:
-    rows = []
-    for line, value in json_values(text, name):
-        for record in value if isinstance(value, list) else [value]:
-            if not isinstance(record, dict):
-                raise UserError(f"{name}, line {line}: a record must be a JSON object, with a key for each column.")
-            rows.append((line, {column_name(key): item for key, item in record.items()}))
-    return Table(name, list(dict.fromkeys(key for _, record in rows for key in record)), rows)
-
-
-def _from_delimited(text: str, file: TextFile, is_header: Callable[[Sequence[str]], bool]) -> Table:
-    lines, name = text.split("\n")[:-1], file.name
-    filled = [number for number, line in enumerate(lines[:_TITLE_LINES]) if line.strip(_DELIMITERS + ' "')] or [0]
-    first, (delimiter, header) = next(
-        ((number, split) for number in filled if is_header((split := _split_header(lines[number], file))[1])),
-        (filled[0], _split_header(lines[filled[0]], file)),
+def has_column(file: TextFile, name: str, cfg: TableConfig | None = None) -> bool:
+    """Return whether one of the file's first lines, taken as a header, has a column of that name."""
+    cfg = cfg or TableConfig()
+    return any(
+        column_name(name) in cells for _, line in _first_lines(file, cfg) for _, cells in _splits(line, file, cfg)
     )
-    if first > filled[0]:
-        notice(f"{name}: the header is on line {first + 1}; what stands above it is left out.")
-    if repeated := [column for number, column in enumerate(header) if column and column in header[:number]]:
-        raise UserError(f"{name}, line {first + 1}: two columns are called {repeated[0]!r}. Rename one.")
-    rows = []
-    for line, cells in _cells(lines, first, first + 1, delimiter, len(header), name):
-        named = len(header) - next((n for n, column in enumerate(reversed(header)) if column), 0)
-        if not any(cell.strip() for cell in cells) or [column_name(cell) for cell in cells] == header:
-            continue
-        if len(cells) < named or any(cell.strip() for cell in cells[named:]):
-            raise UserError(
-                f"{name}, line {line} has {len(cells)} cells, and the header has {named}: {excerpt(lines[line - 1])}. "
-                f"Put quotes around a cell that holds {delimiter!r}."
-            )
-        rows.append((line, {column: cell.strip() for column, cell in zip(header, cells, strict=False) if column}))
-    return Table(name, [column for column in header if column], rows)
 
 
-def _split_header(line: str, file: TextFile) -> tuple[str, list[str]]:
-    """With a single column, a .csv file still has quotes, and any other file has none."""
-    fallback = "," if file.suffix == ".csv" else "\t"
-    delimiter = "\t" if "\t" in line else max(fallback + _DELIMITERS, key=line.count)
-    return delimiter, [column_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
+def _holds_json(file: TextFile) -> bool:
+    first = next((line.lstrip() for _, line in file.lines() if line.strip()), None)
+    if first is None:
+        raise UserError(f"{file.name} is empty. Give a file with a header and rows.")
+    return file.is_json or first.startswith(('{"', "[{"))
 
 
-def _cells(
-    lines: list[str], header: int, first: int, delimiter: str, width: int, name: str
-) -> Iterator[tuple[int, list[str]]]:
-    """The rows from `lines[first]` on, with the numbers of their lines."""
-    body = lines[first:]
-    # GLUE's files have no quoting: a quotation mark there is text, and need not be closed.
-    if delimiter == "\t" and all(line.count("\t") == width - 1 for line in body if line.strip()):
-        all_quoted = lines[header].startswith('"')
-        for number, line in enumerate(body, first + 1):
-            yield number, [_unquoted(cell, all_quoted) for cell in line.split("\t")]
-        return
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    reader = csv.reader(io.StringIO("\n".join(body) + "\n"), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-    start = first + 1
-    for cells in reader:
-        if first + reader.line_num >= len(lines) and cells and cells[-1].endswith("\n"):
-            raise UserError(
-                f"{name}, line {start}: a quotation mark opens a cell and is never closed. Double it, or close it."
-            )
-        yield start, cells
-        start = first + 1 + reader.line_num
+def _choose_dialect(file: TextFile, is_header: IsHeader, cfg: TableConfig, is_ragged: bool = False) -> Dialect:
+    """Decide whatever the flags leave open, and print the result as flags."""
+    if cfg.no_header and cfg.header_line:
+        raise UserError("--no-header and --header-line exclude each other. Keep one.")
+    lines = _first_lines(file, cfg)
+    if not lines:
+        raise UserError(f"{file.name} is empty, or ends before --header-line. Give a file with a header and rows.")
+    if cfg.no_header:
+        dialect = _dialect_without_header(file, lines, cfg, is_ragged)
+    else:
+        splits = [(number, *split) for number, line in lines for split in _splits(line, file, cfg)]
+        number, separator, _ = next((split for split in splits if is_header(split[2])), splits[0])
+        dialect = _with_quoting(file, Dialect(separator, "double", number, True, is_ragged), cfg)
+    names = {separator: name for name, separator in _SEPARATORS.items()}
+    header = f"--header-line {dialect.first_line}" if dialect.has_header else "--no-header"
+    separator = names.get(dialect.separator, repr(dialect.separator))
+    notice(f"{file.name}: read with --column-separator {separator} --quoting {dialect.quoting} {header}.")
+    above = [(number, line) for number, line in _first_lines(file) if number < dialect.first_line]
+    if above:
+        number, line = above[0]
+        notice(
+            f"{file.name}: the header is on line {dialect.first_line}, so the lines above it are left out, "
+            f"from line {number} on: {excerpt(line)}"
+        )
+    return dialect
 
 
-def _unquoted(cell: str, always: bool) -> str:
-    """A spreadsheet puts quotes around a cell that holds one, and doubles those inside."""
-    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
-    return quoted[1].replace('""', '"') if quoted and (always or '""' in quoted[1]) else cell
+def _with_quoting(file: TextFile, dialect: Dialect, cfg: TableConfig) -> Dialect:
+    return dialect._replace(quoting=cfg.quoting) if cfg.quoting else choose_quoting(file, dialect)
+
+
+def _dialect_without_header(file: TextFile, lines: list[tuple[int, str]], cfg: TableConfig, is_ragged: bool) -> Dialect:
+    """No header shows the separator, so each one in the first lines is tried on the whole file."""
+    number, text = lines[0][0], "".join(line for _, line in lines)
+    if cfg.column_separator:
+        separators = [_named_separator(cfg.column_separator)]
+    elif file.suffix == ".tsv":
+        separators = ["\t"]
+    else:
+        usual = "," if file.suffix == ".csv" else "\t"
+        present = [separator for separator in _SEPARATORS.values() if separator in text]
+        separators = list(dict.fromkeys([usual, *present]))
+    dialects = [Dialect(separator, "double", number, False, is_ragged) for separator in separators]
+    fitting = []
+    for dialect in dialects if len(dialects) > 1 else []:
+        with contextlib.suppress(DialectMismatch):
+            dialect = _with_quoting(file, dialect, cfg)
+            width, rows = rows_with_width(file, dialect)
+            if sum(1 for _ in rows) and width > 1:
+                fitting.append(dialect)
+    if len(fitting) > 1:
+        raise UserError(
+            f"{file.name} can be read in two ways: its cells may be separated by {fitting[0].separator!r} or by "
+            f"{fitting[1].separator!r}. Name the right one with --column-separator."
+        )
+    if fitting:
+        return fitting[0]
+    # Either the table has one column, or it has a mistake, which is then reported for the likeliest separator.
+    in_every_line = [each for each in dialects if all(each.separator in line for _, line in lines)]
+    return _with_quoting(file, (in_every_line or dialects)[0], cfg)
+
+
+def _first_lines(file: TextFile, cfg: TableConfig | None = None) -> list[tuple[int, str]]:
+    """Return the numbered lines that may be the header."""
+    if cfg and cfg.header_line:
+        return list(itertools.islice(file.lines(), cfg.header_line - 1, cfg.header_line))
+    blank = "".join(_SEPARATORS.values()) + ' "'
+    if cfg and cfg.no_header:  # a first row may consist of these characters
+        blank = " "
+    return list(itertools.islice(((n, line) for n, line in file.lines() if line.strip(blank)), _HEADER_LINES))
+
+
+def _splits(line: str, file: TextFile, cfg: TableConfig) -> Iterator[tuple[str, list[str]]]:
+    """Yield each separator that the line may have, the likeliest first, with the column names that it gives."""
+    usual = "," if file.suffix == ".csv" else "\t"
+    if cfg.column_separator:
+        separators = [_named_separator(cfg.column_separator)]
+    else:
+        present = [separator for separator in _SEPARATORS.values() if separator in re.sub(r'"[^"]*"', "", line)]
+        separators = sorted(present, key=lambda each: (each != "\t", -line.count(each))) or [usual]
+    for separator in separators:
+        cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
+        yield separator, [column_name(cell) for cell in cells]
+
+
+def _named_separator(name: str) -> str:
+    separator = (_SEPARATORS | {"\\t": "\t"}).get(name.lower(), name)
+    if len(separator) != 1 or separator in '"\\\r\n':
+        raise UserError(f"--column-separator is {name!r}, but must be {', '.join(_SEPARATORS)} or one character.")
+    return separator
+
+
+def _repeats_header(cells: list[str], header: list[str]) -> bool:
+    """Files that were joined end to end have a header for each."""
+    return all(len(cell) < 200 and column_name(cell) == name for cell, name in zip(cells, header, strict=False))
+
+
+def _looks_like_data(cell: str) -> bool:
+    """Return whether a cell is a number or a sentence, as the names of columns seldom are."""
+    return bool(re.fullmatch(r"[-+]?[\d.,]+|.*[.!]|(\S+\s+){3,}\S+", cell, re.DOTALL))
+
+
+def _header_is_missing(line: int, cells: str, flag: str) -> str:
+    return (
+        f"The header seems to be missing, since line {line} looks like a row: {cells}. "
+        f"Add --no-header, and give the columns by number, from 1, with {flag}."
+    )
