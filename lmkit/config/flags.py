@@ -132,7 +132,7 @@ def _add_flag(group: Any, field: Option, flags: list[str], default: Any, declare
         how["metavar"] = "{" + ",".join(choices) + "}"
     elif typing.get_origin(field.type) is list and typing.get_args(field.type) == (str,):
         how |= {"action": "extend", "nargs": "+"} if field.metadata.get("many") else {"action": "append"}
-        how["metavar"] = "TEXT" if field.name in ("prompt", "question") else "PATH"
+        how["metavar"] = "TEXT" if field.name in ("prompt", "question", "skip_label") else "PATH"
     else:
         how["metavar"] = {int: "N", str: "TEXT"}.get(field.type, "X")
     group.add_argument(flags[0], help=text.replace("%", "%%"), **how)

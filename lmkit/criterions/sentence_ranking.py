@@ -17,7 +17,10 @@ from lmkit.registry import register_criterion
 
 @register_criterion("sentence_ranking")
 class SentenceRankingCriterion(Criterion):
-    """The choices are `net_input1`, `net_input2`, ..., as in fairseq. A prediction is their probabilities."""
+    """The choices are `net_input1`, `net_input2`, ..., as in fairseq. A prediction is their probabilities.
+
+    If the batch has `choice_count`, only so many of a sample's choices are real.
+    """
 
     def forward(self, model: nn.Module, batch: Batch) -> Scores:
         names = itertools.takewhile(batch.__contains__, (f"net_input{number}" for number in itertools.count(1)))
@@ -27,12 +30,19 @@ class SentenceRankingCriterion(Criterion):
         if output.shape[1:] != (1,):
             raise UserError("--criterion sentence_ranking needs a model with a classifier of one class.")
         logits = output.float().view(-1, len(choices))
+        if "choice_count" in batch:
+            is_filler = torch.arange(len(choices), device=logits.device) >= batch["choice_count"][:, None]
+            logits = logits.masked_fill(is_filler, -torch.inf)
         target = batch["target"].flatten() if "target" in batch else torch.full_like(logits[:, 0], IGNORE).long()
         loss, count = F.cross_entropy(logits, target, reduction="sum"), (target != IGNORE).sum()
         accuracy = Mean(100 * (logits.argmax(1) == target).sum(), count)
-        return Scores(
-            {"loss": Mean(loss, count)}, {"accuracy": accuracy}, None if self.training else logits.softmax(1).tolist()
-        )
+        scores = Scores({"loss": Mean(loss, count)}, {"accuracy": accuracy})
+        if not self.training:
+            scores.predictions = logits.softmax(1).tolist()
+            if "choice_count" in batch:
+                counts = batch["choice_count"].tolist()
+                scores.predictions = [row[:real] for row, real in zip(scores.predictions, counts, strict=True)]
+        return scores
 
     def _interleaved(self, key: str, values: list[Any]) -> torch.Tensor:
         """One pass for all, in which a sample's choices are neighbours."""

@@ -2,12 +2,11 @@
 
 import collections
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from lmkit.errors import UserError
 
-_MOST_LISTED = 20
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -39,11 +38,6 @@ class Findings:
         """Through `notice` or `warn`, if there is anything to say."""
         if self:
             say(f"{title}:{self}")
-
-
-def listing(problems: Sequence[str]) -> str:
-    more = f"\n  and {len(problems) - _MOST_LISTED:,} more" if len(problems) > _MOST_LISTED else ""
-    return "".join(f"\n  {problem}" for problem in problems[:_MOST_LISTED]) + more + "\n"
 
 
 def checked_text(value: Any, where: str) -> str:

@@ -55,6 +55,12 @@ class FolderWriter:
             )
         self._keeps_old, self.earlier_assets = True, old.assets()
 
+    def kept_splits(self, written: Iterable[str]) -> list[str]:
+        """After `use_tokenizer`: the folder's older splits that stay if the splits `written` are replaced."""
+        if not self._keeps_old:
+            return []
+        return sorted({name.partition(".")[0] for name in folder.DataFolder(self.path).splits()} - set(written))
+
     @contextlib.contextmanager
     def split(self, name: str, dtype: DTypeLike | None = None, layout: Layout = "mmap") -> Iterator[IndexedWriter]:
         """A writer of token ids, or with `dtype` of a side array such as labels or spans."""

@@ -1,6 +1,7 @@
 """Sliding windows over a passage that is too long for a model, for any task that points at a span."""
 
 import abc
+import array
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -32,10 +33,10 @@ class SpanWindows(Dataset):
     """
 
     def __init__(
-        self, examples: dict[int, SpanExample], after: list[int], longest: int, overlap: int, training: bool
+        self, examples: Mapping[int, SpanExample], after: list[int], longest: int, overlap: int, training: bool
     ) -> None:
         self.after, self.unreachable = after, 0
-        rows = []
+        rows = array.array("i")
         for number, (before, length, (first, last)) in examples.items():
             room = longest - before - len(after)
             starts = list(window_starts(length, room, overlap))
@@ -47,8 +48,8 @@ class SpanWindows(Dataset):
             for start in starts:
                 end = min(start + room, length)
                 target = (first - start + before, last - start + before) if start <= first and last < end else (0, 0)
-                rows.append((number, start, end, before, *target))
-        self._rows = np.array(rows, np.int64).reshape(-1, 6)
+                rows.extend((number, start, end, before, *target))
+        self._rows = np.frombuffer(rows, np.intc).reshape(-1, 6)
 
     @abc.abstractmethod
     def tokens(self, example: int) -> tuple[np.ndarray, np.ndarray]:
@@ -58,7 +59,7 @@ class SpanWindows(Dataset):
         return len(self._rows)
 
     def sizes(self, indices: np.ndarray) -> np.ndarray:
-        rows = self._rows[indices]
+        rows = self._rows[indices].astype(np.int64)
         return rows[:, 2] - rows[:, 1] + rows[:, 3] + len(self.after)
 
     def item(self, index: int, rng: np.random.Generator) -> Item:

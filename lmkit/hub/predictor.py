@@ -68,6 +68,10 @@ class RankPredictor:
         return itertools.islice(lines, *share)
 
     def run(self) -> tuple[Split, dict[int, Any]]:
+        parts = list(self.run_in_parts())
+        return parts[0][0], {index: found for _, predictions in parts for index, found in predictions.items()}
+
+    def run_in_parts(self) -> Iterator[tuple[Split, dict[int, Any]]]:
         cfg, task, checkpoint = self._loaded.cfg, self._loaded.task, self._loaded.checkpoint
         if any(Path(self._source).expanduser().rglob("*.idx")) or Path(self._source, DICTIONARY).expanduser().exists():
             task.cfg.data, name = self._source, self._subset
@@ -85,10 +89,11 @@ class RankPredictor:
         replica = spread(objective, cfg.distributed_training, self._device, self._group, training=False)
         validation = Validation(cfg, task, name, objective.max_positions)
         with progress_bar("Predicting", len(validation.dataset)) as advance:
-            _, predictions = validation.score(replica, advance)
+            for predictions in validation.predictions_in_parts(replica, advance):
+                if self._group.is_first:
+                    yield validation.split, predictions
         if not self._group.is_first:
             raise _NothingLeft
-        return validation.split, predictions
 
 
 def _lines_of(corpus: Corpus) -> Iterator[str]:

@@ -50,6 +50,9 @@ class Predictor(Protocol):
     def run(self) -> tuple[Split, dict[int, Any]]:
         """Preprocess the input as a split, and give the criterion's predictions for it by sample id."""
 
+    def run_in_parts(self) -> Iterator[tuple[Split, dict[int, Any]]]:
+        """Do what `run` does for some thousand consecutive samples at a time, so that memory stays flat."""
+
 
 class Task(abc.ABC):
     """The base of objectives. Implement `load_dataset(split)`."""
@@ -169,14 +172,19 @@ class Task(abc.ABC):
         """The rows of `lmkit-predict`. By default, the criterion's prediction for each sample."""
         if type(self).predict_line is not Task.predict_line:
             return self._predict_lines(predictor)
-        _, predictions = predictor.run()
-        if not predictions:
-            raise UserError(f"The criterion gives no predictions, so {type(self).__name__} must implement predict().")
-        return ({"id": index, "prediction": predictions[index]} for index in sorted(predictions))
+        return self._predict_samples(predictor)
 
     def predict_line(self, text: str, handle: Any) -> dict[str, Any]:
         """Implement this if each line of `lmkit-predict`'s input is to get a row of its own."""
         raise NotImplementedError
+
+    def _predict_samples(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
+        for _, predictions in predictor.run_in_parts():
+            if not predictions:
+                name = type(self).__name__
+                raise UserError(f"The criterion gives no predictions, so {name} must implement predict().")
+            for index in sorted(predictions):
+                yield {"id": index, "prediction": predictions[index]}
 
     def _predict_lines(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
         for name, number, text in predictor.lines():

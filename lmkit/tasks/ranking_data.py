@@ -1,90 +1,203 @@
-"""Preprocessing for sentence_ranking: a text, its choices, and which of them is right."""
+"""Preprocessing for sentence_ranking: a text, its choices, and which of them is right. The files are streamed."""
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from lmkit.config import option
 from lmkit.data.corpus import corpus_of
 from lmkit.data.dataset import IGNORE
-from lmkit.data.findings import checked_text
+from lmkit.data.findings import Findings, checked_text
 from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.inputs import FilesConfig, input_files
 from lmkit.data.offsets import as_one_line
-from lmkit.data.table import read_table
-from lmkit.data.tokenizers import TokenizerFactory
+from lmkit.data.row_writers import row_writers
+from lmkit.data.table import Record, TableConfig, TableFile, column_name
+from lmkit.data.text import TextFile
+from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
-from lmkit.messages import excerpt, notice
+from lmkit.messages import notice, warn
+from lmkit.tasks.choice_labels import ChoiceExample, FormatSurvey, LabelFormat, choose_formats, has_label, right_choice
 
-_TEXTS = ("context", "passage", "article", "premise", "text", "sentence", "question")
-_LISTS, _LABELS = ("choices", "options", "endings"), ("label", "answerkey", "answer")
-_CHOICE = re.compile(r"(?:choice|option|ending)(\d{1,3}|[a-z])|[a-h]")
+MAX_CHOICES = 256
+
+# The columns that are found without a flag, as `column_name` spells them.
+_TEXTS = ("context", "passage", "article", "premise", "text", "sentence", "question")  # all that a table has, joined
+_OTHER_TEXTS = ("startphrase", "goal", "ctx", "query", "prompt")  # without any of those, the first of these
+_LISTS = ("choices", "options", "endings")
+_LABELS = ("label", "answerkey", "answer")
+_CHOICES = (r"(?:choice|option|ending)(\d{1,3}|[a-h])", "([a-h])", r"(?:answer|sol|solution)(\d{1,3}|[a-h])")
 
 
 @dataclasses.dataclass
-class RankingDataConfig(FilesConfig):
-    """Input and output: a table with a context or a question, choices, and a label (from 0, or a letter)"""
+class RankingDataConfig(TableConfig, FilesConfig):
+    """Input and output: a table with a context or a question, its choices, and a label"""
+
+    text_column: str | None = option(
+        None, "the column of the text, or several that are joined, separated by commas", aliases=("context_column",)
+    )
+    choice_columns: str | None = option(
+        None, "the columns of the choices, separated by commas, or one column that holds a list of them"
+    )
+    label_column: str | None = option(None, "the column that says which choice is right")
+    id_column: str | None = option(None, "the column that names an example (default: id, or its number)")
+    label_format: LabelFormat | None = option(
+        None,
+        "what a label is: the name that the file gives a choice, its position counted from 0 or from 1, its letter, "
+        "or its text (default: the one that fits the file)",
+    )
 
 
-class _Example(NamedTuple):
-    where: str
-    id: str
-    text: str
-    choices: list[str]
-    label: int
+class _Source:
+    """A table, with the columns that are read from it."""
+
+    def __init__(self, file: TextFile, cfg: RankingDataConfig, needs_label: bool, predicting: bool) -> None:
+        named_texts = _names(cfg.text_column)
+        known = set(map(column_name, named_texts)) or {*_TEXTS, *_OTHER_TEXTS}
+        self.table = table = TableFile(file, lambda cells: len(cells) > 1 and not known.isdisjoint(cells), cfg)
+        self._texts = [table.column(name, "--text-column") for name in named_texts]
+        self._texts = self._texts or self._present(_TEXTS) or self._present(_OTHER_TEXTS)[:1]
+        if not self._texts:
+            raise table.missing_column("no column that is plainly the context or the question.", "--text-column")
+        named_choices = [table.column(name, "--choice-columns") for name in _names(cfg.choice_columns)]
+        if named_choices:
+            self._lists, self._choices = (named_choices, []) if len(named_choices) == 1 else ([], named_choices)
+        else:
+            self._lists, self._choices = self._present(_LISTS), _choice_columns(table.columns)
+        self._labels = self._present([column_name(cfg.label_column)] if cfg.label_column else _LABELS)
+        if needs_label and not self._labels:
+            table.column(cfg.label_column or _LABELS[0], "--label-column")
+        if predicting:
+            self._labels = []
+        self._id = table.column(cfg.id_column, "--id-column") if cfg.id_column else "id"
+        self.formats: list[LabelFormat] = []  # that its labels may have
+        self.counts: set[int] = set()  # of the choices of its rows
+        table.report_columns(
+            {
+                "text": self._texts,
+                "choices": self._lists or self._choices,
+                "label": self._labels[:1],
+                "id": self._present([self._id]),
+            }
+        )
+
+    def examples(self, numbers: Iterator[int]) -> Iterator[ChoiceExample]:
+        """Make one pass. `numbers` gives the ids of rows that have none."""
+        for (line, record), number in zip(self.table.records(), numbers, strict=False):
+            example = self._example(record, f"{self.table.name}, line {line}", number)
+            self.counts.add(len(example.choices))
+            yield example
+
+    def _present(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name in self.table.columns]
+
+    def _example(self, record: Record, where: str, number: int) -> ChoiceExample:
+        listed = next((record[name] for name in self._lists if record.get(name)), None)
+        if isinstance(record.get("question"), dict):  # CommonsenseQA and ARC
+            listed = record["question"].get("choices")
+            record = record | {"question": record["question"].get("stem")}
+        is_numbered_from_1 = False
+        if not listed:
+            listed = [record.get(name) for name in self._choices]
+            while listed and listed[-1] in (None, ""):  # a row with fewer choices than the others
+                listed.pop()
+            is_numbered_from_1 = bool(listed) and bool(re.fullmatch(r"\D+1", self._choices[0]))
+        texts, names = _texts_and_names(listed)
+        if not 2 <= len(texts) <= MAX_CHOICES:
+            problem = f"{len(texts):,} choices at {where.rpartition(', ')[2]}, and needs from 2 to {MAX_CHOICES}."
+            raise self.table.missing_column(problem, "--choice-columns")
+        present = [name for name in self._texts if name in record] or self._texts
+        label = next((record[name] for name in self._labels if name in record), None)
+        return ChoiceExample(
+            where,
+            str(record.get(self._id, number)),
+            " ".join(checked_text(record.get(name), f"{where}: {name}").strip() for name in present),
+            [checked_text(text, f"{where}: a choice").strip() for text in texts],
+            [str(name).strip() for name in names] if len(names) == len(texts) else [],
+            "" if label is None else str(label).strip(),
+            is_numbered_from_1,
+        )
 
 
 def preprocess_choices(cfg: RankingDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
-    splits: dict[str, list[_Example]] = {}
-    for split, files in input_files(cfg, out.scratch).items():
-        examples = splits[split] = []
-        for file in files:
-            for line, row in read_table(
-                file, lambda columns: bool(set(_TEXTS) & set(columns)) and len(columns) > 1
-            ).rows:
-                examples.append(_example(row, f"{file.name}, line {line}", len(examples), not out.for_predicting))
-        for each in examples:
-            if len(each.choices) != len(examples[0].choices):
-                raise UserError(
-                    f"{each.where} has {len(each.choices)} choices, and {examples[0].where} has another number."
-                )
-            if each.label == IGNORE and not split.startswith("test"):
-                raise UserError(f"{each.where} has no label. Label it, or give the file as --testpref.")
+    splits = {
+        split: [_Source(file, cfg, not split.startswith("test"), out.for_predicting) for file in files]
+        for split, files in input_files(cfg, out.scratch).items()
+    }
     if not splits:
         raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
-    texts = [text for each in splits.get("train", []) for text in (each.text, *each.choices)]
-    out.use_tokenizer(tokenizer := make_tokenizer(corpus_of(lambda: texts) if texts else None))
-    for split, examples in splits.items():
-        out.add_rows(split, (tokenizer.encode(as_one_line(each.text, tokenizer)) for each in examples))
-        for number in range(len(examples[0].choices)):
-            choices = (tokenizer.encode(as_one_line(each.choices[number], tokenizer)) for each in examples)
-            out.add_rows(f"{split}.choice{number + 1}", choices)
-        out.add_rows(f"{split}.label", (each.label for each in examples), np.int64)
-        out.add_rows(f"{split}.id", (each.id for each in examples), np.uint8)
-        notice(f"{split}: {len(examples):,} examples of {len(examples[0].choices)} choices")
+    sources = list(itertools.chain(*splits.values()))
+    surveys = [FormatSurvey(source.examples(itertools.count())) for source in sources]
+    formats = [[cfg.label_format]] * len(sources) if cfg.label_format else choose_formats(surveys)
+    for source, survey, own in zip(sources, surveys, formats, strict=True):
+        source.formats = own
+        if survey.has_labels:
+            notice(f"{source.table.name}: the labels are read as --label-format {' or '.join(own)}.")
+
+    def training_texts() -> Iterator[str]:
+        for source in splits["train"]:
+            for example in source.examples(itertools.count()):
+                yield from (example.text, *example.choices)
+
+    tokenizer = make_tokenizer(corpus_of(training_texts) if "train" in splits else None)
+    out.use_tokenizer(tokenizer)
+    for split, own_sources in splits.items():
+        _write(out, split, own_sources, tokenizer)
 
 
-def _example(row: Mapping[str, Any], where: str, number: int, labelled: bool) -> _Example:
-    if isinstance(row.get("question"), dict):  # CommonsenseQA
-        row = {**row, "question": row["question"].get("stem"), "choices": row["question"].get("choices")}
-    listed = next((row[name] for name in _LISTS if name in row), None)
-    listed = listed.get("text") if isinstance(listed, dict) else listed
-    listed = listed or [value for name, value in row.items() if _CHOICE.fullmatch(name)]
-    parts = [checked_text(row[name], f"{where}: {name}").strip() for name in _TEXTS if name in row]
-    if not parts or not isinstance(listed, list) or len(listed) < 2:
-        raise UserError(f"{where} needs a context or a question, and a list `choices` or columns choice1, choice2, ...")
-    choices = [checked_text(c.get("text") if isinstance(c, dict) else c, f"{where}: a choice").strip() for c in listed]
-    label = next((row[name] for name in _LABELS if name in row), None) if labelled else None
-    return _Example(where, str(row.get("id", number)), " ".join(parts), choices, _label(label, choices, where))
+def _write(out: FolderWriter, split: str, sources: list[_Source], tokenizer: Tokenizer) -> None:
+    """A row with fewer choices than the most gets empty ones, and SPLIT.choice_count then says how many are real."""
+    counts = set().union(*(source.counts for source in sources))
+    fewest, most = min(counts), max(counts)
+    arrays: dict[str, Any] = {f"{split}.label": np.int64, f"{split}.id": np.uint8, split: None}
+    arrays |= dict.fromkeys(f"{split}.choice{number}" for number in range(1, most + 1))
+    if fewest < most:
+        arrays[f"{split}.choice_count"] = np.int32
+    numbers, empty, written = itertools.count(), Findings(), 0
+    with row_writers(out, arrays) as (labels, ids, *writers):
+        for source in sources:
+            for example in source.examples(numbers):
+                if not has_label(example) and not split.startswith("test"):
+                    raise UserError(f"{example.where} has no label. Label it, or give the file as --testpref.")
+                if not example.text or not all(example.choices):
+                    empty.add("an empty text or choice", example.where)
+                written += 1
+                labels.add([right_choice(example, source.formats) if has_label(example) else IGNORE])
+                ids.add(example.id)
+                texts = [example.text, *example.choices]
+                for writer, text in itertools.zip_longest(writers[: most + 1], texts, fillvalue=""):
+                    writer.add(tokenizer.encode(as_one_line(text, tokenizer)))  # type: ignore[union-attr]
+                if fewest < most:
+                    writers[-1].add([len(example.choices)])
+    notice(f"{split}: {written:,} examples of {f'{fewest} to {most}' if fewest < most else most} choices")
+    empty.report(warn, f"{split} has examples with empty texts")
 
 
-def _label(value: Any, choices: Sequence[str], where: str) -> int:
-    text = re.sub(r"^(\d+)[.,]0$", r"\1", "" if value is None else str(value).strip())
-    names = {"": IGNORE, "-1": IGNORE} | {choice: number for number, choice in enumerate(choices) if choice}
-    for number in range(len(choices)):
-        names |= dict.fromkeys([str(number), *[chr(65 + number), chr(97 + number)] * (number < 26)], number)
-    if text not in names:
-        raise UserError(f"{where}: the label {excerpt(text)} is none of the {len(choices)} choices. Count them from 0.")
-    return names[text]
+def _names(flag: str | None) -> list[str]:
+    return [name.strip() for name in (flag or "").split(",") if name.strip()]
+
+
+def _choice_columns(columns: Sequence[str]) -> list[str]:
+    """Return the columns that are named like choices, in the order of their numbers or letters."""
+    for pattern in _CHOICES:
+        places = {name: found[1].zfill(3) for name in columns if (found := re.fullmatch(pattern, name))}
+        if len(places) > 1:
+            return sorted(places, key=places.__getitem__)
+    return []
+
+
+def _texts_and_names(listed: Any) -> tuple[list[Any], list[Any]]:
+    """Return the choices and their own labels, from any of the layouts that data sets give them in."""
+    if isinstance(listed, dict) and "text" in listed:  # {"text": [...], "label": [...]}
+        texts, names = listed["text"], listed.get("label")
+        return texts if isinstance(texts, list) else [], names if isinstance(names, list) else []
+    if isinstance(listed, dict):  # {"A": "...", "B": "..."}
+        return list(listed.values()), list(listed)
+    if not isinstance(listed, list):
+        return [], []
+    texts = [choice.get("text") if isinstance(choice, dict) else choice for choice in listed]
+    return texts, [choice["label"] for choice in listed if isinstance(choice, dict) and "label" in choice]

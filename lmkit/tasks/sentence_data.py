@@ -1,214 +1,247 @@
-"""Preprocessing for sentence_prediction: from tables with named columns to texts, labels and ids."""
+"""Preprocessing for sentence_prediction: from tables to texts, labels and ids. The files are streamed."""
 
 import dataclasses
+import itertools
 import json
-import math
-import re
-import unicodedata
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from lmkit.config import option
 from lmkit.data.corpus import corpus_of
-from lmkit.data.dataset import IGNORE
-from lmkit.data.findings import checked_text, listing
+from lmkit.data.findings import Findings, checked_text
 from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.inputs import FilesConfig, input_files
 from lmkit.data.offsets import as_one_line
-from lmkit.data.table import Table, column_name, read_table
+from lmkit.data.row_writers import row_writers
+from lmkit.data.table import TableConfig, TableFile, column_name
 from lmkit.data.text import TextFile
-from lmkit.data.tokenizers import TokenizerFactory
-from lmkit.errors import UserError, suggestion
+from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
+from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
 from lmkit.models.heads import LABELS
+from lmkit.tasks.labels import REGRESSION, LabelConfig, LabelEncoder, LabelSurvey, class_name, label_text
 
 COLUMNS = "columns.json"  # the asset that remembers the columns of the training data
 
+# The columns that are found without a flag, as `column_name` spells them. The first that a table has is taken.
 _IDS = ("id", "idx", "index", "guid", "uid", "pairid")
 _LABELS = (
-    "label",
-    "goldlabel",
-    "labels",
-    "class",
-    "target",
-    "score",
-    "isduplicate",
-    "quality",
-    "category",
-    "sentiment",
+    *("label", "goldlabel", "labels", "class", "target"),
+    *("score", "isduplicate", "quality", "category", "sentiment"),
 )
 _TEXTS = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
-    *(("text1", "text2"), ("texta", "textb"), ("text", "textpair"), ("#1string", "#2string"), ("sentence",), ("text",)),
+    *(("text1", "text2"), ("texta", "textb"), ("text", "textpair"), ("#1string", "#2string"), ("sentence",)),
+    *(("text", "textb"), ("text",)),
 )
-_MOST_CLASSES = 100_000
 
 
 @dataclasses.dataclass
-class SentenceDataConfig(FilesConfig):
-    """Input and output: TSV, CSV or JSON Lines with named columns. Usual names are found without a flag."""
+class SentenceDataConfig(LabelConfig, TableConfig, FilesConfig):
+    """Input and output: TSV, CSV or JSON Lines. Columns with usual names are found without a flag."""
 
     text_column: str | None = option(None, "the column of the text", aliases=("text_key",))
     pair_column: str | None = option(None, "the column of a second text", aliases=("text_pair_column",))
     label_column: str | None = option(None, "the column of the class or the number", aliases=("label_key",))
     id_column: str | None = option(None, "the column that names an example (default: id, idx or index, or its number)")
-    labels: str | None = option(None, "the classes in their order, separated by commas (default: sorted)")
-    regression_target: bool | None = option(
-        None, "the label is a number to predict (default: if labels have decimals)", aliases=("regression",)
-    )
 
 
 class _Example(NamedTuple):
     where: str
     id: str
     texts: list[str]
+    label: str  # empty if it has none
+
+
+class _Source(NamedTuple):
+    """A table, with the columns that are read from it."""
+
+    table: TableFile
+    texts: list[str]
     label: str | None
+    id: str | None
+
+
+class _Split:
+    """The examples of a split's files. Each iteration reads them again."""
+
+    def __init__(self, name: str, sources: list[_Source], skipped_labels: Sequence[str]) -> None:
+        self.name, self.sources, self.is_test = name, sources, name.startswith("test")
+        self._skipped = {class_name(label_text(label, "--skip-label")) for label in skipped_labels}
+        self.left_out = Findings()  # by the last pass
+
+    def __iter__(self) -> Iterator[_Example]:
+        self.left_out, numbers = Findings(), itertools.count()
+        for table, text_columns, label_column, id_column in self.sources:
+            for (line, record), number in zip(table.records(), numbers, strict=False):
+                name = str(record.get(id_column or "", number))
+                where = f"{table.name}, line {line} (id {name})"
+                label = label_text(record.get(label_column or ""), where)
+                if self._skipped and label_column and class_name(label) in self._skipped:
+                    self.left_out.add(f"the label {label!r}", where)
+                    continue
+                texts = [checked_text(record.get(column), f"{where}: {column}").strip() for column in text_columns]
+                yield _Example(where, name, texts, label)
 
 
 def preprocess_sentences(cfg: SentenceDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
     files = input_files(cfg, out.scratch)
     if not files:
         raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
-    remembered = json.loads(out.earlier_assets.get(COLUMNS, b"[]"))
-    splits: dict[str, list[_Example]] = {}
-    for split, group in files.items():
-        splits[split] = []
+    columns: list[str] = json.loads(out.earlier_assets.get(COLUMNS, b"[]"))  # a model's, when predicting
+    splits = {}
+    for name, group in files.items():
+        sources = []
         for file in group:
-            remembered, examples = _read(file, cfg, remembered, split, len(splits[split]))
-            splits[split] += [example._replace(label=None) for example in examples] if out.for_predicting else examples
-    train = splits.get("train", [])
-    tokenizer = make_tokenizer(corpus_of(lambda: (text for each in train for text in each.texts)) if train else None)
+            sources.append(_open(file, cfg, columns, not name.startswith("test"), out.for_predicting))
+            columns = columns or sources[-1].texts
+        splits[name] = _Split(name, sources, cfg.skip_label)
+    # The training data decides what the labels are. Without any, all splits do.
+    survey = LabelSurvey()
+    for split in [] if out.for_predicting else splits.values():
+        _survey(split, survey if split.name == "train" or "train" not in splits else LabelSurvey())
+
+    def training_texts() -> Iterator[str]:
+        return (text for example in splits["train"] for text in example.texts)
+
+    tokenizer = make_tokenizer(corpus_of(training_texts) if "train" in splits else None)
     out.use_tokenizer(tokenizer)
-    earlier = json.loads(out.earlier_assets[LABELS]) if LABELS in out.earlier_assets else None
-    earlier = earlier or (["0", "1"] if out.for_predicting else None)
-    classes = earlier or _classes(cfg, train or [example for examples in splits.values() for example in examples])
-    out.add_asset(LABELS, json.dumps(classes).encode())
-    out.add_asset(COLUMNS, json.dumps(remembered).encode())
-    for split, examples in splits.items():
-        labels = _numbers(examples) if len(classes) == 1 else _class_numbers(examples, classes, split)
-        out.add_rows(f"{split}.label", labels, np.float64 if len(classes) == 1 else np.int64)
-        out.add_rows(f"{split}.id", (example.id for example in examples), np.uint8)
-        for number, name in enumerate([split, f"{split}.pair"][: len(remembered)]):
-            out.add_rows(
-                name, (tokenizer.encode(as_one_line(example.texts[number], tokenizer)) for example in examples)
-            )
-        unlabelled = sum(example.label is None for example in examples)
-        notice(f"{split}: {len(examples):,} examples" + f", {unlabelled:,} without a label" * bool(unlabelled))
-        if empty := [example.where for example in examples if not all(example.texts)]:
-            warn(f"{split}: {len(empty):,} examples have an empty text, as at {empty[0]}.")
-    kind = "a number" if len(classes) == 1 else f"one of {len(classes)} classes: {excerpt(', '.join(classes), 200)}"
-    notice(f"From {' and '.join(remembered)}, predict {kind}.")
+    kept = out.kept_splits(splits) if LABELS in out.earlier_assets else []
+    if kept and len(earlier := json.loads(out.earlier_assets.get(COLUMNS, b"[]"))) != len(columns):
+        raise _disagreement(out, kept, f"{len(earlier)} texts a row, and the new data has {len(columns)}")
+    encoder = _label_encoder(cfg, survey, out, kept)
+    out.add_asset(LABELS, json.dumps(encoder.classes).encode())
+    out.add_asset(COLUMNS, json.dumps(columns).encode())
+    for split in splits.values():
+        _write(out, split, tokenizer, encoder, kept)
+    if not out.for_predicting:
+        notice(f"The label is {encoder}.")
 
 
-def _read(
-    file: TextFile, cfg: SentenceDataConfig, remembered: list[str], split: str, before: int
-) -> tuple[list[str], list[_Example]]:
-    named = [column_name(name) for name in (cfg.text_column, cfg.pair_column) if name]
+def _open(file: TextFile, cfg: SentenceDataConfig, usual: list[str], needs_label: bool, predicting: bool) -> _Source:
+    """Open a table and choose its columns. `usual` are the text columns of the data that it must agree with."""
     label_names = [column_name(cfg.label_column)] if cfg.label_column else _LABELS
+    choices = [[column_name(cfg.text_column)]] if cfg.text_column else [usual, *_TEXTS]
+    if cfg.pair_column:
+        pair = column_name(cfg.pair_column)
+        choices = [[names[0], pair] for names in choices if names and names[0] != pair]
 
     def text_columns(columns: Sequence[str]) -> list[str] | None:
-        choices = [named] if named else [remembered, *_TEXTS]
         return next((list(names) for names in choices if names and set(names) <= set(columns)), None)
 
-    table = read_table(
-        file, lambda columns: bool(text_columns(columns) or (len(columns) > 1 and set(label_names) & set(columns)))
-    )
+    def is_header(cells: Sequence[str]) -> bool:
+        return bool(text_columns(cells)) or (len(cells) > 1 and any(name in cells for name in label_names))
+
+    table = TableFile(file, is_header, cfg)
     label = next((name for name in label_names if name in table.columns), None)
-    identifier = column_name(cfg.id_column) if cfg.id_column else next((n for n in _IDS if n in table.columns), None)
+    identifier = next((name for name in _IDS if name in table.columns), None)
+    if cfg.id_column:
+        identifier = table.column(cfg.id_column, "--id-column")
+    for name, flag in ((cfg.text_column, "--text-column"), (cfg.pair_column, "--pair-column")):
+        if name:
+            table.column(name, flag)
     others = [name for name in table.columns if name not in (label, identifier)]
-    texts = text_columns(table.columns) or named or (others if label and len(others) == 1 else None)
-    needs_label = not split.startswith("test")
-    for flag, names in (
-        ("--text-column", texts or [""]),
-        ("--label-column", [label or label_names[0]] * needs_label),
-        ("--id-column", [identifier] * bool(identifier)),
-    ):
-        for name in (name for name in names if name not in table.columns):
-            raise UserError(_no_column(table, flag, name or ""))
-    if remembered and len(remembered) != len(texts or ()):
+    texts = text_columns(table.columns)
+    if not texts and len(others) == 1 and (label or cfg.no_header) and not cfg.pair_column:
+        texts = others
+    if not texts:
+        raise table.missing_column("no column that is plainly the text.", "--text-column")
+    if needs_label and not label:
+        table.column(cfg.label_column or _LABELS[0], "--label-column")
+    if usual and len(usual) != len(texts):
         raise UserError(
-            f"{table.name} has {len(texts or ())} texts a row, and the other data {len(remembered)}. See --pair-column."
+            f"{table.name} has {len(texts)} texts a row, and the other data {len(usual)}. "
+            "Name them with --text-column and --pair-column."
         )
-    examples = []
-    for number, (line, row) in enumerate(table.rows, before):
-        name = str(row.get(identifier or "", number))
-        where = f"{table.name}, line {line} (id {name})"
-        values = [checked_text(row.get(column), f"{where}: {column}").strip() for column in texts or ()]
-        examples.append(_Example(where, name, values, _label(row.get(label or ""), where)))
-    if unlabelled := [example.where for example in examples if example.label is None and needs_label]:
-        raise UserError(f"Examples have no label:{listing(unlabelled)}Label them, or give the file as --testpref.")
-    return remembered or texts or [], examples
+    if predicting:
+        label = None
+    elif label in texts:
+        raise UserError(f"{table.name}: the column {label!r} would be both a text and the label. See --label-column.")
+    table.report_columns({"text": texts, "label": [label], "id": [identifier]})
+    return _Source(table, texts, label, identifier)
 
 
-def _no_column(table: Table, flag: str, name: str) -> str:
-    wanted = f"no column {name!r}.{suggestion(name, table.columns)}" if name else "no column that is plainly the text."
-    return f"{table.name} has {wanted} Its header has: {excerpt(', '.join(table.columns), 200)}. Name one with {flag}."
+def _survey(split: _Split, survey: LabelSurvey) -> None:
+    """Make a first pass that gathers the labels and finds mistakes, before any slow work."""
+    unlabelled, has_text, count = Findings(places=20), False, 0
+    survey.columns |= {source.label for source in split.sources if source.label}
+    for example in split:
+        survey.add(example.label, example.where)
+        count, has_text = count + 1, has_text or any(example.texts)
+        if not example.label and not split.is_test:
+            unlabelled.add("no label", example.where)
+    if unlabelled:
+        raise UserError(
+            f"Examples have no label:{unlabelled}\nLabel them, leave them out with --skip-label '', or give the file "
+            "as --testpref."
+        )
+    if not count:
+        raise UserError(f"--skip-label leaves no row of {split.sources[0].table.name}:{split.left_out}")
+    if not has_text:
+        table, texts, *_ = split.sources[0]
+        raise UserError(
+            f"{table.name}: the column {table.spellings[texts[0]]!r} is empty in every row. "
+            "Fill it, or name the column of the text with --text-column."
+        )
 
 
-def _label(value: Any, where: str) -> str | None:
-    """One spelling for a whole number, which spreadsheets also write as 1.0."""
-    text = (
-        ""
-        if value is None
-        else str(value).lower()
-        if isinstance(value, bool)
-        else checked_text(value, f"{where}: the label")
-    )
-    return re.sub(r"^([-+]?\d+)[.,]0{1,2}$", r"\1", unicodedata.normalize("NFKC", text).strip()) or None
-
-
-def _classes(cfg: SentenceDataConfig, examples: list[_Example]) -> list[str]:
-    """Their names in order. A regression has the one name `score`."""
-    if cfg.labels:
-        names = list(dict.fromkeys(filter(None, (_label(name, "--labels") for name in cfg.labels.split(",")))))
+def _label_encoder(cfg: SentenceDataConfig, survey: LabelSurvey, out: FolderWriter, kept: list[str]) -> LabelEncoder:
+    """Decide what the labels are. If the folder keeps older splits, the new ones must be labelled as those are."""
+    given = cfg.given_type()
+    if not kept and not out.for_predicting:
+        encoder = LabelEncoder.of(cfg, survey, given or survey.likely_type())
     else:
-        names = sorted({example.label for example in examples if example.label is not None})
-    numbers = [number for number in map(_number, names) if math.isfinite(number)]
-    numeric = len(numbers) == len(names)
-    # A stray "n/a" among decimals must not turn each number into a class; it is reported as a bad number.
-    decimals = 2 * len(numbers) >= len(names) and any(not number.is_integer() for number in numbers)
-    if cfg.regression_target or (cfg.regression_target is None and decimals and not cfg.labels):
-        return ["score"]
-    if not 2 <= len(names) <= _MOST_CLASSES:
-        raise UserError(f"The data has {len(names):,} classes, and needs from 2 to {_MOST_CLASSES:,}. See --labels.")
-    if len(numbers) >= 2 and not numeric and not cfg.labels:
-        stray = next(example for example in examples if example.label and not math.isfinite(_number(example.label)))
-        warn(f"{stray.where}: the label {stray.label!r} stands among numbers, and becomes a class of its own.")
-    if len(folded := {name.casefold(): name for name in names}) < len(names):
-        name = next(name for name in names if folded[name.casefold()] != name)
-        raise UserError(f"The labels {name!r} and {folded[name.casefold()]!r} differ only in case. Use one spelling.")
-    return sorted(names, key=_number) if numeric and not cfg.labels else names
+        classes = json.loads(out.earlier_assets.get(LABELS, b'["0", "1"]'))
+        if len(classes) == 1:
+            encoder = LabelEncoder("number", REGRESSION)
+        else:
+            encoder = LabelEncoder("combination" if given == "combination" else "class", classes)
+    if kept and given:
+        wants_others = cfg.labels and LabelEncoder.of(cfg, survey, given).classes != encoder.classes
+        if wants_others or given != encoder.label_type:
+            raise _disagreement(out, kept, f"as its label {encoder}, and the flags ask for another")
+    if encoder.label_type == "number":
+        survey.check_commas()
+    return encoder
 
 
-def _number(text: str) -> float:
-    try:
-        return float(text.replace(",", ".").replace("\u2212", "-"))
-    except ValueError:
-        return math.nan
+def _disagreement(out: FolderWriter, kept: list[str], what: str) -> UserError:
+    return UserError(
+        f"{out.path} keeps the older {', '.join(kept)}, which has {what}. Give the files of all splits, choose "
+        "another --destdir, or add --overwrite to remove the older ones."
+    )
 
 
-def _numbers(examples: list[_Example]) -> list[float]:
-    labelled = [(example.where, example.label) for example in examples if example.label is not None]
-    commas = [(where, label) for where, label in labelled if "," in label]
-    bad = [f"{where}: {excerpt(label)}" for where, label in labelled if not math.isfinite(_number(label))]
-    if commas and all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", label) for _, label in commas):
-        bad += [f"{where}: {label} may have decimals or thousands" for where, label in commas]
-    if bad:
-        raise UserError(f"Labels are not plain numbers:{listing(bad)}Write them as in 1234.5.")
-    return [math.nan if example.label is None else _number(example.label) for example in examples]
-
-
-def _class_numbers(examples: list[_Example], classes: list[str], split: str) -> list[int]:
-    """A test split may mark "no label" by -1, as Hugging Face's data sets do."""
-    blank: dict[str | None, int] = {None: IGNORE, **({"-1": IGNORE} if split.startswith("test") else {})}
-    numbers = blank | {name: number for number, name in enumerate(classes)}
-    if unknown := [
-        f"{example.where}: {excerpt(example.label or '')}" for example in examples if example.label not in numbers
-    ]:
-        raise UserError(
-            f"Labels are not among the classes {excerpt(', '.join(classes), 200)}:{listing(unknown)}"
-            "Mend them, or list all classes with --labels."
-        )
-    return [numbers[example.label] for example in examples]
+def _write(out: FolderWriter, split: _Split, tokenizer: Tokenizer, encoder: LabelEncoder, kept: list[str]) -> None:
+    is_number = encoder.label_type == "number"
+    arrays = {f"{split.name}.label": np.float64 if is_number else np.int64, f"{split.name}.id": np.uint8}
+    text_arrays = [split.name, f"{split.name}.pair"][: len(split.sources[0].texts)]
+    unknown, empty, count, unlabelled = Findings(places=20), Findings(), 0, 0
+    with row_writers(out, arrays | dict.fromkeys(text_arrays)) as (labels, ids, *texts):
+        for example in split:
+            value = encoder.encode(example.label) if example.label else None
+            if value is None:
+                unlabelled += 1
+                # A test split may mark "no label" by -1, as Hugging Face's data sets do.
+                if example.label and not (split.is_test and class_name(example.label) == "-1"):
+                    unknown.add("such a label", f"{example.where}: {excerpt(example.label)}")
+            if not all(example.texts):
+                empty.add("an empty text", example.where)
+            count += 1
+            labels.add([encoder.unlabelled if value is None else value])
+            ids.add(example.id)
+            for writer, text in zip(texts, example.texts, strict=True):
+                writer.add(tokenizer.encode(as_one_line(text, tokenizer)))
+    if unknown:
+        problem, hint = "are not plain numbers", "Write them as in 1234.5"
+        if not is_number:
+            problem = f"are not among the classes {excerpt(', '.join(encoder.classes), 200)}"
+            hint = "Mend them, list all classes with --labels"
+        if kept:
+            hint = f"The older {', '.join(kept)} in {out.path} has set that. Remove it with --overwrite"
+        raise UserError(f"Labels {problem}:{unknown}\n{hint}, or leave their rows out with --skip-label LABEL.")
+    notice(f"{split.name}: {count:,} examples" + (f", {unlabelled:,} without a label" if unlabelled else ""))
+    split.left_out.report(notice, f"{split.name}: left out by --skip-label")
+    empty.report(warn, f"{split.name} has examples with empty texts")

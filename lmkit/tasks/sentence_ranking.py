@@ -30,8 +30,9 @@ class SentenceRankingConfig(TextPairsConfig):
 
 
 class Choices(Dataset):
-    def __init__(self, pairs: Sequence[LabelledTexts]) -> None:
-        self.pairs = pairs
+    def __init__(self, pairs: Sequence[LabelledTexts], counts: np.ndarray | None) -> None:
+        """`pairs` has a dataset for each choice. `counts` are the samples' numbers of real choices, if they differ."""
+        self.pairs, self.counts = pairs, counts
 
     def __len__(self) -> int:
         return len(self.pairs[0])
@@ -41,10 +42,15 @@ class Choices(Dataset):
         return np.max([each.sizes(indices) for each in self.pairs], axis=0)
 
     def batch(self, indices: np.ndarray, seed: int, epoch: int) -> Batch:
-        batches = [each.batch(indices, seed, epoch) for each in self.pairs]
-        tokens = sum(int(each["net_input"]["src_lengths"].sum()) for each in batches)
-        inputs = {f"net_input{number}": each["net_input"] for number, each in enumerate(batches, 1)}
-        return inputs | {"target": batches[0]["target"], "ntokens": tokens}
+        counts = np.full(len(indices), len(self.pairs)) if self.counts is None else self.counts[indices]
+        batch: Batch = {"ntokens": 0}
+        for number, pair in enumerate(self.pairs[: counts.max()], 1):
+            own = pair.batch(indices, seed, epoch)
+            batch[f"net_input{number}"], batch["target"] = own["net_input"], own["target"]
+            batch["ntokens"] += int(own["net_input"]["src_lengths"][counts >= number].sum())
+        if self.counts is not None:
+            batch["choice_count"] = counts
+        return batch
 
 
 @register_task(
@@ -63,7 +69,7 @@ class SentenceRankingTask(TextPairsTask):
         preprocess_choices(cfg, make_tokenizer, out)
 
     def load_dataset(self, split: Split) -> Dataset:
-        cfg, size = self.cfg, len(self.dictionary)
+        cfg, size, counts = self.cfg, len(self.dictionary), None
         if cfg.is_fairseqs:  # where each choice comes before the text
             text, *choices = (folder.open(split.name, size) for folder in self.folders)
             path, pairs = Path(cfg.data, "label", f"{split.name}.label"), [[choice, text] for choice in choices]
@@ -73,19 +79,21 @@ class SentenceRankingTask(TextPairsTask):
             text, names = folder.open(split.name, size), (f"{split.name}.choice{n}" for n in itertools.count(1))
             pairs = [[text, folder.open(name, size)] for name in itertools.takewhile(folder.has, names)]
             labels = folder.open(f"{split.name}.label").read(0, len(text)) if pairs else np.zeros(0)
+            if folder.has(f"{split.name}.choice_count"):
+                counts = folder.open(f"{split.name}.choice_count").read(0, len(text))
         if len(pairs) < 2 or cfg.num_classes not in (None, len(pairs)) or labels.max() >= len(pairs):
             raise UserError(
                 f"{cfg.data} has {len(pairs)} choices, too few for its labels or not --num-classes. Make it with "
                 "lmkit-preprocess --task sentence_ranking."
             )
-        dataset = Choices([self.labelled(split, texts, labels, cfg.max_option_length) for texts in pairs])
+        dataset = Choices([self.labelled(split, texts, labels, cfg.max_option_length) for texts in pairs], counts)
         chosen = self.chosen_examples(len(dataset), split)
         return dataset if len(chosen) == len(dataset) else Subset(dataset, chosen)
 
     def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
-        split, predictions = predictor.run()
-        for name, output in self.named(split, predictions):
-            yield {"id": name, "label": int(np.argmax(output)), "probabilities": output}
+        for split, predictions in predictor.run_in_parts():
+            for name, output in self.named(split, predictions):
+                yield {"id": name, "label": int(np.argmax(output)), "probabilities": output}
 
     def describe(self, batch: Batch, row: int) -> str:
         shown = [
@@ -93,6 +101,8 @@ class SentenceRankingTask(TextPairsTask):
             for key in batch
             if "net_input" in key
         ]
+        if "choice_count" in batch:
+            shown = shown[: batch["choice_count"][row]]
         return "".join(
             f"\n{'*' if number == batch['target'][row] else ' '} {text}" for number, text in enumerate(shown)
         )

@@ -1,6 +1,9 @@
-"""Preprocessing for span_qa: SQuAD 1.1 and 2.0, MRQA, and flat JSON Lines."""
+"""Preprocessing for span_qa: SQuAD 1.1 and 2.0, MRQA, and flat JSON Lines. JSON Lines is streamed."""
 
+import array
 import dataclasses
+import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -10,11 +13,12 @@ import numpy as np
 
 from lmkit.config import option
 from lmkit.data.corpus import corpus_of
-from lmkit.data.findings import checked_text, listing
+from lmkit.data.findings import Findings, checked_text
 from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.inputs import FilesConfig, input_files
+from lmkit.data.json_records import json_records, report_invalid_bytes
 from lmkit.data.offsets import as_one_line, span_text, token_offsets, token_spans
-from lmkit.data.table import json_values, whole_text
+from lmkit.data.row_writers import row_writers
 from lmkit.data.text import TextFile
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.data.windows import NO_SPAN
@@ -23,6 +27,7 @@ from lmkit.messages import excerpt, notice, warn
 from lmkit.tasks.scoring import answer_words
 
 NO_ANSWERS = "no_answers.json"  # the asset that says whether "no answer" is an answer in this data
+_REMEMBERED_TEXTS = 1 << 17  # a repeated passage is stored once, unless so many others have come in between
 
 
 @dataclasses.dataclass
@@ -43,42 +48,107 @@ class Question(NamedTuple):
     places: list[tuple[str, int, int]]  # each answer's text with the [start, end) that is claimed for it
 
 
+class _Split:
+    """The usable questions of a split's files. Each iteration reads them again."""
+
+    def __init__(self, name: str, files: list[TextFile], bad_answers: str, predicting: bool) -> None:
+        self.name, self.files, self._bad_answers, self._predicting = name, files, bad_answers, predicting
+        self.problems, self.left_out = Findings(), 0  # of the last pass
+
+    def __iter__(self) -> Iterator[Question]:
+        self.problems, self.left_out = Findings(places=20), 0
+        for question in itertools.chain.from_iterable(map(read_questions, self.files)):
+            if self._predicting:
+                question = question._replace(answers=None, places=[])
+            if question.answers is None and not self.name.startswith("test"):
+                raise UserError(f"{question.where} has no answers. Give such a file as --testpref.")
+            right = []
+            for claimed in question.places:
+                place = _located(question, *claimed, self.problems)
+                if place and (place == claimed or self._bad_answers == "relocate"):
+                    right.append(place)
+            if right or not question.places:
+                yield question._replace(places=right)
+            else:
+                self.left_out += 1
+
+    def check(self) -> None:
+        """Make a first pass that reports every mistake, before any slow work."""
+        ids = array.array("q", (hash(question.id) for question in self))
+        for file in self.files:
+            report_invalid_bytes(file)
+        if self.problems and self._bad_answers == "error":
+            raise UserError(
+                f"Answers are not where they are said to be:{self.problems}\nMend them, or see --bad-answers."
+            )
+        wrong = self.problems.counts.total()
+        self.problems.report(
+            warn, f"{self.name}: {wrong:,} answers were wrong, and {self.left_out:,} questions are left out"
+        )
+        if not ids:
+            raise UserError(f"No question of {self.name} is left.")
+        in_order = np.frombuffer(ids, np.int64)
+        in_order.sort()
+        if repeated := np.count_nonzero(in_order[1:] == in_order[:-1]):
+            warn(f"{self.name}: {repeated:,} questions have the id of another. Each is still scored on its own.")
+
+
+class _Numbering:
+    """Numbers the different texts from 0. It forgets all of them now and then, so that its size is bounded."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._numbers: dict[bytes, int] = {}
+
+    def number(self, text: str) -> tuple[int, bool]:
+        """Return the text's number, and whether it is new."""
+        digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
+        if digest in self._numbers:
+            return self._numbers[digest], False
+        if len(self._numbers) == _REMEMBERED_TEXTS:
+            self._numbers.clear()
+        self._numbers[digest] = self.count
+        self.count += 1
+        return self.count - 1, True
+
+
 def preprocess_questions(cfg: SpanDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
     files = input_files(cfg, out.scratch)
     if not files:
         raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
-    splits = {
-        split: [question for file in group for question in read_questions(file)] for split, group in files.items()
-    }
-    if out.for_predicting:
-        splits = {split: [question._replace(answers=None, places=[]) for question in splits[split]] for split in splits}
-    splits = {split: _checked(questions, split, cfg.bad_answers) for split, questions in splits.items()}
-    texts = dict.fromkeys(text for question in splits.get("train", []) for text in (question.context, question.text))
-    tokenizer = make_tokenizer(corpus_of(lambda: texts) if texts else None)
+    splits = {name: _Split(name, group, cfg.bad_answers, out.for_predicting) for name, group in files.items()}
+    for split in splits.values():
+        split.check()
+
+    def training_texts() -> Iterator[str]:
+        seen = _Numbering()
+        for question in splits["train"]:
+            yield from (text for text in (question.context, question.text) if seen.number(text)[1])
+
+    tokenizer = make_tokenizer(corpus_of(training_texts) if "train" in splits else None)
     out.use_tokenizer(tokenizer)
-    unanswerable = any(question.answers == [] for questions in splits.values() for question in questions)
-    out.add_asset(NO_ANSWERS, json.dumps(unanswerable or out.earlier_assets.get(NO_ANSWERS) == b"true").encode())
-    for split, questions in splits.items():
-        _write(out, split, questions, tokenizer)
+    unanswerable = sum(_write(out, split, tokenizer) for split in splits.values())
+    had_unanswerable = out.earlier_assets.get(NO_ANSWERS) == b"true" and bool(out.kept_splits(splits))
+    out.add_asset(NO_ANSWERS, json.dumps(unanswerable > 0 or had_unanswerable).encode())
 
 
-def read_questions(file: TextFile) -> list[Question]:
-    questions: list[Question] = []
-    for line, value in json_values(whole_text(file), file.name):
+def read_questions(file: TextFile) -> Iterator[Question]:
+    count = 0
+    for line, value in json_records(file):
         where = f"{file.name}, line {line}"
         try:
             for record, context in _records(value):
-                name = record.get("id", record.get("qid", len(questions)))
-                where = f"{file.name}, {f'line {line}, ' * (line > 1)}question {name}"
-                questions.append(_question(record, context, str(name), where))
+                name = record.get("id", record.get("qid", count))
+                where = f"{file.name}, line {line}, question {name}" if line > 1 else f"{file.name}, question {name}"
+                count += 1
+                yield _question(record, context, str(name), where)
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             if isinstance(error, UserError):
                 raise
             detail = f"the key {error} is missing" if isinstance(error, KeyError) else "a value is of the wrong kind"
             raise UserError(f"{where}, or what follows it, is not in the layout of SQuAD or MRQA: {detail}.") from None
-    if not questions:
+    if not count:
         raise UserError(f"{file.name} has no questions.")
-    return questions
 
 
 def _records(value: Any) -> Iterator[tuple[dict[str, Any], Any]]:
@@ -121,38 +191,7 @@ def _question(record: dict[str, Any], context: Any, name: str, where: str) -> Qu
     return Question(where, name, text.strip(), context, [answer for answer, _, _ in places], places)
 
 
-def _checked(questions: list[Question], split: str, cure: str) -> list[Question]:
-    """Every answer stands where it is said to."""
-    kept: list[Question] = []
-    problems: list[str] = []
-    for question in questions:
-        if question.answers is None and not split.startswith("test"):
-            raise UserError(f"{question.where} has no answers. Give such a file as --testpref.")
-        places = [_located(question, *place, problems) for place in question.places]
-        right = [
-            place
-            for place, claimed in zip(places, question.places, strict=True)
-            if place and (cure == "relocate" or place == claimed)
-        ]
-        if right or not question.places:
-            kept.append(question._replace(places=right))
-    if problems and cure == "error":
-        raise UserError(
-            f"Answers are not where they are said to be:{listing(problems)}Mend them, or see --bad-answers."
-        )
-    if problems:
-        warn(
-            f"{split}: {len(problems):,} answers were wrong, and {len(questions) - len(kept):,} questions are left "
-            f"out:{listing(problems)}"
-        )
-    if repeated := len(kept) - len({question.id for question in kept}):
-        warn(f"{split}: {repeated:,} questions have the id of another. Each is still scored on its own.")
-    if not kept:
-        raise UserError(f"No question of {split} is left.")
-    return kept
-
-
-def _located(question: Question, answer: str, start: int, end: int, problems: list[str]) -> tuple[str, int, int] | None:
+def _located(question: Question, answer: str, start: int, end: int, problems: Findings) -> tuple[str, int, int] | None:
     found = question.context[start:end] if start >= 0 else ""
     # MRQA's spans may differ from their text in case, articles and punctuation.
     if found.strip() and (
@@ -161,7 +200,7 @@ def _located(question: Question, answer: str, start: int, end: int, problems: li
         or found.lower() == answer.lower()
     ):
         return answer, start, end
-    problems.append(f"{question.where}: at {start} stands {excerpt(found)}, not {excerpt(answer)}")
+    problems.add("a wrong start", f"{question.where}: at {start} stands {excerpt(found)}, not {excerpt(answer)}")
     starts = [match.start() for match in re.finditer(re.escape(answer), question.context)] if answer.strip() else []
     nearest = min(starts, key=lambda place: abs(place - start), default=None)
     return None if nearest is None else (answer, nearest, nearest + len(answer))
@@ -172,22 +211,32 @@ def _token_span(question: Question, offsets: np.ndarray) -> tuple[int, int]:
     return next(((first, end - 1) for first, end in spans if first < end), NO_SPAN)
 
 
-def _write(out: FolderWriter, split: str, questions: list[Question], tokenizer: Tokenizer) -> None:
-    numbers = {context: number for number, context in enumerate(dict.fromkeys(q.context for q in questions))}
-    encoded = [token_offsets(context, tokenizer) for context in numbers]
-    spans = [(numbers[q.context], *_token_span(q, encoded[numbers[q.context]][1])) for q in questions]
-    out.add_rows(split, (ids for ids, _ in encoded))
-    out.add_rows(f"{split}.offsets", (offsets for _, offsets in encoded), np.int32)
-    out.add_rows(f"{split}.context", numbers, np.uint8)
-    out.add_rows(f"{split}.question", (tokenizer.encode(as_one_line(q.text, tokenizer)) for q in questions))
-    out.add_rows(f"{split}.span", spans, np.int32)
-    out.add_rows(f"{split}.answers", (json.dumps({"id": q.id, "answers": q.answers}) for q in questions), np.uint8)
-    inexact = sum(
-        first < 0
-        or answer_words(span_text(q.context, encoded[context][1], first, last)[0]) not in map(answer_words, q.answers)
-        for q, (context, first, last) in zip(questions, spans, strict=True)
-        if q.answers
-    )
-    unanswerable = sum(q.answers == [] for q in questions)
-    counts = f"{len(questions):,} questions on {len(numbers):,} passages, {unanswerable:,} unanswerable"
-    notice(f"{split}: {counts}" + f"; {inexact:,} answers start or end inside a token" * bool(inexact))
+def _write(out: FolderWriter, split: _Split, tokenizer: Tokenizer) -> int:
+    """Encode and store a split, and report on it. Returns the number of its unanswerable questions."""
+    sides = {"offsets": np.int32, "context": np.uint8, "question": None, "span": np.int32, "answers": np.uint8}
+    arrays = {split.name: None} | {f"{split.name}.{name}": dtype for name, dtype in sides.items()}
+    numbering, context, offsets = _Numbering(), None, np.zeros((0, 2))
+    count = unanswerable = inexact = 0
+    with row_writers(out, arrays) as (passages, all_offsets, contexts, questions, spans, answers):
+        for question in split:
+            if question.context != context:
+                context = question.context
+                ids, offsets = token_offsets(context, tokenizer)
+                passage, is_new = numbering.number(context)
+                if is_new:
+                    passages.add(ids)
+                    all_offsets.add(offsets.reshape(-1).tolist())
+                    contexts.add(context)
+            first, last = _token_span(question, offsets)
+            questions.add(tokenizer.encode(as_one_line(question.text, tokenizer)))
+            spans.add([passage, first, last])
+            answers.add(json.dumps({"id": question.id, "answers": question.answers}))
+            count += 1
+            if question.answers:
+                stored = answer_words(span_text(context, offsets, first, last)[0]) if first >= 0 else None
+                inexact += stored not in map(answer_words, question.answers)
+            elif question.answers is not None:
+                unanswerable += 1
+    summary = f"{split.name}: {count:,} questions on {numbering.count:,} passages, {unanswerable:,} unanswerable"
+    notice(f"{summary}; {inexact:,} answers start or end inside a token" if inexact else summary)
+    return unanswerable

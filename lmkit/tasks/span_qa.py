@@ -50,6 +50,23 @@ class QuestionWindows(SpanWindows):
         return before, self.passages[self.passage_of[example]]
 
 
+class _Shapes(Mapping[int, SpanExample]):
+    """The shapes of the chosen questions, made on demand from arrays, since a dict of millions would be large."""
+
+    def __init__(self, chosen: np.ndarray, before: np.ndarray, passage_sizes: np.ndarray, spans: np.ndarray) -> None:
+        self._chosen, self._before, self._passage_sizes, self._spans = chosen, before, passage_sizes, spans
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self._chosen)
+
+    def __getitem__(self, number: int) -> SpanExample:
+        passage, first, last = self._spans[number].tolist()
+        return SpanExample(int(self._before[number]), int(self._passage_sizes[passage]), (first, last))
+
+
 @register_task("span_qa", dataclass=SpanQAConfig, defaults=FINE_TUNING_DEFAULTS | {"criterion": "span"})
 class SpanQATask(SupervisedTask):
     """Questions that a span of a passage answers."""
@@ -74,16 +91,10 @@ class SpanQATask(SupervisedTask):
         specials = len(opening) + len(self.after_question)
         most = min(cfg.max_question_length, (cfg.tokens_per_sample - specials - len(closing)) // 2)
         chosen = self.chosen_examples(len(questions), split)
-        examples = {
-            number: SpanExample(
-                specials + min(length, most), int(passages.sizes[passage]) - self.trailing, (first, last)
-            )
-            for number, length, (passage, first, last) in zip(
-                chosen.tolist(), questions.sizes[chosen].tolist(), spans[chosen].tolist(), strict=True
-            )
-        }
+        before = specials + np.minimum(questions.sizes, most)
+        examples = _Shapes(chosen, before, passages.sizes - self.trailing, spans)
         windows = QuestionWindows(examples, closing, cfg.tokens_per_sample, cfg.doc_stride, split.training)
-        windows.questions, windows.passages, windows.passage_of = questions, passages, spans[:, 0]
+        windows.questions, windows.passages, windows.passage_of = questions, passages, spans[:, 0].copy()
         windows.frame, windows.pad = (opening, most, self.after_question), self.dictionary.pad
         if len(long := questions.sizes[chosen][questions.sizes[chosen] > most]):
             notice(
@@ -141,7 +152,14 @@ class SpanQATask(SupervisedTask):
         return figures
 
     def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
-        return (row for row, _ in self.answers(*predictor.run()))
+        held: dict[int, Span] = {}  # the windows of a part's last question, which may have more in the next part
+        for split, predictions in predictor.run_in_parts():
+            windows = held | predictions
+            last = max(span.example for span in windows.values())
+            held = {index: span for index, span in windows.items() if span.example == last}
+            complete = {index: span for index, span in windows.items() if span.example != last}
+            yield from (row for row, _ in self.answers(split, complete))
+        yield from (row for row, _ in self.answers(split, held))
 
     def fingerprint(self, split: str) -> dict[str, Any]:
         own = {"doc_stride": self.cfg.doc_stride, "max_question_length": self.cfg.max_question_length}

@@ -2,14 +2,14 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from lmkit.config import Config
-from lmkit.data.batching import Position, epoch_batches
+from lmkit.data.batching import WINDOW, Position, epoch_batches
 from lmkit.data.folder import MissingSplit
 from lmkit.data.loader import Loader, Part
 from lmkit.data.randomness import keys
@@ -51,10 +51,33 @@ class Validation:
         return replica.group.from_first(figures)
 
     def score(self, replica: Replica, advance: Callable[[float], None]) -> tuple[Tally, dict[int, Any]]:
-        """The sums, and the predictions by sample id. The ranks take turns with the batches."""
+        """Return the split's summed metrics, and its predictions by sample id."""
+        return self._score_batches(replica, self._batches(), advance)
+
+    def predictions_in_parts(self, replica: Replica, advance: Callable[[float], None]) -> Iterator[dict[int, Any]]:
+        """Yield the predictions by sample id, for one range of consecutive samples after another."""
+        batches: list[np.ndarray] = []
+        done, seen, highest = 0, 0, -1
+        for indices in self._batches():
+            batches.append(indices)
+            seen, highest = seen + len(indices), max(highest, int(indices.max()))
+            if seen == highest + 1 and seen - done >= WINDOW:  # no earlier sample is left for a later batch
+                yield self._score_batches(replica, batches, advance)[1]
+                batches, done = [], seen
+        if batches:
+            yield self._score_batches(replica, batches, advance)[1]
+
+    def _batches(self) -> Iterator[np.ndarray]:
+        start = Position(self._options.validation_seed, epoch=0)
+        plan = epoch_batches(self.dataset, self._limits, start, shuffle=False)
+        return (indices for indices, _ in itertools.islice(plan, self._options.max_valid_steps))
+
+    def _score_batches(
+        self, replica: Replica, batches: Iterable[np.ndarray], advance: Callable[[float], None]
+    ) -> tuple[Tally, dict[int, Any]]:
+        """The batches are sharded round-robin across the ranks, and every rank gets the whole result."""
         options, group, seed = self._options, replica.group, self._options.validation_seed
-        plan = epoch_batches(self.dataset, self._limits, Position(seed, epoch=0), shuffle=False)
-        jobs = ((own, seed, 0) for own, _ in itertools.islice(plan, group.rank, options.max_valid_steps, group.size))
+        jobs = ((indices, seed, 0) for indices in itertools.islice(batches, group.rank, None, group.size))
         tally, start = Tally(replica.objective.criterion), time.perf_counter()
         predictions: dict[int, Any] = {}
         replica.objective.eval()

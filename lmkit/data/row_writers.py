@@ -1,0 +1,45 @@
+"""Writing several arrays of a split side by side, one example at a time."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from lmkit.data.folder_writer import FolderWriter
+from lmkit.data.indexed_writer import IndexedWriter
+
+_BUFFERED_VALUES = 1 << 16
+
+
+class RowWriter:
+    """Gathers rows and writes many at once, which is several times as fast as writing each."""
+
+    def __init__(self, writer: IndexedWriter) -> None:
+        self._writer = writer
+        self._rows: list[Sequence[Any]] = []
+        self._size = 0
+
+    def add(self, row: Sequence[float] | str) -> None:
+        """Append a row of numbers, or a text to an array of bytes."""
+        self._rows.append(row.encode(errors="surrogatepass") if isinstance(row, str) else row)
+        self._size += len(row) + 1
+        if self._size > _BUFFERED_VALUES:
+            self.flush()
+
+    def flush(self) -> None:
+        values = np.array(list(itertools.chain.from_iterable(self._rows)))
+        self._writer.add(values, [len(row) for row in self._rows])
+        self._rows, self._size = [], 0
+
+
+@contextlib.contextmanager
+def row_writers(out: FolderWriter, dtypes: Mapping[str, DTypeLike | None]) -> Iterator[list[RowWriter]]:
+    """Open a writer for each named array, in the order given. The dtype None means token ids."""
+    with contextlib.ExitStack() as stack:
+        writers = [RowWriter(stack.enter_context(out.split(name, dtype))) for name, dtype in dtypes.items()]
+        yield writers
+        for writer in writers:
+            writer.flush()

@@ -1,0 +1,108 @@
+"""Which choice a label points at. A label may be a position, a letter, or a choice's own name or text."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from lmkit.errors import UserError
+from lmkit.messages import excerpt, warn
+
+LabelFormat = Literal["name", "from-0", "from-1", "letter", "text"]
+
+
+class ChoiceExample(NamedTuple):
+    where: str
+    id: str
+    text: str
+    choices: list[str]
+    names: list[str]  # the choices' own labels, as in ARC and CommonsenseQA; empty if they have none
+    label: str  # empty if it has none
+    is_numbered_from_1: bool  # the choices are in columns such as option1 and option2
+
+
+def position(example: ChoiceExample, label_format: LabelFormat) -> int | None:
+    """Return the index of the choice that the label means in that format, or None if it means none."""
+    label, count = example.label, len(example.choices)
+    if label_format in ("name", "text"):
+        known = example.names if label_format == "name" else example.choices
+        return known.index(label) if label in known else None
+    if label_format == "letter":
+        index = ord(label.upper()) - ord("A") if re.fullmatch("[A-Za-z]", label) else -1
+    else:
+        number = _whole_number(label)
+        index = -1 if number is None else number - (1 if label_format == "from-1" else 0)
+    return index if 0 <= index < count else None
+
+
+def has_label(example: ChoiceExample) -> bool:
+    """Hugging Face's data sets mark a missing label by -1."""
+    return bool(example.label) and (_whole_number(example.label) != -1 or example.label in example.choices)
+
+
+class FormatSurvey:
+    """The formats in which each label of a file means a choice, and what the labels that are numbers look like."""
+
+    def __init__(self, examples: Iterable[ChoiceExample]) -> None:
+        self.fitting: set[LabelFormat] = {"name", "from-0", "from-1", "letter", "text"}
+        self.has_labels = self.has_zero = self.has_last = False
+        self.first_number: ChoiceExample | None = None
+        for example in filter(has_label, examples):
+            self.has_labels = True
+            self.fitting = {each for each in self.fitting if position(example, each) is not None}
+            if (number := _whole_number(example.label)) is not None:
+                self.first_number = self.first_number or example
+                self.has_zero |= number == 0
+                self.has_last |= number == len(example.choices)
+
+
+def choose_formats(surveys: Sequence[FormatSurvey]) -> list[list[LabelFormat]]:
+    """Return for each file the formats that its labels may have. All files count positions from the same number."""
+    counting = [survey for survey in surveys if not survey.fitting & {"name", "text"}]
+    example = next((survey.first_number for survey in counting if survey.first_number), None)
+    numbers: LabelFormat = "from-0"
+    if example and not any(survey.has_zero for survey in counting):
+        has_last = any(survey.has_last for survey in counting)
+        if example.is_numbered_from_1 and has_last:
+            numbers = "from-1"
+        elif example.is_numbered_from_1:
+            raise _ambiguous(example, "from-0", "from-1")
+        elif not has_last:
+            warn(f"No label is 0, and they are counted from 0, as at {example.where}. See --label-format from-1.")
+    candidates: list[LabelFormat] = [numbers, "letter", "text"]
+    formats: list[list[LabelFormat]] = []
+    for survey in surveys:
+        fitting = [each for each in candidates if each in survey.fitting]
+        # The choices' own labels decide. If no format fits a whole file, its rows may each have their own.
+        formats.append(["name"] if "name" in survey.fitting else fitting or ["name", *candidates])
+    return formats
+
+
+def right_choice(example: ChoiceExample, formats: Sequence[LabelFormat]) -> int:
+    """Return the index of the labelled choice. Raises a `UserError` if the formats give none, or disagree."""
+    found = {index: each for each in reversed(formats) if (index := position(example, each)) is not None}
+    if len(found) > 1:
+        raise _ambiguous(example, *list(found.values())[:2])
+    if not found:
+        raise UserError(
+            f"{example.where}: the label {excerpt(example.label)} is none of the {len(example.choices)} choices "
+            f"(read as --label-format {' or '.join(formats)}). Mend it, or if the choices are counted from 1, add "
+            "--label-format from-1."
+        )
+    return next(iter(found))
+
+
+def _ambiguous(example: ChoiceExample, *formats: LabelFormat) -> UserError:
+    readings = ""
+    for label_format in formats:
+        index = position(example, label_format)
+        meaning = "no choice" if index is None else f"the choice {excerpt(example.choices[index])}"
+        readings += f"\n  --label-format {label_format} takes it for {meaning}"
+    return UserError(
+        f"{example.where}: the label {excerpt(example.label)} is ambiguous. Add the flag that is right:{readings}"
+    )
+
+
+def _whole_number(label: str) -> int | None:
+    """Spreadsheets also write 1 as 1.0."""
+    found = re.fullmatch(r"(-?[0-9]{1,9})(?:[.,]0{1,2})?", label)
+    return int(found[1]) if found else None

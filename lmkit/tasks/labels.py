@@ -1,0 +1,223 @@
+"""The labels of sentence_prediction: deciding whether they are classes or numbers, and encoding them."""
+
+import dataclasses
+import functools
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from typing import Any, Literal
+
+from lmkit.config import option
+from lmkit.data.dataset import IGNORE
+from lmkit.data.findings import checked_text
+from lmkit.errors import UserError
+from lmkit.messages import excerpt, warn
+
+LabelType = Literal["class", "number", "combination"]
+
+MAX_CLASSES = 100_000
+REGRESSION = ["score"]  # stands in place of the names of the classes
+_PLACEHOLDERS = ("-", "--", "?", "n/a", "na", "nan", "null")  # what data sets write where they have no label
+_NAMES_OF_NUMBERS = ("score", "rating", "similarity")  # the ends of the names of such columns
+
+
+@dataclasses.dataclass(kw_only=True)
+class LabelConfig:
+    label_type: LabelType | None = option(
+        None,
+        "class takes each label as it is written; number makes a regression; combination splits a label into several "
+        "and takes each set of them as one class (default: number if the labels have decimals, else class)",
+    )
+    labels: str | None = option(None, "the classes in their order, separated by commas (default: sorted)")
+    regression_target: bool | None = option(
+        None, "the same as --label-type number, and when off, as --label-type class", aliases=("regression",)
+    )
+    skip_label: list[str] = option([], "leave out and count the rows with this label, such as - or -1; may be repeated")
+
+    def given_type(self) -> LabelType | None:
+        """Return the type of label that the flags ask for, if they do."""
+        asked: dict[str, LabelType] = {}
+        if self.label_type:
+            asked[f"--label-type {self.label_type}"] = self.label_type
+        if self.regression_target is not None:
+            flag = "--regression-target" if self.regression_target else "--no-regression-target"
+            asked[flag] = "number" if self.regression_target else "class"
+        if self.labels:
+            asked["--labels"] = "class"
+        if len(set(asked.values())) > 1:
+            raise UserError(f"{' and '.join(asked)} contradict each other. Keep one.")
+        return next(iter(asked.values()), None)
+
+
+def label_text(value: Any, where: str) -> str:
+    """Return a record's label as text, which is empty if there is none. A list is written in brackets."""
+    if isinstance(value, list):
+        items = [label_text(item, where) for item in value]
+        return items[0] if len(items) == 1 else f"[{', '.join(items)}]"
+    if value is None or isinstance(value, bool):
+        return "" if value is None else str(value).lower()
+    return unicodedata.normalize("NFKC", checked_text(value, f"{where}: the label")).strip()
+
+
+def class_name(label: str) -> str:
+    """Return one spelling for a whole number, which spreadsheets also write as 1.0 or 1,0."""
+    return re.sub(r"^([-+]?\d+)[.,]0{1,2}$", r"\1", label)
+
+
+class LabelSurvey:
+    """The different labels of some files, each with the place where it first stands. Its size is bounded."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, str] = {}
+        self.columns: set[str] = set()  # the names of the columns that they are from
+
+    def add(self, label: str, where: str) -> None:
+        if label and label not in self.places and len(self.places) <= MAX_CLASSES:
+            self.places[label] = where
+
+    def likely_type(self) -> LabelType:
+        """Return the type that the labels have by their looks. Raises a `UserError` if they may be several in one."""
+        numbers = [number for number in map(_number, self.places) if math.isfinite(number)]
+        if several := self._with_several_labels():
+            as_numbers = ""
+            if math.isfinite(_number(several)):
+                as_numbers = "\n  --label-type number (or --regression-target) reads the comma as a decimal point"
+            raise UserError(
+                f"{self.places[several]}: rows seem to have several labels, as in {excerpt(several)}. lmkit trains on "
+                "one label a row, so add the flag that is right:"
+                "\n  --label-type combination takes each set of labels as one class, whatever their order"
+                f"\n  --label-type class (or --no-regression-target) takes each label as it is written{as_numbers}"
+            )
+        # A stray "n/a" among decimals must not turn each number into a class; it is reported as a bad number.
+        has_decimals = any(not number.is_integer() for number in numbers)
+        return "number" if has_decimals and 2 * len(numbers) >= len(self.places) else "class"
+
+    def check_commas(self) -> None:
+        """Refuse numbers such as 1,234 if no other label shows that the comma is a decimal one."""
+        commas = [label for label in self.places if "," in label]
+        if commas and all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", label) for label in commas):
+            raise UserError(
+                f"{self.places[commas[0]]}: {commas[0]} may have decimals or thousands. Write numbers as in 1234.5."
+            )
+
+    def _with_several_labels(self) -> str | None:
+        """Return a label that seems to be a list of labels, if there is one."""
+        lists = {label: parts for label in self.places if len(parts := _parts(label)) > 1}
+        if not lists or self._has_decimal_commas(lists):
+            return None
+        sets_with: dict[str, int] = {}  # for each part, the number of labels that have it
+        for part in (part for label in self.places for part in set(_parts(label))):
+            sets_with[part] = sets_with.get(part, 0) + 1
+        seen_sets = set()
+        for label, parts in lists.items():
+            if label.startswith("[") or all(part.isdigit() for part in parts):
+                return label
+            if re.search("[,;|]", label):
+                # The name of one class may hold a comma, but its words then seldom turn up in other labels.
+                is_list = "labels" in self.columns or any(sets_with[part] > 1 for part in parts)
+            else:  # "very good" is one label, even beside "good"
+                is_list = all(part in self.places for part in parts) or frozenset(parts) in seen_sets
+            if is_list:
+                return label
+            seen_sets.add(frozenset(parts))
+        return None
+
+    def _has_decimal_commas(self, lists: Collection[str]) -> bool:
+        if not all(re.fullmatch(r"[-+\u2212]?\d+,\d+", label) for label in lists):
+            return False
+        # A list of ids has no sign, no leading zero, and no id twice.
+        no_list = any(re.fullmatch(r"\D.*|\d+,0\d+|(\d+),\1", label) for label in lists)
+        whole_numbers = all(label.endswith(",0") for label in self.places)
+        return no_list or whole_numbers or all(column.endswith(_NAMES_OF_NUMBERS) for column in self.columns)
+
+
+class LabelEncoder:
+    """Turns a label's text into what is stored: the number of its class, or the number that it is."""
+
+    def __init__(self, label_type: LabelType, classes: list[str]) -> None:
+        self.label_type, self.classes = label_type, classes
+        self.unlabelled = math.nan if label_type == "number" else IGNORE
+        self._numbers = {name: number for number, name in enumerate(classes)}
+        self.encode = functools.lru_cache(4096)(self._encode)
+
+    @classmethod
+    def of(cls, cfg: LabelConfig, survey: LabelSurvey, label_type: LabelType) -> "LabelEncoder":
+        """Return the encoder for the classes of `--labels`, or else for those that the survey has found."""
+        if label_type == "number":
+            return cls(label_type, REGRESSION)
+        if cfg.labels:
+            given = (class_name(label_text(name, "--labels")) for name in cfg.labels.split(","))
+            places = dict.fromkeys(filter(None, given), "--labels")
+        else:
+            places = {_name(label, label_type, where): where for label, where in reversed(survey.places.items())}
+            _warn_of_placeholders(places)
+        names = list(places) if cfg.labels else _sorted(places)
+        if not 2 <= len(names) <= MAX_CLASSES:
+            found = f"over {MAX_CLASSES:,}" if len(names) > MAX_CLASSES else len(names)
+            raise UserError(f"The data has {found} classes, and needs from 2 to {MAX_CLASSES:,}. See --labels.")
+        spellings: dict[str, str] = {}
+        for name in names:
+            if (other := spellings.setdefault(name.casefold(), name)) != name:
+                raise UserError(
+                    f"{places[name]}: the labels {other!r} and {name!r} differ only in case. Use one spelling."
+                )
+        return cls(label_type, names)
+
+    def _encode(self, label: str) -> float | None:
+        """Return the value to store, or None if the label is not a number or not one of the classes."""
+        if self.label_type == "number":
+            number = _number(label)
+            return number if math.isfinite(number) else None
+        return self._numbers.get(_name(label, self.label_type, "A row"))
+
+    def __str__(self) -> str:
+        if self.label_type == "number":
+            return "a number (--label-type number)"
+        names = excerpt(" | ".join(self.classes), 200)
+        return f"one of {len(self.classes):,} classes (--label-type {self.label_type}): {names}"
+
+
+def _name(label: str, label_type: LabelType, where: str) -> str:
+    if label_type != "combination":
+        return class_name(label)
+    parts = _parts(label)
+    if len(set(parts)) < len(parts):
+        raise UserError(f"{where}: {excerpt(label)} has a label twice, so it is no set. Use --label-type class.")
+    return ",".join(_sorted(parts)) or "[]"
+
+
+def _parts(label: str) -> list[str]:
+    """Split a label that may be a list: at commas, semicolons and bars, or without any of those at spaces."""
+    inner = label[1:-1] if label.startswith("[") and label.endswith("]") else label
+    parts = re.split("[,;|]", inner) if re.search("[,;|]", inner) else inner.split()
+    return [stripped for part in parts if (stripped := part.strip(" '\""))]
+
+
+def _sorted(names: Iterable[str]) -> list[str]:
+    """Sort by value if all are numbers, and otherwise as text."""
+    names = sorted(names)
+    return sorted(names, key=_number) if all(math.isfinite(_number(name)) for name in names) else names
+
+
+def _number(text: str) -> float:
+    try:
+        return math.nan if "_" in text else float(text.replace(",", ".").replace("\u2212", "-"))
+    except ValueError:
+        return math.nan
+
+
+def _warn_of_placeholders(places: dict[str, str]) -> None:
+    """Warn of each class that may stand for a missing label. `places` says where each class first stands."""
+    numbers = {name for name in places if math.isfinite(_number(name))}
+    suspects = [name for name in places if name.casefold() in _PLACEHOLDERS and "+" not in places]
+    if "-1" in places and not places.keys() <= {"-1", "0", "1", "+1"}:
+        if not any(_number(name) < -1 for name in numbers):
+            suspects.append("-1")
+    if len(numbers) >= 2:  # a word among numbers
+        suspects += sorted(places.keys() - numbers - set(suspects))[:1]
+    for name in suspects:
+        warn(
+            f"{places[name]}: the label {name!r} becomes a class of its own. If it means that a row has no label, "
+            f"leave such rows out with --skip-label={name if re.fullmatch(r'[-/A-Za-z0-9]+', name) else repr(name)}"
+        )
