@@ -16,7 +16,7 @@ from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn
 from lmkit.models.heads import LABELS, Heads
-from lmkit.models.inherited import MULTI_LABEL, REGRESSION, problem_type
+from lmkit.models.inherited import MULTI_LABEL, PROBLEM_TYPE, REGRESSION, problem_type
 from lmkit.registry import register_task
 from lmkit.tasks.base import Predictor, Split
 from lmkit.tasks.scoring import class_figures, regression_figures
@@ -126,6 +126,10 @@ class SentencePredictionTask(TextPairsTask):
 
     def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
         split, predictions = predictor.run()
+        if len(self.classes) == 1 and self.assets.get(PROBLEM_TYPE) == b"":
+            notice(
+                "This model names no problem_type. Its scores are raw, and transformers' pipeline gives their sigmoid."
+            )
         for name, output in self.named(split, predictions):
             row: dict[str, Any] = {"id": name}
             names = self.classes or list(map(str, range(len(output))))

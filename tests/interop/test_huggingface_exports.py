@@ -76,7 +76,10 @@ def test_each_problem_type_is_predicted_as_by_the_pipeline_and_survives(problem,
 
 def test_one_output_without_a_problem_type_stays_so():
     classifier(id2label={0: "match"})
-    assert "sigmoid" in run("convert theirs out --to huggingface").err
+    run("convert theirs out --to huggingface")
+    scores = [{"match": float(torch.tensor(row["score"]).sigmoid())} for row in predictions("theirs")]
+    assert scores == pipeline_scores("out")
+    assert "sigmoid" in run("predict texts.tsv --cpu --path theirs").err
     assert read_json("out/config.json").get("problem_type") is None
 
 
@@ -91,9 +94,11 @@ def test_a_multi_label_model_is_not_scored_on_single_labels_and_fine_tuning_says
     assert read_json("out/config.json")["problem_type"] == "single_label_classification"
 
 
-@pytest.mark.parametrize(("model_type", "single"), [("gpt2", "$A"), ("llama", "<s> $A"), ("llama", "$A </s>")])
-def test_a_causal_classifier_without_a_padding_token_takes_batches(model_type, single):
-    save_model("theirs", model_type, "CausalLM", pad_token_id=None)
+@pytest.mark.parametrize(
+    ("model_type", "single"), [("gpt2", "$A"), ("llama", "<s> $A"), ("llama", "$A </s>"), ("bert", "<s> $A </s>")]
+)
+def test_a_classifier_without_a_padding_token_takes_batches(model_type, single):
+    save_model("theirs", model_type, "MaskedLM" if model_type == "bert" else "CausalLM", pad_token_id=None)
     save_tokenizer("theirs", single, pad_token=None, padding_side="left")
     labelled("warm", "wet")
     run("train data --task sentence_prediction --finetune-from-model theirs", ONE_UPDATE)

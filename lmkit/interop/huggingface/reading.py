@@ -103,11 +103,6 @@ def _assets(family: Family, config: Any, model: Any, kind: str, chat_template: b
         assets[LABELS] = json.dumps(labels).encode()
     if kind == "SequenceClassification":
         assets[PROBLEM_TYPE] = (config.problem_type or "").encode()
-        if config.num_labels == 1 and not config.problem_type:
-            notice(
-                f"{family.name} has one output and no problem_type. lmkit predicts that output as it is, "
-                "and transformers' pipeline gives its sigmoid."
-            )
     if kind == "CausalLM":
         assets[GENERATION_CONFIG] = _generation_config(family.name, model)
     origin = Origin(

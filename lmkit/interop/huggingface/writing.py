@@ -111,7 +111,7 @@ def _lossless_dtype(weights: Iterable[Tensor], original: str) -> torch.dtype:
 def _complete_tokenizer(loaded: LoadedModel, folder: Path, family: Family, kind: str, pad: int | None) -> None:
     """Make `tokenizer_config.json` give the model the inputs that it gets in lmkit, in transformers 4 as in 5."""
     path = folder / "tokenizer_config.json"
-    config = json.loads(path.read_bytes())
+    config, dictionary = json.loads(path.read_bytes()), loaded.task.dictionary
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(config.get("extra_special_tokens"), list):  # version 4 takes only a dict under this name
@@ -124,7 +124,9 @@ def _complete_tokenizer(loaded: LoadedModel, folder: Path, family: Family, kind:
     if kind not in ("CausalLM", ""):
         config["padding_side"] = "right"  # padding on the left would shift the positions
         if is_causal and pad is not None:
-            config["pad_token"] = loaded.task.dictionary[pad]
+            config["pad_token"] = dictionary[pad]
+        elif not is_causal and "pad" not in dictionary.specials and "eos" in dictionary.specials:
+            config["pad_token"] = dictionary[dictionary.special("eos")]  # the attention mask hides whatever pads
     _write_json(path, config)
 
 
