@@ -29,7 +29,7 @@ class LinkedTable:
 
 
 @dataclasses.dataclass
-class TablesConfig(lmkit.FilesConfig):
+class TablesConfig(lmkit.TableConfig, lmkit.FilesConfig):
     """Input and output"""
 
     tables: list[str] = lmkit.option([], "JSON Lines with uid, header and data, or CSV files", many=True)
@@ -49,10 +49,13 @@ def _is_grid(file: lmkit.TextFile) -> bool:
 
 
 def read_tables(
-    files: Sequence[lmkit.TextFile], passage_files: Sequence[lmkit.TextFile], mended: lmkit.Findings
+    files: Sequence[lmkit.TextFile],
+    passage_files: Sequence[lmkit.TextFile],
+    mended: lmkit.Findings,
+    cfg: lmkit.TableConfig | None = None,
 ) -> dict[str, LinkedTable]:
     tables: dict[str, LinkedTable] = {}
-    for where, name, rows in (found for file in files for found in _tables_of(file)):
+    for where, name, rows in (found for file in files for found in _tables_of(file, cfg)):
         if name in tables:
             raise lmkit.UserError(f"{where}: a second table is called {name!r}. Give each its own uid.")
         if not any(cell.text for row in rows[1:] for cell in row):
@@ -68,9 +71,9 @@ def read_tables(
     return tables
 
 
-def _tables_of(file: lmkit.TextFile) -> Iterator[tuple[str, str, list[list[Cell]]]]:
+def _tables_of(file: lmkit.TextFile, cfg: lmkit.TableConfig | None) -> Iterator[tuple[str, str, list[list[Cell]]]]:
     if _is_grid(file):
-        rows = [[Cell(text) for text in row] for row in lmkit.read_grid(file)]
+        rows = [[Cell(text) for text in row] for row in lmkit.read_grid(file, cfg)]
         yield file.name, Path(file.name).name.partition(".")[0], rows
         return
     for number, (line, record) in enumerate(lmkit.read_json(file)):

@@ -82,7 +82,7 @@ class HybridTableTask(lmkit.MaskingTask):
         if cfg.tables:
             mended = lmkit.Findings()
             table_files, passage_files = (lmkit.named_files(f, cfg, out.scratch) for f in (cfg.tables, cfg.passages))
-            tables = read_tables(table_files, passage_files, mended)
+            tables = read_tables(table_files, passage_files, mended, cfg)
             mended.report(lmkit.warn, "In the tables")
             passages = {link: text for table in tables.values() for link, text in table.passages.items()}
             lmkit.notice(f"Mining {len(tables):,} tables and {len(passages):,} passages.")

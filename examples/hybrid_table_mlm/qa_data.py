@@ -61,17 +61,17 @@ def _read(
     if cfg.question:
         if not out.for_predicting or table_files or undivided:
             raise lmkit.UserError("--question goes with one table, as in: lmkit-predict table.csv --question TEXT")
-        tables = read_tables(files["test"], passages, mended)
+        tables = read_tables(files["test"], passages, mended, cfg)
         asked = [(text, table) for table in tables for text in cfg.question]
         return tables, {"test": [Question("--question", str(n), *pair) for n, pair in enumerate(asked)]}
     if not table_files or not (files or undivided) or (undivided and files.keys() & {"train", "valid"}):
         cure = "--question TEXT about the input table, or --tables FILE for the input's questions"
         raise lmkit.UserError(f"Give {cure if out.for_predicting else '--tables, and --questions or --trainpref'}.")
-    tables = read_tables(table_files, passages, mended)
-    splits = {split: read_questions(group, tables, mended) for split, group in files.items()}
+    tables = read_tables(table_files, passages, mended, cfg)
+    splits = {split: read_questions(group, tables, mended, cfg) for split, group in files.items()}
     if undivided:
         splits |= {"train": [], "valid": []} if cfg.valid_share else {"train": []}
-        questions = read_questions(undivided, tables, mended)
+        questions = read_questions(undivided, tables, mended, cfg)
         names = sorted({question.table for question in questions})
         held = {name for name in names if is_held_out(name, cfg.valid_share, cfg.seed)}
         if cfg.valid_share and len(names) > 1 and len(held) in (0, len(names)):  # as chance may have it with few

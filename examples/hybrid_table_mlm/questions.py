@@ -26,11 +26,11 @@ class Question(NamedTuple):
 
 
 def read_questions(
-    files: Sequence[lmkit.TextFile], tables: Mapping[str, LinkedTable], mended: lmkit.Findings
+    files: Sequence[lmkit.TextFile], tables: Mapping[str, LinkedTable], mended: lmkit.Findings, cfg: lmkit.TableConfig
 ) -> list[Question]:
     questions: list[Question] = []
     problems = lmkit.Findings(places=20)
-    for where, record in (found for file in files for found in _records(file)):
+    for where, record in (found for file in files for found in _records(file, cfg)):
         name = record.get("tableid", record.get("table"))
         name = next(iter(tables)) if name in (None, "") and len(tables) == 1 else str(name)
         if name not in tables:
@@ -48,11 +48,11 @@ def read_questions(
     return questions
 
 
-def _records(file: lmkit.TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
+def _records(file: lmkit.TextFile, cfg: lmkit.TableConfig) -> Iterator[tuple[str, dict[str, Any]]]:
     if file.suffix == ".txt":
         yield from ((f"{file.name}, line {line}", {"question": text}) for line, text in file.lines() if text.strip())
         return
-    table = lmkit.read_table(file, lambda columns: "question" in columns)
+    table = lmkit.read_table(file, lambda columns: "question" in columns, cfg)
     if "question" not in table.columns:
         raise lmkit.UserError(f"{file.name} has no column `question`. To ask about it as a table, add --question TEXT.")
     yield from ((f"{file.name}, line {line}", record) for line, record in table.rows)

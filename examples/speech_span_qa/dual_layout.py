@@ -20,7 +20,8 @@ _MAX_FILE_BYTES = 64 << 20
 
 
 class DualSplit:
-    def __init__(self, root: Path, name: str, suffix: str | None) -> None:
+    def __init__(self, root: Path, name: str, suffix: str | None, cfg: lmkit.TableConfig) -> None:
+        self._cfg = cfg
         self.name, self._root = "valid" if name == "dev" else name, root
         self._table, self._hashes = root / _TABLES[name], root / f"{name}-hash2question.json"
         folders = [path for path in sorted(root.glob(f"{name}[-_]*")) if path.is_dir() and any(path.glob("*.code"))]
@@ -34,8 +35,10 @@ class DualSplit:
         self.folder = chosen[0]
 
     @classmethod
-    def all_in(cls, root: Path, suffix: str | None) -> list["DualSplit"]:
-        if not (splits := [cls(root, name, suffix) for name, table in _TABLES.items() if (root / table).is_file()]):
+    def all_in(cls, root: Path, suffix: str | None, cfg: lmkit.TableConfig) -> list["DualSplit"]:
+        if not (
+            splits := [cls(root, name, suffix, cfg) for name, table in _TABLES.items() if (root / table).is_file()]
+        ):
             raise lmkit.UserError(f"--dual-dir {root} has none of {', '.join(_TABLES.values())}. Check its path.")
         return splits
 
@@ -68,7 +71,7 @@ class DualSplit:
         """By the question's id, and the names of its passage's and its own file."""
         is_test = self.name == "test"
         keys = {"nameid": "name_id"} if is_test else {"hash": "hash", "contextid": "context_id"}
-        table = lmkit.read_table(lmkit.TextFile(self._table), lambda columns: set(keys) <= set(columns))
+        table = lmkit.read_table(lmkit.TextFile(self._table), lambda columns: set(keys) <= set(columns), self._cfg)
         for name in (name for key, name in keys.items() if key not in table.columns):
             raise lmkit.UserError(f"{self._table} has no column {name}. Its header has: {', '.join(table.columns)}.")
         names = {} if is_test else self._question_names()

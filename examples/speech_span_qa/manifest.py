@@ -32,15 +32,15 @@ class Entry:
 class ManifestReader:
     """Decodes every file once, so that all that is wrong is known before any slow work."""
 
-    def __init__(self, problems: lmkit.Findings) -> None:
-        self._problems = problems
+    def __init__(self, problems: lmkit.Findings, cfg: lmkit.TableConfig) -> None:
+        self._problems, self._cfg = problems, cfg
         self._files: dict[Path, tuple[float, str] | None] = {}
 
     def entries(self, files: Sequence[lmkit.TextFile], answers: str) -> list[Entry]:
         """`answers` are required, optional or unused. Rows with one id and the same audio are one question."""
         found: dict[tuple[str, Recording, Recording], Entry] = {}
         for file in files:
-            table = lmkit.read_table(file, lambda columns: bool(set(_QUESTION) & set(columns)))
+            table = lmkit.read_table(file, lambda columns: bool(set(_QUESTION) & set(columns)), self._cfg)
             columns = [[name for name in reversed(names) if name in table.columns] for names in (_QUESTION, _PASSAGE)]
             if not all(columns):
                 raise lmkit.UserError(f"{file.name} needs the columns question and passage, which name audio files.")

@@ -18,7 +18,7 @@ _MOST_NAMED = 1000  # problems of each kind
 
 
 @dataclasses.dataclass
-class SpeechDataConfig(lmkit.FilesConfig):
+class SpeechDataConfig(lmkit.TableConfig, lmkit.FilesConfig):
     """Input: --dual-dir, or manifests of audio as --trainpref, --validpref and --testpref"""
 
     dual_dir: str | None = lmkit.option(None, "a folder in the authors' layout")
@@ -46,12 +46,12 @@ def preprocess_speech(cfg: SpeechDataConfig, out: lmkit.FolderWriter) -> None:
         raise lmkit.UserError("--question and --clip are for lmkit-predict. Drop them.")
     recipe = _recipe(cfg, out)
     if cfg.dual_dir:
-        splits = DualSplit.all_in(Path(cfg.dual_dir).expanduser(), cfg.unit_folder)
+        splits = DualSplit.all_in(Path(cfg.dual_dir).expanduser(), cfg.unit_folder, cfg)
         units = _use_units(cfg, recipe, out, splits[0].units)
         counts = {s.name: write_split(out, s.name, s.questions(units, problems), recipe.frame_seconds) for s in splits}
         _settle(problems, cfg, counts)
     else:
-        reader = ManifestReader(problems)
+        reader = ManifestReader(problems, cfg)
         entries = {split: _entries(cfg, reader, split, group, out.for_predicting) for split, group in files.items()}
         _settle(problems, cfg, {split: len(found) for split, found in entries.items()})
         _from_audio(cfg, recipe, out, entries)

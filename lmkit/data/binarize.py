@@ -17,6 +17,7 @@ from lmkit.data.line_writers import DocumentWriter, LineWriter
 from lmkit.data.long_lines import is_long_line
 from lmkit.data.parallel import threaded_map
 from lmkit.data.patterns import expand_braces
+from lmkit.data.table import TableConfig
 from lmkit.data.tokenizers import EncodedLines, Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn
@@ -25,10 +26,10 @@ _MANY_UNKNOWN = 0.2
 
 
 @dataclasses.dataclass
-class PreprocessConfig(FilesConfig):
+class PreprocessConfig(TableConfig, FilesConfig):
     """Input and output"""
 
-    json_key: str | None = option(None, 'read JSON Lines and take this key (default for *.jsonl: "text")')
+    json_key: str | None = option(None, 'read records, and take this key or column (default for *.jsonl: "text")')
     join: list[str] = option([], "instead of reading text, join these data folders of one dictionary", many=True)
     dict_only: bool = option(False, "write only the dictionary and the tokenizer")
     dataset_impl: Layout = option("mmap", "the file format")
@@ -45,7 +46,7 @@ class PreprocessConfig(FilesConfig):
 
 def corpora(cfg: PreprocessConfig, scratch: Path) -> dict[str, Corpus]:
     files = input_files(cfg, scratch)
-    return {split: Corpus(files[split], cfg.json_key, cfg.split_sentences) for split in files}
+    return {split: Corpus(files[split], cfg.json_key, cfg.split_sentences, cfg) for split in files}
 
 
 def binarize(cfg: PreprocessConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:

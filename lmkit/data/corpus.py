@@ -4,10 +4,12 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from lmkit.data.json_records import json_values, read_json
 from lmkit.data.long_lines import cut_line, decoded_parts, is_long_line, split_chunk
-from lmkit.data.table import column_name, has_column, json_values, read_json, read_table
+from lmkit.data.table import TableConfig, TableFile, column_name, has_column
 from lmkit.data.text import CHUNK, SURROGATE, TextFile, cut_at_spaces
 from lmkit.errors import UserError, suggestion
 from lmkit.messages import notice, warn
@@ -21,12 +23,20 @@ _SEARCHED = 1 << 16  # bytes at the start of a file in which its format is looke
 
 
 class Corpus:
-    def __init__(self, files: Sequence[TextFile], json_key: str | None = None, split_sentences: bool = False) -> None:
+    def __init__(
+        self,
+        files: Sequence[TextFile],
+        json_key: str | None = None,
+        split_sentences: bool = False,
+        table_format: TableConfig | None = None,
+    ) -> None:
         """With `json_key` every file is JSON Lines. Without, those that `_has_records` are, with the key "text"."""
         self.files = files
         self.json_key, self.split_sentences = json_key, split_sentences
         self.size = 0  # bytes of text in the last pass, with one for each line's end
         self._reported: set[str] = set()
+        self._table_format = table_format
+        self._tables: dict[Path, TableFile] = {}
 
     def chunks(self, title: str) -> Iterator[bytes]:
         """One pass, under a progress bar. Each chunk is whole lines that end in LF; a very long line comes alone."""
@@ -105,12 +115,24 @@ class Corpus:
             self._once(notice, f"{file.name}: {empty:,} records have no text and were left out.")
 
     def _is_table(self, file: TextFile) -> bool:
-        """Whether it is a spreadsheet with the text's column. Any other is read as lines."""
+        """Whether it is a spreadsheet with the text's column, or the flags make it one. Any other is read as lines."""
+        cfg = self._table_format
+        if cfg and not file.is_json and (cfg.column_separator or cfg.quoting or cfg.no_header or cfg.header_line):
+            return True
         return file.suffix in (".csv", ".tsv") and has_column(file, self.json_key or "text")
+
+    def _table(self, file: TextFile) -> TableFile:
+        if file.path not in self._tables:
+            key = self.json_key or "text"
+            table = TableFile(file, lambda cells: column_name(key) in cells, self._table_format)
+            table.report_columns({"text": [table.column(key, "--json-key")]})
+            self._tables[file.path] = table
+        return self._tables[file.path]
 
     def _each_record(self, file: TextFile, advance: Callable[[float], None]) -> Iterator[tuple[int, Any]]:
         if self._is_table(file):
-            yield from read_table(file, lambda columns: column_name(self.json_key or "text") in columns).rows
+            yield from self._table(file).records()
+            advance(file.path.stat().st_size)
             return
         for first, text in file.chunks(advance):
             opening = text.lstrip().partition("\n")[0].strip()[:2] if first == 1 else ""

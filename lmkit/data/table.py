@@ -12,7 +12,7 @@ from typing import Any
 from lmkit.config import option
 from lmkit.data.delimited import Dialect, DialectMismatch, Quoting, choose_quoting, filled_width, rows_with_width
 from lmkit.data.findings import Findings
-from lmkit.data.json_records import json_records, json_values, read_json, report_invalid_bytes  # noqa: F401
+from lmkit.data.json_records import json_records, read_json, report_invalid_bytes
 from lmkit.data.text import TextFile
 from lmkit.errors import UserError, suggestion
 from lmkit.messages import excerpt, notice, warn
@@ -199,12 +199,10 @@ def read_grid(file: TextFile, cfg: TableConfig | None = None) -> list[list[str]]
     return header + [cells[:width] for cells in grid]
 
 
-def has_column(file: TextFile, name: str, cfg: TableConfig | None = None) -> bool:
+def has_column(file: TextFile, name: str) -> bool:
     """Return whether one of the file's first lines, taken as a header, has a column of that name."""
-    cfg = cfg or TableConfig()
-    return any(
-        column_name(name) in cells for _, line in _first_lines(file, cfg) for _, cells in _splits(line, file, cfg)
-    )
+    splits = (split for _, line in _first_lines(file) for split in _splits(line, file, TableConfig()))
+    return any(column_name(name) in cells for _, cells in splits)
 
 
 def _holds_json(file: TextFile) -> bool:

@@ -11,6 +11,7 @@ from lmkit.data.corpus import Corpus
 from lmkit.data.folder import DICTIONARY
 from lmkit.data.folder_writer import write_folder
 from lmkit.data.inputs import FilesConfig, input_files
+from lmkit.data.table import TableConfig
 from lmkit.errors import UserError
 from lmkit.hub.handle import Handle
 from lmkit.progress import progress_bar
@@ -60,10 +61,11 @@ class RankPredictor:
             raise _NothingLeft
         share = (self._group.rank, None, self._group.size) if self._by_line else (None,)
         key, by_sentence = getattr(self.options, "json_key", None), getattr(self.options, "split_sentences", False)
+        table_format = self.options if isinstance(self.options, TableConfig) else None
         lines = (
             (file.name, number, text)
             for file in input_files(self.options, self._scratch)["test"]
-            for number, text in enumerate(_lines_of(Corpus([file], key, by_sentence)), 1)
+            for number, text in enumerate(_lines_of(Corpus([file], key, by_sentence, table_format)), 1)
         )
         return itertools.islice(lines, *share)
 

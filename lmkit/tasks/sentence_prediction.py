@@ -125,12 +125,11 @@ class SentencePredictionTask(TextPairsTask):
         return class_figures(labels[labels >= 0], outputs[labels >= 0].argmax(1), len(self.classes), positive)
 
     def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
-        split, predictions = predictor.run()
         if len(self.classes) == 1 and self.assets.get(PROBLEM_TYPE) == b"":
             notice(
                 "This model names no problem_type. Its scores are raw, and transformers' pipeline gives their sigmoid."
             )
-        for name, output in self.named(split, predictions):
+        for name, output in (each for part in predictor.run_in_parts() for each in self.named(*part)):
             row: dict[str, Any] = {"id": name}
             names = self.classes or list(map(str, range(len(output))))
             problem = problem_type(self.assets, len(output))

@@ -233,8 +233,9 @@ def _write(out: FolderWriter, split: _Split, tokenizer: Tokenizer) -> int:
             answers.add(json.dumps({"id": question.id, "answers": question.answers}))
             count += 1
             if question.answers:
-                stored = answer_words(span_text(context, offsets, first, last)[0]) if first >= 0 else None
-                inexact += stored not in map(answer_words, question.answers)
+                golds = map(answer_words, question.answers)
+                if first < 0 or answer_words(span_text(context, offsets, first, last)[0]) not in golds:
+                    inexact += 1
             elif question.answers is not None:
                 unanswerable += 1
     summary = f"{split.name}: {count:,} questions on {numbering.count:,} passages, {unanswerable:,} unanswerable"
