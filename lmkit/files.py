@@ -11,8 +11,9 @@ from typing import BinaryIO
 
 from lmkit.errors import UserError
 from lmkit.messages import warn
+from lmkit.ownership import refuse_input
 
-PARTIAL_SUFFIX = ".partial"
+PARTIAL_SUFFIX = ".lmkit.partial"  # of a file that is being written; no other program names its files so
 _LOCK_TRIES = 20
 
 
@@ -30,7 +31,16 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A stream whose bytes replace `path` once they are all on disk, or not at all."""
+    """Yield a stream whose bytes replace `path` once they are all on disk, or not at all.
+
+    A pipe or a device is not replaced, but written into.
+    """
+    if _is_stream(path):
+        with path.open("ab") as stream:
+            yield stream
+        return
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     try:
         with partial.open("wb") as stream:
@@ -41,6 +51,26 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def write_output(path: Path, flag: str) -> Iterator[BinaryIO]:
+    """Do `atomic_write` for the file that the user has named with `flag`, unless this command reads that file."""
+    refuse_input(path, flag)
+    try:
+        with atomic_write(path if _is_stream(path) else Path(os.path.realpath(path))) as stream:
+            yield stream
+            refuse_input(path, flag)  # the block may have opened more inputs
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(f"Cannot write {flag} {path}: {error.strerror or error}.") from None
+
+
+def _is_stream(path: Path) -> bool:
+    """/dev/stdout and /dev/fd/N are streams even when the shell has sent them to a file."""
+    is_descriptor = str(path.parent) in ("/dev/fd", "/proc/self/fd") or str(path) in ("/dev/stdout", "/dev/stderr")
+    return is_descriptor or (path.exists() and not path.is_file() and not path.is_dir())
 
 
 @contextlib.contextmanager

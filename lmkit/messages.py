@@ -2,11 +2,14 @@
 
 import contextlib
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TextIO
 
+STANDARD_OUTPUT = "standard output"  # the `filename` of an OSError from `emit`
 _LOGGER = logging.getLogger("lmkit")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _results: list[TextIO] = []  # the real standard output, while it is reserved
@@ -51,11 +54,25 @@ def excerpt(text: str, limit: int = 60) -> str:
     return repr(text if len(text) <= limit else text[:limit] + "...")
 
 
+def print_error(line: str) -> None:
+    """Print a line on standard error. If that is closed or its disk is full, the work goes on without messages."""
+    try:
+        print(line, file=sys.stderr, flush=True)
+    except OSError:
+        discard_output(sys.stderr)
+
+
+def discard_output(stream: TextIO) -> None:
+    """Send a stream that has failed to /dev/null, so that it does not fail again, as it would when Python exits."""
+    with contextlib.suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 class _StandardError(logging.Handler):
     # Looks up sys.stderr at each message, because a live progress display swaps it.
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "WARNING: " if record.levelno >= logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        print_error(prefix + printable(record.getMessage()))
 
 
 def print_notices() -> None:
@@ -82,5 +99,10 @@ def results_stream() -> TextIO:
 
 
 def emit(text: str, end: str = "\n") -> None:
-    """Print a result."""
-    print(text, end=end, file=results_stream(), flush=True)
+    """Print a result. Raises `BrokenPipeError` if its reader has left, and another `OSError` on a full disk."""
+    try:
+        print(text, end=end, file=results_stream(), flush=True)
+    except OSError as error:
+        discard_output(results_stream())
+        error.filename = STANDARD_OUTPUT
+        raise

@@ -60,7 +60,11 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, held_out in (("train", False), ("valid", True)):
         lines = [f"{text}\n" for number, text in enumerate(prose) if (number // 20 % 25 == 0) == held_out]
-        (folder / f"{name}.txt").write_text("".join(lines), encoding="utf-8")
+        path, content = folder / f"{name}.txt", "".join(lines).encode()
+        if path.exists() and path.read_bytes() != content:
+            sys.exit(f"{path} holds other text. Move it away, or choose another --folder.")
+        with lmkit.atomic_write(path) as stream:
+            stream.write(content)
     print(f"{len(prose):,} paragraphs of Python's own documentation are in {folder}.")
 
     files = "--trainpref train.txt --validpref valid.txt --destdir data"

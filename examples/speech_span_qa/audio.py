@@ -13,6 +13,7 @@ import lmkit
 SUFFIXES = (".wav", ".flac", ".mp3", ".ogg")
 SHORTEST, LONGEST = 0.1, 7200.0  # seconds of a file
 _MOST_SAMPLES = 1 << 30
+_CLIP_COMMENT = "An answer, cut by lmkit"
 _SILENCE = 1e-4  # of the full scale; three steps of 16 bits
 _STREAMED = 0x7FFF0000  # a program that writes into a pipe cannot know the size, and claims about this or more
 
@@ -64,10 +65,22 @@ def read_recording(paths: Sequence[Path], rate: int | None = None) -> tuple[np.n
     return np.concatenate(waves), rate or 0
 
 
+def is_clip(path: Path) -> bool:
+    """Return whether `write_clip` wrote a file, which it records in the file's comment."""
+    soundfile = _speech_library("soundfile")
+    try:
+        with soundfile.SoundFile(path) as stream:
+            return bool(stream.comment == _CLIP_COMMENT)
+    except soundfile.SoundFileError:
+        return False
+
+
 def write_clip(path: Path, wave: np.ndarray, rate: int) -> None:
     soundfile, content = _speech_library("soundfile"), io.BytesIO()
     try:
-        soundfile.write(content, wave.clip(-1, 1), rate, format=path.suffix[1:])
+        with soundfile.SoundFile(content, "w", rate, 1, format=path.suffix[1:]) as clip:
+            clip.comment = _CLIP_COMMENT
+            clip.write(wave.clip(-1, 1))
         path.parent.mkdir(parents=True, exist_ok=True)
         with lmkit.atomic_write(path) as stream:
             stream.write(content.getvalue())

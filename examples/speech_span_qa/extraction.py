@@ -68,7 +68,6 @@ class Extractor:
                 f"{encoder.width}. Name the --encoder that they were fitted on, or fit new ones."
             )
         self._recipe, self._cache = recipe, cache
-        cache.mkdir(exist_ok=True)
 
     def fit(self, recordings: Sequence[Recording], units: int, minutes: float, seed: int) -> None:
         """On a random sample of the recordings."""

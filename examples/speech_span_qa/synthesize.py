@@ -18,6 +18,8 @@ import sentencex
 
 import lmkit
 
+_RECORD = ".synthesized-by-lmkit"  # lets the script replace what it has written into a folder before
+
 
 class Voice:
     def __init__(self, name: str) -> None:
@@ -111,7 +113,13 @@ def main() -> None:
     paragraphs = paragraphs[:: max(len(paragraphs) // (options.paragraphs or len(paragraphs) or 1), 1)][
         : options.paragraphs
     ]
+    outputs = [options.folder / name for name in ("audio", "train.jsonl", "valid.jsonl")]
+    if options.squad.resolve() in [path.resolve() for path in outputs]:
+        raise lmkit.UserError(f"Writing into {options.folder} would overwrite the input. Choose another folder.")
+    if not (options.folder / _RECORD).exists() and (taken := [path for path in outputs if path.exists()]):
+        raise lmkit.UserError(f"{taken[0]} is in the way, and this script did not record it. Choose another folder.")
     (options.folder / "audio").mkdir(parents=True, exist_ok=True)
+    (options.folder / _RECORD).write_text("synthesize.py wrote audio/, train.jsonl and valid.jsonl.\n")
     voice = Voice(options.voice)
     with (
         (options.folder / "train.jsonl").open("w") as train,

@@ -11,7 +11,7 @@ import numpy as np
 
 import lmkit
 
-from .audio import SUFFIXES, read_recording, write_clip
+from .audio import SUFFIXES, is_clip, read_recording, write_clip
 from .extraction import UnitRecipe
 from .preprocessing import SpeechDataConfig, preprocess_speech
 from .store import FIRST_UNIT
@@ -118,11 +118,22 @@ def _clip_paths(options: SpeechDataConfig, answers: Sequence[tuple[dict[str, Any
     target = Path(options.clip or "").expanduser()
     if not all(record["audio"] for _, record in answers):
         raise lmkit.UserError("This data came as units, so there is no audio to cut. Drop --clip.")
+    paths = [target]
     if target.suffix.lower() not in SUFFIXES:
         names = (re.sub(r"[^\w-]+", "_", found["id"])[:50] for found, _ in answers)
-        return [target / f"{number}-{name}.wav" for number, name in enumerate(names)]
-    if len(answers) > 1:
+        paths = [target / f"{number}-{name}.wav" for number, name in enumerate(names)]
+    elif len(answers) > 1:
         raise lmkit.UserError(f"There are {len(answers):,} answers, and --clip {target} is one file. Name a folder.")
-    if target.resolve() in [Path(name).expanduser().resolve() for name in (*answers[0][1]["audio"], *options.question)]:
-        raise lmkit.UserError(f"--clip {target} would overwrite the input. Choose another.")
-    return [target]
+    read = [
+        *options.question,
+        *(name for _, record in answers for name in record["audio"]),
+    ]
+    inputs = {Path(name).expanduser().resolve() for name in read}
+    for path in paths:
+        if path.resolve() in inputs:
+            raise lmkit.UserError(f"--clip {path} would overwrite the input. Choose another.")
+        if path != target and path.exists() and not is_clip(path):
+            raise lmkit.UserError(
+                f"{path} is in the way, and is no clip of lmkit's. Move it, or choose another --clip."
+            )
+    return paths

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 
 from lmkit.errors import RunError, UserError, suggestion
 from lmkit.memory import collect_as_usual, collect_rarely
-from lmkit.messages import emit, print_notices, printable, reserved_output
+from lmkit.messages import discard_output, emit, print_error, print_notices, printable, reserved_output
+from lmkit.ownership import tracking_inputs
 from lmkit.training.distributed.launcher import follow_launcher
 from lmkit.version import VERSION
 
@@ -38,23 +39,23 @@ def main(argv: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with reserved_output():
+        with reserved_output(), tracking_inputs():
             return _dispatch(argv)
     except (UserError, RunError) as error:
         if os.environ.get("LMKIT_TRACEBACK"):
             raise
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print_error(f"error: {printable(str(error))}")
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        print_error("Interrupted.")
         return 128 + signal.SIGINT
     except BrokenPipeError:  # the reader has left, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout)
         return 128 + signal.SIGPIPE
     except OSError as error:  # a path that is too long, or not ours to read
         if error.filename is None or os.environ.get("LMKIT_TRACEBACK"):
             raise
-        print(f"error: {printable(str(error.filename))}: {error.strerror}.", file=sys.stderr)
+        print_error(f"error: {printable(str(error.filename))}: {error.strerror}.")
         return 2
 
 

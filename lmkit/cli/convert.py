@@ -1,10 +1,10 @@
 """`lmkit-convert`"""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from lmkit.config.flags import Parser
 from lmkit.messages import emit, notice
+from lmkit.ownership import output_path
 from lmkit.plugins import import_installed, import_user_dir
 from lmkit.registry import CONVERTERS
 
@@ -18,7 +18,7 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument(
         "model", metavar="MODEL", help="a checkpoint of lmkit or fairseq, a Hugging Face folder, or hf:NAME"
     )
-    parser.add_argument("destination", metavar="DEST", type=Path, help="a folder; for lmkit and fairseq, also FILE.pt")
+    parser.add_argument("destination", metavar="DEST", help="a folder; for lmkit and fairseq, also FILE.pt")
     parser.add_argument("--to", required=True, help=", ".join(CONVERTERS.names()))
     parser.add_argument("--data", help="the folder with the dict.txt of a fairseq checkpoint")
     parser.add_argument("--overwrite", action="store_true", help="replace files that DEST already has")
@@ -27,6 +27,7 @@ def run(argv: Sequence[str]) -> int:
         emit(parser.format_help(), end="")
         return 0
     options = parser.parse_args(argv)
+    destination = output_path(options.destination, "DEST")
     for path in options.user_dir:
         import_user_dir(path)
     import_installed()
@@ -35,11 +36,6 @@ def run(argv: Sequence[str]) -> int:
     from lmkit.interop.export import export
     from lmkit.training.loaded import LoadedModel
 
-    export(
-        LoadedModel.of(open_model(options.model, options.data)),
-        options.destination.expanduser(),
-        kind,
-        options.overwrite,
-    )
+    export(LoadedModel.of(open_model(options.model, options.data)), destination, kind, options.overwrite)
     notice(f"Wrote {options.destination}.")
     return 0

@@ -14,7 +14,7 @@ from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.settings import last_value
 from lmkit.data.dataset import make_batch
-from lmkit.data.folder import DataFolder, shard_paths
+from lmkit.data.folder import DataFolder, is_foreign_index, shard_paths
 from lmkit.data.indexed import IndexedArrays
 from lmkit.data.megatron import prefix_of
 from lmkit.errors import UserError
@@ -98,6 +98,9 @@ def _describe_folder(folder: DataFolder) -> dict[str, Any]:
         tokenizer = folder.tokenizer()
         report |= {"tokenizer": tokenizer.name, "symbols": len(tokenizer.dictionary)}
     for name in folder.splits():
+        if is_foreign_index(folder, name):
+            report.setdefault("cannot be opened", []).append(name)
+            continue
         arrays = folder.open(name, None if "." in name else report.get("symbols"))
         recorded = (folder.manifest or {}).get("splits", {}).get(name, {})
         report.setdefault("splits", {})[name] = {

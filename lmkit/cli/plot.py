@@ -10,8 +10,9 @@ from typing import Any
 from lmkit.config.flags import Parser
 from lmkit.data.text import TextFile
 from lmkit.errors import UserError, import_extra, suggestion
-from lmkit.files import atomic_write
+from lmkit.files import write_output
 from lmkit.messages import emit, notice, printable, warn
+from lmkit.ownership import note_input, refuse_input
 
 _TITLES = {"loss": "loss (bits)", "lr": "learning rate", "wps": "tokens a second", "ppl": "perplexity"}
 _ONLY_TRAINING = ("lr", "wps", "gflops", "mfu")
@@ -41,8 +42,8 @@ def run(argv: Sequence[str]) -> int:
         raise UserError(f"There are {len(options.runs)} runs and {len(options.label)} --label. Give one for each.")
     output = options.output.expanduser()
     for log in map(_log_file, options.runs):
-        if output.exists() and log.exists() and output.samefile(log):
-            raise UserError(f"--output {options.output} is the log {log}, which is to be read. Choose another file.")
+        note_input(log)
+    refuse_input(output, "--output")
     runs = list(zip(options.label or map(str, options.runs), map(_read, options.runs), strict=True))
     metrics, logged = (
         options.metrics.replace(",", " ").split(),
@@ -53,11 +54,8 @@ def run(argv: Sequence[str]) -> int:
             hint = suggestion(metric, logged) or f" They have: {', '.join(sorted(logged))}"
             raise UserError(f"No run has logged {metric}.{hint}")
     figure = _draw(runs, metrics)
-    try:
-        with atomic_write(output) as stream:
-            figure.savefig(stream, format=output.suffix.lower().removeprefix("."), dpi=_DPI)
-    except OSError as error:
-        raise UserError(f"Cannot write {options.output}: {error.strerror}.") from None
+    with write_output(output, "--output") as stream:
+        figure.savefig(stream, format=output.suffix.lower().removeprefix("."), dpi=_DPI)
     notice(f"Wrote {options.output}.")
     return 0
 

@@ -16,8 +16,9 @@ from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import resolve
 from lmkit.config.settings import Setting, last_value, settings_from
 from lmkit.errors import UserError
-from lmkit.files import atomic_write
+from lmkit.files import write_output
 from lmkit.messages import emit, notice
+from lmkit.ownership import note_input, output_path, refuse_input
 from lmkit.registry import TASKS
 
 if TYPE_CHECKING:
@@ -66,8 +67,11 @@ def _predict(arguments: Arguments, group: "Group") -> int:
     options: PredictConfig = sections["predict"]
     if not options.input:
         raise UserError("Name the file to predict for. See --help.")
-    if options.output and Path(options.output).resolve() in (Path(options.input).resolve(), Path(source).resolve()):
-        raise UserError(f"--output {options.output} would overwrite the input or the model. Choose another.")
+    output = None if options.output is None else output_path(options.output, "--output")
+    if not Path(options.input).is_dir():  # the files of a folder are noted as they are read
+        note_input(options.input)
+    if output:
+        refuse_input(output, "--output")
     for setting in (setting for setting in user if setting.name in ("trainpref", "validpref", "testpref", "destdir")):
         raise UserError(f"{setting.origin} is for lmkit-preprocess. Here, use --input and --output.")
     user = [*settings_from(sections["common_eval"].model_overrides, "--model-overrides"), *user]
@@ -79,7 +83,7 @@ def _predict(arguments: Arguments, group: "Group") -> int:
         )
         rows = predictor.rows()
         if group.is_first:
-            _write((json.dumps(row, default=_plain) for row in rows), options.output)
+            _write((json.dumps(row, default=_plain) for row in rows), output)
     return 0
 
 
@@ -91,16 +95,14 @@ def _plain(value: Any) -> Any:
     return value.tolist()  # an array or a tensor
 
 
-def _write(rows: Iterator[str], output: str | None) -> None:
+def _write(rows: Iterator[str], output: Path | None) -> None:
     if not output:
         for row in rows:
             emit(row)
         return
     count = 0
-    try:
-        with atomic_write(Path(output).expanduser()) as stream:
-            for count, row in enumerate(rows, 1):  # noqa: B007
-                stream.write(row.encode() + b"\n")
-    except OSError as error:
-        raise UserError(f"Cannot write --output {output}: {error.strerror}.") from None
+    with write_output(output, "--output") as stream:
+        for row in rows:
+            stream.write(row.encode() + b"\n")
+            count += 1
     notice(f"Wrote {count:,} predictions to {output}.")

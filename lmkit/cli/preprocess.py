@@ -3,7 +3,6 @@
 import dataclasses
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from lmkit.cli.arguments import Arguments
 from lmkit.config.fields import plain
@@ -14,6 +13,7 @@ from lmkit.data.corpus import Corpus
 from lmkit.data.folder_writer import write_folder
 from lmkit.data.tokenizers import Tokenizer, tokenizer_name_for
 from lmkit.messages import notice
+from lmkit.ownership import output_path
 from lmkit.registry import TASKS, TOKENIZERS
 from lmkit.tasks.base import Task
 
@@ -49,9 +49,8 @@ def run(argv: Sequence[str]) -> int:
 
     # The number of workers is left out, because it changes nothing in the folder.
     recipe = {"task": task_name, "preprocess": plain(dataclasses.replace(cfg, workers=None, destdir=""))}
-    with write_folder(
-        Path(cfg.destdir).expanduser(), recipe | {"tokenizer": plain(tokenizer_cfg)}, cfg.overwrite
-    ) as out:
+    recipe["tokenizer"] = plain(tokenizer_cfg)
+    with write_folder(output_path(cfg.destdir, "--destdir"), recipe, cfg.overwrite) as out:
         task.preprocess(cfg, make_tokenizer, out)
     if not made and any(name.startswith("tokenizer.") for name in resolved.given):
         notice("--tokenizer and its options change nothing: this data brings its own symbols.")

@@ -10,6 +10,7 @@ import yaml
 from lmkit.config.settings import Setting
 from lmkit.errors import UserError
 from lmkit.messages import notice
+from lmkit.ownership import note_input
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -35,6 +36,7 @@ def read_config(path: Path) -> list[Setting]:
 
 def compose_file(path: Path) -> yaml.MappingNode | None:
     """The file's YAML nodes, within the limits. Scalars stay text: an option's type says what they mean."""
+    note_input(path)
     try:
         with path.open("rb") as stream:
             raw = stream.read(MAX_BYTES + 1)

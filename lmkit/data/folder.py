@@ -95,6 +95,17 @@ class DataFolder:
             raise UserError(f"Cannot read {self.path / name}: {error.strerror}. Copy the whole folder.") from None
 
 
+def is_foreign_index(folder: DataFolder, name: str) -> bool:
+    """Return whether `NAME.idx` is another program's file: the folder's manifest lacks it, and it cannot be opened."""
+    if folder.manifest is None or name in folder.manifest["splits"]:
+        return False
+    try:
+        folder.open(name)
+    except UserError:
+        return True
+    return False
+
+
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     path = folder / MANIFEST
     if not path.exists():
@@ -111,16 +122,24 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     except (ValueError, LookupError, TypeError, RecursionError, OSError) as error:
         raise UserError(
             f"{path} is damaged ({type(error).__name__}: {error}). Restore it, or run lmkit-preprocess again "
-            "with --overwrite."
+            "with a new --destdir."
         ) from None
     return manifest
+
+
+def is_lmkit_manifest(path: Path) -> bool:
+    """Return whether lmkit wrote a file, even if it is damaged. Many other programs write a manifest.json too."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return b'"lmkit_version"' in stream.read(_MAX_MANIFEST_BYTES)
 
 
 def _check_shape(manifest: dict[str, Any]) -> None:
     expected: list[tuple[Any, type]] = [(manifest[key], kind) for key, kind in _MANIFEST_TYPES.items()]
     made, tokenizer = manifest["dictionary"], manifest["tokenizer"]
     expected += [(made["size"], int), (made["fairseq"], bool), (made["fingerprint"], str), (made["specials"], dict)]
-    expected += [(tokenizer["name"], str), (tokenizer["files"], list)]
+    expected += [(tokenizer["name"], str), (tokenizer["files"], list), (manifest.get("found", []), list)]
     for value, kind in expected:
         if not isinstance(value, kind):
             raise TypeError(f"{value!r} should be a {kind.__name__}")

@@ -16,6 +16,7 @@ from lmkit.version import VERSION
 
 LARGE = 1 << 20  # lines; with fewer, computing is quicker than a file
 _KEPT = 64  # files, the ones that were used last
+_RECORD = b"lmkit keeps an index beside this file.\n"  # in each lock file
 
 
 class Source(Protocol):
@@ -53,6 +54,9 @@ def shared_index(files: Sequence[Source], what: Any, build: Callable[[], np.ndar
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_suffix(".lock").open("ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            if not os.fstat(lock.fileno()).st_size:
+                lock.write(_RECORD)
+                lock.flush()
             os.utime(lock.fileno())
             with contextlib.suppress(FileNotFoundError, ValueError, EOFError):  # one that is cut short is built again
                 return _mapped(path)
@@ -72,10 +76,16 @@ def _mapped(path: Path) -> np.ndarray:
     return np.asanyarray(array)
 
 
+def _is_ours(lock: Path) -> bool:
+    return lock.is_file() and lock.stat().st_size == len(_RECORD) and lock.read_bytes() == _RECORD
+
+
 def _prune(folder: Path) -> None:
-    """A process that has mapped a file keeps it."""
+    """Remove the indexes that were used least recently. A process that has mapped a file keeps it."""
+    is_shared = bool(os.environ.get("LMKIT_CACHE"))  # the default folder holds nothing but lmkit's files
     with contextlib.suppress(FileNotFoundError):  # another process is pruning
-        locks = sorted(folder.glob("?" * 32 + ".lock"), key=lambda lock: lock.stat().st_mtime)
+        locks = [lock for lock in folder.glob("[0-9a-f]" * 32 + ".lock") if not is_shared or _is_ours(lock)]
+        locks.sort(key=lambda lock: lock.stat().st_mtime)
         for lock in locks[:-_KEPT]:
             for name in (f"{lock.stem}.npy", f".{lock.stem}.npy{PARTIAL_SUFFIX}", lock.name):
                 (folder / name).unlink(missing_ok=True)

@@ -5,17 +5,19 @@ import copy
 import functools
 import hashlib
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from lmkit.data.index_cache import shared_index
-from lmkit.data.index_formats import STEP, parse_index
+from lmkit.data.index_formats import parse_index
 from lmkit.errors import UserError
+from lmkit.ownership import note_input
 
 _WHOLE = 1 << 24  # elements; a file up to this size is checked whole on opening, and a larger one in samples
+_WINDOW = 1 << 18  # elements that are checked at a time
 _SAMPLES, _SAMPLE_SIZE = 256, 1 << 12
 
 
@@ -109,11 +111,7 @@ class IndexedArrays:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A digest of the content: of all of it up to 16 Mi elements, and of even samples beyond."""
-        digest = hashlib.sha256(f"{len(self)} {self.total}".encode())
-        for array in (self.sizes, self._data):
-            for window in _windows(len(array)):
-                digest.update(array[window].tobytes())
-        return digest.hexdigest()[:16]
+        return _digest(self.sizes, self._data)
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -123,6 +121,8 @@ class IndexedArrays:
     def _open(self) -> None:
         self._bin, self._idx = paths_of(self.prefix)
         index, data = _map(self._idx), _map(self._bin)
+        note_input(self._idx)
+        note_input(self._bin)
         try:
             parsed = parse_index(index)
         except ValueError as error:
@@ -168,9 +168,32 @@ class IndexedArrays:
         return UserError(f"{path} is damaged or cut short: {how}. Copy it again, or run lmkit-preprocess again.")
 
 
+def fingerprint_of(prefix: Path) -> str:
+    """Return the `fingerprint` of arrays that were just written, without holding their pages in memory."""
+    bin_path, idx_path = paths_of(prefix)
+    index, data = _map(idx_path), _map(bin_path)
+    parsed = parse_index(index)
+
+    def release_pages() -> None:
+        for mapped in (index, data):
+            if isinstance(mapped, mmap.mmap):
+                mapped.madvise(mmap.MADV_DONTNEED)
+
+    return _digest(parsed.sizes, np.frombuffer(data, parsed.dtype), release_pages)
+
+
+def _digest(sizes: np.ndarray, data: np.ndarray, after_window: Callable[[], None] = lambda: None) -> str:
+    digest = hashlib.sha256(f"{len(sizes)} {len(data)}".encode())
+    for array in (sizes, data):
+        for window in _windows(len(array)):
+            digest.update(array[window].tobytes())
+            after_window()
+    return digest.hexdigest()[:16]
+
+
 def _windows(length: int) -> Iterator[slice]:
     if length <= _WHOLE:
-        return (slice(start, start + STEP) for start in range(0, length, STEP))
+        return (slice(start, start + _WINDOW) for start in range(0, length, _WINDOW))
     starts = ((length - _SAMPLE_SIZE) * step // (_SAMPLES - 1) for step in range(_SAMPLES))
     return (slice(start, start + _SAMPLE_SIZE) for start in starts)
 

@@ -15,6 +15,7 @@ from lmkit.data.patterns import expand_braces
 from lmkit.data.text import OnError, TextFile
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice
+from lmkit.ownership import note_input
 
 _ENCODING_CURE = "Name its encoding (--encoding cp1252, say), or add --encoding-errors replace or skip."
 _COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{}]*\})")
@@ -54,6 +55,8 @@ def named_files(words: Sequence[str], cfg: FilesConfig, scratch: Path) -> list[T
 
 
 def _opened(paths: Sequence[Path], cfg: FilesConfig, scratch: Path) -> list[TextFile]:
+    for path in paths:
+        note_input(path)
     sources = [path if path.is_file() else _copy_of_pipe(path, scratch) for path in paths]
     return [
         TextFile(source, cfg.encoding, cfg.encoding_errors, str(path), _ENCODING_CURE)

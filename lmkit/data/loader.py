@@ -91,7 +91,7 @@ class Loader:
 
 def _start_worker(user_dirs: list[str], pickled: bytes) -> None:
     global _dataset_of_worker
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the trainer decides when to stop
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):  # the trainer decides when to stop
         signal.signal(number, signal.SIG_IGN)
     sys.stdout = sys.stderr  # standard output is for results
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from lmkit.errors import UserError
 from lmkit.messages import notice
+from lmkit.ownership import note_input
 from lmkit.plugins import import_installed
 from lmkit.registry import CONVERTERS
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 _BUILT_IN = ("huggingface", "lmkit", "fairseq")  # in the order in which they are asked
 _IN_A_FOLDER = ("model.pt", "checkpoint_best.pt", "checkpoint_last.pt")
+_MODEL_FILES = ("*.safetensors", "*.bin", "*.model", "*.jinja", "*config.json", "*index.json", "tokenizer*", "vocab.*")
 
 
 def open_model(source: str | os.PathLike[str], data: str | os.PathLike[str] | None = None) -> "Checkpoint":
@@ -22,6 +24,7 @@ def open_model(source: str | os.PathLike[str], data: str | os.PathLike[str] | No
     name = os.path.expanduser(source)  # noqa: PTH111
     for kind in [*(kind for kind in CONVERTERS.names() if kind not in _BUILT_IN), *_BUILT_IN]:
         if CONVERTERS[kind].target.recognises(name):
+            _note_files(Path(name))
             checkpoint: Checkpoint = CONVERTERS[kind].target.read(name, data and os.fspath(data))
             return checkpoint
     for inside in (Path(name, file) for file in _IN_A_FOLDER if Path(name, file).is_file()):
@@ -33,3 +36,12 @@ def open_model(source: str | os.PathLike[str], data: str | os.PathLike[str] | No
             f"The folder {name} holds no model: it has no config.json, and none of {', '.join(_IN_A_FOLDER)}."
         )
     raise UserError(f"The model {name} does not exist. Check its path, or write hf:NAME for one on the hub.")
+
+
+def _note_files(model: Path) -> None:
+    """Protect a model from being overwritten by this command: its file, or the weights and configs in its folder."""
+    if not model.is_dir():
+        note_input(model)
+    for pattern in _MODEL_FILES:
+        for file in model.glob(pattern):
+            note_input(file)

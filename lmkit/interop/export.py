@@ -1,11 +1,14 @@
 """Writing a model in another format: staged, checked against the original, and only then put in place."""
 
+import filecmp
+import os
 import tempfile
 from pathlib import Path
 
 from lmkit.errors import UserError
-from lmkit.interop.base import MODEL_FILE
+from lmkit.interop.base import MODEL_FILE, Converter
 from lmkit.interop.comparison import compare_read_back
+from lmkit.ownership import refuse_input
 from lmkit.registry import CONVERTERS
 from lmkit.training.loaded import LoadedModel
 
@@ -16,19 +19,19 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
     is_file = destination.suffix == ".pt"
     folder = destination.parent if is_file else destination
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".converting-", dir=destination.parent) as name:
+        nearby = folder if folder.is_dir() else destination.parent  # on the same file system, so that files can move
+        nearby.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".converting-", dir=nearby) as name:
             staging = Path(name)
-            converter.write(loaded, staging)
+            _write(converter, loaded, staging)
             result = staging / MODEL_FILE if (staging / MODEL_FILE).exists() else staging
             if is_file and result == staging:
                 raise UserError(f"--to {kind} writes a folder, and {destination} is named like a file. Drop the .pt.")
-            moves = {
-                file: destination if is_file and file == result else folder / file.name for file in staging.iterdir()
-            }
-            taken = [new for old, new in moves.items() if new.exists() and (old == result or not _same(old, new))]
-            if taken and not overwrite:
-                raise UserError(f"{taken[0]} exists. Choose another destination, or add --overwrite.")
+            moves = {old: destination if is_file and old == result else folder / old.name for old in staging.iterdir()}
+            # A file that goes with the model, such as dict.txt, may be there already.
+            moves = {old: new for old, new in moves.items() if old == result or not _same(old, new)}
+            for new in moves.values():
+                _check_free(new, overwrite)
             if converter.recognises(str(result)):
                 compare_read_back(loaded, LoadedModel.of(converter.read(str(result), None)))
             folder.mkdir(exist_ok=True)
@@ -38,5 +41,25 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
         raise UserError(f"Cannot write {destination}: {error.strerror or error}.") from None
 
 
+def _write(converter: type[Converter], loaded: LoadedModel, folder: Path) -> None:
+    """torch reports a failed write, as on a full disk, by a RuntimeError. It becomes an OSError here."""
+    try:
+        converter.write(loaded, folder)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        if "inline_container" in str(error):  # torch's archive writer, which does not tell the cause
+            raise OSError("the file could not be written to its end. The disk may be full") from None
+        raise
+
+
+def _check_free(path: Path, overwrite: bool) -> None:
+    refuse_input(path, "destination")
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} exists and is not a regular file. Choose another destination.")
+    if os.path.lexists(path) and not overwrite:
+        raise UserError(f"{path} exists. Choose another destination, or add --overwrite.")
+
+
 def _same(first: Path, second: Path) -> bool:
-    return first.stat().st_size == second.stat().st_size < 1 << 26 and first.read_bytes() == second.read_bytes()
+    return second.is_file() and filecmp.cmp(first, second, shallow=False)

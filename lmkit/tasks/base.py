@@ -12,13 +12,14 @@ from lmkit.config import option
 from lmkit.data.binarize import PreprocessConfig, binarize
 from lmkit.data.dataset import IGNORE, Batch, Dataset
 from lmkit.data.dictionary import Dictionary
-from lmkit.data.folder import DataFolder, shard_paths
+from lmkit.data.folder import DICTIONARY, MANIFEST, DataFolder, is_foreign_index, shard_paths
 from lmkit.data.folder_writer import FolderWriter
 from lmkit.data.inputs import FilesConfig
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
 from lmkit.metrics import Scores
 from lmkit.models.heads import Heads
+from lmkit.ownership import note_input
 
 
 @dataclass
@@ -83,6 +84,9 @@ class Task(abc.ABC):
     def setup(cls, cfg: Any) -> Self:
         """The task for the folder `cfg.data`."""
         first, *others = cls.open_folders(cfg)
+        for folder in (first, *others):
+            note_input(folder.path / DICTIONARY)
+            note_input(folder.path / MANIFEST)
         tokenizer = first.tokenizer()
         for shard in others:
             has_own = shard.has_dictionary  # fairseq reads only the first shard's
@@ -157,6 +161,7 @@ class Task(abc.ABC):
                 for folder in self.folders
                 for name in folder.splits()
                 if name.partition(".")[0] in folder.parts(split)  # side arrays too, such as train.labels
+                and not is_foreign_index(folder, name)
             ]
         }
 

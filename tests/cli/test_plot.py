@@ -60,7 +60,7 @@ def test_the_output_is_never_a_log_that_is_read(trained):
     Path("run").mkdir()
     Path("run/metrics.jsonl").symlink_to("../log.svg")
     for source in ("log.svg", "run"):
-        assert "which is to be read" in refusal("plot", trained, source, "--output run/../log.svg")
+        assert "would overwrite the input" in refusal("plot", trained, source, "--output run/../log.svg")
     assert Path("log.svg").read_bytes() == (trained / "metrics.jsonl").read_bytes()
 
 
