@@ -14,7 +14,7 @@ import torch
 from lmkit.checks.subject import Failed, Subject
 from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.log import METRICS
-from lmkit.training.save_folder import LAST
+from lmkit.training.own_checkpoints import LAST
 
 _UPDATES, _STOP = 4, 2
 

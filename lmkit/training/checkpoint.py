@@ -154,16 +154,6 @@ def _shards_of(content: Mapping[str, Any], path: Path, verified: bool) -> Shards
     return shards
 
 
-def shards_named_in(path: Path) -> str | None:
-    try:
-        content = (
-            torch.load(path, map_location="meta", weights_only=True, mmap=True) if zipfile.is_zipfile(path) else {}
-        )
-        return str(content["shards"]["folder"])
-    except Exception:  # whatever else lies in a save folder
-        return None
-
-
 def verify(path: Path) -> None:
     """Compare every record with its checksum, which `torch.load` does not."""
     try:

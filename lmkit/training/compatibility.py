@@ -1,12 +1,17 @@
 """Whether a checkpoint belongs with a command, and if not, the first thing that differs."""
 
-from collections.abc import Iterator, Mapping
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from lmkit.config import Config
 from lmkit.config.fields import flag_of, options_of, plain
 from lmkit.data.dictionary import Dictionary
 from lmkit.errors import UserError
+from lmkit.messages import notice
 from lmkit.registry import ARCHITECTURES
 from lmkit.tasks.base import Task
 from lmkit.training.checkpoint import Checkpoint
@@ -58,9 +63,6 @@ def run_difference(checkpoint: Checkpoint, cfg: Config, task: Task) -> str | Non
         return other_arch or difference
     if difference := dictionary_difference(checkpoint, task.dictionary):
         return difference
-    start = checkpoint.config.get("checkpoint", {}).get("finetune_from_model")
-    if cfg.checkpoint.finetune_from_model not in (None, start):
-        return f"it started from {start or 'random weights'}, not from {cfg.checkpoint.finetune_from_model}"
     if cfg.checkpoint.reset_dataloader or not checkpoint.training:
         return None
     saved, current = checkpoint.training["data"], plain(task.fingerprint(cfg.dataset.train_subset))
@@ -70,6 +72,39 @@ def run_difference(checkpoint: Checkpoint, cfg: Config, task: Task) -> str | Non
             what = f"it was trained on other data ({checkpoint.config['task'].get('data')}, as it was then)"
         return f"{what}; --reset-dataloader would go on from its weights with the new samples"
     return None
+
+
+def start_difference(checkpoint: Checkpoint, given: str | None, open_model: Callable[[str], Checkpoint]) -> str | None:
+    """Return why `--finetune-from-model GIVEN` is not the model that the checkpoint's run started from, or None.
+
+    The model may have been moved, or its path may be spelt in another way, so its weights decide.
+    """
+    start = checkpoint.config.get("checkpoint", {}).get("finetune_from_model")
+    if given in (None, start):
+        return None
+    difference = f"it started from {start or 'random weights'}, not from {given}"
+    if not start:
+        return difference
+    assert given is not None
+    old_path, new_path = Path(start).expanduser(), Path(given).expanduser()
+    if old_path.resolve() == new_path.resolve():
+        return None
+    expected = checkpoint.training.get("start_weights")
+    if expected is None and not old_path.exists() and not start.startswith("hf:"):  # lmkit 0.1.0 recorded only the path
+        notice(f"This run started from {start}, which is gone. {given} is taken to be the same model.")
+        return None
+    expected = expected or weights_fingerprint(open_model(start))
+    return None if weights_fingerprint(open_model(given)) == expected else difference
+
+
+def weights_fingerprint(checkpoint: Checkpoint) -> str:
+    """Return a digest of evenly spaced values of each weight, which tells one trained model from another."""
+    digest = hashlib.sha256()
+    for name, weight in sorted(checkpoint.model.items()):
+        if isinstance(weight, Tensor):
+            values = weight.detach().reshape(-1)
+            digest.update(name.encode() + values[:: max(len(values) // 64, 1)].float().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def changed_settings(saved: Mapping[str, Mapping[str, Any]], cfg: Config) -> Iterator[str]:

@@ -14,6 +14,7 @@ from lmkit.data.loader import Loader, Part
 from lmkit.errors import UserError
 from lmkit.messages import notice, unless_repeated, warn
 from lmkit.tasks.base import Split, Task
+from lmkit.training.data_watch import DataWatch
 from lmkit.training.distributed.group import Group
 
 DEFAULT_MAX_TOKENS = 4096
@@ -61,7 +62,8 @@ class Step(NamedTuple):
 
 
 class Feed:
-    def __init__(self, cfg: Config, task: Task, longest: int | None, group: Group) -> None:
+    def __init__(self, cfg: Config, task: Task, longest: int | None, group: Group, watch: DataWatch) -> None:
+        self._watch = watch
         self._cfg, self._task, self._longest, self._group = cfg, task, longest, group
         options = cfg.dataset
         self._seen: set[int] = set()
@@ -81,13 +83,22 @@ class Feed:
         return self._dataset
 
     def count_updates(self, epochs: int) -> int:
-        """The updates in that many epochs, taking each shard's number of batches from its first."""
-        total, batches = 0, []
-        for epoch in range(1, epochs + 1):
-            if epoch <= self._task.shards:
-                batches.append(count_batches(self.dataset(epoch), self.limits, Position(self._cfg.common.seed, epoch)))
-            whole, rest = divmod(batches[(epoch - 1) % len(batches)], self._batches_of_update(epoch))
-            total += whole + bool(rest and not self._cfg.optimization.skip_remainder_batch)
+        """Return the number of updates in that many epochs, taking each shard's number of batches from its first."""
+        shards = min(self._task.shards, epochs)
+        batches = [
+            count_batches(self.dataset(epoch), self.limits, Position(self._cfg.common.seed, epoch))
+            for epoch in range(1, shards + 1)
+        ]
+
+        def updates_in(epoch: int) -> int:
+            whole, rest = divmod(batches[(epoch - 1) % shards], self._batches_of_update(epoch))
+            return whole + bool(rest and not self._cfg.optimization.skip_remainder_batch)
+
+        # Once the list of --update-freq has ended, the epochs repeat with the shards.
+        listed = min(len(self._cfg.optimization.update_freq), epochs)
+        total = sum(map(updates_in, range(1, listed + 1)))
+        for epoch in range(listed + 1, listed + shards + 1):
+            total += updates_in(epoch) * len(range(epoch, epochs + 1, shards))
         return total
 
     def steps(self, position: Position, stage: Callable[[Batch], Batch]) -> Generator[Step, None, None]:
@@ -134,6 +145,7 @@ class Feed:
         return Split(self._cfg.dataset.train_subset, training=True, epoch=epoch, combine=True, seed=seed)
 
     def _load(self, split: Split) -> Dataset:
+        self._watch.check()
         shard = (split.epoch - 1) % self._task.shards
         with unless_repeated(shard in self._seen):
             self._seen.add(shard)

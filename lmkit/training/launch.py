@@ -13,16 +13,25 @@ from lmkit.config.settings import Setting
 from lmkit.errors import UserError
 from lmkit.files import exclusive
 from lmkit.messages import notice, warn
+from lmkit.ownership import output_path
 from lmkit.tasks.base import Task
 from lmkit.training.checkpoint import Checkpoint
-from lmkit.training.compatibility import changed_settings, check_architecture, run_difference
+from lmkit.training.compatibility import (
+    changed_settings,
+    check_architecture,
+    run_difference,
+    start_difference,
+    weights_fingerprint,
+)
 from lmkit.training.device import Device
 from lmkit.training.distributed.group import Group
 from lmkit.training.distributed.spread import spread
 from lmkit.training.inheritance import for_fine_tuning, for_resuming
-from lmkit.training.log import Log
+from lmkit.training.log import Log, claim_logs
 from lmkit.training.objective import Objective, set_up_task
-from lmkit.training.save_folder import LAST, SaveFolder, newest_checkpoint
+from lmkit.training.own_checkpoints import LAST
+from lmkit.training.run_record import RunRecord
+from lmkit.training.save_folder import SaveFolder, newest_checkpoint
 from lmkit.training.trainer import Trainer
 from lmkit.training.weights import load_pretrained
 
@@ -40,9 +49,11 @@ class Origin:
     @classmethod
     def find(cls, options: CheckpointConfig, open_model: Callable[[str], Checkpoint], group: Group) -> "Origin":
         folder = Path(options.save_dir).expanduser()
-        newest = _newest_for_all(folder, group)
+        newest = _newest_for_all(folder, group, not options.no_last_checkpoints)
         if options.restore_file == LAST:
             start = options.finetune_from_model
+            if newest and (difference := start_difference(newest, start, open_model)):
+                raise _another_run(newest, difference)
             return cls(newest, newest, open_model(start) if start and not newest else None)
         if not Path(options.restore_file).expanduser().exists():
             inside = folder / options.restore_file
@@ -66,8 +77,8 @@ class Origin:
         return for_fine_tuning(self.pretrained, user) if self.pretrained else []
 
 
-def _newest_for_all(folder: Path, group: Group) -> Checkpoint | None:
-    newest = newest_checkpoint(folder) if group.is_first else None
+def _newest_for_all(folder: Path, group: Group, trust_last: bool) -> Checkpoint | None:
+    newest = newest_checkpoint(folder, trust_last) if group.is_first else None
     source = group.from_first(lambda: newest.source if newest else None)
     if group.is_first or source is None:
         return newest
@@ -100,20 +111,26 @@ def train(user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: 
     """Run a training whose save folder the caller has locked. Returns the signal that stopped it, if any."""
     cfg, task, device = prepare(user, origin)
     cfg.distributed_training.distributed_world_size = group.size
-    folder, objective = SaveFolder(cfg.checkpoint, origin.in_folder), starting_objective(cfg, task, origin)
+    record = _open_record(cfg, origin) if keeps_metrics else None
+    folder = SaveFolder(cfg.checkpoint, origin.in_folder, record)
+    if record and not cfg.checkpoint.no_save and not cfg.dataset.disable_validation:
+        folder.check_best_is_free()
+    objective = starting_objective(cfg, task, origin)
     trainer = Trainer(cfg, task, spread(objective, cfg.distributed_training, device, group, training=True), folder)
     if len(set(map(repr, group.gather(trainer.fingerprint)))) > 1:
         raise UserError("The ranks see different training data under one path. Give every machine the same copy.")
     size, samples = sum(parameter.numel() for parameter in objective.parameters()), len(trainer.feed.dataset(1))
     ranks = f"{group.size} {'sharded ' * trainer.replica.is_sharded}ranks of " * (group.size > 1)
     notice(f"{cfg.names['model']} has {size:,} parameters. Training on {samples:,} samples, on {ranks}{device}.")
+    if origin.pretrained:
+        trainer.start_weights = weights_fingerprint(origin.pretrained)
     if origin.resumed:
         trainer.restore(origin.resumed)
         notice(f"Resuming from {origin.resumed.source}, after update {trainer.progress.updates}.")
         for change in changed_settings(origin.resumed.config, cfg):
             notice(f"{change}.")
     origin.in_folder = origin.resumed = origin.pretrained = None  # frees their memory
-    with Log(cfg, folder.path if keeps_metrics else None, group.is_first) as log, device.compiler(cfg.common.compile):
+    with Log(cfg, record, group.is_first) as log, device.compiler(cfg.common.compile):
         stopped_by = trainer.run(log)
     if stopped_by:
         saved = "Nothing is saved" if cfg.checkpoint.no_save else "Run the same command to resume"
@@ -123,10 +140,24 @@ def train(user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: 
     return stopped_by
 
 
+def _open_record(cfg: Config, origin: Origin) -> RunRecord | None:
+    """Read run.json and claim the logs. A run that saves nothing goes on without them if their names are taken."""
+    try:
+        record = RunRecord(Path(cfg.checkpoint.save_dir).expanduser())
+        claim_logs(record, cfg, is_resumed=origin.in_folder is not None)
+    except UserError as error:
+        if not cfg.checkpoint.no_save:
+            raise
+        warn(f"{error} Going on without metrics.jsonl.")
+        return None
+    return record
+
+
 def lock_save_folder(options: CheckpointConfig, stack: contextlib.ExitStack) -> bool:
     """Hold the folder until `stack` closes. A run that saves nothing goes on without it, and gives False."""
+    folder = output_path(options.save_dir, "--save-dir")
     try:
-        stack.enter_context(exclusive(Path(options.save_dir).expanduser(), "--save-dir"))
+        stack.enter_context(exclusive(folder, "--save-dir"))
     except UserError as error:
         if not options.no_save:
             raise
@@ -135,13 +166,17 @@ def lock_save_folder(options: CheckpointConfig, stack: contextlib.ExitStack) -> 
     return True
 
 
+def _another_run(checkpoint: Checkpoint, difference: str) -> UserError:
+    return UserError(
+        f"{checkpoint.source} is from another run: {difference}. Nothing was changed. "
+        "For a new run, choose another --save-dir."
+    )
+
+
 def _check_origin(origin: Origin, cfg: Config, task: Task) -> None:
     options = cfg.checkpoint
     if origin.in_folder and (difference := run_difference(origin.in_folder, cfg, task)):
-        raise UserError(
-            f"{origin.in_folder.source} is from another run: {difference}. Nothing was changed. "
-            "For a new run, choose another --save-dir."
-        )
+        raise _another_run(origin.in_folder, difference)
     if origin.resumed and origin.resumed is not origin.in_folder:
         if difference := run_difference(origin.resumed, cfg, task):
             raise UserError(f"{origin.resumed.source} is from another run: {difference}. See --finetune-from-model.")

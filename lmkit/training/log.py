@@ -3,17 +3,20 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 from lmkit.config import Config
 from lmkit.errors import RunError, UserError, suggestion
 from lmkit.files import atomic_write
-from lmkit.messages import notice
+from lmkit.messages import STANDARD_OUTPUT, notice, warn
+from lmkit.ownership import not_ours, refuse_input
 from lmkit.registry import REPORTERS
-from lmkit.training.record import record_launch
+from lmkit.training.own_checkpoints import has_checkpoint_name
 from lmkit.training.reporters.base import Reporter, Row, Status, to_json
+from lmkit.training.reporters.services import WANDB_ID
+from lmkit.training.run_record import RECORD, RunRecord
 
 METRICS = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"
@@ -22,18 +25,26 @@ _FORMATS = {"json": "json", "simple": "simple", "progress": "progress", "tqdm": 
 
 
 class Log:
-    def __init__(self, cfg: Config, folder: Path | None = None, is_first: bool = True) -> None:
-        """With `folder`, rows are also appended to its metrics.jsonl. Only the first rank's log does anything."""
-        self._cfg, self._metrics = cfg, folder / METRICS if folder and is_first else None
-        self._files = [path for path in (self._metrics, cfg.common.log_file) if path and is_first]
+    def __init__(self, cfg: Config, record: RunRecord | None = None, is_first: bool = True) -> None:
+        """With `record`, rows also go to its folder's metrics.jsonl. Only the first rank's log does anything."""
+        self._cfg, self._record = cfg, record
+        self._files = [record.folder / METRICS] if record else []
+        self._is_training = False
+        # In training, a failure to log must not cost a save. So it is only noted, and the trainer saves and stops.
+        self.failure: RunError | None = None
+        self.reader_has_left = False  # standard output is a pipe that was closed, as by `head`
         self._reporters: list[Reporter] = []
         for name in _reporter_names(cfg) if is_first else ():
             entry = REPORTERS[name]
             own = cfg.reporter if name == cfg.names.get("reporter") else entry.options()()
             self._reporters.append(entry.target(own, cfg))
         if cfg.common.log_file and is_first:
+            self._files.append(Path(cfg.common.log_file).expanduser())
+            refuse_input(self._files[-1], "--log-file")
+            if has_checkpoint_name(self._files[-1].name) or self._files[-1].name == RECORD:
+                raise UserError(f"--log-file {cfg.common.log_file} is named like a run's own files. Choose another.")
             try:
-                Path(cfg.common.log_file).expanduser().open("a").close()
+                self._files[-1].open("a").close()
             except OSError as error:
                 raise UserError(f"Cannot write --log-file {cfg.common.log_file}: {error.strerror}.") from None
 
@@ -41,22 +52,19 @@ class Log:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for reporter in self._reporters:
-            reporter.close()
+        self._tell_reporters(lambda reporter: reporter.close())
 
     def start(self, updates: int, fingerprint: dict[str, Any]) -> None:
         """Training goes on after this update, on the data of that fingerprint."""
-        if self._metrics:
-            with _writing(self._metrics.parent):
-                record_launch(self._metrics.parent, self._cfg, updates, fingerprint)
-                if self._metrics.exists():
-                    _set_aside_rows_after(updates, self._metrics)
-        for reporter in self._reporters:
-            reporter.start(updates)
+        if self._record:
+            with self._writing(self._record.folder):
+                self._record.add_launch(self._cfg.to_dict(), updates, fingerprint)
+                _set_aside_rows_after(updates, self._record)
+        self._is_training = True
+        self._tell_reporters(lambda reporter: reporter.start(updates))
 
     def status(self, status: Status) -> None:
-        for reporter in self._reporters:
-            reporter.status(status)
+        self._tell_reporters(lambda reporter: reporter.status(status))
 
     def show(self, row: Row) -> None:
         """Print a row that has been recorded before."""
@@ -65,28 +73,69 @@ class Log:
 
     def write(self, row: Row) -> None:
         for path in self._files:
-            with _writing(path), Path(path).expanduser().open("a", encoding="utf-8") as stream:
+            with self._writing(path), path.open("a", encoding="utf-8") as stream:
                 stream.write(to_json(row) + "\n")
-        for reporter in self._reporters:
-            reporter.row(row)
+        self._tell_reporters(lambda reporter: reporter.row(row))
 
     def keep_results(self, row: Row, results: list[dict[str, Any]] | None, is_best: bool) -> None:
-        """A validation's figures and predictions, and a copy for the best checkpoint."""
-        if results is None or not self._metrics:
+        """Write a validation's metrics and predictions, and a copy if it is that of the best checkpoint."""
+        if results is None or not self._record:
             return
         content = json.dumps(json.loads(to_json(row)) | {"predictions": results}, indent=1).encode()
-        for name in [row["split"], *[f"{row['split']}_best"] * is_best]:
-            path = self._metrics.with_name(f"results_{name}.json")
-            with _writing(path), atomic_write(path) as stream:
-                stream.write(content + b"\n")
+        for name in [row["split"], f"{row['split']}_best"] if is_best else [row["split"]]:
+            path = self._record.folder / f"results_{name}.json"
+            with self._writing(path):
+                if not self._record.claim(path.name):
+                    warn(f"{path} is not written: a file of that name is there, which this run did not write.")
+                    continue
+                with atomic_write(path) as stream:
+                    stream.write(content + b"\n")
+
+    def _tell_reporters(self, call: Callable[[Reporter], None]) -> None:
+        for reporter in list(self._reporters):
+            try:
+                call(reporter)
+            except OSError as error:
+                if not self._is_training:
+                    raise
+                self._reporters.remove(reporter)
+                with contextlib.suppress(OSError):
+                    reporter.close()
+                if isinstance(error, BrokenPipeError) and error.filename == STANDARD_OUTPUT:
+                    self.reader_has_left = True
+                else:
+                    warn(f"Training goes on without {type(reporter).__name__}, which cannot write: {error}")
+
+    @contextlib.contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = RunError(f"Cannot write {path}: {error.strerror}. Make room, then resume.")
+            if not self._is_training:
+                raise self.failure from error
 
 
-@contextlib.contextmanager
-def _writing(path: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}. Make room, then resume.") from error
+def claim_logs(record: RunRecord, cfg: Config, is_resumed: bool) -> None:
+    """Record the names of the logs as the run's own, or raise a `UserError` if another file has one of them."""
+    if not record.lists_files and (record.exists or is_resumed):
+        record.adopt_files(path.name for path in record.folder.iterdir() if _is_log(path))
+    for name in [METRICS, WANDB_ID] if cfg.common.wandb_project else [METRICS]:
+        if not record.claim(name):
+            raise not_ours(record.folder / name, "--save-dir")
+
+
+def _is_log(path: Path) -> bool:
+    """Recognise a log by its name and its content, in a run's folder whose record lists no files."""
+    if not path.is_file():
+        return False
+    starts = {METRICS: b'{"split": ', SUPERSEDED: b'{"'}
+    if path.match("results_*.json"):
+        starts[path.name] = b'{\n "split": '
+    if path.name in starts:
+        with path.open("rb") as stream:
+            return starts[path.name].startswith(stream.read(len(starts[path.name])))
+    return path.name == WANDB_ID
 
 
 def _reporter_names(cfg: Config) -> list[str]:
@@ -104,8 +153,11 @@ def _reporter_names(cfg: Config) -> list[str]:
     return list(dict.fromkeys(name for name in names if name))
 
 
-def _set_aside_rows_after(updates: int, path: Path) -> None:
+def _set_aside_rows_after(updates: int, record: RunRecord) -> None:
     """Rows that a crash has torn, or whose updates will be made again, move to a file of their own."""
+    path = record.folder / METRICS
+    if not path.exists():
+        return
     kept: list[bytes] = []
     superseded: list[bytes] = []
     for line in path.read_bytes().splitlines():
@@ -115,6 +167,8 @@ def _set_aside_rows_after(updates: int, path: Path) -> None:
             stands = False
         (kept if stands else superseded).append(line + b"\n")
     if superseded:
+        if not record.claim(SUPERSEDED):
+            raise not_ours(path.with_name(SUPERSEDED), "--save-dir")
         with path.with_name(SUPERSEDED).open("ab") as stream:
             stream.writelines(superseded)
         notice(f"{len(superseded):,} rows of {path} are from beyond update {updates}; moved to {SUPERSEDED}.")

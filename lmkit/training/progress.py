@@ -21,6 +21,10 @@ class Progress:
             self.best = score
         return better and math.isfinite(score)
 
+    def is_finished(self, cfg: Config, next_epoch: int) -> bool:
+        """Return whether the run has reached a limit other than that of time."""
+        return dataclasses.replace(self, seconds=0.0).limit_reached(cfg, next_epoch) is not None
+
     def limit_reached(self, cfg: Config, next_epoch: int) -> str | None:
         limits, patience = cfg.optimization, cfg.checkpoint.patience
         reached = {

@@ -1,43 +1,50 @@
 """The checkpoints of a run, under fairseq's names. At every moment at least one of them is whole."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from lmkit.config.schema import CheckpointConfig
 from lmkit.errors import RunError, UserError
 from lmkit.files import PARTIAL_SUFFIX, atomic_write
-from lmkit.messages import warn
-from lmkit.training.checkpoint import Checkpoint, DamagedCheckpoint, ForeignCheckpoint, shards_named_in
-from lmkit.training.shards import SHARDS
+from lmkit.messages import notice, warn
+from lmkit.ownership import command_inputs, not_ours
+from lmkit.training.checkpoint import Checkpoint, DamagedCheckpoint, ForeignCheckpoint
+from lmkit.training.own_checkpoints import (
+    BEST,
+    EPOCH_NAME,
+    LAST,
+    PREVIOUS,
+    SCORED_NAME,
+    UPDATE_NAME,
+    OwnCheckpoints,
+    Summary,
+    has_checkpoint_name,
+    starts_as_checkpoint,
+)
+from lmkit.training.run_record import RunRecord
+from lmkit.training.score_basis import ScoreBasis, basis_difference, score_basis
+from lmkit.training.shards import SHARDS, remove_shards
 
-LAST = "checkpoint_last.pt"
-BEST = "checkpoint_best.pt"
-PREVIOUS = LAST + ".bak"  # the last but one, in case the last is damaged later
 
-_EPOCH = re.compile(r"checkpoint(\d+)\.pt")
-_UPDATE = re.compile(r"checkpoint_\d+_(\d+)\.pt")
-_SCORED = re.compile(r"checkpoint\.best_(.+)_(-?\d+\.\d+)_\d+\.pt")
+def newest_checkpoint(folder: Path, trust_last: bool = True) -> Checkpoint | None:
+    """Return the checkpoint that a run in this folder goes on from, or None if the folder never had any.
 
-
-def newest_checkpoint(folder: Path) -> Checkpoint | None:
-    """The checkpoint that a run in this folder goes on from. None only if the folder never had any."""
-    others = [
-        path
-        for path in folder.glob("checkpoint*")
-        if path.name in (BEST, PREVIOUS) or any(kind.fullmatch(path.name) for kind in (_EPOCH, _UPDATE, _SCORED))
-    ]
-    problem = None
+    A run that writes no checkpoint_last.pt cannot `trust_last`, which may be left from an earlier launch.
+    """
+    others = sorted(path for path in folder.glob("checkpoint*") if has_checkpoint_name(path.name) and path.name != LAST)
+    whole, problem = [], None
     try:
         if (folder / LAST).exists():
-            with contextlib.suppress(DamagedCheckpoint):
-                return Checkpoint.read(folder / LAST)
-            problem = f"{folder / LAST} is damaged"
-        whole = []
-        for path in sorted(others):
+            try:
+                whole.append(_resumable(Checkpoint.read(folder / LAST)))
+            except DamagedCheckpoint:
+                problem = f"{folder / LAST} is damaged"
+        for path in [] if whole and trust_last else others:
             with contextlib.suppress(DamagedCheckpoint):
                 whole.append(Checkpoint.read(path))
     except ForeignCheckpoint as error:
@@ -50,22 +57,45 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
     newest = max(whole, key=lambda checkpoint: checkpoint.updates, default=None)
     if newest and problem:
         warn(f"{problem}. Using {newest.source}, from update {newest.updates}, instead.")
-    return newest
+    return newest and _resumable(newest)
+
+
+def _resumable(checkpoint: Checkpoint) -> Checkpoint:
+    if not checkpoint.training:
+        raise UserError(
+            f"{checkpoint.source} holds a model without the state of its training, as lmkit-convert writes it. Move it "
+            "away to resume from an earlier checkpoint, or give it to --finetune-from-model with another --save-dir."
+        )
+    return checkpoint
 
 
 class SaveFolder:
-    def __init__(self, cfg: CheckpointConfig, newest: Checkpoint | None) -> None:
-        """`newest` is what `newest_checkpoint` has found there."""
+    """Writes a run's checkpoints and removes the expired ones. Only the first rank calls methods that touch files."""
+
+    def __init__(self, cfg: CheckpointConfig, newest: Checkpoint | None, record: RunRecord | None) -> None:
+        """`newest` is what `newest_checkpoint` has found there. `record` is None on ranks that do not write."""
         self.path, self._cfg = Path(cfg.save_dir).expanduser(), cfg
+        self.basis: ScoreBasis = {}  # of this launch's scores
+        self._inputs = command_inputs()
+        self._warned: set[str] = set()
         self._last_is_whole = newest is None or Path(newest.source) == self.path / LAST
+        if record:
+            self._record, self._own = record, OwnCheckpoints(record)
+            if newest:
+                self._own.adopt(newest)
+
+    def check_best_is_free(self) -> None:
+        """Refuse a run whose checkpoint_best.pt would replace someone else's file."""
+        if not self._own.may_replace(self.path / BEST):
+            raise not_ours(self.path / BEST, "--save-dir")
 
     def names(self, updates: int, epoch: int, ends_epoch: bool, score: float | None, is_best: bool) -> list[str]:
-        """The names that are due, apart from checkpoint_last.pt. `score` is that of a fresh validation."""
+        """Return the names that are due, apart from checkpoint_last.pt. `score` is that of a fresh validation."""
         cfg, names = self._cfg, []
         if ends_epoch and epoch % cfg.save_interval == 0 and not cfg.no_epoch_checkpoints:
             names.append(f"checkpoint{epoch}.pt")
         if cfg.save_interval_updates and updates % cfg.save_interval_updates == 0:
-            names.append(f"checkpoint_{epoch}_{updates}.pt")
+            names.append(update_name(epoch, updates))
         if is_best:
             names.append(BEST)
         if score is not None and cfg.keep_best_checkpoints > 0:
@@ -75,19 +105,40 @@ class SaveFolder:
                 names.append(f"checkpoint.best_{metric}_{score:.4f}_{updates}.pt")
         return names
 
+    def has_better_model(self, score: float) -> bool:
+        """Return whether checkpoint_best.pt beats a launch's best score, as it may after a run was set back."""
+        best = self._score_of_best()
+        if best is None or self._rank(best) >= self._rank(score) or self._cfg.reset_meters:
+            return False
+        metric = self._cfg.best_checkpoint_metric
+        self._once(notice, f"{self.path / BEST} stays until this run beats its {metric} of {best:.4g}.")
+        return True
+
+    def claim_shards(self, name: str) -> None:
+        """Record a folder under shards/ before it is written, so that it is removed even if the save never ends."""
+        try:
+            self._record.claim(f"{SHARDS}/{name}")
+        except OSError as error:
+            raise self.cannot_write(self.path / SHARDS / name, error) from error
+
     def save(self, checkpoint: Checkpoint, names: Sequence[str], epoch: int) -> None:
         """checkpoint_last.pt is written last: whatever it remembers having saved is then on disk."""
-        names = [*names] if self._cfg.no_last_checkpoints else [*names, LAST]
-        for stale in self.path.glob(f".checkpoint*{PARTIAL_SUFFIX}"):  # left by a kill
-            stale.unlink()
+        names = [name for name in names if self._may_write(name)]
+        if not self._cfg.no_last_checkpoints:
+            names.append(LAST)
+        self._remove_partial_files()
         for name in names:
             try:
                 self._write(checkpoint, name, copy_of=None if name == names[0] else names[0])
             except (OSError, RuntimeError) as error:  # torch turns a full disk into a RuntimeError
                 raise self.cannot_write(self.path / name, error) from error
-        for path in self._expired(checkpoint.updates, epoch):
-            path.unlink()
-        self._remove_unused_shards()
+        try:
+            for path in self._expired(checkpoint.updates, epoch):
+                if not self._is_input(path):
+                    path.unlink()
+            self._remove_unused_shards()
+        except (OSError, DamagedCheckpoint) as error:
+            self._once(warn, f"Older checkpoints in {self.path} stay for the time being: {error}")
 
     @staticmethod
     def cannot_write(path: Path, error: BaseException) -> RunError:
@@ -97,12 +148,20 @@ class SaveFolder:
             "make room, then run the same command to resume."
         )
 
-    def _remove_unused_shards(self) -> None:
-        """Any file in the folder may point at some, also one that the user has copied to keep it."""
-        if folders := list((self.path / SHARDS).glob("*-*")):
-            used = {shards_named_in(path) for path in self.path.iterdir() if path.is_file()}
-            for folder in (folder for folder in folders if folder.name not in used):
-                shutil.rmtree(folder, ignore_errors=True)
+    def _may_write(self, name: str) -> bool:
+        path = self.path / name
+        if name == BEST or (self._own.may_replace(path) and not self._is_input(path)):
+            return True
+        self._once(warn, f"{path} is not written: a file of that name is there, which is not this run's to replace.")
+        return False
+
+    def _is_input(self, path: Path) -> bool:
+        return os.path.realpath(path) in self._inputs
+
+    def _once(self, say: Callable[[str], None], message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            say(message)
 
     def _write(self, checkpoint: Checkpoint, name: str, copy_of: str | None) -> None:
         with atomic_write(self.path / name) as stream:
@@ -111,41 +170,100 @@ class SaveFolder:
                     shutil.copyfileobj(source, stream, 1 << 20)
             else:
                 checkpoint.write(stream)
+            stream.flush()
             if name == LAST:
-                stream.flush()
                 self._keep_previous()
+            elif name == BEST:
+                self._keep_best_unless_beaten(checkpoint.training["progress"]["best"])
 
     def _keep_previous(self) -> None:
         last, previous = self.path / LAST, self.path / PREVIOUS
-        if last.exists() and self._last_is_whole:
+        if not self._own.may_replace(last) or self._is_input(last):
+            self._keep_as(last, "checkpoint_last.kept")
+        elif last.exists() and self._last_is_whole and self._may_write(PREVIOUS):
             previous.unlink(missing_ok=True)
-            try:
-                os.link(last, previous)
-            except OSError:  # a file system without links
-                last.replace(previous)
+            _link_or_move(last, previous)
         self._last_is_whole = True
+
+    def _keep_best_unless_beaten(self, score: float) -> None:
+        path, best = self.path / BEST, self._score_of_best()
+        is_beaten = best is not None and self._rank(score) <= self._rank(best)
+        if os.path.lexists(path) and (not is_beaten or self._is_input(path)):
+            self._keep_as(path, "checkpoint_best.kept")
+
+    def _keep_as(self, path: Path, stem: str) -> None:
+        """Give a file that is about to be replaced a second name, which lmkit never removes."""
+        names = (self.path / f"{stem}{number}.pt" for number in itertools.count(1))
+        kept = next(name for name in names if not os.path.lexists(name))
+        _link_or_move(path, kept)
+        self._inputs -= {os.path.realpath(path)}
+        notice(f"The earlier {path} is kept as {kept.name}.")
+
+    def _score_of_best(self) -> float | None:
+        """Return the score of checkpoint_best.pt, if it is this run's and can be compared with this launch's."""
+        summary = self._own.own_summary(self.path / BEST)
+        if not summary or not self._is_comparable(summary):
+            return None
+        best: float | None = summary.training["progress"]["best"]
+        return best
+
+    def _is_comparable(self, summary: Summary) -> bool:
+        if not summary.training:
+            return False
+        return not basis_difference(score_basis(summary.config, summary.training.get("valid_data")), self.basis)
+
+    def _remove_partial_files(self) -> None:
+        """Remove what a kill during a save has left. lmkit 0.1.0 did not put its name into the suffix."""
+        for path in self.path.glob(".checkpoint*.partial"):
+            name = path.name[1:].removesuffix(PARTIAL_SUFFIX).removesuffix(".partial")
+            with contextlib.suppress(OSError):
+                if has_checkpoint_name(name) and (path.name.endswith(PARTIAL_SUFFIX) or starts_as_checkpoint(path)):
+                    path.unlink()
+
+    def _remove_unused_shards(self) -> None:
+        """Any file in the folder may point at some, also one that the user has copied to keep it."""
+        if recorded := {name for name in self._record.files if re.fullmatch(rf"{SHARDS}/[\w-]+", name)}:
+            used = {summary.shards for path in self.path.iterdir() if (summary := self._own.summary(path))}
+            for name in recorded - used:
+                remove_shards(self.path / name)
+                self._record.forget(name)
 
     def _expired(self, updates: int, epoch: int) -> list[Path]:
         cfg, expired = self._cfg, []
         if cfg.keep_last_epochs > 0:
-            expired += [path for _, path in self._numbered(_EPOCH, epoch)[cfg.keep_last_epochs :]]
+            expired += [path for _, path in self._numbered(EPOCH_NAME, epoch)[cfg.keep_last_epochs :]]
         if cfg.keep_interval_updates > 0:
             every = cfg.keep_interval_updates_pattern
-            rotating = [path for n, path in self._numbered(_UPDATE, updates) if every < 1 or n % every]
+            rotating = [path for n, path in self._numbered(UPDATE_NAME, updates) if every < 1 or n % every]
             expired += rotating[cfg.keep_interval_updates :]
         if cfg.keep_best_checkpoints > 0:
             expired += [path for _, path in self._scored()[cfg.keep_best_checkpoints :]]
         return expired
 
     def _numbered(self, kind: re.Pattern[str], now: int) -> list[tuple[int, Path]]:
-        """Newest first. Files from beyond `now`, which a rewound run has left, are not ours to remove."""
+        """Return the run's own files of a kind, newest first, but not those beyond `now` that a rewind has left."""
         found = [(int(match[1]), path) for path in self.path.iterdir() if (match := kind.fullmatch(path.name))]
-        return sorted((entry for entry in found if entry[0] <= now), reverse=True)
+        return sorted(((n, path) for n, path in found if n <= now and self._own.own_summary(path)), reverse=True)
 
     def _scored(self) -> list[tuple[float, Path]]:
-        """Best first."""
-        matches = [(_SCORED.fullmatch(path.name), path) for path in self.path.iterdir()]
-        return sorted((self._rank(float(match[2])), path) for match, path in matches if match)
+        """Return the run's own files whose names hold a score that is comparable with this launch's, best first."""
+        found = []
+        for path in self.path.iterdir():
+            match = SCORED_NAME.fullmatch(path.name)
+            if match and (summary := self._own.own_summary(path)) and self._is_comparable(summary):
+                found.append((self._rank(float(match[2])), path))
+        return sorted(found)
 
     def _rank(self, score: float) -> float:
         return -score if self._cfg.maximize_best_checkpoint_metric else score
+
+
+def update_name(epoch: int, updates: int) -> str:
+    return f"checkpoint_{epoch}_{updates}.pt"
+
+
+def _link_or_move(path: Path, second: Path) -> None:
+    try:
+        os.link(path, second)
+    except OSError:  # a file system without links
+        path.replace(second)

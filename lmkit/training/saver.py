@@ -26,6 +26,8 @@ class Saver:
         self.wait()
         checkpoint = make()
         name = self._group.from_first(lambda: f"{checkpoint.updates}-{secrets.token_hex(4)}")
+        if self._group.is_first:
+            self.folder.claim_shards(name)
         shards = Shards(self.folder.path / SHARDS / name)
         rest, tensors = checkpoint.without_tensors()
         written = shards.start_writing(tensors, self._background)

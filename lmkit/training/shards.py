@@ -1,5 +1,6 @@
 """The tensors of a sharded checkpoint: a `torch.distributed.checkpoint` folder, with a checksum for each file."""
 
+import contextlib
 import dataclasses
 import pickle
 import re
@@ -76,6 +77,15 @@ class Shards:
         with warnings.catch_warnings(action="ignore"):  # that each process reads for itself
             dcp.load(tensors, storage_reader=reader, no_dist=True)
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+
+
+def remove_shards(folder: Path) -> None:
+    """Remove the files that torch wrote into a folder of shards, and the folder unless it holds anything else."""
+    for path in folder.glob("*"):
+        if re.fullmatch(r"__\d+_\d+\.distcp|(__\d+)?\.metadata(\.tmp)?", path.name):
+            path.unlink()
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def _checksum(path: Path) -> int:

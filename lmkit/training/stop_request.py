@@ -13,7 +13,7 @@ PASSED_ON_INTERRUPT = signal.SIGUSR2
 
 
 class StopRequest:
-    """Within the block, a first signal is only noted. A second Ctrl-C interrupts at once."""
+    """Within the block, a first signal is only noted. A second Ctrl-C raises KeyboardInterrupt."""
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
@@ -21,7 +21,9 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            numbers = [signal.SIGTERM, signal.SIGUSR1, PASSED_ON_INTERRUPT]
+            numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGXCPU, PASSED_ON_INTERRUPT]
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run goes on
+                numbers.append(signal.SIGHUP)
             numbers += [] if MEETING_FILE in os.environ else [signal.SIGINT]
             self._before = {number: signal.signal(number, self._note) for number in numbers}
         return self

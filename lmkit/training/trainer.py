@@ -6,6 +6,7 @@ import functools
 import math
 import signal
 import time
+from typing import NamedTuple
 
 from lmkit.config import Config
 from lmkit.config.fields import plain
@@ -16,14 +17,16 @@ from lmkit.messages import notice, warn
 from lmkit.registry import LR_SCHEDULERS
 from lmkit.tasks.base import Task
 from lmkit.training.checkpoint import Checkpoint
+from lmkit.training.data_watch import DataWatch
 from lmkit.training.distributed.replicas import Replica
 from lmkit.training.feed import Feed, Step
 from lmkit.training.log import Log
 from lmkit.training.profile import Profile
 from lmkit.training.progress import Progress
 from lmkit.training.reporters.base import Row, Status
-from lmkit.training.save_folder import SaveFolder
+from lmkit.training.save_folder import SaveFolder, update_name
 from lmkit.training.saver import Saver
+from lmkit.training.score_basis import basis_difference, score_basis
 from lmkit.training.stop_request import StopRequest
 from lmkit.training.tally import Tally
 from lmkit.training.updater import Outcome, Updater
@@ -32,15 +35,27 @@ from lmkit.training.validation import validations
 _NO_VALID_SPLIT = " Preprocess with --validpref, or add --disable-validation."
 
 
+class _Boundary(NamedTuple):
+    """The point after an update, at which a validation or a save may be due."""
+
+    epoch: int
+    ends_epoch: bool
+    applied: bool  # False if the update was skipped
+
+
 class Trainer:
     def __init__(self, cfg: Config, task: Task, replica: Replica, folder: SaveFolder) -> None:
         self.cfg, self.task, self.replica = cfg, task, replica
         self.objective, self.group = replica.objective, replica.group
         self.saver = Saver(folder, self.group, replica.is_sharded)
-        longest = self.objective.max_positions
-        self.feed = Feed(cfg, task, longest, self.group)
-        validates = not cfg.dataset.disable_validation
+        longest, validates = self.objective.max_positions, not cfg.dataset.disable_validation
+        valid_names = [name.strip() for name in cfg.dataset.valid_subset.split(",")] if validates else []
+        self._watch = DataWatch(task, [cfg.dataset.train_subset, *valid_names])
+        self.feed = Feed(cfg, task, longest, self.group, self._watch)
         self.validations = validations(cfg, task, longest, _NO_VALID_SPLIT) if validates else []
+        self._valid_data = plain(task.fingerprint(self.validations[0].split.name)) if validates else None
+        folder.basis = score_basis(cfg.to_dict(), self._valid_data)
+        self.start_weights: str | None = None  # the fingerprint of the pretrained model that the run started from
         self.updater = Updater(cfg, replica)
         limits = cfg.optimization
         self.total = limits.max_update or self.feed.count_updates(limits.max_epoch) or None
@@ -49,10 +64,12 @@ class Trainer:
         self.interval = self._new_tally()  # since the last `train` row
         self.fingerprint = plain(task.fingerprint(cfg.dataset.train_subset))
         self._clock_zero = self._saved_at = 0.0  # on the clock of this process, and in `progress.seconds`
+        self._saved_updates = 0
+        self._pending: _Boundary | None = None  # whose validation and save are not done yet
 
     def run(self, log: Log) -> signal.Signals | None:
         """Train. Returns the signal that stopped the run early, if one did."""
-        if limit := self._limit_reached():
+        if not self._pending and (limit := self._limit_reached()):
             notice(f"This run has already finished: it reached {limit}. Raise that limit to train on.")
             for row in self._validate(self.position.epoch - (not self.position.samples)):
                 log.show(row)
@@ -60,46 +77,103 @@ class Trainer:
         collect_as_usual()
         log.start(self.progress.updates, self.fingerprint)
         self._clock_zero, self._saved_at = time.monotonic() - self.progress.seconds, self.progress.seconds
+        self._saved_updates = self.progress.updates
+        with StopRequest() as stop:
+            try:
+                asked = self._loop(log, stop)
+            except BaseException:
+                self._save_after_error()
+                raise
+        if log.failure:
+            raise log.failure
+        return None if self._limit_reached() else asked
+
+    def _loop(self, log: Log, stop: StopRequest) -> signal.Signals | None:
+        if self._pending and self._finish_update(log, is_asked_to_stop=False):
+            return None
         steps = self.feed.steps(self.position, self.replica.device.stage)
         profile = Profile(self.replica.device, self.cfg.common.profile and self.group.is_first)
-        with StopRequest() as stop, contextlib.closing(steps), contextlib.closing(profile):
+        with contextlib.closing(steps), contextlib.closing(profile):
             while True:
                 start = time.perf_counter()
                 with profile.update():
                     step = profile.wait_for(steps)
                     rate = self._rate(step.epoch)
                     outcome = self.updater.update(step.parts, step.filler, rate, self.progress.updates)
-                asked = self._tick(stop)
-                self._record(step, outcome, log, start)
-                score, is_best = self._validate_if_due(step, outcome.status == "applied", log)
-                stopping = bool(self._limit_reached() or asked)
-                self._save_if_due(step, score, is_best, stopping)
-                self.saver.wait(only_if_done=not stopping)
-                if stopping:
-                    self.group.highest(0)  # no rank ends before the checkpoint is whole
-                    return None if self._limit_reached() else asked
+                self._count(step, outcome, start)
+                self._log_update(step, outcome, log)
+                asked = self._tick(stop, log)
+                if self._limit_reached() and self.interval.samples:
+                    log.write(self._row("train_tail", step.epoch, self.interval.figures()))
+                if self._finish_update(log, is_asked_to_stop=asked is not None):
+                    return asked
 
-    def _tick(self, stop: StopRequest) -> signal.Signals | None:
+    def _tick(self, stop: StopRequest, log: Log) -> signal.Signals | None:
         """The ranks agree on the time and on any signal, so that they stop and save after the same update."""
-        self.progress.seconds, asked = self.group.highest(time.monotonic() - self._clock_zero, stop.signal or 0)
+        own = stop.signal or (signal.SIGPIPE if log.reader_has_left or log.failure else 0)
+        self.progress.seconds, asked = self.group.highest(time.monotonic() - self._clock_zero, own)
         return signal.Signals(int(asked)) if asked else None
 
-    def _record(self, step: Step, outcome: Outcome, log: Log, start: float) -> None:
-        progress, self.position = self.progress, step.position
+    def _count(self, step: Step, outcome: Outcome, start: float) -> None:
+        """Bring the counters into line with the weights. From here on, the run can be saved again."""
+        self.position = step.position
+        if outcome.status == "applied":
+            self.progress.updates, self.progress.skipped = self.progress.updates + 1, 0
+            outcome.tally.seconds = time.perf_counter() - start
+            self.interval.merge(outcome.tally)
+        self._pending = _Boundary(step.epoch, step.ends_epoch, outcome.status == "applied")
+        self.updater.is_stepping = False
+
+    def _log_update(self, step: Step, outcome: Outcome, log: Log) -> None:
         if outcome.status == "overflow" and self.updater.loss_scale:
             notice(f"float16 overflowed; the loss scale is now {self.updater.loss_scale.value:g}.")
         elif outcome.status == "non-finite":
             self._skip(step)
         else:
-            progress.updates, progress.skipped = progress.updates + 1, 0
-            outcome.tally.seconds = time.perf_counter() - start
-            self.interval.merge(outcome.tally)
-            log.status(Status(progress.updates, self.total, step.epoch, outcome.tally.figures()))
-            if progress.updates % self.cfg.common.log_interval == 0:
-                log.write(self._row("train", step.epoch, self.interval.figures()))
-                self.interval = self._new_tally()
-        if self._limit_reached() and self.interval.samples:
-            log.write(self._row("train_tail", step.epoch, self.interval.figures()))
+            log.status(Status(self.progress.updates, self.total, step.epoch, outcome.tally.figures()))
+            if self.progress.updates % self.cfg.common.log_interval == 0:
+                row, self.interval = self._row("train", step.epoch, self.interval.figures()), self._new_tally()
+                log.write(row)
+
+    def _finish_update(self, log: Log, is_asked_to_stop: bool) -> bool:
+        """Validate and save, where that is due. Returns whether the run stops here."""
+        boundary, progress = self._pending, self.progress
+        assert boundary is not None
+        if self._limit_reached() and progress.updates == self._saved_updates == 0:
+            raise RunError(
+                "The run has ended without a single update, since every loss or gradient was non-finite. Nothing is "
+                "saved. Check the data and the criterion, or lower --lr."
+            )
+        before = progress.best, progress.stale
+        try:
+            score, is_best = self._validate_if_due(boundary, log)
+            stopping = bool(self._limit_reached() or is_asked_to_stop)
+            self._pending = None
+            self._save_if_due(boundary, score, is_best, stopping)
+        except BaseException:  # a resumed run starts with this validation
+            self._pending, (progress.best, progress.stale) = boundary, before
+            raise
+        self.saver.wait(only_if_done=not stopping)
+        if stopping:
+            self.group.highest(0)  # no rank ends before the checkpoint is whole
+        return stopping
+
+    def _save_after_error(self) -> None:
+        """Save the last whole update, if one rank can do that alone and the weights are sound."""
+        options, progress = self.cfg.checkpoint, self.progress
+        if options.no_save or not self.group.is_first or progress.updates == self._saved_updates or progress.skipped:
+            return
+        lost = f"The updates after {self._saved_updates} are not saved"
+        if self.replica.is_sharded or self.updater.is_stepping:
+            notice(f"{lost}.")
+            return
+        try:
+            if self._has_finite_weights():
+                epoch = self._pending.epoch if self._pending else self.position.epoch
+                self.saver.save(self.checkpoint, self._resumable([], epoch), epoch)
+                notice(f"Saved update {progress.updates} before stopping.")
+        except Exception as error:  # the first error is the one to report
+            notice(f"{lost}: {error}")
 
     def _skip(self, step: Step) -> None:
         self.progress.skipped += 1
@@ -119,11 +193,11 @@ class Trainer:
             )
         warn(f"Skipped a {found}.")
 
-    def _validate_if_due(self, step: Step, applied: bool, log: Log) -> tuple[float | None, bool]:
+    def _validate_if_due(self, step: _Boundary, log: Log) -> tuple[float | None, bool]:
         """The score, if there is a new one, and whether it is the best so far."""
         options, saving, progress = self.cfg.dataset, self.cfg.checkpoint, self.progress
         intervals = (options.validate_interval_updates, saving.save_interval_updates)
-        due = applied and any(every and progress.updates % every == 0 for every in intervals)
+        due = step.applied and any(every and progress.updates % every == 0 for every in intervals)
         due = due or (step.ends_epoch and step.epoch % options.validate_interval == 0)
         due = due and progress.updates >= options.validate_after_updates
         if not self.validations or not (due or self._limit_reached()):
@@ -135,13 +209,18 @@ class Trainer:
             progress.stale = 0 if is_best else progress.stale + 1
         if progress.best is not None:
             rows[0][f"best_{saving.best_checkpoint_metric}"] = progress.best
+        if is_best and not saving.no_save:
+            self.saver.wait()
+            is_best = not self.group.from_first(lambda: self.saver.folder.has_better_model(score))
         for row, validation in zip(rows, self.validations, strict=True):
             log.write(row)
             log.keep_results(row, validation.results, is_best)
         return score if math.isfinite(score) else None, is_best
 
-    def _save_if_due(self, step: Step, score: float | None, is_best: bool, stopping: bool) -> None:
+    def _save_if_due(self, step: _Boundary, score: float | None, is_best: bool, stopping: bool) -> None:
         options = self.cfg.checkpoint
+        if options.no_save:
+            return
         due_names = functools.partial(self.saver.folder.names, self.progress.updates, step.epoch, step.ends_epoch)
         if score is not None and options.keep_best_checkpoints > 0:  # which depends on the folder's files
             self.saver.wait()
@@ -150,18 +229,27 @@ class Trainer:
             names = due_names(score, is_best)
         due = names or (step.ends_epoch and step.epoch % options.save_interval == 0)
         due = due or 0 < options.save_interval_minutes * 60 < self.progress.seconds - self._saved_at
+        if stopping and not self.progress.is_finished(self.cfg, self.position.epoch):
+            names = self._resumable(names, step.epoch)
         if stopping or is_best or (due and not self.progress.skipped):
             self._save(names, step.epoch)
 
+    def _resumable(self, names: list[str], epoch: int) -> list[str]:
+        """A run that stops early needs a checkpoint to resume from, even with --no-last-checkpoints."""
+        name = update_name(epoch, self.progress.updates)
+        return [*names, name] if self.cfg.checkpoint.no_last_checkpoints and name not in names else names
+
     def _save(self, names: list[str], epoch: int) -> None:
-        if self.cfg.checkpoint.no_save:
-            return
-        is_finite = all(self.replica.local(parameter).isfinite().all() for parameter in self.objective.parameters())
-        if self.group.highest(not is_finite)[0]:
+        if self.group.highest(not self._has_finite_weights())[0]:
             self.saver.wait()
             raise RunError("The weights are no longer finite, so the checkpoints stay as they are. Lower --lr.")
         self.saver.save(self.checkpoint, names, epoch)
+        if names or not self.cfg.checkpoint.no_last_checkpoints:
+            self._saved_updates = self.progress.updates
         (self._saved_at,) = self.group.highest(time.monotonic() - self._clock_zero)
+
+    def _has_finite_weights(self) -> bool:
+        return all(self.replica.local(parameter).isfinite().all() for parameter in self.objective.parameters())
 
     def checkpoint(self) -> Checkpoint:
         updater, tokenizer = self.updater, self.task.tokenizer
@@ -169,6 +257,9 @@ class Trainer:
             "progress": dataclasses.asdict(self.progress),
             "position": self.position.state_dict(),
             "data": self.fingerprint,
+            "valid_data": self._valid_data,
+            "start_weights": self.start_weights,
+            "pending": self._pending and list(self._pending),
             "interval": self.interval.state_dict(),
             "schedule": self.schedule.state_dict(),
             "loss_scale": updater.loss_scale.state_dict() if updater.loss_scale else None,
@@ -189,14 +280,20 @@ class Trainer:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Go on from a checkpoint whose weights the model has, except for what a `--reset-*` flag names."""
         resets, names, state = self.cfg.checkpoint, self.cfg.names, checkpoint.training
+        self.start_weights = state.get("start_weights")
         if not resets.reset_dataloader:
             self.position = Position.from_state_dict(state["position"])
         if resets.reset_optimizer:
             return
         self.progress = Progress(**state["progress"] | {"skipped": 0})
-        saved = checkpoint.config["checkpoint"]
-        goal = ("best_checkpoint_metric", "maximize_best_checkpoint_metric")
-        if resets.reset_meters or any(saved[name] != getattr(resets, name) for name in goal):
+        if state.get("pending") and not resets.reset_dataloader:
+            self._pending = _Boundary(*state["pending"])
+        if not self.validations:
+            self._valid_data = state.get("valid_data")
+        changed = basis_difference(score_basis(checkpoint.config, state.get("valid_data")), self.saver.folder.basis)
+        if changed and self.progress.best is not None:
+            notice(f"The best score so far no longer counts, since {changed} has changed.")
+        if changed or resets.reset_meters:
             self.progress.best, self.progress.stale = None, 0
         if not resets.reset_meters:
             self.interval = Tally(self.objective.criterion, state["interval"])
@@ -213,12 +310,14 @@ class Trainer:
             warn(f"{checkpoint.source} has no optimizer state, so the optimizer starts anew.")
 
     def _validate(self, epoch: int) -> list[Row]:
+        self._watch.check()
         return [self._row(v.split.name, epoch, v.run(self.replica)) for v in self.validations]
 
     def _score(self, row: Row) -> float:
         metric = self.cfg.checkpoint.best_checkpoint_metric
         if metric not in row or metric == "split":
-            self._save([], self.position.epoch)  # the updates so far are not lost to a typing error
+            if not self.cfg.checkpoint.no_save:  # the updates so far are not lost to a typing error
+                self._save(self._resumable([], self.position.epoch), self.position.epoch)
             self.saver.wait()
             self.group.highest(0)
             hint = suggestion(metric, row) or f" They are: {', '.join(list(row)[1:])}."

@@ -51,6 +51,7 @@ class Updater:
         self.optimizer = OPTIMIZERS[cfg.names["optimizer"]].target(cfg.optimizer, self.objective)
         scaled, batches = replica.device.dtype == torch.float16, cfg.optimization.update_freq[0] * self._group.size
         self.loss_scale = LossScale(cfg.common, batches) if scaled else None
+        self.is_stepping = False  # set when the weights start to change; the trainer clears it once it has counted that
         self._too_many_tokens = math.inf  # the fewest that have run out of memory
         layers = (layer for layer in self.objective.modules() if not isinstance(layer, torch.nn.Embedding))
         self._weights = sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
@@ -70,6 +71,7 @@ class Updater:
         if count:
             if self._clip_norm and norm > self._clip_norm:
                 factor *= self._clip_norm / (norm + 1e-6)
+            self.is_stepping = True
             torch._foreach_mul_(grads, factor)
             for group in self.optimizer.param_groups:
                 group["lr"] = rate * group.get("lr_scale", 1.0)

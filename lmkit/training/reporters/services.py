@@ -10,6 +10,8 @@ from lmkit.errors import UserError, import_extra
 from lmkit.registry import register_reporter
 from lmkit.training.reporters.base import Reporter, Row
 
+WANDB_ID = "wandb_id.txt"  # in the save folder
+
 
 def _numbers(row: Row) -> dict[str, float]:
     return {name: value for name, value in row.items() if name not in ("split", "num_updates")}
@@ -57,7 +59,7 @@ class WandbReporter(Reporter):
 
     def start(self, updates: int) -> None:
         folder = Path(self.run.checkpoint.save_dir).expanduser().resolve()
-        kept = folder / "wandb_id.txt"
+        kept = folder / WANDB_ID
         if not (updates and kept.exists()):
             kept.write_text(os.environ.get("WANDB_RUN_ID") or hashlib.sha256(os.urandom(16)).hexdigest()[:12])
         self._open(id=kept.read_text().strip(), resume="allow", name=os.environ.get("WANDB_NAME", folder.name),

@@ -1,0 +1,108 @@
+"""`run.json`: what a run was made from, and which files of its save folder are its own.
+
+A checkpoint is the run's own if it holds the config of a launch that is recorded here. Other files are listed by name.
+"""
+
+import datetime
+import json
+import os
+import platform
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lmkit.files import atomic_write
+from lmkit.ownership import not_ours
+from lmkit.version import VERSION
+
+RECORD = "run.json"
+_ABOUT_THE_FOLDER = ("earlier", "files", "adopted")  # the other keys describe the latest launch
+
+
+class RunRecord:
+    """The record of one save folder. Changes stay in memory until the first `add_launch`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lock = threading.Lock()  # a sharded checkpoint is saved in a thread of its own
+        self._is_started = False
+        content = _read(folder / RECORD)
+        self.exists = bool(content)
+        self.lists_files = "files" in content  # lmkit 0.1.0 wrote no list
+        self._launch = {key: value for key, value in content.items() if key not in _ABOUT_THE_FOLDER}
+        self._earlier: list[dict[str, Any]] = content.get("earlier", [])
+        self._adopted: list[Any] = content.get("adopted", [])  # configs of checkpoints that came without their record
+        self.files: set[str] = set(content.get("files", []))  # relative to the folder
+
+    def has_config(self, config: Any) -> bool:
+        launches = [launch.get("config") for launch in (self._launch, *self._earlier)]
+        return json.loads(json.dumps(config)) in [*launches, *self._adopted]
+
+    def adopt_config(self, config: Any) -> None:
+        if not self.has_config(config):
+            self._adopted.append(json.loads(json.dumps(config)))
+
+    def add_launch(self, config: dict[str, Any], updates: int, fingerprint: dict[str, Any]) -> None:
+        """The latest launch stands at the top. Of each earlier one, `earlier` keeps what was different."""
+        versions = {
+            "lmkit": VERSION,
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "numpy": np.__version__,
+        }
+        launch = {
+            "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "after_update": updates,
+            "threads": torch.get_num_threads(),
+            "versions": versions,
+            "data_fingerprint": fingerprint,
+            "config": json.loads(json.dumps(config)),
+        }
+        if self._launch:
+            self._earlier.append({key: value for key, value in self._launch.items() if value != launch.get(key)})
+        self._launch, self._is_started = launch, True
+        self._write()
+
+    def claim(self, name: str) -> bool:
+        """Record a file as the run's own before it is written. Returns False if someone else's file has that name."""
+        if name not in self.files:
+            if os.path.lexists(self.folder / name):
+                return False
+            self.adopt_files([name])
+        return True
+
+    def adopt_files(self, names: Iterable[str]) -> None:
+        with self._lock:
+            self.files = self.files | set(names)
+        self._write()
+
+    def forget(self, name: str) -> None:
+        with self._lock:
+            self.files = self.files - {name}
+        self._write()
+
+    def _write(self) -> None:
+        if not self._is_started:
+            return
+        with self._lock, atomic_write(self.folder / RECORD) as stream:
+            content = self._launch | {"earlier": self._earlier, "files": sorted(self.files)}
+            if self._adopted:
+                content["adopted"] = self._adopted
+            stream.write(json.dumps(content, indent=1).encode() + b"\n")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not os.path.lexists(path):
+        return {}
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes()) if path.is_file() else {}
+        is_ours = "lmkit" in content["versions"] and all(isinstance(each, dict) for each in content["earlier"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        is_ours = False
+    if not is_ours:
+        raise not_ours(path, "--save-dir")
+    return content
