@@ -34,6 +34,13 @@ class Group:
     rank: int = 0
     size: int = 1
     channel: Any = None  # a process group on the host, so that a message never waits for a device
+    # The number of ranks on each machine, by default `size`. It is the same on all ranks, and it is 0 if the
+    # machines have unequal numbers of ranks or a machine's ranks are not consecutive.
+    local_size: int = -1
+
+    def __post_init__(self) -> None:
+        if self.local_size < 0:
+            object.__setattr__(self, "local_size", self.size)
 
     @property
     def is_first(self) -> bool:
@@ -80,6 +87,7 @@ def joined(job: Job, cfg: DistributedConfig, device: torch.device) -> Iterator[G
         backend = backend or dist.get_default_backend_for_device(device)
         dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.size, timeout=_PATIENCE)
         group = Group(job.rank, job.size).for_another_thread()
+        group = dataclasses.replace(group, local_size=common_local_size(group.gather(job.local_size)))
     except (RuntimeError, ValueError) as error:
         raise RunError(f"Rank {job.rank} cannot meet the others at {job.address}: {error}") from error
     try:
@@ -90,6 +98,13 @@ def joined(job: Job, cfg: DistributedConfig, device: torch.device) -> Iterator[G
     if heartbeat:
         heartbeat.stop()
     dist.destroy_process_group()
+
+
+def common_local_size(local_sizes: list[int | None]) -> int:
+    """Return `Group.local_size`, given the `Job.local_size` of every rank."""
+    size = len(local_sizes)
+    first, *others = {size if each is None else each for each in local_sizes}
+    return 0 if others or first <= 0 or size % first else first
 
 
 def _session(store: dist.Store, job: Job) -> str:

@@ -27,6 +27,7 @@ def launch_ranks(count: int, argv: Sequence[str]) -> int:
         defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // count, 1))}
         defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         shared = {"WORLD_SIZE": str(count), MEETING_FILE: str(Path(folder, "meeting")), LIFELINE: str(lifeline)}
+        shared["LOCAL_WORLD_SIZE"] = str(count)
         try:
             for rank in range(count):
                 env = defaults | dict(os.environ) | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
