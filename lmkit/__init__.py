@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from lmkit.errors import UserError as UserError
     from lmkit.errors import import_extra as import_extra
     from lmkit.files import atomic_write as atomic_write
+    from lmkit.files import write_output as write_output
     from lmkit.hub.handle import Handle as Handle
     from lmkit.hub.handle import load as load
     from lmkit.interop.base import Converter as Converter
@@ -87,6 +88,7 @@ if TYPE_CHECKING:
     from lmkit.modules import VocabularyHead as VocabularyHead
     from lmkit.modules.initialization import initialize_normal as initialize_normal
     from lmkit.optim.schedule import Schedule as Schedule
+    from lmkit.ownership import note_input as note_input
     from lmkit.plugins import import_user_dir as import_user_dir
     from lmkit.progress import progress_bar as progress_bar
     from lmkit.registry import register_converter as register_converter
@@ -151,7 +153,7 @@ _EXPORTS = {
     "data.tokenizers.whitespace": "WhitespaceTokenizer",
     "data.windows": "Span SpanExample SpanWindows best_spans window_starts",
     "errors": "RunError UserError import_extra",
-    "files": "atomic_write",
+    "files": "atomic_write write_output",
     "hub.handle": "Handle load",
     "interop.base": "Converter Link block_links require_options",
     "interop.huggingface.encoders": "BertFamily",
@@ -169,6 +171,7 @@ _EXPORTS = {
     "modules": "Embeddings Layout Stack StackSpec VocabularyHead",
     "modules.initialization": "initialize_normal",
     "optim.schedule": "Schedule",
+    "ownership": "note_input",
     "plugins": "import_user_dir",
     "progress": "progress_bar",
     "registry": "register_converter register_criterion register_huggingface_family register_lr_scheduler "

@@ -31,7 +31,7 @@ def tracking_inputs() -> Iterator[None]:
 
 
 def note_input(path: str | Path) -> None:
-    """Record that this command reads a file, or the files directly inside a folder."""
+    """Record that this command reads a file, or the files directly inside a folder, so that none is replaced."""
     if (inputs := _inputs.get(None)) is not None:
         path = Path(path).expanduser()
         with contextlib.suppress(OSError):

@@ -33,6 +33,7 @@ def read_file(path: Path) -> tuple[np.ndarray, int]:
     soundfile = _speech_library("soundfile")
     if not path.is_file():
         raise BadAudio("missing audio", path)
+    lmkit.note_input(path)
     try:
         with soundfile.SoundFile(path) as stream:
             rate, claimed, log = stream.samplerate, stream.frames, stream.extra_info
@@ -82,7 +83,7 @@ def write_clip(path: Path, wave: np.ndarray, rate: int) -> None:
             clip.comment = _CLIP_COMMENT
             clip.write(wave.clip(-1, 1))
         path.parent.mkdir(parents=True, exist_ok=True)
-        with lmkit.atomic_write(path) as stream:
+        with lmkit.write_output(path, "--clip") as stream:
             stream.write(content.getvalue())
     except (OSError, soundfile.SoundFileError) as error:
         raise lmkit.UserError(f"Cannot write the clip {path}: {error}") from None

@@ -118,22 +118,16 @@ def _clip_paths(options: SpeechDataConfig, answers: Sequence[tuple[dict[str, Any
     target = Path(options.clip or "").expanduser()
     if not all(record["audio"] for _, record in answers):
         raise lmkit.UserError("This data came as units, so there is no audio to cut. Drop --clip.")
-    paths = [target]
-    if target.suffix.lower() not in SUFFIXES:
-        names = (re.sub(r"[^\w-]+", "_", found["id"])[:50] for found, _ in answers)
-        paths = [target / f"{number}-{name}.wav" for number, name in enumerate(names)]
-    elif len(answers) > 1:
-        raise lmkit.UserError(f"There are {len(answers):,} answers, and --clip {target} is one file. Name a folder.")
-    read = [
-        *options.question,
-        *(name for _, record in answers for name in record["audio"]),
-    ]
-    inputs = {Path(name).expanduser().resolve() for name in read}
-    for path in paths:
-        if path.resolve() in inputs:
-            raise lmkit.UserError(f"--clip {path} would overwrite the input. Choose another.")
-        if path != target and path.exists() and not is_clip(path):
+    if target.suffix.lower() in SUFFIXES:
+        if len(answers) > 1:
             raise lmkit.UserError(
-                f"{path} is in the way, and is no clip of lmkit's. Move it, or choose another --clip."
+                f"There are {len(answers):,} answers, and --clip {target} is one file. Name a folder."
             )
+        return [target]
+    names = (re.sub(r"[^\w-]+", "_", found["id"])[:50] for found, _ in answers)
+    paths = [target / f"{number}-{name}.wav" for number, name in enumerate(names)]
+    if taken := [path for path in paths if path.exists() and not is_clip(path)]:
+        raise lmkit.UserError(
+            f"{taken[0]} is in the way, and is no clip of lmkit's. Move it, or choose another --clip."
+        )
     return paths

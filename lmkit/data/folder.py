@@ -129,10 +129,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 def is_lmkit_manifest(path: Path) -> bool:
     """Return whether lmkit wrote a file, even if it is damaged. Many other programs write a manifest.json too."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as stream:
-        return b'"lmkit_version"' in stream.read(_MAX_MANIFEST_BYTES)
+    return path.is_file() and path.stat().st_size <= _MAX_MANIFEST_BYTES and b'"lmkit_version"' in path.read_bytes()
 
 
 def _check_shape(manifest: dict[str, Any]) -> None:

@@ -42,9 +42,13 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
 
 
 def _write(converter: type[Converter], loaded: LoadedModel, folder: Path) -> None:
-    """torch reports a failed write, as on a full disk, by a RuntimeError. It becomes an OSError here."""
+    """Write the model. Libraries report a full disk by errors of their own, which become an OSError here."""
     try:
         converter.write(loaded, folder)
+    except UserError as error:
+        if isinstance(error.__cause__, OSError) or "os error" in str(error.__cause__):  # safetensors' wording
+            raise OSError(str(error.__cause__)) from None
+        raise
     except RuntimeError as error:
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None

@@ -72,6 +72,8 @@ class Log:
             reporter.row(row)
 
     def write(self, row: Row) -> None:
+        if self._cfg.common.log_file and self._files:
+            refuse_input(self._files[-1], "--log-file")  # more inputs may have been opened by now
         for path in self._files:
             with self._writing(path), path.open("a", encoding="utf-8") as stream:
                 stream.write(to_json(row) + "\n")

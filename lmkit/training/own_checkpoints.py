@@ -50,13 +50,15 @@ class OwnCheckpoints:
     def adopt(self, newest: Checkpoint) -> None:
         """Record what the run that goes on from `newest` wrote before, where run.json is missing or lists no files."""
         record = self._record
-        record.adopt_config(newest.config)
+        is_last = Path(newest.source).name == LAST  # any other may be a model that the user has put there
+        if is_last:
+            record.adopt_config(newest.config)
         if record.lists_files and not newest.shards:
             return
         for path in [path for path in self._folder.iterdir() if has_checkpoint_name(path.name)]:
             with contextlib.suppress(OSError, DamagedCheckpoint):
                 summary = self.summary(path)
-                if summary and not record.exists and _identity(summary) == _identity(newest):
+                if summary and is_last and not record.exists and _identity(summary) == _identity(newest):
                     record.adopt_config(summary.config)
                 if summary and summary.shards and record.has_config(summary.config):
                     record.adopt_files([summary.shards])

@@ -78,7 +78,8 @@ class SaveFolder:
         self.basis: ScoreBasis = {}  # of this launch's scores
         self._inputs = command_inputs()
         self._warned: set[str] = set()
-        self._last_is_whole = newest is None or Path(newest.source) == self.path / LAST
+        self._newest = newest and Path(newest.source)
+        self._last_is_whole = self._newest in (None, self.path / LAST)
         if record:
             self._record, self._own = record, OwnCheckpoints(record)
             if newest:
@@ -86,7 +87,7 @@ class SaveFolder:
 
     def check_best_is_free(self) -> None:
         """Refuse a run whose checkpoint_best.pt would replace someone else's file."""
-        if not self._own.may_replace(self.path / BEST):
+        if not self._own.may_replace(self.path / BEST) and self._newest != self.path / BEST:
             raise not_ours(self.path / BEST, "--save-dir")
 
     def names(self, updates: int, epoch: int, ends_epoch: bool, score: float | None, is_best: bool) -> list[str]:

@@ -124,7 +124,8 @@ def test_a_full_disk_leaves_the_checkpoints_whole(train, monkeypatch):
 
 def test_a_write_that_fails_inside_torch_is_reported(data):
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))  # noqa: E731
-    result = spawn("train", data, "--task masked_lm --max-update 1", TINY, status=1, preexec_fn=limit)
+    env = {"PYTHONDONTWRITEBYTECODE": "1"}  # Python would keep a .pyc file that the limit has cut
+    result = spawn("train", data, "--task masked_lm --max-update 1", TINY, status=1, preexec_fn=limit, env=env)
     assert "checkpoint_best.pt: File too large" in result.err
 
 
