@@ -59,9 +59,9 @@ class TableFile:
         self._header: list[str] = []  # a name for each cell of a row; empty for a column without one
         self._has_reported = False
         if _holds_json(file):
-            for _, record in self._json_records():
-                if not record.keys() <= self.spellings.keys():
-                    self.spellings |= {column: column for column in record if column not in self.spellings}
+            for _, written in self._json_objects():
+                for column, key in _columns_of(tuple(written)).items():
+                    self.spellings.setdefault(column, key)
         else:
             self._open_delimited(is_header, cfg or TableConfig())
         self.columns = list(self.spellings)  # as `column_name` gives them
@@ -152,18 +152,17 @@ class TableFile:
             yield line, record
 
     def _json_records(self) -> Iterator[tuple[int, Record]]:
+        for line, written in self._json_objects():
+            yield line, {column: written[key] for column, key in _columns_of(tuple(written)).items()}
+
+    def _json_objects(self) -> Iterator[tuple[int, Record]]:
         for line, value in json_records(self.file):
             for written in value if isinstance(value, list) else [value]:
                 if not isinstance(written, dict):
                     raise UserError(
                         f"{self.name}, line {line}: a record must be a JSON object, with a key for each column."
                     )
-                record = {column_name(key): item for key, item in written.items()}
-                if len(record) < len(written):  # as with `id` and `_id`: the shorter key gets the column's name
-                    record = {}
-                    for key in sorted(written, key=lambda key: (len(key), key != key.casefold())):
-                        record[key if column_name(key) in record else column_name(key)] = written[key]
-                yield line, record
+                yield line, written
 
 
 @dataclasses.dataclass
@@ -205,6 +204,15 @@ def has_column(file: TextFile, name: str) -> bool:
     return any(column_name(name) in cells for _, cells in splits)
 
 
+@functools.lru_cache(64)
+def _columns_of(keys: tuple[str, ...]) -> dict[str, str]:
+    """Return the key of each column of a JSON object. Of keys such as `id` and `_id`, the shorter gets the name."""
+    owners: dict[str, str] = {}
+    for key in sorted(keys, key=lambda key: (len(key), key != key.casefold())):
+        owners.setdefault(column_name(key), key)
+    return {column_name(key) if owners[column_name(key)] == key else key: key for key in keys}
+
+
 def _holds_json(file: TextFile) -> bool:
     first = next((line.lstrip() for _, line in file.lines() if line.strip()), None)
     if first is None:
@@ -223,8 +231,15 @@ def _choose_dialect(file: TextFile, is_header: IsHeader, cfg: TableConfig, is_ra
         dialect = _dialect_without_header(file, lines, cfg, is_ragged)
     else:
         splits = [(number, *split) for number, line in lines for split in _splits(line, file, cfg)]
-        number, separator, _ = next((split for split in splits if is_header(split[2])), splits[0])
-        dialect = _with_quoting(file, Dialect(separator, "double", number, True, is_ragged), cfg)
+        number, separator, cells = next((split for split in splits if is_header(split[2])), splits[0])
+        try:
+            dialect = _with_quoting(file, Dialect(separator, "double", number, True, is_ragged), cfg)
+        except UserError as error:
+            written = [cell.strip(' "') for cell in lines[0][1].split(separator)]
+            if is_header(cells) or not any(map(_looks_like_data, written)):
+                raise
+            hint = _header_is_missing(number, excerpt(", ".join(written), 200), "their flags")
+            raise UserError(f"{error}\n{hint}") from None
     names = {separator: name for name, separator in _SEPARATORS.items()}
     header = f"--header-line {dialect.first_line}" if dialect.has_header else "--no-header"
     separator = names.get(dialect.separator, repr(dialect.separator))

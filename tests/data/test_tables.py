@@ -143,7 +143,7 @@ def test_without_a_header():
 
 
 def test_json_keys_that_differ_only_in_spelling_are_both_kept():
-    assert rows_of('{"_id": 1, "id": 2, "text": "a"}\n', "a.jsonl") == [[2, 1, "a"]]
+    assert rows_of('{"_id": 1, "id": 2, "text": "a"}\n', "a.jsonl") == [[1, 2, "a"]]
 
 
 def test_a_json_record_may_go_over_several_lines():

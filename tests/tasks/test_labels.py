@@ -100,6 +100,18 @@ def test_a_file_without_a_header():
     assert len(run("predict a.tsv --no-header --path checkpoints/checkpoint_last.pt").rows()) == 2
 
 
+def test_uneven_rows_without_a_header_say_so_too():
+    Path("a.csv").write_text('news\t4.5\tA "dog" barks.\nforum\t1.0\tA cat naps.\tsource\n')
+    assert "header seems to be missing" in refusal(CLASSIFY, "--trainpref a.csv")
+
+
+def test_a_row_like_the_header_gets_its_prediction():
+    run(CLASSIFY, labelled("01"), "--validpref a.tsv")
+    run("train data --task sentence_prediction --max-update 1", TINY)
+    Path("new.csv").write_text("text\nup\nText\ndown\n")
+    assert [row["id"] for row in run("predict new.csv --path checkpoints").rows()] == ["0", "1", "2"]
+
+
 def test_an_empty_column_is_named():
     Path("a.csv").write_text("sentence,label\n ,a\n,b\n")
     assert "the column 'sentence' is empty" in refusal(CLASSIFY, "--trainpref a.csv")

@@ -21,6 +21,7 @@ from lmkit.data.text import cut_at_spaces
 from lmkit.data.tokenizers.base import EncodedLines, Tokenizer
 from lmkit.data.tokenizers.whitespace import joins_by_marks
 from lmkit.errors import UserError, import_extra
+from lmkit.messages import notice
 from lmkit.registry import register_tokenizer
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -108,6 +109,8 @@ class HuggingFaceTokenizer(Tokenizer):
             loaded.backend_tokenizer.no_padding()
             loaded.save_pretrained(folder)
             files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+            if others := sorted(path.stem for path in Path(folder).glob("*/*.jinja")):
+                notice(f"{source}: only the default chat template is kept, and not {', '.join(others)}.")
             size = 0
             with contextlib.suppress(OSError, ValueError):  # a tokenizer may come without a model
                 size = getattr(transformers.AutoConfig.from_pretrained(**huggingface_location(source)), "vocab_size", 0)
