@@ -26,6 +26,11 @@ def use_compiler(backend: Any = "inductor") -> Iterator[None]:
         _backend = before
 
 
+def is_compiler_on() -> bool:
+    """Return whether `fusable` functions are compiled at present."""
+    return _backend is not None
+
+
 def fusable(function: Function) -> Function:
     """Marks a function whose tensor arguments have a row for each token."""
     compiled = functools.cache(lambda backend: torch.compile(function, backend=backend))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lmkit.kernels.dropout import Noise
+from lmkit.kernels.hardware import HALF_PRECISIONS, cuda_generation
 from lmkit.kernels.padded_attention import fused_attend, split_heads
 from lmkit.kernels.pattern import Pattern
 from lmkit.kernels.transfer import to_device
@@ -25,7 +26,7 @@ def choose_kernel(
     has_window = pattern.window is not None and pattern.window < lengths.max() - 1
     if generation < 8 or (not has_window and lengths.min() == lengths.max()):
         return "padded"
-    fits_flash = dtype in (torch.float16, torch.bfloat16) and head_width % 8 == 0 and head_width <= 128
+    fits_flash = dtype in HALF_PRECISIONS and head_width % 8 == 0 and head_width <= 128
     if fits_flash and not (has_window and pattern.shared_keys.any()):
         return "flash"
     return "flex" if has_window and not has_dropout and head_width in (16, 32, 64, 128) else "padded"
@@ -33,8 +34,7 @@ def choose_kernel(
 
 def gpu_attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:
     width = qkv.size(1) // (pattern.heads + 2 * pattern.kv_heads)
-    generation = torch.cuda.get_device_capability(qkv.device)[0] if qkv.is_cuda else 0
-    kernel = choose_kernel(pattern, qkv.dtype, width, noise is not None, generation)
+    kernel = choose_kernel(pattern, qkv.dtype, width, noise is not None, cuda_generation(qkv.device))
     if kernel == "flex":
         return flex_attend(qkv, pattern, _compiled_flex())
     return (flash_attend if kernel == "flash" else fused_attend)(qkv, pattern, noise)

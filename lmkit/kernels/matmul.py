@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lmkit.errors import UserError
 from lmkit.kernels import native
+from lmkit.kernels.hardware import has_float32_products
 
 
 def _prefers_own() -> bool:
@@ -29,17 +30,35 @@ def is_own(a: Tensor, b: Tensor) -> bool:
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None, add: bool = False) -> Tensor:
-    """`a @ b + bias`, or with `add`, `out += a @ b`. It has no gradient."""
+    """Return `a @ b + bias`, or with `add`, `out += a @ b`. It has no gradient.
+
+    Without a bias, `out` may be in float32 while `a` and `b` are in half precision.
+    """
     out = a.new_empty(a.size(0), b.size(1)) if out is None else out
     if is_own(a, b):
         native.call("matmul", *_as_stored(a), *_as_stored(b), bias, out, add)
     elif out.dtype != a.dtype:
-        out.add_(a @ b) if add else out.copy_(a @ b)
+        _float32_product(a, b, out, add)
     elif add or bias is not None:
         torch.addmm(out if bias is None else bias, a, b, out=out)
     else:
         torch.mm(a, b, out=out)
     return out
+
+
+def _float32_product(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+    """Write or add a product of half-precision matrices into `out`, without rounding it where the device allows."""
+    if not has_float32_products(a.device, a.dtype):
+        if add:
+            out.add_(a @ b)
+        else:
+            out.copy_(a @ b)
+    elif not add:
+        torch.mm(a, b, out_dtype=torch.float32, out=out)
+    elif len(out) == 1:  # torch's CUDA code would take a single row for a bias, and go another way with it
+        out.add_(torch.mm(a, b, out_dtype=torch.float32))
+    else:
+        torch.addmm(out, a, b, out_dtype=torch.float32, out=out)
 
 
 def _as_stored(x: Tensor) -> tuple[Tensor, bool]:

@@ -9,7 +9,8 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from lmkit.kernels import native
-from lmkit.kernels.compiling import fusable
+from lmkit.kernels.cross_entropy import cross_entropy, gradient_scale
+from lmkit.kernels.hardware import HALF_PRECISIONS, has_float32_products
 from lmkit.kernels.matmul import product
 
 _CPU_ROWS = 512  # enough to repay each pass over the weight and its gradient
@@ -35,63 +36,85 @@ def recomputed_vocabulary_loss(
     return torch.stack(losses).sum()
 
 
-@fusable
-def _cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> Tensor:
-    """Each row's loss. `with_gradient`, the logits are overwritten by that."""
-    if native.applies(logits):
-        native.call("cross_entropy", logits, targets, losses := logits.new_empty(len(logits)), with_gradient)
-        return losses
-    log_probs = logits.log_softmax(1, torch.float32)
-    wanted = log_probs.gather(1, targets[:, None])
-    if with_gradient:
-        logits.copy_(log_probs.exp_()).scatter_(1, targets[:, None], wanted.expm1().to(logits.dtype))
-    return -wanted[:, 0]
+def _aligned(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Pad the vocabulary to a multiple of 64, with symbols whose probability is zero."""
+    spare = -len(weight) % _ALIGNED
+    if not spare:
+        return weight, bias
+    if bias is None:
+        bias = weight.new_zeros(len(weight))
+    return F.pad(weight, (0, 0, 0, spare)), F.pad(bias, (0, spare), value=-torch.inf)
 
 
 class _OnePassLoss(torch.autograd.Function):
-    """Takes the gradients while a chunk's logits are at hand; the backward pass only scales them."""
+    """Takes the gradients while a chunk's logits are at hand; the backward pass only scales them.
+
+    The inputs are cast in here, so that their float32 gradients are not rounded to `dtype` on the way out.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rows: int, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rows: int,
+        dtype: torch.dtype,
+        training: bool,
     ) -> Tensor:
-        grads = [
+        symbols, ctx.scale = len(weight), gradient_scale(dtype)
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        if dtype in HALF_PRECISIONS:
+            weight, bias = _aligned(weight, bias)
+        grad_hidden, grad_weight, grad_bias = (
             x.new_empty(x.shape, dtype=torch.float32) if x is not None and training and needed else None
             for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ]
-        grad_hidden, grad_weight, grad_bias = grads
+        )
         rows = -(-len(targets) // -(-len(targets) // rows))  # equal chunks, so that none is tiny
         buffer, losses = hidden.new_empty(rows, len(weight)), []
         for start in range(0, len(targets), rows):
             chunk = slice(start, start + rows)
             part = hidden[chunk]
             logits = product(part, weight.T, bias, out=buffer[: len(part)])
-            losses.append(_cross_entropy(logits, targets[chunk], training))
+            row_losses, gradient, factors = cross_entropy(logits, targets[chunk], training)
+            losses.append(row_losses)
+            if gradient is None:
+                continue
+            # The rows' factors go into the narrow matrices, which spares a pass over the wide one.
             if grad_hidden is not None:
-                product(logits, weight, out=grad_hidden[chunk])
+                product(gradient, weight, out=grad_hidden[chunk])
+                if factors is not None:
+                    grad_hidden[chunk].mul_(factors)
             if grad_weight is not None:
-                product(logits.T, part, out=grad_weight, add=start > 0)
+                scaled = part if factors is None else torch.mul(part, factors, out=torch.empty_like(part))
+                product(gradient.T, scaled, out=grad_weight, add=start > 0)
             if grad_bias is not None:
-                product(part.new_ones(1, len(part)), logits, out=grad_bias[None], add=start > 0)
-        ctx.save_for_backward(*grads)
+                row = part.new_ones(1, len(part)) if factors is None else factors.view(1, -1).to(dtype)
+                product(row, gradient, out=grad_bias[None], add=start > 0)
+            del gradient  # or it would live beside that of the next chunk
+        ctx.save_for_backward(grad_hidden, *(None if x is None else x[:symbols] for x in (grad_weight, grad_bias)))
         return torch.cat(losses).sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.scale != 1:
+            grad = grad / ctx.scale
         is_one = grad.is_cpu and grad == 1
-        return *(saved if saved is None or is_one else saved * grad for saved in ctx.saved_tensors), None, None, None
+        grads = [saved if saved is None or is_one else saved * grad for saved in ctx.saved_tensors]
+        return *grads, None, None, None, None
 
 
 def one_pass_vocabulary_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rows: int, dtype: torch.dtype
 ) -> Tensor:
-    """In float32 or bfloat16. In float16 the gradients would be taken before the loss scale could save them."""
-    hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    if dtype != torch.float32 and (spare := -len(weight) % _ALIGNED):
-        bias = F.pad(weight.new_zeros(len(weight)) if bias is None else bias, (0, spare), value=-torch.inf)
-        weight = F.pad(weight, (0, 0, 0, spare))
-    return _OnePassLoss.apply(hidden, weight, bias, targets, rows, torch.is_grad_enabled())
+    """Compute the loss and its gradients from one product for the logits, in `dtype`.
+
+    float16 needs a device with `has_float32_products`: the gradients are taken before the loss scale is known, under a
+    fixed scale at which their sums would overflow float16.
+    """
+    return _OnePassLoss.apply(hidden, weight, bias, targets, rows, dtype, torch.is_grad_enabled())
 
 
 def vocabulary_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
@@ -99,7 +122,16 @@ def vocabulary_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets
     rows, kind = _CPU_ROWS if hidden.is_cpu else max(_ACCELERATOR_LOGITS // len(weight), 1), hidden.device.type
     is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     dtype = torch.get_autocast_dtype(kind) if is_cast else hidden.dtype
-    is_plain = dtype != torch.bfloat16 and (dtype != torch.float32 or (hidden.is_cpu and not native.is_on()))
-    if is_plain or not len(targets):
-        return recomputed_vocabulary_loss(hidden, weight, bias, targets, rows)
-    return one_pass_vocabulary_loss(hidden, weight, bias, targets, rows, dtype)
+    if len(targets) and _suits_one_pass(hidden.device, dtype):
+        return one_pass_vocabulary_loss(hidden, weight, bias, targets, rows, dtype)
+    if dtype == torch.float16:
+        weight, bias = _aligned(weight, bias)
+    return recomputed_vocabulary_loss(hidden, weight, bias, targets, rows)
+
+
+def _suits_one_pass(device: torch.device, dtype: torch.dtype) -> bool:
+    if dtype == torch.float16:
+        return has_float32_products(device, dtype)
+    if dtype == torch.float32:
+        return device.type != "cpu" or native.is_on()
+    return dtype == torch.bfloat16

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
+from benchmarks.traffic import ByteCounter, count_update, like_an_h100
 from lmkit import kernels
-from lmkit.kernels import Noise, Pattern
+from lmkit.kernels import Noise, Pattern, padded_attention
 from lmkit.kernels.attention import plain_attend
 from lmkit.kernels.gpu_attention import block_table, choose_kernel, flash_attend, flex_attend, visible_ranges
 
@@ -57,6 +59,68 @@ def test_torchs_flash_operator_takes_the_call_and_has_a_gradient(pattern):
     qkv = inputs(pattern).to("meta", torch.bfloat16).requires_grad_()
     out = flash_attend(qkv, pattern, Noise(0.1, np.zeros(341, np.uint32), 0))
     assert (out.shape, torch.autograd.grad(out.sum(), qkv)[0].shape) == ((341, 32), qkv.shape)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """For each call of torch's attention: whether it may take cuDNN, and whether it has grouped keys."""
+    found, attention = [], F.scaled_dot_product_attention
+
+    def recorded(q, k, *rest, **how):
+        found.append((torch.backends.cuda.cudnn_sdp_enabled(), q.size(1) != k.size(1)))
+        return attention(q, k, *rest, **how)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", recorded)
+    return found
+
+
+def test_only_batches_of_one_round_length_may_go_to_cudnn(calls):
+    for lengths, window in (([256, 256], None), ([200, 200], None), ([256, 128], None), ([256, 256], 20)):
+        pattern = Pattern(np.cumsum([0, *lengths]), 2, 2, window=window)
+        padded_attention.fused_attend(inputs(pattern).to("meta"), pattern)
+    rows = torch.empty(512, 64, device="meta")
+    kernels.attend_globally(rows[:3, :32], rows, pattern._replace(shared=np.array([1, 2])))
+    assert [takes_cudnn for takes_cudnn, _ in calls] == [True, False, False, False, False]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "generation", "pattern", "stays_grouped"),
+    [
+        (torch.bfloat16, 9, Pattern(EVEN, 4, 2, causal=True), True),
+        (torch.float32, 9, Pattern(EVEN, 4, 2, causal=True), False),
+        (torch.float16, 7, Pattern(EVEN, 4, 2, causal=True), False),
+        (torch.bfloat16, 9, Pattern(UNEVEN, 4, 2), False),
+        (torch.bfloat16, 9, Pattern(UNEVEN, 4, 2, window=20, shared=SHARED), False),
+    ],
+)
+def test_keys_stay_grouped_only_for_flash_attention(calls, monkeypatch, dtype, generation, pattern, stays_grouped):
+    monkeypatch.setattr(padded_attention, "cuda_generation", lambda device: generation)
+    qkv, found = inputs(pattern).to(dtype), []
+    for attend, rows in ((padded_attention.fused_attend, qkv.clone()), (plain_attend, qkv.double())):
+        out = attend(rows.requires_grad_(), pattern)
+        found.append([x.double() for x in (out, *torch.autograd.grad(out.square().sum(), rows))])
+    assert [is_grouped for _, is_grouped in calls] == [stays_grouped]
+    for ours, exact in zip(*found, strict=True):
+        assert (ours - exact).norm() < (1e-5 if dtype == torch.float32 else 0.02) * exact.norm()
+
+
+@pytest.mark.parametrize("pattern", PATTERNS[:2])
+def test_the_backward_pass_joins_the_three_gradients_with_one_copy(pattern):
+    qkv = inputs(pattern).to("meta", torch.bfloat16).requires_grad_()
+    with like_an_h100():
+        out = kernels.attend(qkv, pattern)
+    with ByteCounter() as counter:
+        torch.autograd.grad(out, qkv, torch.empty_like(out))
+    del counter.counts["_flash_attention_backward"]
+    assert +counter.counts == {"cat": 2 * qkv.nbytes}
+
+
+def test_the_count_of_gpt2s_update_has_what_arithmetic_gives():
+    parts, stream = count_update(), 65_536 * 768 * 2  # a bfloat16 tensor with a row for each token
+    assert parts["embeddings and blocks"]["gelu"] == 12 * 2 * 4 * stream
+    assert parts["embeddings and blocks"]["_flash_attention_forward"] == pytest.approx(12 * 4 * stream, rel=0.01)
+    assert parts["clipping and AdamW"]["_fused_adamw_"] == 7 * 4 * 124_439_808
 
 
 @pytest.mark.gpu
