@@ -157,6 +157,11 @@ class TableFile:
 
     def _json_objects(self) -> Iterator[tuple[int, Record]]:
         for line, value in json_records(self.file):
+            if isinstance(value, dict) and value and all(_is_pandas_column(item) for item in value.values()):
+                raise UserError(
+                    f"{self.name} has an object for each column, not for each row. "
+                    'In pandas, save it with to_json(orient="records", lines=True).'
+                )
             for written in value if isinstance(value, list) else [value]:
                 if not isinstance(written, dict):
                     raise UserError(
@@ -213,6 +218,10 @@ def _columns_of(keys: tuple[str, ...]) -> dict[str, str]:
     return {column_name(key) if owners[column_name(key)] == key else key: key for key in keys}
 
 
+def _is_pandas_column(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value) and all(key.isdigit() for key in value)
+
+
 def _holds_json(file: TextFile) -> bool:
     first = next((line.lstrip() for _, line in file.lines() if line.strip()), None)
     if first is None:
@@ -232,6 +241,9 @@ def _choose_dialect(file: TextFile, is_header: IsHeader, cfg: TableConfig, is_ra
     else:
         splits = [(number, *split) for number, line in lines for split in _splits(line, file, cfg)]
         number, separator, cells = next((split for split in splits if is_header(split[2])), splits[0])
+        written = [cell.strip(' "') for cell in dict(lines)[number].split(separator)]
+        if len(cells) == len(splits[0][2]) and any(map(_looks_like_data, written)):
+            number, separator, cells = splits[0]  # it is one row among others, which happens to hold a column's name
         try:
             dialect = _with_quoting(file, Dialect(separator, "double", number, True, is_ragged), cfg)
         except UserError as error:
@@ -321,7 +333,10 @@ def _named_separator(name: str) -> str:
 
 def _repeats_header(cells: list[str], header: list[str]) -> bool:
     """Files that were joined end to end have a header for each."""
-    return all(len(cell) < 200 and column_name(cell) == name for cell, name in zip(cells, header, strict=False))
+    for cell, name in zip(cells, header, strict=False):
+        if len(cell) > 2 * len(name) + 2 or column_name(cell) != name:  # the length is much quicker to compare
+            return False
+    return True
 
 
 def _looks_like_data(cell: str) -> bool:

@@ -1,5 +1,6 @@
 """The labels of sentence_prediction: deciding whether they are classes or numbers, and encoding them."""
 
+import csv
 import dataclasses
 import functools
 import math
@@ -17,6 +18,7 @@ from lmkit.messages import excerpt, warn
 LabelType = Literal["class", "number", "combination"]
 
 MAX_CLASSES = 100_000
+_FEW_LABELS = 100  # so many different numbers may be codes
 REGRESSION = ["score"]  # stands in place of the names of the classes
 _PLACEHOLDERS = ("-", "--", "?", "n/a", "na", "nan", "null")  # what data sets write where they have no label
 _NAMES_OF_NUMBERS = ("score", "rating", "similarity")  # the ends of the names of such columns
@@ -29,7 +31,10 @@ class LabelConfig:
         "class takes each label as it is written; number makes a regression; combination splits a label into several "
         "and takes each set of them as one class (default: number if the labels have decimals, else class)",
     )
-    labels: str | None = option(None, "the classes in their order, separated by commas (default: sorted)")
+    labels: str | None = option(
+        None,
+        'the classes in their order, separated by commas; write "a, b" for one that holds a comma (default: sorted)',
+    )
     regression_target: bool | None = option(
         None, "the same as --label-type number, and when off, as --label-type class", aliases=("regression",)
     )
@@ -91,7 +96,18 @@ class LabelSurvey:
             )
         # A stray "n/a" among decimals must not turn each number into a class; it is reported as a bad number.
         has_decimals = any(not number.is_integer() for number in numbers)
-        return "number" if has_decimals and 2 * len(numbers) >= len(self.places) else "class"
+        if not has_decimals or 2 * len(numbers) < len(self.places):
+            return "class"
+        spellings: dict[float, str] = {}
+        for label in self.places:
+            other = spellings.setdefault(number := _number(label), label)
+            if other != label and not number.is_integer() and len(self.places) <= _FEW_LABELS:
+                warn(
+                    f"{self.places[label]}: the labels {other} and {label} are read as the same number. "
+                    "If they are the codes of classes, add --label-type class."
+                )
+                break
+        return "number"
 
     def check_commas(self) -> None:
         """Refuse numbers such as 1,234 if no other label shows that the comma is a decimal one."""
@@ -147,7 +163,10 @@ class LabelEncoder:
         if label_type == "number":
             return cls(label_type, REGRESSION)
         if cfg.labels:
-            given = (class_name(label_text(name, "--labels")) for name in cfg.labels.split(","))
+            given = (
+                class_name(label_text(name, "--labels"))
+                for name in next(csv.reader([cfg.labels], skipinitialspace=True))
+            )
             places = dict.fromkeys(filter(None, given), "--labels")
         else:
             places = {_name(label, label_type, where): where for label, where in reversed(survey.places.items())}
@@ -214,7 +233,7 @@ def _warn_of_placeholders(places: dict[str, str]) -> None:
     if "-1" in places and not places.keys() <= {"-1", "0", "1", "+1"}:
         if not any(_number(name) < -1 for name in numbers):
             suspects.append("-1")
-    if len(numbers) >= 2:  # a word among numbers
+    if len(numbers) >= 2 and not any("," in name for name in places):  # a word among numbers
         suspects += sorted(places.keys() - numbers - set(suspects))[:1]
     for name in suspects:
         warn(

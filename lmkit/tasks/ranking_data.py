@@ -20,7 +20,7 @@ from lmkit.data.table import Record, TableConfig, TableFile, column_name
 from lmkit.data.text import TextFile
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
-from lmkit.messages import notice, warn
+from lmkit.messages import excerpt, notice, warn
 from lmkit.tasks.choice_labels import ChoiceExample, FormatSurvey, LabelFormat, choose_formats, has_label, right_choice
 
 MAX_CHOICES = 256
@@ -100,6 +100,11 @@ class _Source:
         if isinstance(record.get("question"), dict):  # CommonsenseQA and ARC
             listed = record["question"].get("choices")
             record = record | {"question": record["question"].get("stem")}
+        if isinstance(listed, str):
+            raise UserError(
+                f"{where}: the choices are the text {excerpt(listed)}, not a list. Save the table as JSON Lines or "
+                "Parquet, or give each choice a column and name those with --choice-columns."
+            )
         is_numbered_from_1 = False
         if not listed:
             listed = [record.get(name) for name in self._choices]

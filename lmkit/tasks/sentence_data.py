@@ -219,6 +219,7 @@ def _write(out: FolderWriter, split: _Split, tokenizer: Tokenizer, encoder: Labe
     arrays = {f"{split.name}.label": np.float64 if is_number else np.int64, f"{split.name}.id": np.uint8}
     text_arrays = [split.name, f"{split.name}.pair"][: len(split.sources[0].texts)]
     unknown, empty, count, unlabelled = Findings(places=20), Findings(), 0, 0
+    unknown_tokens, unk = 0, tokenizer.dictionary.specials.get("unk", -1)
     with row_writers(out, arrays | dict.fromkeys(text_arrays)) as (labels, ids, *texts):
         for example in split:
             value = encoder.encode(example.label) if example.label else None
@@ -233,7 +234,9 @@ def _write(out: FolderWriter, split: _Split, tokenizer: Tokenizer, encoder: Labe
             labels.add([encoder.unlabelled if value is None else value])
             ids.add(example.id)
             for writer, text in zip(texts, example.texts, strict=True):
-                writer.add(tokenizer.encode(as_one_line(text, tokenizer)))
+                tokens = tokenizer.encode(as_one_line(text, tokenizer))
+                writer.add(tokens)
+                unknown_tokens += tokens.count(unk)
     if unknown:
         problem, hint = "are not plain numbers", "Write them as in 1234.5"
         if not is_number:
@@ -242,6 +245,11 @@ def _write(out: FolderWriter, split: _Split, tokenizer: Tokenizer, encoder: Labe
         if kept:
             hint = f"The older {', '.join(kept)} in {out.path} has set that. Remove it with --overwrite"
         raise UserError(f"Labels {problem}:{unknown}\n{hint}, or leave their rows out with --skip-label LABEL.")
-    notice(f"{split.name}: {count:,} examples" + (f", {unlabelled:,} without a label" if unlabelled else ""))
+    summary = f"{split.name}: {count:,} examples"
+    if unlabelled and not out.for_predicting:
+        summary += f", {unlabelled:,} without a label"
+    if unknown_tokens:
+        summary += f", {unknown_tokens:,} unknown tokens"
+    notice(summary)
     split.left_out.report(notice, f"{split.name}: left out by --skip-label")
     empty.report(warn, f"{split.name} has examples with empty texts")

@@ -111,7 +111,10 @@ class TextPairsTask(SupervisedTask):
             found = f"{split.name}: {np.count_nonzero(cut):,} samples are longer than {cfg.tokens_per_sample} tokens"
             if cfg.shorten_method != "truncate":
                 raise UserError(f"{found}. Raise --tokens-per-sample, or use --shorten-method truncate.")
-            notice(f"{found}; truncating leaves out {cut.sum():,} of all {dataset.lengths.sum():,} tokens.")
+            notice(
+                f"{found}; truncating leaves out {cut.sum():,} of all "
+                f"{dataset.lengths.sum():,} tokens. See --tokens-per-sample."
+            )
         return dataset
 
     def named(self, split: Split, predictions: Mapping[int, Any]) -> Iterator[tuple[str, Any]]:

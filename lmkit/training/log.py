@@ -122,6 +122,8 @@ def claim_logs(record: RunRecord, cfg: Config, is_resumed: bool) -> None:
     """Record the names of the logs as the run's own, or raise a `UserError` if another file has one of them."""
     if not record.lists_files and (record.exists or is_resumed):
         record.adopt_files(path.name for path in record.folder.iterdir() if _is_log(path))
+    if SUPERSEDED not in record.files and (record.folder / SUPERSEDED).exists():
+        raise not_ours(record.folder / SUPERSEDED, "--save-dir")
     for name in [METRICS, WANDB_ID] if cfg.common.wandb_project else [METRICS]:
         if not record.claim(name):
             raise not_ours(record.folder / name, "--save-dir")
@@ -169,8 +171,7 @@ def _set_aside_rows_after(updates: int, record: RunRecord) -> None:
             stands = False
         (kept if stands else superseded).append(line + b"\n")
     if superseded:
-        if not record.claim(SUPERSEDED):
-            raise not_ours(path.with_name(SUPERSEDED), "--save-dir")
+        record.claim(SUPERSEDED)  # `claim_logs` has seen that the name is free
         with path.with_name(SUPERSEDED).open("ab") as stream:
             stream.writelines(superseded)
         notice(f"{len(superseded):,} rows of {path} are from beyond update {updates}; moved to {SUPERSEDED}.")

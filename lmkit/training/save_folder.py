@@ -26,7 +26,7 @@ from lmkit.training.own_checkpoints import (
     has_checkpoint_name,
     starts_as_checkpoint,
 )
-from lmkit.training.run_record import RunRecord
+from lmkit.training.run_record import RECORD, RunRecord
 from lmkit.training.score_basis import ScoreBasis, basis_difference, score_basis
 from lmkit.training.shards import SHARDS, remove_shards
 
@@ -37,26 +37,27 @@ def newest_checkpoint(folder: Path, trust_last: bool = True) -> Checkpoint | Non
     A run that writes no checkpoint_last.pt cannot `trust_last`, which may be left from an earlier launch.
     """
     others = sorted(path for path in folder.glob("checkpoint*") if has_checkpoint_name(path.name) and path.name != LAST)
-    whole, problem = [], None
-    try:
-        if (folder / LAST).exists():
-            try:
-                whole.append(_resumable(Checkpoint.read(folder / LAST)))
-            except DamagedCheckpoint:
-                problem = f"{folder / LAST} is damaged"
-        for path in [] if whole and trust_last else others:
-            with contextlib.suppress(DamagedCheckpoint):
-                whole.append(Checkpoint.read(path))
-    except ForeignCheckpoint as error:
-        raise UserError(f"{error} Choose another --save-dir; nothing was changed.") from None
-    if not whole and (problem or others):
+    if not (folder / RECORD).exists():  # no run has been here, so other programs' files are not damaged checkpoints
+        others = [path for path in others if path.is_file() and starts_as_checkpoint(path)]
+    whole, damaged = [], []
+    for path in [folder / LAST, *others] if (folder / LAST).exists() else others:
+        try:
+            whole.append(Checkpoint.read(path))
+        except DamagedCheckpoint:
+            damaged.append(path)
+        except ForeignCheckpoint as error:
+            if path.name == LAST:
+                raise UserError(f"{error} Choose another --save-dir; nothing was changed.") from None
+        if path.name == LAST and whole and (trust_last or not whole[0].training):
+            break
+    if damaged and not whole:
         raise UserError(
-            f"{problem or f'The checkpoints in {folder} are damaged'}, and there is no whole one to resume "
-            "from. Restore a copy, or start anew in another --save-dir."
+            f"{damaged[0]} is damaged or is no checkpoint, and there is no whole one to resume from. "
+            "Restore a copy, move it away, or start anew in another --save-dir."
         )
     newest = max(whole, key=lambda checkpoint: checkpoint.updates, default=None)
-    if newest and problem:
-        warn(f"{problem}. Using {newest.source}, from update {newest.updates}, instead.")
+    if newest and folder / LAST in damaged:
+        warn(f"{folder / LAST} is damaged. Using {newest.source}, from update {newest.updates}, instead.")
     return newest and _resumable(newest)
 
 

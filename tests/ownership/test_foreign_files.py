@@ -232,3 +232,12 @@ def test_the_index_cache_prunes_only_its_own_files(monkeypatch):
         index_cache.shared_index([Source()], number, lambda: torch.zeros(2).numpy())
     assert before.items() <= contents(".cache").items()
     assert len(contents(".cache")) == 4
+
+
+def test_a_first_launch_goes_round_files_with_numbered_names(train):
+    Path("checkpoints").mkdir()
+    Path("checkpoints/checkpoint1.pt").write_text("mine")
+    torch.save({"weights": 1}, "checkpoints/checkpoint_9_99.pt")
+    before = contents("checkpoints")
+    assert "checkpoint1.pt is not written" in train("--max-epoch 1").err
+    assert before.items() <= contents("checkpoints").items()

@@ -181,3 +181,23 @@ def test_a_row_with_fewer_choices_scores_as_it_would_alone():
     both, alone = (run(f"predict {name}.csv --path checkpoints/checkpoint_last.pt").rows() for name in ("all", "short"))
     assert [len(row["probabilities"]) for row in both] == [4, 2]
     assert both[1]["probabilities"] == pytest.approx(alone[0]["probabilities"], abs=1e-5)
+
+
+def test_a_row_that_holds_a_columns_number_is_not_taken_for_the_header():
+    Path("a.tsv").write_text("Good one.\t7\nBad one.\t3\n1\t2\nFine.\t3\nOdd.\t7\n")
+    assert "line 1 looks like a row" in refusal(CLASSIFY, "--trainpref a.tsv --text-column 1 --label-column 2")
+
+
+def test_classes_with_commas_codes_and_unknown_tokens():
+    run(CLASSIFY, labelled(["Food, drink", "Art"]), """--labels '"Food, drink",Art'""")
+    assert lmkit.DataFolder("data").assets()["labels.json"] == b'["Food, drink", "Art"]'
+    assert "3.1 and 3.10 are read as the same number" in run(CLASSIFY, labelled(["3.1", "3.10", "4.2"])).err
+    Path("b.tsv").write_text("text\tlabel\nwörds\t1\n")
+    assert "valid: 1 examples, 1 unknown tokens" in run(CLASSIFY, labelled("01"), "--validpref b.tsv").err
+
+
+def test_what_pandas_saves_in_its_own_ways_is_named():
+    Path("a.json").write_text('{"text":{"0":"a","1":"b"},"label":{"0":1,"1":0}}')
+    assert 'orient="records"' in refusal(CLASSIFY, "--trainpref a.json")
+    Path("a.csv").write_text("question,choices,answer\nwhy,\"['a', 'b']\",0\n")
+    assert "not a list" in refusal(RANK, "--trainpref a.csv")
