@@ -45,11 +45,14 @@ class Evaluation:
         from lmkit.interop import open_model
         from lmkit.training.compatibility import check_architecture, dictionary_difference
         from lmkit.training.device import Device
-        from lmkit.training.distributed.spread import spread
+        from lmkit.training.distributed.spread import build_objective, is_sharded, spread
         from lmkit.training.inheritance import for_evaluation
         from lmkit.training.objective import Objective, set_up_task
+        from lmkit.training.shards import deferring_reads
 
-        checkpoint, layout = open_model(source), arguments.line.layout
+        with deferring_reads():
+            checkpoint = open_model(source)
+        layout = arguments.line.layout
         user = [*fixed, *arguments.settings(for_evaluation(checkpoint, arguments.early))]
         own = [setting for setting in user if setting.name == "model_overrides"]
         overrides = resolve(Schema({"common_eval": ModelSource}, {}), own).sections["common_eval"].model_overrides
@@ -61,8 +64,13 @@ class Evaluation:
         task = set_up_task(cfg, checkpoint, exactly=True)
         if difference := dictionary_difference(checkpoint, task.dictionary):
             raise UserError(f"{source}: {difference}. Preprocess with its own: --tokenizer {source}")
-        objective = Objective.build(cfg, task)
-        objective.load(checkpoint, cfg)
+
+        def build() -> Objective:
+            objective = Objective.build(cfg, task)
+            objective.load(checkpoint, cfg)
+            return objective
+
+        objective = build_objective(build, checkpoint, is_deferred=is_sharded(cfg.distributed_training, group))
         replica = spread(objective, cfg.distributed_training, device, group, training=False)
         return cls(cfg, resolved.sections, checkpoint, task, replica)
 

@@ -26,7 +26,7 @@ _EARLY = (
     "path",
     *options_of(DistributedConfig),
 )
-_EARLY_SWITCHES = ("cpu", "no_save", "no_last_checkpoints", "reset_optimizer", "reset_dataloader")
+_EARLY_SWITCHES = ("cpu", "dry_run", "no_save", "no_last_checkpoints", "reset_optimizer", "reset_dataloader")
 
 
 class Parser(argparse.ArgumentParser):

@@ -59,13 +59,40 @@ class DistributedConfig:
     distributed_world_size: int | None = option(
         None, "start N ranks here (default: one for each GPU, or the job of torchrun or srun)", min=1, max=1 << 16
     )
-    ddp_backend: Literal["pytorch_ddp", "c10d", "legacy_ddp", "no_c10d", "fully_sharded"] = option(
-        "pytorch_ddp", "fully_sharded is FSDP2; the others are all DDP"
+    ddp_backend: Literal["pytorch_ddp", "c10d", "legacy_ddp", "no_c10d", "fully_sharded", "hybrid_sharded"] = option(
+        "pytorch_ddp",
+        "fully_sharded shards the model across all ranks with FSDP2; hybrid_sharded shards it within each machine and "
+        "replicates it across machines; the others are all DDP",
+    )
+    ranks_per_replica: int | None = option(
+        None, "with hybrid_sharded, shard each copy of the model across N ranks (default: a machine's)", min=1
     )
     distributed_backend: str | None = option(None, "between accelerators (default: torch's choice, such as nccl)")
     distributed_port: int = option(-1, "where the ranks of a SLURM job meet (default: from its number)", max=65535)
     bucket_cap_mb: int = option(25, "DDP sends gradients in buckets of this size", min=1)
     heartbeat_timeout: float = option(20.0, "stop when a rank gives no sign of life for this many seconds; 0 is off")
+
+    def __post_init__(self) -> None:
+        if self.ranks_per_replica and self.ddp_backend != "hybrid_sharded":
+            raise UserError("--ranks-per-replica is for --ddp-backend hybrid_sharded. Add that, or drop the flag.")
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.ddp_backend in ("fully_sharded", "hybrid_sharded")
+
+    def shard_count(self, ranks: int, ranks_per_machine: int) -> int:
+        """Return the number of ranks across which one copy of the model is sharded."""
+        if self.ddp_backend != "hybrid_sharded":
+            return ranks if self.is_sharded else 1
+        count = self.ranks_per_replica or ranks_per_machine
+        if not count:
+            raise UserError(
+                "--ddp-backend hybrid_sharded needs the same number of consecutive ranks on every machine. "
+                "Start the job so, or give --ranks-per-replica."
+            )
+        if ranks % count:
+            raise UserError(f"--ranks-per-replica {count} does not divide the number of ranks, {ranks}. Change one.")
+        return count
 
 
 @dataclass
@@ -123,6 +150,7 @@ class CheckpointConfig:
     """Checkpoints"""
 
     save_dir: str = option("checkpoints", "the folder of checkpoints and metrics.jsonl")
+    dry_run: bool = option(False, "print the run's size and an estimate of each rank's memory, and train nothing")
     restore_file: str = option("checkpoint_last.pt", "resume from this file instead of the save folder's last")
     finetune_from_model: str | None = option(None, "start from this model's weights and architecture")
     reset_optimizer: bool = option(False, "on resuming, forget the optimizer, schedule and update count")

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lmkit.errors import UserError
+from lmkit.modules.deferred import is_deferring
 
 _HINT = "Make the model smaller: lower its width, its layers or its positions."
 
@@ -41,6 +42,8 @@ def _cgroup_limits() -> Iterator[int]:
 
 def require_memory(needed: int, purpose: str, free: int | None = None) -> None:
     """Raise a UserError unless `needed` more bytes fit into memory. `purpose` is the subject of the message."""
+    if is_deferring():  # the weights will be sharded, or only counted
+        return
     free = free_memory() if free is None else free
     if needed > free:
         raise UserError(f"{purpose} need at least {_size(needed)} of memory, and {_size(free)} is free. {_HINT}")
@@ -57,7 +60,9 @@ def limited_parameters() -> Iterator[None]:
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         nonlocal total
-        if not nn.parameter.is_lazy(parameter) and parameter.is_cpu and parameter.data_ptr() not in seen:
+        if is_deferring() or nn.parameter.is_lazy(parameter):
+            return
+        if parameter.is_cpu and parameter.data_ptr() not in seen:
             seen.add(parameter.data_ptr())
             total += parameter.numel() * parameter.element_size()
             require_memory(total, "The model's weights", free)

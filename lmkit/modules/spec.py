@@ -7,7 +7,8 @@ from typing import Literal
 from torch import nn
 
 from lmkit.errors import UserError
-from lmkit.kernels import Activation, RMSNorm
+from lmkit.kernels import Activation
+from lmkit.modules.norms import LayerNorm, RMSNorm
 
 
 @dataclass(frozen=True)
@@ -83,4 +84,4 @@ class StackSpec:
     def make_norm(self) -> nn.Module:
         if self.norm == "rms":
             return RMSNorm(self.width, self.norm_eps)
-        return nn.LayerNorm(self.width, self.norm_eps, bias=self.bias)
+        return LayerNorm(self.width, self.norm_eps, bias=self.bias)

@@ -128,7 +128,7 @@ class Checkpoint:
             return cls(
                 str(path),
                 {section: dict(options) for section, options in content["config"].items()},
-                shards.read("model.") if shards else dict(content["model"]),
+                shards.weights("model.") if shards else dict(content["model"]),
                 Dictionary.from_state_dict(content["dictionary"]),
                 content["tokenizer"]["name"],
                 _as_bytes(content["tokenizer"]["files"]),

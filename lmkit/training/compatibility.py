@@ -12,6 +12,7 @@ from lmkit.config.fields import flag_of, options_of, plain
 from lmkit.data.dictionary import Dictionary
 from lmkit.errors import UserError
 from lmkit.messages import notice
+from lmkit.modules.deferred import materialize
 from lmkit.registry import ARCHITECTURES
 from lmkit.tasks.base import Task
 from lmkit.training.checkpoint import Checkpoint
@@ -102,7 +103,7 @@ def weights_fingerprint(checkpoint: Checkpoint) -> str:
     digest = hashlib.sha256()
     for name, weight in sorted(checkpoint.model.items()):
         if isinstance(weight, Tensor):
-            values = weight.detach().reshape(-1)
+            values = materialize(weight).detach().reshape(-1)
             digest.update(name.encode() + values[:: max(len(values) // 64, 1)].float().numpy().tobytes())
     return digest.hexdigest()[:16]
 

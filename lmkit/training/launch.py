@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ from lmkit.training.compatibility import (
 )
 from lmkit.training.device import Device
 from lmkit.training.distributed.group import Group
-from lmkit.training.distributed.spread import spread
+from lmkit.training.distributed.spread import build_objective, is_sharded, spread
 from lmkit.training.inheritance import for_fine_tuning, for_resuming
 from lmkit.training.log import Log, claim_logs
 from lmkit.training.objective import Objective, set_up_task
@@ -115,21 +116,22 @@ def train(user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: 
     folder = SaveFolder(cfg.checkpoint, origin.in_folder, record)
     if record and not cfg.checkpoint.no_save and not cfg.dataset.disable_validation:
         folder.check_best_is_free()
-    objective = starting_objective(cfg, task, origin)
+    build, start = functools.partial(starting_objective, cfg, task, origin), origin.resumed or origin.pretrained
+    objective = build_objective(build, start, is_deferred=is_sharded(cfg.distributed_training, group))
     trainer = Trainer(cfg, task, spread(objective, cfg.distributed_training, device, group, training=True), folder)
     if len(set(map(repr, group.gather(trainer.fingerprint)))) > 1:
         raise UserError("The ranks see different training data under one path. Give every machine the same copy.")
     size, samples = sum(parameter.numel() for parameter in objective.parameters()), len(trainer.feed.dataset(1))
     ranks = f"{group.size} {'sharded ' * trainer.replica.is_sharded}ranks of " * (group.size > 1)
     notice(f"{cfg.names['model']} has {size:,} parameters. Training on {samples:,} samples, on {ranks}{device}.")
-    if origin.pretrained:
+    if origin.pretrained and group.is_first:  # which writes the checkpoints
         trainer.start_weights = weights_fingerprint(origin.pretrained)
     if origin.resumed:
         trainer.restore(origin.resumed)
         notice(f"Resuming from {origin.resumed.source}, after update {trainer.progress.updates}.")
         for change in changed_settings(origin.resumed.config, cfg):
             notice(f"{change}.")
-    origin.in_folder = origin.resumed = origin.pretrained = None  # frees their memory
+    origin.in_folder = origin.resumed = origin.pretrained = start = None  # frees their memory
     with Log(cfg, record, group.is_first) as log, device.compiler(cfg.common.compile):
         stopped_by = trainer.run(log)
     if stopped_by:

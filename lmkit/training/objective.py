@@ -109,7 +109,7 @@ class Objective(nn.Module):
 
 def _check_training_fits(cfg: Config, model: nn.Module) -> None:
     """Refuse a run on the CPU whose gradients and optimizer state would not fit beside the weights."""
-    if default_device(cfg.common.cpu).type != "cpu" or cfg.distributed_training.ddp_backend == "fully_sharded":
+    if default_device(cfg.common.cpu).type != "cpu" or cfg.distributed_training.is_sharded:
         return
     trained = [each for each in model.parameters() if each.requires_grad and not nn.parameter.is_lazy(each)]
     copies = 1 + _OPTIMIZER_COPIES.get(cfg.names["optimizer"], 0)

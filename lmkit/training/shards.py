@@ -1,24 +1,29 @@
 """The tensors of a sharded checkpoint: a `torch.distributed.checkpoint` folder, with a checksum for each file."""
 
 import contextlib
+import contextvars
 import dataclasses
+import functools
 import pickle
 import re
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from lmkit.errors import UserError
+from lmkit.modules.deferred import deferred_read
 from lmkit.training.distributed.group import Group
 
 SHARDS = "shards"  # the sub-folder of a save folder
 _METADATA = ".metadata"
+_LARGEST_HOST_COPY = 1 << 28  # bytes on each rank
+_defers_reads = contextvars.ContextVar("defers_reads", default=False)
 _IN_METADATA = re.compile(
     r"torch\.distributed\.checkpoint\.(metadata\.(\w*Metadata\w*|TensorProperties|StorageMeta|_MEM_FORMAT_ENCODING)"
     r"|filesystem\._StorageInfo)|torch\.(Size|b?float\d+|u?int\d+|bool|serialization\._get_layout)"
@@ -41,11 +46,23 @@ class Shards:
     checksums: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def start_writing(self, tensors: Mapping[str, Tensor], group: Group) -> "Future[Any]":
-        """On all ranks. It returns as soon as it has a copy of this rank's slices."""
+        """Write this rank's slices; every rank must call it. It returns as soon as it has a copy of them.
+
+        Large slices that are in host memory already are written before it returns, since a copy would double them.
+        """
         from torch.distributed import checkpoint as dcp
 
-        future: Any = dcp.async_save(dict(tensors), checkpoint_id=str(self.folder), process_group=group.channel)
-        return future
+        # Copying ahead would open a CUDA context on GPU 0 from every rank.
+        how: Any = {"storage_writer": dcp.FileSystemWriter(self.folder, per_thread_copy_ahead=0)}
+        on_host = sum(tensor.numel() * tensor.element_size() for tensor in tensors.values() if tensor.is_cpu)
+        if on_host <= group.size * _LARGEST_HOST_COPY:
+            return cast("Future[Any]", dcp.async_save(dict(tensors), process_group=group.channel, **how))
+        written: Future[Any] = Future()
+        try:
+            written.set_result(dcp.save(dict(tensors), process_group=group.channel, **how))
+        except dcp.CheckpointException as error:
+            written.set_exception(error)
+        return written
 
     def take_checksums(self, group: Group) -> None:
         """On all ranks, after the writing."""
@@ -57,26 +74,62 @@ class Shards:
         paths = {self.folder / Path(name).name: checksum for name, checksum in self.checksums.items()}
         return next((path for path in paths if not path.is_file() or _checksum(path) != paths[path]), None)
 
+    def weights(self, prefix: str) -> dict[str, Tensor]:
+        """Return the tensors whose names start so. Within `deferring_reads`, each is read only when it is used."""
+        if not _defers_reads.get():
+            return self.read(prefix)
+        return {
+            name.removeprefix(prefix): deferred_read(
+                functools.partial(self._read_one, name), stored.size, stored.properties.dtype
+            )
+            for name, stored in self._metadata.state_dict_metadata.items()
+            if name.startswith(prefix)
+        }
+
     def read(
         self, prefix: str, like: Callable[[str, torch.Size], Tensor | None] = lambda *_: None
     ) -> dict[str, Tensor]:
-        """The tensors whose names start so. One for which `like` gives a sharded tensor is read only in that slice."""
+        """Read the tensors whose names start so. Where `like` gives a sharded tensor, read only its slice."""
+        tensors = {
+            name: self._empty(name, like(name.removeprefix(prefix), stored.size))
+            for name, stored in self._metadata.state_dict_metadata.items()
+            if name.startswith(prefix)
+        }
+        self._read_into(tensors)
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+
+    @functools.cached_property
+    def _metadata(self) -> Any:
+        with (self.folder / _METADATA).open("rb") as stream:
+            return _MetadataUnpickler(stream).load()
+
+    def _read_one(self, name: str, like: Tensor | None) -> Tensor:
+        tensors = {name: self._empty(name, like)}
+        self._read_into(tensors)
+        return tensors[name]
+
+    def _empty(self, name: str, like: Tensor | None) -> Tensor:
+        stored = self._metadata.state_dict_metadata[name]
+        dtype = stored.properties.dtype
+        return torch.empty(stored.size, dtype=dtype) if like is None else torch.empty_like(like, dtype=dtype)
+
+    def _read_into(self, tensors: dict[str, Tensor]) -> None:
         from torch.distributed import checkpoint as dcp
 
-        with (self.folder / _METADATA).open("rb") as stream:
-            metadata = _MetadataUnpickler(stream).load()
-        tensors = {}
-        for name, stored in metadata.state_dict_metadata.items():
-            if name.startswith(prefix):
-                model, kind = like(name.removeprefix(prefix), stored.size), stored.properties.dtype
-                tensors[name] = (
-                    torch.empty(stored.size, dtype=kind) if model is None else torch.empty_like(model, dtype=kind)
-                )
         reader: Any = dcp.FileSystemReader(self.folder)
-        reader.read_metadata = lambda *_, **__: metadata
+        reader.read_metadata = lambda *_, **__: self._metadata
         with warnings.catch_warnings(action="ignore"):  # that each process reads for itself
             dcp.load(tensors, storage_reader=reader, no_dist=True)
-        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+
+
+@contextlib.contextmanager
+def deferring_reads() -> Iterator[None]:
+    """A sharded checkpoint that is opened within the block has deferred weights, so that no rank reads them all."""
+    token = _defers_reads.set(True)
+    try:
+        yield
+    finally:
+        _defers_reads.reset(token)
 
 
 def remove_shards(folder: Path) -> None:

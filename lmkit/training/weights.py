@@ -61,8 +61,9 @@ def load_pretrained(model: nn.Module, checkpoint: Checkpoint, task: Task) -> Non
     if not loaded:
         raise UserError(f"{checkpoint.source} has no weight that this model could use. Check --arch.")
     model.load_state_dict(loaded, strict=False)
-    shared = {own[name].data_ptr() for name in loaded}
-    added = [name for name in own if name not in loaded and own[name].data_ptr() not in shared]
+    tensors = model.state_dict(keep_vars=True)  # in which tied weights are one object
+    shared = {id(tensors[name]) for name in loaded}
+    added = [name for name in own if id(tensors[name]) not in shared]
     left_out = [name for name in checkpoint.model if name not in loaded]
     notice(f"Loaded {len(loaded)} weights from {checkpoint.source}.")
     for title, names in (("Resized", resized), ("Added, at random", added), ("Left out", left_out)):

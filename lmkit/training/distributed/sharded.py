@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lmkit.data.dataset import Batch
 from lmkit.errors import RunError, UserError
+from lmkit.messages import warn
 from lmkit.metrics import Scores
 from lmkit.modules.block import Block
+from lmkit.modules.deferred import Materializer, Reader, materialize, reader_of
 from lmkit.training.device import Device, is_out_of_memory
 from lmkit.training.distributed.group import Group
 from lmkit.training.distributed.replicas import Replica, Weigh
@@ -25,12 +27,12 @@ class _Touch(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.shapes = [parameter.shape for parameter in parameters]
+        ctx.kinds = [(parameter.shape, parameter.dtype) for parameter in parameters]
         return x.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return grad, *(grad.new_zeros(()).expand(shape) for shape in ctx.shapes)
+        return grad, *(grad.new_zeros((), dtype=dtype).expand(shape) for shape, dtype in ctx.kinds)
 
 
 class _Root(nn.Module):
@@ -47,28 +49,74 @@ class FullySharded(Replica):
     `shard_units()`, and then everything else together.
 
     Every unit's forward and backward pass is an exchange with all ranks. So a rank that runs out of memory in a
-    forward pass goes through the remaining units idly, and adds a gradient of zero.
+    forward pass goes through the remaining units idly, and adds a gradient of zero. It can do that only if the
+    others run each unit once and in order, which the ranks find out together during their first pass.
     """
 
     is_sharded = True
 
-    def __init__(self, objective: Objective, device: Device, group: Group) -> None:
+    def __init__(self, objective: Objective, device: Device, group: Group, shard_count: int | None = None) -> None:
+        """Each copy of the model is sharded across `shard_count` consecutive ranks; by default, across all."""
         self.objective, self.device, self.group = objective, device, group  # FSDP moves each unit as it shards it
-        for name in (name for name, parameter in objective.named_parameters() if not parameter.ndim):
-            raise UserError(
-                f"--ddp-backend fully_sharded cannot slice {name}, which is a scalar. Give it the shape [1]."
-            )
+        for name, parameter in objective.named_parameters():
+            if not parameter.ndim:
+                raise UserError(f"FSDP2 cannot shard {name}, which is a scalar. Give it the shape [1].")
         own = getattr(objective.model, "shard_units", None)
         self._units: list[nn.Module] = list(own() if own else (m for m in objective.modules() if isinstance(m, Block)))
-        self._mesh, self._root = init_device_mesh(device.place.type, (group.size,)), _Root(objective)
+        if not self._units:
+            warn(
+                "The model has none of lmkit's blocks, so every rank gathers all its weights for each pass. To save "
+                "that memory, give it a method shard_units() that returns its layers."
+            )
+        self._shard_count = shard_count or group.size
+        shape = (group.size // self._shard_count, self._shard_count)
+        if shape[0] == 1:
+            self._mesh = init_device_mesh(device.place.type, shape[1:])
+        else:
+            self._mesh = init_device_mesh(device.place.type, shape, mesh_dim_names=("replicate", "shard"))
+        self._root = _Root(objective)
         self._passed: list[Tensor] = []  # the units' outputs in this pass
         self._failure: BaseException | None = None
-        self._is_idle = False
+        self._is_idle = self._has_run_out = self._is_forward = self._needs_gradient = False
+        self._is_regular: dict[bool, bool] = {}  # whether passes run each unit once, in training and in evaluation
+        self._shard()
+
+    @property
+    def counts_in_norm(self) -> bool:
+        return self.group.rank < self._shard_count
+
+    def _shard(self) -> None:
+        """Make the deferred weights real one unit at a time, so that a rank never holds the whole model."""
+        readers: dict[str, Reader] = {}
+        stored = set()
+        for name, parameter in self.objective.named_parameters():
+            if reader := reader_of(parameter):
+                readers[name] = reader
+                stored.add(id(parameter))
+
+        def values(tensor: Tensor) -> Tensor:  # of a stored weight, only the slice is read, after the sharding
+            return torch.empty(tensor.shape, dtype=tensor.dtype) if id(tensor) in stored else materialize(tensor)
+
+        weights = Materializer(self.objective, values)
+        # Without this policy, autograd would keep autocast's copy of every whole weight until the backward pass.
+        # The root is whole during all of a pass anyway. It stays in fp32, and so does the residual stream.
+        policy = MixedPrecisionPolicy(cast_forward_inputs=False)
+        if self.device.dtype != torch.float32:
+            policy = MixedPrecisionPolicy(self.device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for unit in self._units:
+            weights.fill(unit)
             unit.forward = functools.partial(self._unit_forward, unit, unit.forward)
-            fully_shard(unit, mesh=self._mesh)
+            fully_shard(unit, mesh=self._mesh, mp_policy=policy)
+            unit.register_forward_pre_hook(self._before_unit, prepend=True)
             unit.register_forward_hook(self._after_unit)
+        weights.fill(self.objective)
         fully_shard(self._root, mesh=self._mesh, reshard_after_forward=False)
+        for name, reader in readers.items():
+            parameter = self.objective.get_parameter(name).detach()
+            found = reader(parameter)
+            self.local(parameter).copy_(
+                self.local(found if isinstance(found, DTensor) else self.placed_like(parameter, found))
+            )
 
     def run(self, batch: Batch, weigh: Weigh | None = None, is_last: bool = False) -> Scores | None:
         found: list[Scores] = []
@@ -80,15 +128,20 @@ class FullySharded(Replica):
                     found.append(self.objective(self.device.put(batch)))
                 loss = weigh(found[0]) if weigh else None
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or len(self._passed) > len(self._units):
+                if not is_out_of_memory(error) or not self._is_regular.get(self.objective.training, True):
                     raise
+                self._has_run_out = True
             if not isinstance(loss, Tensor) or not loss.requires_grad:
                 loss = self._idle_pass()
+            self._agree_on_order(len(self._passed) == len(self._units), is_end=True)
             return self._touched(loss, self._root)
 
+        self._is_forward, self._has_run_out, self._needs_gradient = True, False, torch.is_grad_enabled()
+        if self._shard_count < self.group.size:  # the copies of the model add up their gradients once in an update
+            self._root.set_requires_all_reduce(is_last)  # type: ignore[operator]
         try:
             loss = self._root(work)
-            self._passed, self._failure, self._is_idle = [], None, False
+            self._passed, self._failure, self._is_idle, self._is_forward = [], None, False, False
             loss.backward() if weigh else self._root.reshard()  # type: ignore[operator]
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -98,6 +151,23 @@ class FullySharded(Replica):
                 "and double --update-freq, which gives the same gradient, and resume."
             ) from error
         return found[0] if found else None
+
+    def _before_unit(self, unit: nn.Module, inputs: Any) -> None:
+        if self._is_forward:  # and not in a backward pass that recomputes activations
+            is_next = self._units[len(self._passed) :][:1] == [unit]
+            self._agree_on_order(is_next and torch.is_grad_enabled() == self._needs_gradient, is_end=False)
+
+    def _agree_on_order(self, is_regular: bool, is_end: bool) -> None:
+        """Before each unit of the first pass, and at its end, learn whether any rank departs from the usual order."""
+        training = self.objective.training
+        if training not in self._is_regular:
+            is_regular = not self.group.highest(not is_regular)[0]
+            if is_end or not is_regular:
+                self._is_regular[training] = is_regular
+            if self._has_run_out and not is_regular:
+                raise MemoryError
+        elif not is_regular:
+            self._is_regular[training] = False
 
     def _unit_forward(self, unit: nn.Module, forward: Callable[..., Any], x: Tensor, *more: Any, **named: Any) -> Any:
         try:
@@ -109,7 +179,8 @@ class FullySharded(Replica):
         return self._touched(x, unit) if isinstance(x, Tensor) else x
 
     def _after_unit(self, unit: nn.Module, inputs: Any, output: Any) -> None:
-        self._passed.append(output if isinstance(output, Tensor) else output[0])
+        if self._is_forward:
+            self._passed.append(output if isinstance(output, Tensor) else output[0])
         if self._failure and not self._is_idle:
             raise self._failure
 

@@ -1,18 +1,49 @@
 """The choice of how a model is spread over the ranks."""
 
+from collections.abc import Callable
+
 from lmkit.config.schema import DistributedConfig
+from lmkit.errors import UserError
+from lmkit.messages import warn
+from lmkit.modules.deferred import deferring, materialize
+from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.device import Device
 from lmkit.training.distributed.group import Group
 from lmkit.training.distributed.replicas import DataParallel, Replica
 from lmkit.training.objective import Objective
 
 
+def build_objective(build: Callable[[], Objective], start: Checkpoint | None, is_deferred: bool) -> Objective:
+    """Call `build`, which makes the objective and loads the weights of `start`.
+
+    If `is_deferred`, the large weights take no memory until they are sharded.
+    """
+    if is_deferred:
+        try:
+            with deferring():
+                return build()
+        except UserError:
+            raise
+        except Exception as error:  # if deferring is not the cause, the ordinary build raises it again
+            reason = f"{type(error).__name__}: {error}"
+    if start:
+        start.model = {name: materialize(weight) for name, weight in start.model.items()}
+    objective = build()
+    if is_deferred:
+        warn(f"The model cannot be built on the meta device ({reason}), so each rank has built all of it in memory.")
+    return objective
+
+
+def is_sharded(cfg: DistributedConfig, group: Group) -> bool:
+    return cfg.shard_count(group.size, group.local_size) > 1
+
+
 def spread(objective: Objective, cfg: DistributedConfig, device: Device, group: Group, training: bool) -> Replica:
-    """The objective must have its weights, the same on every rank."""
-    if group.size > 1 and cfg.ddp_backend == "fully_sharded":
+    """The objective must have its weights, the same on every rank. They may be deferred if it `is_sharded`."""
+    if is_sharded(cfg, group):
         from lmkit.training.distributed.sharded import FullySharded  # importing FSDP takes a second
 
-        return FullySharded(objective, device, group)
+        return FullySharded(objective, device, group, cfg.shard_count(group.size, group.local_size))
     if group.size > 1 and training:
         return DataParallel(objective, device, group, cfg.bucket_cap_mb)
     return Replica(objective, device, group)
