@@ -1,0 +1,99 @@
+"""`lmkit-train --dry-run`: the size of a run and of its memory, found without building the model's weights."""
+
+import dataclasses
+import functools
+import itertools
+import json
+import resource
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lmkit.config import Config
+from lmkit.config.settings import Setting
+from lmkit.data.batching import Position, epoch_batches
+from lmkit.data.dataset import make_batch
+from lmkit.messages import emit, notice
+from lmkit.modules.deferred import only_shapes
+from lmkit.training.data_watch import DataWatch
+from lmkit.training.device import Device
+from lmkit.training.distributed.group import Group
+from lmkit.training.distributed.spread import build_objective
+from lmkit.training.feed import Feed
+from lmkit.training.launch import Origin, prepare, starting_objective
+from lmkit.training.memory_estimate import Plan, estimate_memory
+from lmkit.training.validation import validations
+
+_SAMPLED_BATCHES = 200
+_LATER_IMPORTS = 100e6  # bytes that torch's optimizers and thread pools add to a process
+_GPU_CONTEXT = 1e9  # bytes for CUDA's context and its libraries' workspaces
+
+
+def dry_run(user: Sequence[Setting], origin: Origin, ranks: int, ranks_per_machine: int) -> None:
+    """Check the command as a run on `ranks` ranks would, and print its sizes. Nothing is written."""
+    cfg, task, device = prepare(user, origin)
+    build = functools.partial(starting_objective, cfg, task, origin)
+    process_bytes = _peak_bytes()
+    with only_shapes():
+        objective = build_objective(build, origin.resumed or origin.pretrained, is_deferred=True)
+    feed = Feed(cfg, task, objective.max_positions, Group(size=ranks), DataWatch(task, ()))
+    if not cfg.dataset.disable_validation:
+        validations(cfg, task, objective.max_positions)
+    mean_tokens, most_tokens, batches = _batch_tokens(feed, cfg.common.seed)
+    device, update_freq = _planned_device(cfg, device), cfg.optimization.update_freq
+    on_cpu = device.place.type == "cpu"
+    shard_count = cfg.distributed_training.shard_count(ranks, ranks_per_machine)
+    plan = Plan(most_tokens, max(update_freq) > 1, cfg.names["optimizer"], ranks, shard_count, device.dtype, on_cpu)
+    memory = estimate_memory(objective, plan)
+    memory["runtime"] = process_bytes + _LATER_IMPORTS if on_cpu else _GPU_CONTEXT
+    limits = [cfg.optimization.max_update, feed.count_updates(cfg.optimization.max_epoch)]
+    report = {
+        "parameters": sum(parameter.numel() for parameter in objective.parameters()),
+        "tokens_per_update": round(mean_tokens * min(update_freq[0] * ranks, batches)),
+        "updates": min(filter(None, limits), default=None),
+        "ranks": ranks,
+        "device": device.place.type,
+        "precision": str(device.dtype).removeprefix("torch."),
+        "memory_bytes": round(sum(memory.values())),
+        "memory": {kind: round(size) for kind, size in memory.items()},
+    }
+    emit(json.dumps(report) if cfg.common.log_format == "json" else _as_text(report))
+
+
+def _planned_device(cfg: Config, device: Device) -> Device:
+    """A run is often planned on a machine without a GPU. There, --bf16 or --fp16 asks for a GPU's estimate."""
+    if device.place.type != "cpu" or cfg.common.cpu or not (cfg.common.bf16 or cfg.common.fp16):
+        return device
+    notice("The estimate is for a machine that has one.")
+    return dataclasses.replace(
+        device, place=torch.device("cuda"), dtype=torch.float16 if cfg.common.fp16 else torch.bfloat16
+    )
+
+
+def _batch_tokens(feed: Feed, seed: int) -> tuple[float, int, float]:
+    """Return the mean and the largest number of tokens among the first batches, and the batches of an epoch if few."""
+    dataset = feed.dataset(1)
+    plan = itertools.islice(epoch_batches(dataset, feed.limits, Position(seed)), _SAMPLED_BATCHES)
+    tokens = [int(make_batch(dataset, indices, seed, 1)["ntokens"]) for indices, _ in plan]
+    return float(np.mean(tokens)), max(tokens), len(tokens) if len(tokens) < _SAMPLED_BATCHES else np.inf
+
+
+def _peak_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    updates = "no fixed number" if report["updates"] is None else f"{report['updates']:,}"
+    lines = [
+        f"parameters: {report['parameters']:,}",
+        f"tokens in an update: {report['tokens_per_update']:,}",
+        f"updates: {updates}",
+        f"ranks: {report['ranks']:,}, on {report['device']} in {report['precision']}",
+        f"estimated memory of each rank: {report['memory_bytes'] / 1e9:,.2f} GB",
+        *(f"  {kind}: {size / 1e9:,.2f} GB" for kind, size in report["memory"].items()),
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,98 @@
+"""An estimate of the memory that one rank needs for training, from the model's shapes alone."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from lmkit.modules import Stack, StackSpec, VocabularyHead
+from lmkit.modules.block import Block
+from lmkit.training.objective import Objective
+
+_FP32 = 4  # bytes
+_LOSS_ROWS = 512  # of the logits that the vocabulary loss holds at a time on a CPU
+_GPU_LOSS_BYTES = 1 << 30  # the same on a GPU, at most
+_FREED_BLOCKS = 1.15  # an allocator keeps freed blocks that it cannot use again at once
+
+
+class Plan(NamedTuple):
+    """What decides a rank's memory, besides the model."""
+
+    tokens: int  # of the largest batch
+    accumulates: bool  # whether an update has several batches on a rank
+    optimizer: str
+    ranks: int
+    shard_count: int  # 1 if the model is not sharded
+    dtype: torch.dtype  # of the matrix products
+    on_cpu: bool
+
+
+def estimate_memory(objective: Objective, plan: Plan) -> dict[str, float]:
+    """Return the bytes of each kind that a rank holds at its peak."""
+    weights = _count(objective.parameters())
+    trained = _count(parameter for parameter in objective.parameters() if parameter.requires_grad)
+    in_blocks = [_count(block.parameters()) for block in objective.modules() if isinstance(block, Block)]
+    moments = 2 * trained
+    if plan.optimizer == "muon":  # which has one moment for the matrices of the blocks
+        moments -= min(sum(in_blocks), trained)
+    parts = {
+        "weights": _FP32 * weights / plan.shard_count,
+        "gradients": _FP32 * trained / plan.shard_count,
+        "optimizer state": _FP32 * moments / plan.shard_count,
+    }
+    size = plan.dtype.itemsize
+    activations = plan.tokens * _activation_bytes(objective, size)
+    if not plan.accumulates and (plan.ranks == 1 or plan.shard_count > 1):
+        # The gradients of a single batch take the place of activations that the backward pass has freed.
+        activations = max(activations - parts["gradients"] / 2, activations / 2)
+    parts["activations"] = _FREED_BLOCKS * activations
+    parts["loss"] = _loss_bytes(objective, plan)
+    if plan.shard_count > 1:
+        # The root and its gradient are whole. So are two blocks, one of them twice, and the gradient of one.
+        largest = max(in_blocks, default=0)
+        parts["gathered weights"] = _FP32 * 4 * (weights - sum(in_blocks)) + largest * (4 * size + 2 * _FP32)
+    elif size < _FP32:
+        parts["weights in half precision"] = size * weights
+    return parts
+
+
+def _count(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters if not nn.parameter.is_lazy(parameter))
+
+
+def _activation_bytes(module: nn.Module, size: int) -> float:
+    """Return what the forward pass keeps for each token. `size` is the bytes of a number in the matrix products."""
+    if isinstance(module, Stack):
+        return _stack_bytes(module.spec, size)
+    if isinstance(module, VocabularyHead):
+        return 0
+    if isinstance(module, nn.Linear | nn.Conv1d):  # a layer's output, and that of a norm or an activation after it
+        return 2 * size * module.weight.size(0)
+    if isinstance(module, nn.MultiheadAttention):
+        return 6 * size * module.embed_dim
+    if isinstance(module, nn.RNNBase):
+        return 12 * size * module.hidden_size * module.num_layers * (2 if module.bidirectional else 1)
+    if isinstance(module, nn.Embedding):
+        return 2 * _FP32 * module.embedding_dim
+    return sum(_activation_bytes(child, size) for child in module.children())
+
+
+def _stack_bytes(spec: StackSpec, size: int) -> float:
+    attention = 2 * (spec.heads + (spec.kv_heads or spec.heads)) * spec.head_width  # queries, keys, values and output
+    feed_forward = (3 if spec.gated else 2) * spec.ffn_width
+    block = 2 * spec.width * (_FP32 + size) + size * (attention + feed_forward)  # with both norms' input and output
+    kept = spec.layers * _FP32 * spec.width + block if spec.checkpoint_activations else spec.layers * block
+    return kept + block + 2 * _FP32 * spec.width  # one block's gradients, and the embeddings
+
+
+def _loss_bytes(objective: Objective, plan: Plan) -> float:
+    """Return the bytes of a chunk of logits, and of the two temporary gradients of the output layer."""
+    total = 0.0
+    for head in objective.modules():
+        if isinstance(head, VocabularyHead):
+            symbols = head.weight.size(0)
+            logits = _FP32 * symbols * min(plan.tokens, _LOSS_ROWS if plan.on_cpu else math.inf)
+            total += min(logits, _GPU_LOSS_BYTES) + 2 * _FP32 * head.weight.numel()
+    return total
