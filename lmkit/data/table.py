@@ -134,6 +134,7 @@ class TableFile:
         assert self.dialect is not None
         header, has_header = self._header, self.dialect.has_header
         width, rows = rows_with_width(self.file, self.dialect)
+        last_row: tuple[int, list[str]] = (0, [])
         for line, cells, source in itertools.islice(rows, 1 if has_header else 0, None):
             if not any(cells):
                 findings.add("blank rows, left out", f"line {line}")
@@ -149,7 +150,10 @@ class TableFile:
                 findings.add("rows that span several lines", f"line {line}")
             record = dict(zip(header, cells, strict=False))
             record.pop("", None)
+            last_row = line, cells
             yield line, record
+        if width > 1 and "".join(last_row[1][:1]).casefold().rstrip(":") in ("total", "totals", "sum"):
+            findings.add("a last row that looks like a spreadsheet's total, kept", f"line {last_row[0]}")
 
     def _json_records(self) -> Iterator[tuple[int, Record]]:
         for line, written in self._json_objects():

@@ -103,6 +103,7 @@ def _ambiguous(example: ChoiceExample, *formats: LabelFormat) -> UserError:
 
 
 def _whole_number(label: str) -> int | None:
-    """Spreadsheets also write 1 as 1.0."""
-    found = re.fullmatch(r"(-?[0-9]{1,9})(?:[.,]0{1,2})?", label)
-    return int(found[1]) if found else None
+    """Spreadsheets also write 1 as 1.0, 1,0 or 1E+00."""
+    if not re.fullmatch(r"-?\d{1,9}([.,]0{1,2})?(E\+0[0-2])?", label):
+        return None
+    return int(float(label.replace(",", ".")))

@@ -181,6 +181,8 @@ class LabelEncoder:
                 raise UserError(
                     f"{places[name]}: the labels {other!r} and {name!r} differ only in case. Use one spelling."
                 )
+            if (bare := name.rstrip(".!")) != name and bare in places:
+                warn(f"{places[name]}: the labels {name!r} and {bare!r} become two classes. Did you mean one?")
         return cls(label_type, names)
 
     def _encode(self, label: str) -> float | None:

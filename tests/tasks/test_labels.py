@@ -201,3 +201,10 @@ def test_what_pandas_saves_in_its_own_ways_is_named():
     assert 'orient="records"' in refusal(CLASSIFY, "--trainpref a.json")
     Path("a.csv").write_text("question,choices,answer\nwhy,\"['a', 'b']\",0\n")
     assert "not a list" in refusal(RANK, "--trainpref a.csv")
+
+
+def test_a_total_row_and_a_class_with_a_full_stop_do_not_pass_silently():
+    Path("a.csv").write_text("text,label\nup,yes\ndown,yes.\nTotal,no\n")
+    said = run(CLASSIFY, "--trainpref a.csv").err
+    assert "looks like a spreadsheet's total, kept:\n    line 4" in said
+    assert "'yes.' and 'yes' become two classes" in said
