@@ -34,7 +34,10 @@ class Sums:
     def add(self, means: Mapping[str, Mean]) -> None:
         for name, (total, count) in means.items():
             if hasattr(total, "detach"):
-                total = total.detach().double()
+                total = total.detach()
+                if total.device.type == "mps":  # Apple's GPUs have no float64
+                    total = total.cpu()
+                total = total.double()
             before = self._sums.get(name, Mean(0.0, 0))
             self._sums[name] = Mean(before.total + total, before.count + count)
 
@@ -45,6 +48,10 @@ class Sums:
     def means(self) -> dict[str, float]:
         """The mean of every name that has counted anything."""
         return {name: total / count for name, (total, count) in self.read().items() if count}
+
+    def unread(self) -> dict[str, list[Any]]:
+        """What `state_dict` gives, but with the tensors still on their device."""
+        return {name: list(mean) for name, mean in self._sums.items()}
 
     def state_dict(self) -> dict[str, list[float]]:
         return {name: list(mean) for name, mean in self.read().items()}

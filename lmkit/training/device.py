@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -31,17 +31,25 @@ class Device:
 
     @classmethod
     def choose(cls, cfg: CommonConfig) -> Self:
+        """Return this rank's device, in the precision that the options ask for."""
         place = default_device(cfg.cpu)
         if place.type == "cpu":
             if cfg.fp16 or cfg.bf16:
                 notice(f"{'--fp16' if cfg.fp16 else '--bf16'} needs a GPU, so this run computes in fp32.")
             keep_freed_memory()
+        return cls.at(place, cfg)
+
+    @classmethod
+    def at(cls, place: torch.device, cfg: CommonConfig) -> Self:
+        """Return that device in the precision that the options ask for, which on a CPU is always fp32."""
+        if place.type == "cpu" or not torch.amp.is_autocast_available(place.type):
             return cls(place)
+        if cfg.fp16:
+            return cls(place, torch.float16)
         has_bf16 = place.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
         if cfg.bf16 and not has_bf16:
             raise UserError("This GPU cannot compute in bfloat16. Use --fp16.")
-        wide = torch.bfloat16 if has_bf16 and cfg.bf16 is not False else torch.float32
-        return cls(place, torch.float16 if cfg.fp16 else wide)
+        return cls(place, torch.bfloat16 if has_bf16 and cfg.bf16 is not False else torch.float32)
 
     def __str__(self) -> str:
         name = f"{torch.get_num_threads()} CPU threads"
@@ -53,6 +61,54 @@ class Device:
         if self.dtype == torch.float32:
             return contextlib.nullcontext()
         return torch.autocast(self.place.type, self.dtype)
+
+    @property
+    def uses_tf32(self) -> bool:
+        """Whether the matrix products of updates use TF32, which is so for fp32 on a GPU from Ampere on.
+
+        Under autocast, the products that remain in fp32 were kept there on purpose, so they stay exact.
+        """
+        if self.place.type != "cuda" or self.dtype != torch.float32:
+            return False
+        return torch.cuda.is_tf32_supported()
+
+    @contextlib.contextmanager
+    def training_products(self) -> Iterator[None]:
+        """Run a block with TF32 turned on, if this device `uses_tf32`."""
+        if not self.uses_tf32:
+            yield
+            return
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether the host can queue more work, an optimizer's step included, before it reads earlier results."""
+        return self.place.type == "cuda"
+
+    def start_reading(self, values: Any) -> Callable[[], Any]:
+        """Queue copies to the host of the scalar tensors in nested dicts and lists.
+
+        The returned function gives the same structure with floats. It waits for the copies, not for later work.
+        """
+        if not self.runs_ahead:
+            return lambda: _with_tensors(values, float)
+        copies = _with_tensors(values, lambda tensor: tensor.to("cpu", non_blocking=True))
+        wait = self._mark()
+
+        def read() -> Any:
+            wait()
+            return _with_tensors(copies, float)
+
+        return read
+
+    def _mark(self) -> Callable[[], None]:
+        """Return a function that waits until the device has done the work that is queued now."""
+        return torch.accelerator.current_stream(self.place).record_event().synchronize
 
     def seed(self, key: int) -> None:
         """Seed the generators that this device draws from; `torch.manual_seed` visits every backend."""
@@ -84,7 +140,7 @@ def peak_flops_of(name: str) -> float | None:
     return next((peak * 1e12 for model, peak in _PEAK_TERAFLOPS.items() if re.search(rf"\b{model}\b", name)), None)
 
 
-def _with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def _with_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.from_numpy(np.require(value, np.float32 if value.dtype == float else value.dtype, ["C", "W"]))
     if isinstance(value, torch.Tensor):

@@ -71,5 +71,9 @@ class Tally:
         return self._criterion.figures(common | each | own, self.metrics.read())
 
     def state_dict(self) -> dict[str, Any]:
-        sums = {"losses": self.losses.state_dict(), "metrics": self.metrics.state_dict()}
+        return self.unread() | {"losses": self.losses.state_dict(), "metrics": self.metrics.state_dict()}
+
+    def unread(self) -> dict[str, Any]:
+        """What `state_dict` gives, but with the tensors still on their device."""
+        sums = {"losses": self.losses.unread(), "metrics": self.metrics.unread()}
         return sums | {"tokens": self.tokens, "samples": self.samples, "seconds": self.seconds, "flops": self.flops}

@@ -91,6 +91,7 @@ class Trainer:
     def _loop(self, log: Log, stop: StopRequest) -> signal.Signals | None:
         if self._pending and self._finish_update(log, is_asked_to_stop=False):
             return None
+        self.updater.poll = functools.partial(self._time_and_signal, stop, log)
         steps = self.feed.steps(self.position, self.replica.device.stage)
         profile = Profile(self.replica.device, self.cfg.common.profile and self.group.is_first)
         with contextlib.closing(steps), contextlib.closing(profile):
@@ -102,16 +103,20 @@ class Trainer:
                     outcome = self.updater.update(step.parts, step.filler, rate, self.progress.updates)
                 self._count(step, outcome, start)
                 self._log_update(step, outcome, log)
-                asked = self._tick(stop, log)
+                asked = self._tick(outcome)
                 if self._limit_reached() and self.interval.samples:
                     log.write(self._row("train_tail", step.epoch, self.interval.figures()))
                 if self._finish_update(log, is_asked_to_stop=asked is not None):
                     return asked
 
-    def _tick(self, stop: StopRequest, log: Log) -> signal.Signals | None:
-        """The ranks agree on the time and on any signal, so that they stop and save after the same update."""
+    def _time_and_signal(self, stop: StopRequest, log: Log) -> tuple[float, int]:
+        """Return the run's seconds on this rank, and the signal that has asked it to stop, or 0."""
         own = stop.signal or (signal.SIGPIPE if log.reader_has_left or log.failure else 0)
-        self.progress.seconds, asked = self.group.highest(time.monotonic() - self._clock_zero, own)
+        return time.monotonic() - self._clock_zero, int(own)
+
+    def _tick(self, outcome: Outcome) -> signal.Signals | None:
+        """The ranks have agreed on the time and on any signal, so that they stop and save after the same update."""
+        self.progress.seconds, asked = outcome.polled if self.group.size > 1 else self.updater.poll()
         return signal.Signals(int(asked)) if asked else None
 
     def _count(self, step: Step, outcome: Outcome, start: float) -> None:
@@ -262,6 +267,7 @@ class Trainer:
             "pending": self._pending and list(self._pending),
             "interval": self.interval.state_dict(),
             "schedule": self.schedule.state_dict(),
+            "dtype": str(self.replica.device.dtype).removeprefix("torch."),
             "loss_scale": updater.loss_scale.state_dict() if updater.loss_scale else None,
             "optimizer": None if self.cfg.checkpoint.no_save_optimizer_state else updater.optimizer.state_dict(),
         }

@@ -12,18 +12,21 @@ import torch
 from torch import Tensor
 
 from lmkit.config import Config
+from lmkit.criterions.base import Criterion, TokenCriterion
 from lmkit.data.loader import Part
 from lmkit.data.randomness import keys
 from lmkit.errors import UserError
-from lmkit.messages import warn
+from lmkit.messages import notice, warn
 from lmkit.metrics import Mean, Scores
 from lmkit.modules import keyed_dropout
 from lmkit.modules.flops import counting_flops
 from lmkit.registry import OPTIMIZERS
 from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.device import HOST
+from lmkit.training.distributed.exchange import exchange
 from lmkit.training.distributed.replicas import Replica
 from lmkit.training.loss_scale import LossScale
+from lmkit.training.queued_step import Decision, QueuedStep, decide
 from lmkit.training.tally import Tally
 
 _CURE = "Lower --tokens-per-sample, or add --checkpoint-activations."
@@ -34,6 +37,7 @@ class Outcome:
     # "overflow": float16 needed a lower loss scale. Only an "applied" update has changed anything.
     status: Literal["applied", "overflow", "non-finite"]
     tally: Tally
+    polled: Sequence[float] = ()  # the highest of each number that `Updater.poll` gave on any rank
 
 
 class _Report(NamedTuple):
@@ -42,6 +46,18 @@ class _Report(NamedTuple):
     tally: dict[str, Any]
     squared_norm: float
     failed_tokens: int | None  # of a batch that ran out of memory
+    counts: list[dict[str, float]]  # what the criterion announced for each batch
+    polled: Sequence[float]
+
+
+class _Gradient(NamedTuple):
+    """The result of an update's passes on all ranks."""
+
+    tally: Tally
+    grads: list[Tensor]
+    norm: float
+    polled: Sequence[float]
+    applied_norm: float | None  # if a queued step has applied the gradient: its norm for the mean loss
 
 
 class Updater:
@@ -52,48 +68,91 @@ class Updater:
         scaled, batches = replica.device.dtype == torch.float16, cfg.optimization.update_freq[0] * self._group.size
         self.loss_scale = LossScale(cfg.common, batches) if scaled else None
         self.is_stepping = False  # set when the weights start to change; the trainer clears it once it has counted that
+        self.poll: Callable[[], Sequence[float]] = tuple  # the trainer's numbers, sent along to save it an exchange
+        self._is_built_in = OPTIMIZERS.is_built_in(cfg.names["optimizer"])
         self._too_many_tokens = math.inf  # the fewest that have run out of memory
         layers = (layer for layer in self.objective.modules() if not isinstance(layer, torch.nn.Embedding))
         self._weights = sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
+        if replica.device.uses_tf32:
+            notice("The matrix products of updates use TF32. NVIDIA_TF32_OVERRIDE=0 keeps them in full fp32.")
 
     def update(self, parts: Sequence[Part], filler: Callable[[], Part], rate: float, updates: int) -> Outcome:
         """Make the update that follows `updates` earlier ones, from this rank's batches and those of the others."""
         self.objective.begin_update(updates)
         scale = self.loss_scale.value if self.loss_scale else 1.0
-        tally, grads, norm = self.gradient(list(parts), filler, scale, updates)
+        with self.replica.device.training_products():
+            found = self._gradient(list(parts), filler, scale, updates, rate if self._queues_steps else None)
+        tally = found.tally
         count = max(mean.count for mean in tally.losses.read().values())
-        factor = self._group.size / (scale * max(count, 1e-30))
-        norm = norm * factor if count else 0.0
-        if not math.isfinite(norm + tally.loss()):
-            self.objective.zero_grad()
-            lowered = self.loss_scale and math.isfinite(tally.loss()) and self.loss_scale.overflowed()
-            return Outcome("overflow" if lowered else "non-finite", tally)
-        if count:
-            if self._clip_norm and norm > self._clip_norm:
-                factor *= self._clip_norm / (norm + 1e-6)
-            self.is_stepping = True
-            torch._foreach_mul_(grads, factor)
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate * group.get("lr_scale", 1.0)
-            self.optimizer.step()
+        norm: float | None
+        if not count:
+            norm = 0.0
+        elif self._queues_steps:
+            norm = found.applied_norm
+        else:
+            norm = self._step(found, self._group.size / (scale * count), rate)
         self.objective.zero_grad()
+        if norm is None:
+            lowered = self.loss_scale and math.isfinite(tally.loss()) and self.loss_scale.overflowed()
+            return Outcome("overflow" if lowered else "non-finite", tally, found.polled)
         if self.loss_scale:
             self.loss_scale.succeeded()
         tally.metrics.add({"gnorm": Mean(norm, 1)})
-        return Outcome("applied", tally)
+        return Outcome("applied", tally, found.polled)
+
+    @property
+    def _queues_steps(self) -> bool:
+        """A plugin's optimizer may have hooks that read the gradient, so it always gets that normalised."""
+        return self.replica.device.runs_ahead and self._is_built_in and type(self.optimizer) is torch.optim.AdamW
+
+    def _step(self, found: _Gradient, factor: float, rate: float) -> float | None:
+        """Multiply the gradient by `factor`, clip it and apply it. Returns its norm, or None if it is not finite."""
+        norm = found.norm * factor
+        if not math.isfinite(norm + found.tally.loss()):
+            return None
+        if self._clip_norm and norm > self._clip_norm:
+            factor *= self._clip_norm / (norm + 1e-6)
+        self.is_stepping = True
+        torch._foreach_mul_(found.grads, factor)
+        self._set_rate(rate)
+        self.optimizer.step()
+        return norm
+
+    def _set_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group.get("lr_scale", 1.0)
 
     def gradient(
         self, parts: list[Part], filler: Callable[[], Part], scale: float, updates: int
     ) -> tuple[Tally, list[Tensor], float]:
-        """With its norm. If any rank runs out of memory, all start again, and that one with smaller batches."""
+        """Accumulate one update's gradients. Returns the metrics, the gradients and their global norm."""
+        found = self._gradient(parts, filler, scale, updates, rate=None)
+        return found.tally, found.grads, found.norm
+
+    def _gradient(
+        self, parts: list[Part], filler: Callable[[], Part], scale: float, updates: int, rate: float | None
+    ) -> _Gradient:
+        """Make the passes, and with a `rate` also queue the step.
+
+        If any rank runs out of memory, all start again, and that one with smaller batches.
+        """
         criterion = self.objective.criterion
         while True:
             parts = [piece for part in parts for piece in self._fitting(part)]
-            counts, passes = self._agree(parts)
+            announced = [_announced_counts(criterion, part) for part in parts]
+            counts, passes = self._agree(announced)
             own, failed = self._accumulate(parts, filler, passes, counts, scale, updates)
             grads = self.replica.gradients()
-            square = float(torch.nn.utils.get_total_norm(grads)) ** 2
-            reports = self._group.gather(_Report(own.state_dict(), square, failed and failed.batch["ntokens"]))
+            own_norm = torch.nn.utils.get_total_norm(grads)
+            values: dict[str, Any] = {"tally": own.unread(), "own_norm": own_norm}
+            if rate is None:
+                values = self.replica.device.start_reading(values)()
+            else:
+                decision = decide(self.replica, own.losses, counts, own_norm, bool(failed), scale, self._clip_norm)
+                values = self._step_and_read(decision, rate, values)
+            square = values["own_norm"] ** 2 if self.replica.counts_in_norm else 0.0
+            report = _Report(values["tally"], square, failed and failed.batch["ntokens"], announced, self.poll())
+            reports = exchange(self._group, report)
             if not (sizes := [report.failed_tokens for report in reports if report.failed_tokens is not None]):
                 break
             self.objective.zero_grad()
@@ -105,23 +164,40 @@ class Updater:
                     f"Out of memory on {min(sizes):,} tokens. Such batches are now split; the gradient stays the same."
                 )
         tally = Tally.of_ranks(criterion, [report.tally for report in reports])
-        _check_counts(type(criterion).__name__, counts, {name: n for name, (_, n) in tally.losses.read().items()})
-        squares = [report.squared_norm for report in reports]
-        return tally, grads, math.sqrt(sum(squares) if self.replica.is_sharded else squares[0])
+        scored = {name: count for name, (_, count) in tally.losses.read().items()}
+        _check_counts(type(criterion).__name__, _added([report.counts for report in reports]), scored)
+        norm = math.sqrt(sum(report.squared_norm for report in reports))
+        polled = [max(numbers) for numbers in zip(*(report.polled for report in reports), strict=True)]
+        return _Gradient(tally, grads, norm, polled, values.get("applied_norm"))
+
+    def _step_and_read(self, decision: Decision, rate: float, values: dict[str, Any]) -> dict[str, Any]:
+        """Queue the step behind the copies of `values`, and return those, with "applied_norm" unless it is skipped."""
+        read = self.replica.device.start_reading(values | {"applied_norm": decision.norm, "skip": decision.skip})
+        self._set_rate(rate)
+        self.is_stepping = True
+        step = QueuedStep(self.optimizer, decision)
+        values = read()
+        if values["skip"]:
+            step.take_back()
+            self.is_stepping = False
+            del values["applied_norm"]
+        return values
 
     def _fitting(self, part: Part) -> list[Part]:
         if part.batch["ntokens"] < self._too_many_tokens or part.batch["nsentences"] < 2:
             return [part]
         return [piece for half in part.halves(_CURE) for piece in self._fitting(half)]
 
-    def _agree(self, parts: Sequence[Part]) -> tuple[dict[str, float], int]:
-        """Each loss term's count over all ranks, and the passes that this rank must make."""
-        own = [self.objective.criterion.counts(HOST.put(part.batch)) or {} for part in parts]
-        ranks = self._group.gather([{name: float(count) for name, count in counts.items()} for counts in own])
-        totals: dict[str, float] = collections.defaultdict(float)
-        for name, count in (item for batches in ranks for counts in batches for item in counts.items()):
-            totals[name] += count
-        return dict(totals), max(map(len, ranks)) if self.replica.is_sharded else len(parts)
+    def _agree(self, announced: list[dict[str, float]]) -> tuple[dict[str, float], int]:
+        """Return each loss term's count over all ranks, and the number of passes that this rank must make.
+
+        A single term needs no count before the passes, so ranks with whole models then exchange nothing.
+        """
+        counts_of = getattr(self.objective.criterion.counts, "__func__", None)
+        if counts_of in (Criterion.counts, TokenCriterion.counts) and not self.replica.is_sharded:
+            return {}, len(announced)
+        ranks = exchange(self._group, announced)
+        return _added(ranks), max(map(len, ranks)) if self.replica.is_sharded else len(announced)
 
     def _accumulate(
         self,
@@ -188,6 +264,21 @@ class Updater:
         for group, hyperparameters in zip(self.optimizer.param_groups, current, strict=True):
             group.update(hyperparameters)
         return True
+
+
+def _announced_counts(criterion: Criterion, part: Part) -> dict[str, float]:
+    counts = criterion.counts(HOST.put(part.batch)) or {}
+    return {name: float(count) for name, count in counts.items()}
+
+
+def _added(ranks: Sequence[Sequence[Mapping[str, float]]]) -> dict[str, float]:
+    """Add up the counts of each term, over the batches of every rank."""
+    totals: dict[str, float] = collections.defaultdict(float)
+    for batches in ranks:
+        for counts in batches:
+            for name, count in counts.items():
+                totals[name] += count
+    return dict(totals)
 
 
 def _check_counts(criterion: str, announced: Mapping[str, float], scored: Mapping[str, float]) -> None:

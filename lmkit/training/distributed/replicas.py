@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -50,6 +51,16 @@ class Replica:
                 parameter.grad = torch.zeros_like(parameter)
         return [self.local(parameter.grad) for parameter in self._trained if parameter.grad is not None]
 
+    @property
+    def counts_in_norm(self) -> bool:
+        """Whether this rank's `gradients()` add to the global norm. Of ranks that hold the same ones, only one does."""
+        return self.is_sharded or self.group.is_first
+
+    def add_up(self, tensor: Tensor) -> None:
+        """Replace a tensor on the device by its sum over all ranks. On a GPU, the host does not wait for that."""
+        if self.group.size > 1:
+            dist.all_reduce(tensor)
+
     def local(self, tensor: Tensor) -> Tensor:
         """What this rank has of a parameter or a gradient."""
         return tensor
@@ -84,7 +95,9 @@ class DataParallel(Replica):
 
     def __init__(self, objective: Objective, device: Device, group: Group, bucket_mb: int) -> None:
         super().__init__(objective, device, group)
-        self._ddp = DistributedDataParallel(_Parameters(self._trained), bucket_cap_mb=bucket_mb)
+        self._ddp = DistributedDataParallel(
+            _Parameters(self._trained), bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True
+        )
         self._waiting: set[Tensor] | None = None
         for parameter in self._trained:
             parameter.register_post_accumulate_grad_hook(lambda p: self._waiting.discard(p) if self._waiting else None)

@@ -1,0 +1,30 @@
+"""Gathering the small messages of an update in one collective, where `Group.gather` needs two."""
+
+import pickle
+from typing import TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lmkit.training.distributed.group import Group
+
+T = TypeVar("T")
+
+_ROOM = 2048  # bytes for each rank; an update's report with 40 metrics fits
+
+
+def exchange(group: Group, value: T) -> list[T]:
+    """Return every rank's value, on every rank. If any is too large for one collective, `Group.gather` follows."""
+    if group.size == 1:
+        return [value]
+    message = pickle.dumps(value)
+    own = np.zeros(_ROOM, np.uint8)  # stays empty if the message does not fit
+    if len(message) <= _ROOM:
+        own[: len(message)] = np.frombuffer(message, np.uint8)
+    received = [torch.empty(_ROOM, dtype=torch.uint8) for _ in range(group.size)]
+    dist.all_gather(received, torch.from_numpy(own), group.channel)
+    messages = [each.numpy().tobytes() for each in received]
+    if not all(each.startswith(pickle.PROTO) for each in messages):
+        return group.gather(value)
+    return [pickle.loads(each) for each in messages]  # pickle ignores the bytes after its end
