@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lmkit.cli.arguments import Arguments, required_model
 from lmkit.config import option
@@ -40,6 +40,8 @@ class GenerateConfig(PluginConfig):
     batch_size: int = option(16, "prompts that are continued together", min=1)
     log_format: Literal["simple", "json"] = option("simple", "json prints an object for each continuation")
     cpu: bool = option(False, "use the CPU even if there is a GPU")
+    bf16: bool | None = option(None, "compute in bfloat16 on a GPU (default: if the model was trained so)")
+    fp16: bool = option(False, "compute in float16 on a GPU")
 
 
 LINE = CommandLine(
@@ -58,10 +60,7 @@ def run(argv: Sequence[str]) -> int:
     resolved = resolve(LINE.layout, arguments.settings())
     cfg: GenerateConfig = resolved.sections["generate"]
     source = required_model(cfg.path)
-    from lmkit.hub.handle import load
-    from lmkit.training.device import Device
-
-    model = load(source, device=Device.choose(CommonConfig(cpu=cfg.cpu)).place, data=cfg.data)
+    model = _load(source, cfg)
     model.prompt_ids("")  # refuses a model that cannot generate
     how = with_model_defaults(resolved, generation_config(model.task.assets))
     given = [(f"--prompt {number}", text) for number, text in enumerate(cfg.prompt, 1)]
@@ -83,6 +82,21 @@ def run(argv: Sequence[str]) -> int:
         given += [(f"Standard input, line {n}", text) for n, text in enumerate(lines_of(piped) if piped else (), 1)]
         _continue(model, given, cfg, how, streams=cfg.stream or (len(given) == 1 and sys.stderr.isatty()))
     return 0
+
+
+def _load(source: str, cfg: GenerateConfig) -> "Handle":
+    """Open the model on the best device, with the precision that the flags ask for."""
+    from lmkit.hub.generation import cast_linear_layers
+    from lmkit.hub.handle import load
+    from lmkit.training.device import Device
+
+    place = Device.choose(CommonConfig(cpu=cfg.cpu, bf16=cfg.bf16, fp16=cfg.fp16)).place
+    precision: dict[str, Any] = {}
+    if cfg.fp16 or cfg.bf16 is not None:
+        precision = {"bf16": bool(cfg.bf16), "fp16": cfg.fp16}
+    handle = load(source, device=place, data=cfg.data, **precision)
+    cast_linear_layers(handle.model, Device.at(place, handle.cfg.common).dtype)
+    return handle
 
 
 def _typed_lines() -> Iterator[str]:

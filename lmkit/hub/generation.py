@@ -13,14 +13,21 @@ from lmkit.data.dataset import pad_rows
 from lmkit.data.randomness import keys
 from lmkit.errors import UserError
 from lmkit.hub.sampling import Sampling
+from lmkit.kernels import Linear
 from lmkit.messages import notice
 from lmkit.modules import KeyValueCache
+from lmkit.training.device import Device
 
 _KEPT_SHARE = 0.75  # of the model's positions, when a text outgrows them
 
 
 def next_tokens(
-    model: nn.Module, prompts: Sequence[Sequence[int]], how: Sampling, stops: Collection[int], first_number: int = 0
+    model: nn.Module,
+    device: Device,
+    prompts: Sequence[Sequence[int]],
+    how: Sampling,
+    stops: Collection[int],
+    first_number: int = 0,
 ) -> Iterator[dict[int, int]]:
     """For each step, the new token of each prompt that goes on. A prompt ends with any token in `stops`.
 
@@ -31,7 +38,7 @@ def next_tokens(
         raise UserError(f"A prompt has {longest} tokens, and the model takes at most {limit}. Shorten it.")
     seed = secrets.randbits(52) if how.seed is None else how.seed
     texts = {number: list(prompt) for number, prompt in enumerate(prompts)}  # what the model sees of each
-    reader = _Reader(model, min(limit, longest + how.max_new_tokens))
+    reader = _Reader(model, device, min(limit, longest + how.max_new_tokens))
     penalty = _RepetitionPenalty(how.repetition_penalty, prompts)
     told = False
     for step in range(how.max_new_tokens):
@@ -53,6 +60,13 @@ def next_tokens(
         for number, token in chosen.items():
             texts[number].append(token)
         texts = {number: texts[number] for number in np.array(list(texts))[going_on].tolist()}
+
+
+def cast_linear_layers(model: nn.Module, dtype: torch.dtype) -> None:
+    """Store the weights of the stack's linear layers in `dtype`, to which autocast would cast them for every token."""
+    for layer in model.modules():
+        if isinstance(layer, Linear):
+            layer.to(dtype)
 
 
 @dataclasses.dataclass
@@ -81,19 +95,21 @@ class _Reader:
     """Runs the model on texts that have each grown by one token, through a cache if the model has one."""
 
     model: nn.Module
+    device: Device
     capacity: int
     cache: KeyValueCache | None = None
 
-    @torch.inference_mode()
     def logits(self, texts: list[list[int]]) -> Tensor:
-        device = next(self.model.parameters()).device
+        """Return the [texts, vocabulary] logits of the next tokens, in float32."""
         new = texts if self.cache is None else [text[-1:] for text in texts]
-        tokens, lengths = torch.from_numpy(pad_rows(new, 0)).to(device), torch.tensor([len(text) for text in new])
-        if not is_current(self.model, "next_logits"):
-            output, _ = self.model(src_tokens=tokens, src_lengths=lengths.to(device))
-            return output[torch.arange(len(texts)), lengths - 1]
-        self.cache = self.cache or KeyValueCache(len(texts), self.capacity)
-        return self.model.next_logits(tokens, lengths, self.cache)  # type: ignore[operator]
+        # Outside inference mode, the copies remember their originals, so reading the lengths costs no wait.
+        tokens, lengths = self.device.put([pad_rows(new, 0), np.array([len(text) for text in new])])
+        with torch.inference_mode(), self.device.precision():
+            if not is_current(self.model, "next_logits"):
+                output, _ = self.model(src_tokens=tokens, src_lengths=lengths)
+                return output[torch.arange(len(texts), device=lengths.device), lengths - 1].float()
+            self.cache = self.cache or KeyValueCache(len(texts), self.capacity)
+            return self.model.next_logits(tokens, lengths, self.cache).float()  # type: ignore[operator]
 
 
 def _choose(logits: Tensor, how: Sampling, draws: np.ndarray) -> list[int]:

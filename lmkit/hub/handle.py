@@ -19,6 +19,7 @@ from lmkit.models.base import LanguageModel
 from lmkit.models.inherited import MULTI_LABEL, REGRESSION, generation_config, problem_type, stop_tokens
 from lmkit.plugins import import_user_dir
 from lmkit.tasks.base import Task
+from lmkit.training.device import Device
 from lmkit.training.loaded import LoadedModel
 
 Ids = Tensor | Sequence[int]
@@ -35,13 +36,23 @@ class Filling(NamedTuple):
 class Handle:
     """A loaded model with its tokenizer, for inference. Returned by `lmkit.load`.
 
-    Its methods compute no gradients. `model` is an ordinary module, in evaluation mode.
+    Its methods compute no gradients. `model` is an ordinary module, in evaluation mode. On a GPU, the methods
+    compute in bf16 if the model was trained so, and else in fp32, unless `lmkit.load` was given `bf16` or `fp16`.
     """
 
     def __init__(self, cfg: Config, task: Task, model: nn.Module) -> None:
         self.cfg, self.task, self.model = cfg, task, model
         self.dictionary = task.dictionary
         self._stops = frozenset(stop_tokens(task.assets, task.dictionary))
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model is. The methods take ids from anywhere, but `model` itself needs its inputs there."""
+        return next(self.model.parameters()).device
+
+    @property
+    def _device(self) -> Device:
+        return Device.at(self.device, self.cfg.common)
 
     def encode(self, text: str) -> Tensor:
         """The ids as the model takes them, special tokens included."""
@@ -127,14 +138,14 @@ class Handle:
     def generate_ids(self, prompts: list[list[int]], how: Sampling, first_number: int = 0) -> list[list[int]]:
         """The new ids of each prompt, with the stop token if one was reached."""
         new: list[list[int]] = [[] for _ in prompts]
-        for step in next_tokens(self.model, prompts, how, self._stops, first_number) if prompts else ():
+        for step in next_tokens(self.model, self._device, prompts, how, self._stops, first_number) if prompts else ():
             for number, token in step.items():
                 new[number].append(token)
         return new
 
     def stream_ids(self, prompt: list[int], how: Sampling, number: int = 0) -> Iterator[str]:
         """The continuation of a prompt's ids, in pieces of text as they are made."""
-        tokens = (step[0] for step in next_tokens(self.model, [prompt], how, self._stops, number))
+        tokens = (step[0] for step in next_tokens(self.model, self._device, [prompt], how, self._stops, number))
         yield from stream_text(tokens, prompt, self.continuation, self._stops)
 
     def continuation(self, prompt: list[int], new: list[int]) -> str:
@@ -180,9 +191,10 @@ class Handle:
         ids = self._checked(ids)
         if not ids.numel():
             raise UserError("There are no ids to run the model on.")
-        tokens = ids.reshape(-1, ids.size(-1)).to(next(self.model.parameters()).device)
-        lengths = tokens.new_full((len(tokens),), tokens.size(1))
-        output, extra = self.model(src_tokens=tokens, src_lengths=lengths, **how)
+        device, tokens = self._device, ids.reshape(-1, ids.size(-1))
+        inputs = device.put({"src_tokens": tokens, "src_lengths": torch.full((len(tokens),), tokens.size(1))})
+        with device.precision():
+            output, extra = self.model(**inputs, **how)
         states = (extra or {}).get("inner_states", [])
         return (output, states) if ids.ndim == 2 else (output[0], [state[0] for state in states])
 

@@ -1,9 +1,10 @@
 """The keys and values of earlier tokens, for generation."""
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from lmkit.kernels import to_device
 
 
 class KeyValueCache:
@@ -31,7 +32,7 @@ class KeyValueCache:
         if window not in self._masks:  # the layers of a step share it
             distances = self.lengths[:, None] - np.arange(self.lengths.max() + 1)
             visible = (distances >= 0) & (distances <= (self.capacity if window is None else window))
-            mask = None if visible.all() else torch.from_numpy(visible[:, None, None]).to(qkv.device)
+            mask = None if visible.all() else to_device(visible[:, None, None], qkv.device)
             self._masks[window] = (visible.shape[1], mask)
         length, mask = self._masks[window]
         keys, values = self._stored[layer][:, :, :length].chunk(2, dim=1)

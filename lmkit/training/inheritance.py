@@ -72,10 +72,20 @@ def for_evaluation(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Sett
     """All that decides the figures, so that they equal those of the training's own validation."""
     batches = ("batch_size", "max_tokens", "batch_size_valid", "max_tokens_valid")
     typed = any(last_value(user, f"dataset.{name}") for name in (*batches, "max_sentences"))
-    inherited = checkpoint.settings("model")
+    inherited = checkpoint.settings("model") + _precision(checkpoint)
     inherited += checkpoint.settings("dataset", "fixed_validation_seed", *(() if typed else batches))
     if not _keeps("task", checkpoint, user):
         return [*inherited, *checkpoint.settings("task", "tokens_per_sample")]
     criterion = checkpoint.settings("criterion") if _keeps("criterion", checkpoint, user) else []
     task = [setting for setting in checkpoint.settings("task") if setting.name not in _WHERE_THE_DATA_WAS]
     return [*inherited, *task, *criterion]
+
+
+def _precision(checkpoint: Checkpoint) -> list[Setting]:
+    """Keep a GPU's default of bf16 only for a run that computed in it. Any other model is evaluated in fp32.
+
+    The config does not tell, since a CPU computes in fp32 whatever the flags say.
+    """
+    if checkpoint.training.get("dtype") == "bfloat16":
+        return []
+    return [Setting("common.bf16", False, checkpoint.source, optional=True)]
