@@ -1,6 +1,9 @@
-"""The pretraining loss: the answer's start and end, the masked tokens, and the answer's row and column."""
+"""The pretraining loss: the answer's start and end, the masked tokens, and the answer's row and column.
 
-from collections.abc import Mapping
+Every index is computed on the host, from the batch, so that an update never waits for a GPU.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +18,7 @@ _LONGEST_ANSWER = 64  # tokens that decoding considers
 
 
 class _Answers(NamedTuple):
-    """One row for each mention that answers a question."""
+    """One row for each mention that answers a question. The tensors are on the host."""
 
     sample: Tensor
     question: Tensor
@@ -26,10 +29,10 @@ class _Answers(NamedTuple):
 
     @classmethod
     def of(cls, batch: lmkit.Batch) -> "_Answers":
-        answers = batch["answers"].reshape(len(batch["answers"]), -1, 4)
+        answers = lmkit.on_host(batch["answers"]).reshape(len(batch["answers"]), -1, 4)
         sample, slot = answers[..., 0].nonzero(as_tuple=True)
         number, first, last, is_main = answers[sample, slot].unbind(1)
-        placed = (first == 0) | (batch["net_input"]["src_types"][sample, first, COLUMN] > 0)
+        placed = (first == 0) | (lmkit.on_host(batch["net_input"]["src_types"])[sample, first, COLUMN] > 0)
         return cls(sample, number - 1, first, last, is_main > 0, placed & (is_main > 0))
 
 
@@ -53,17 +56,18 @@ class HybridTableCriterion(lmkit.Criterion):
         if not isinstance(model, TableEncoder) or model.head is None:
             raise lmkit.UserError("hybrid_table_mlm needs one of the tapas_* architectures. Leave out --arch.")
         features, _ = model(**batch["net_input"], features_only=True)
-        answers, masked = _Answers.of(batch), batch["target"] != lmkit.IGNORE
+        answers = _Answers.of(batch)
+        masked = _sent((lmkit.on_host(batch["target"]) != lmkit.IGNORE).nonzero(as_tuple=True), features.device)
         scores = model.scores(features, batch["questions"].reshape(len(features), -1, 2)[..., 0])
         candidates = batch["parts"] > 0
         candidates[:, 0] = True
 
-        losses = {"mlm": lmkit.Mean(model.head.loss(features[masked], batch["target"][masked]), masked.sum())}
+        losses = {"mlm": lmkit.Mean(model.head.loss(features[masked], batch["target"][masked]), len(masked[0]))}
         is_target = answers.is_main | self._all_targets
         for name, places in (("start", answers.first), ("end", answers.last)):
             losses[name] = _loss(scores[name], candidates, answers, places, is_target)
         if self._pooling != "none":
-            types = batch["net_input"]["src_types"]
+            types = lmkit.on_host(batch["net_input"]["src_types"])
             for name, kind in (("row", ROW), ("column", COLUMN)):
                 lines, present = self._line_scores(scores[name], types, kind)
                 wanted = torch.where(answers.first > 0, types[answers.sample, answers.first, kind] + 1, 0)
@@ -76,12 +80,19 @@ class HybridTableCriterion(lmkit.Criterion):
         sample, place = types[..., COLUMN].nonzero(as_tuple=True)
         keys = sample << 32 | types[sample, place, ROW] << 16 | types[sample, place, COLUMN]
         cells, cell_of = keys.unique(return_inverse=True)
-        by_cell = _pooled(by_question[sample, place], cell_of, len(cells), "mean")
         lines = int(types[..., kind].max()) + 1
         line_of = (cells >> 32) * lines + (cells >> (16 if kind == ROW else 0) & 0xFFFF)
-        by_line = _pooled(by_cell, line_of, len(scores) * lines, self._pooling).unflatten(0, (len(scores), lines))
         present = torch.bincount(line_of, minlength=len(scores) * lines).view(len(scores), lines) > 0
+
+        sample, place, cell_of, line_of, present = _sent((sample, place, cell_of, line_of, present), scores.device)
+        by_cell = _pooled(by_question[sample, place], cell_of, len(cells), "mean")
+        by_line = _pooled(by_cell, line_of, len(scores) * lines, self._pooling).unflatten(0, (len(scores), lines))
         return torch.cat([by_question[:, :1], by_line], 1).mT, torch.nn.functional.pad(present, (1, 0), value=True)
+
+
+def _sent(tensors: Iterable[Tensor], device: torch.device) -> tuple[Tensor, ...]:
+    """Copy host tensors to the device without waiting for it."""
+    return tuple(tensor.to(device, non_blocking=True) for tensor in tensors)
 
 
 def _pooled(values: Tensor, groups: Tensor, count: int, how: str) -> Tensor:
@@ -92,14 +103,14 @@ def _pooled(values: Tensor, groups: Tensor, count: int, how: str) -> Tensor:
 
 def _loss(scores: Tensor, candidates: Tensor, answers: _Answers, wanted: Tensor, counted: Tensor) -> lmkit.Mean:
     log_probs = scores.masked_fill(~candidates[:, None], -torch.inf).log_softmax(-1)
-    return lmkit.Mean(
-        -log_probs[answers.sample[counted], answers.question[counted], wanted[counted]].sum(), counted.sum()
-    )
+    places = _sent((answers.sample[counted], answers.question[counted], wanted[counted]), scores.device)
+    return lmkit.Mean(-log_probs[places].sum(), len(places[0]))
 
 
 @torch.no_grad()
 def _accuracies(scores: Mapping[str, Tensor], parts: Tensor, answers: _Answers) -> dict[str, lmkit.Mean]:
     """A question is right if the best span, or "no answer" if that scores higher, is exactly one of its answers."""
+    answers = _Answers(*_sent(answers, parts.device))
     logits = torch.stack([scores["start"], scores["end"]], -1)[answers.sample, answers.question]
     first, last, best = lmkit.decode_spans(logits, parts[answers.sample], _LONGEST_ANSWER)
     abstains, answerable = logits[:, 0].sum(1) > best, answers.first > 0

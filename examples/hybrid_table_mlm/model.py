@@ -53,8 +53,9 @@ def _positions_in_cells(types: Tensor, layout: lmkit.Layout) -> Tensor:
     """As in TAPAS, each token's distance from the first one of its sample that has its row and column."""
     positions = layout.positions
     samples = (positions == 0).cumsum(0)
-    _, cells = (samples << 32 | types[:, ROW] << 16 | types[:, COLUMN]).unique(return_inverse=True)
-    return positions - positions.scatter_reduce(0, cells, positions, "amin", include_self=False)[cells]
+    cells = samples << 32 | types[:, ROW] << 16 | types[:, COLUMN]
+    ordered, tokens = cells.sort(stable=True)  # `unique` would make the host wait for a GPU
+    return positions - positions[tokens[torch.searchsorted(ordered, cells)]]
 
 
 @lmkit.register_model("table_encoder", dataclass=TableEncoderConfig)

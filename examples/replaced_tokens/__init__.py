@@ -43,8 +43,8 @@ class ReplacedTokensTask(lmkit.TextTask):
 
     def predict_line(self, text: str, handle: lmkit.Handle) -> dict[str, Any]:
         ids = handle.encode(text)
-        logits, _ = handle.model(ids[None], torch.tensor([len(ids)]))
-        return {"replaced": [self.dictionary[token] for token in ids[logits[0] > 0].tolist()]}
+        logits, _ = handle.model(ids[None].to(handle.device), torch.tensor([len(ids)]))
+        return {"replaced": [self.dictionary[token] for token in ids[logits[0].cpu() > 0].tolist()]}
 
 
 @dataclass
@@ -74,7 +74,9 @@ class Detector(lmkit.Model):
 class DetectionCriterion(lmkit.Criterion):
     def forward(self, model: nn.Module, batch: lmkit.Batch) -> lmkit.Scores:
         logits, _ = model(**batch["net_input"])
-        real = batch["target"] != lmkit.IGNORE
+        # The real tokens are found on the host, since indexing with a mask would make it wait for a GPU.
+        places = (lmkit.on_host(batch["target"]) != lmkit.IGNORE).nonzero()
+        real = places.to(logits.device, non_blocking=True).unbind(1)
         logits, replaced = logits[real].float(), batch["target"][real].bool()
         loss = F.binary_cross_entropy_with_logits(logits, replaced.float(), reduction="sum")
         found = (logits > 0) & replaced

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -34,8 +35,8 @@ class Criterion(nn.Module):
 
 
 def count_targets(target: Tensor) -> int:
-    """Those that are not `IGNORE`."""
-    return int((target != IGNORE).sum())
+    """Count the targets that are not `IGNORE`. For a batch's own tensor, this does not wait for the device."""
+    return int((on_host(torch.as_tensor(target)) != IGNORE).sum())
 
 
 def token_loss(model: nn.Module, batch: Batch) -> Tensor:

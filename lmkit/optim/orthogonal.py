@@ -55,7 +55,7 @@ class MuonWithAdamW(torch.optim.AdamW):
 
 def _whole(matrix: Any, iterations: int) -> Tensor:
     """`orthogonalize`, for which every rank needs all of a sharded matrix."""
-    if type(matrix) is Tensor:
+    if not hasattr(matrix, "full_tensor"):  # it is no DTensor, whose module takes long to import
         return orthogonalize(matrix, iterations)
     from torch.distributed.tensor import distribute_tensor
 

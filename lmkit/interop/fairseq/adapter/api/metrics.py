@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from lmkit.metrics import Mean
 
 
@@ -30,9 +32,17 @@ def catching() -> Iterator[Logged]:
 
 
 def log_scalar(key: str, value: Any, weight: Any = 1, priority: int = 10, round: int | None = None) -> None:
-    weight, means = float(weight) or 1.0, _logged.get(Logged()).means
+    weight, means = _number(weight), _logged.get(Logged()).means
+    weight = weight + (weight == 0)  # a weight of 0 counts as 1
     before = means.get(key, Mean(0.0, 0.0))
-    means[key] = Mean(before.total + float(value) * weight, before.count + weight)
+    means[key] = Mean(before.total + _number(value) * weight, before.count + weight)
+
+
+def _number(value: Any) -> Any:
+    """Return a float. A GPU's tensor stays there, so that the host need not wait for it before the backward pass."""
+    if isinstance(value, Tensor) and value.device.type not in ("cpu", "mps"):  # Apple's GPUs have no float64
+        return value.detach().double().reshape(())
+    return float(value)
 
 
 def log_scalar_sum(key: str, value: Any, priority: int = 10, round: int | None = None) -> None:
