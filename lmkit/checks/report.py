@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from lmkit.checks import of_batches
+from lmkit.checks import of_batches, of_devices
 from lmkit.checks.of_runs import Runs
 from lmkit.checks.subject import Failed, NotApplicable, Subject
 from lmkit.errors import RunError, UserError
@@ -24,15 +24,16 @@ class Verdict(NamedTuple):
 def run_checks(subject: Subject, only: list[str]) -> Iterator[Verdict]:
     with tempfile.TemporaryDirectory() as folder:
         runs = Runs(subject, Path(folder))
-        in_process = {
+        in_process: dict[str, Callable[[Subject], str | None]] = {
             "seed": of_batches.samples_depend_only_on_the_seed,
             "padding": of_batches.padding_changes_no_loss,
             "split": of_batches.a_split_batch_gives_the_same_gradient,
             "causal": of_batches.a_causal_model_cannot_see_ahead,
             "gradients": of_batches.every_parameter_gets_a_gradient,
             "overfit": of_batches.one_batch_can_be_overfitted,
+            "device": of_devices.it_runs_on_an_accelerator,
         }
-        checks: dict[str, tuple[str, Callable[[], None]]] = {
+        checks: dict[str, tuple[str, Callable[[], str | None]]] = {
             **{name: (check.__name__, functools.partial(check, subject)) for name, check in in_process.items()},
             "resume": (runs.a_resume_is_exact.__name__, runs.a_resume_is_exact),
             "ranks": (runs.two_ranks_agree_with_one.__name__, runs.two_ranks_agree_with_one),
@@ -42,10 +43,10 @@ def run_checks(subject: Subject, only: list[str]) -> Iterator[Verdict]:
                 yield Verdict(name, claim.replace("_", " "), *_outcome(check))
 
 
-def _outcome(check: Callable[[], None]) -> tuple[Literal["ok", "FAILED", "skipped"], str]:
+def _outcome(check: Callable[[], str | None]) -> tuple[Literal["ok", "FAILED", "skipped"], str]:
     try:
         with unless_repeated(True):
-            check()
+            notes = check()
     except NotApplicable as reason:
         return "skipped", str(reason)
     except (Failed, UserError, RunError) as error:
@@ -55,4 +56,4 @@ def _outcome(check: Callable[[], None]) -> tuple[Literal["ok", "FAILED", "skippe
             "FAILED",
             f"It raised an error. Mend this first:\n{''.join(traceback.format_exception(error, limit=-3)).rstrip()}",
         )
-    return "ok", ""
+    return "ok", notes or ""

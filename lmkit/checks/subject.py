@@ -12,6 +12,7 @@ from lmkit.data.dataset import Dataset
 from lmkit.data.loader import Part
 from lmkit.metrics import Scores
 from lmkit.tasks.base import Split
+from lmkit.training.device import Device
 from lmkit.training.distributed.group import Group
 from lmkit.training.distributed.replicas import Replica
 from lmkit.training.feed import load_checked
@@ -32,6 +33,7 @@ class Subject:
     def __init__(self, user: Sequence[Setting], origin: Origin) -> None:
         self.cfg, self.task, self.device = prepare(user, origin)
         self._origin, self.seed = origin, self.cfg.common.seed
+        self.split = Split(self.cfg.dataset.train_subset, True, combine=True, seed=self.seed)
         self.dataset = self.load_dataset()
         plan = epoch_batches(self.dataset, Limits(max_sentences=_LOOKED_AT), Position(self.seed))
         if self.dataset.ordered_batches(self.seed, 1) is None:
@@ -42,11 +44,11 @@ class Subject:
             self.samples = max(batches, key=lambda indices: (len(set(self.dataset.sizes(indices))), len(indices)))
 
     def load_dataset(self) -> Dataset:
-        return load_checked(self.task, Split(self.cfg.dataset.train_subset, True, combine=True, seed=self.seed), None)
+        return load_checked(self.task, self.split, None)
 
-    def replica(self) -> Replica:
-        """A new one, with the training's first weights, in evaluation mode."""
-        return Replica(starting_objective(self.cfg, self.task, self._origin).eval(), self.device, Group())
+    def replica(self, device: Device | None = None) -> Replica:
+        """Return a new model with the training's first weights, in evaluation mode, by default on its device."""
+        return Replica(starting_objective(self.cfg, self.task, self._origin).eval(), device or self.device, Group())
 
     def part(self, samples: Sequence[int] | np.ndarray) -> Part:
         return Part.of(self.dataset, (np.asarray(samples, np.int64), self.seed, 1))

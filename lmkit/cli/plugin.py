@@ -31,8 +31,8 @@ _USAGE = """usage: lmkit-plugin ACTION ...
 class CheckConfig:
     """Checks"""
 
-    only: list[Literal["seed", "padding", "split", "causal", "gradients", "overfit", "resume", "ranks"]] = option(
-        [], "some of seed, padding, split, causal, gradients, overfit, resume and ranks, separated by commas"
+    only: list[Literal["seed", "padding", "split", "causal", "gradients", "overfit", "device", "resume", "ranks"]] = (
+        option([], "some of seed, padding, split, causal, gradients, overfit, device, resume and ranks, with commas")
     )
 
 

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from lmkit.registry import TASKS
-from support import ROOT, make_data, prose, refusal, run, spawn
-from support.every_task import PLUGINS, every_task
+from support import ROOT, TINY, make_data, prose, refusal, run, spawn
+from support.every_task import PLUGINS, every_task, tasks_without_data
 
-CHECKS = ["seed", "padding", "split", "causal", "gradients", "overfit", "resume", "ranks"]
+CHECKS = ["seed", "padding", "split", "causal", "gradients", "overfit", "device", "resume", "ranks"]
 FAULTY = (
     f"--user-dir {ROOT}/tests/support/faulty.py --task faulty --sample-break-mode eos --batch-size 4 --log-format json"
 )
@@ -34,6 +33,7 @@ def test_a_sound_plugin_passes_every_check(data):
                 "causal=True",
                 "model.spare.weight",
                 "depends on the input",
+                "device=x.device",
                 "begin_update",
                 "rank",
             ],
@@ -46,14 +46,55 @@ def test_each_check_finds_its_fault_and_names_the_cure(data, fault, cure):
     assert (row["result"], cure in row["detail"], "Mend this first" in row["detail"]) == ("FAILED", True, False), row
 
 
+@pytest.mark.parametrize(
+    ("fault", "result", "line", "hint"),
+    [
+        ("device", "FAILED", "torch.ones(logits.size(-1))", "device=x.device"),
+        ("wait", "FAILED", "logits.sum().item()", "Keep it as a tensor"),
+        ("validation", "FAILED", "np.asarray(each)", "Before NumPy"),
+        ("prediction", "FAILED", "self.stack(src_tokens, layout)", "ids.to(handle.device)"),
+        ("mask", "ok", "logits[logits > 0]", "multiply by a mask"),
+        ("autocast", "skipped", "torch.autocast(", "cannot rehearse"),
+    ],
+)
+def test_the_device_check_names_the_plugins_line_and_what_to_write(data, fault, result, line, hint):
+    (row,) = run("plugin check", data, FAULTY, f"--fault {fault} --only device", status=int(result == "FAILED")).rows()
+    source = (ROOT / "tests/support/faulty.py").read_text().splitlines()
+    number = next(number for number, text in enumerate(source, 1) if line in text)
+    assert (row["result"], f"faulty.py, line {number}:" in row["detail"], hint in row["detail"]) == (result, True, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "result"),
+    [
+        ("by_name", 'torch.ones(1, device="cuda" if torch.cuda.is_available() else "cpu")', "skipped"),
+        ("checked_inside", "torch.distributions.Bernoulli(logits=loss.detach()).sample()", "ok"),
+        ("made_alike", "loss.new_tensor([1.0]) * torch.ones_like(torch.ones(1), device=loss.device)", "ok"),
+        ("broken", "1 / 0", "FAILED"),
+    ],
+)
+def test_the_device_check_fails_no_correct_plugin(data, name, factor, result):
+    Path(f"{name}.py").write_text(
+        "import lmkit, torch\n"
+        f"@lmkit.register_criterion({name!r})\n"
+        "class Scaled(lmkit.Criterion):\n"
+        "    def forward(self, model, batch):\n"
+        "        loss = lmkit.token_loss(model, batch)\n"
+        f"        return lmkit.Scores(dict(loss=lmkit.Mean((loss * ({factor})).sum(), 1)))\n"
+    )
+    flags = f"--task masked_lm {TINY} --user-dir {name}.py --criterion {name} --only device"
+    assert [row["result"] for row in run("plugin check", data, flags, status=None).rows()] == [result]
+
+
 def test_every_built_in_task_and_bundled_plugin_passes():
     """Resuming and two ranks are tested for all of them elsewhere; LMKIT_EXHAUSTIVE=1 runs those checks here too."""
     tasks, only = every_task(), "" if EXHAUSTIVE else f"--only {','.join(CHECKS[:-2])}"
     del tasks["empty"]
-    assert set(filter(TASKS.is_built_in, TASKS.names())) < {flags.split()[2] for flags, _ in tasks.values()}
+    assert not tasks_without_data(tasks)
     for flags, _ in tasks.values():
         done = run("plugin check", flags, PLUGINS, only, "--log-format json", status=None)
-        assert [row for row in done.rows() if row["result"] != "ok" and row["check"] != "causal"] == [], flags
+        rows = [row for row in done.rows() if row["check"] != "causal"]
+        assert [row for row in rows if row["result"] != "ok" or row["detail"]] == [], flags
         assert done.status == 0, done.err
 
 

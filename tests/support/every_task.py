@@ -3,17 +3,29 @@
 from pathlib import Path
 
 from benchmarks.cues import write_cues
+from lmkit import import_user_dir
+from lmkit.bundled import EXAMPLES, bundled_plugins
+from lmkit.registry import TASKS
 from support import make_data, prose, run
 from support.tables import table_files, write_lines
 
-PLUGINS = "--user-dir hybrid_table_mlm --user-dir examples/speech_span_qa --user-dir replaced_tokens"
+PLUGINS = " ".join(f"--user-dir {name}" for name in bundled_plugins())
 NOISY = "--dropout 0.1 --attention-dropout 0.1"
+
+
+def tasks_without_data(cases):
+    """The registered tasks, built in or of a bundled plugin, that none of the cases of `every_task` trains."""
+    for name in bundled_plugins():
+        import_user_dir(name)
+    ours = {name for name in TASKS.names() if TASKS.is_built_in(name) or EXAMPLES in Path(TASKS[name].source).parents}
+    return ours - {flags.split()[2] for flags, _ in cases.values()}
 
 
 def every_task():
     """The flags of each, and an input to predict for. Every epoch ends in a batch for which one rank has no peer."""
     lines = prose(9).splitlines()
     make_data("text", "\n".join(lines) + "\n", lines[0])
+    Path("masked.txt").write_text("the <mask> drinks milk .\nthe dog <mask> bones <mask> night .\nthe owl\n")
     make_data("words", "a\nb\nc\nd\ne\n", "a b c d e")  # most batches have no target
     make_data("pairs", "\n\n".join(f"{line}\n{line}" for line in lines))
     write_lines("labelled.jsonl", [{"text": line, "label": "the cat" in line} for line in [*lines[1:], "the cat"]])
@@ -42,16 +54,16 @@ def every_task():
     return {
         "masked": (
             f"text --task masked_lm {encoder} {by_line} --mask-prob 0.4 --checkpoint-activations",
-            "text.train.txt",
+            "masked.txt",
         ),
         "empty": (f"words --task masked_lm {encoder} {by_line} --batch-size 1 --mask-prob 0.2", None),
         "causal": (f"text --task language_modeling --decoder-embed-dim 16 {NOISY} {by_line}", "text.train.txt"),
-        "bert": (f"pairs --task bert_pretraining {encoder} --batch-size 2", None),
+        "bert": (f"pairs --task bert_pretraining {encoder} --batch-size 2", "masked.txt"),
         "classes": (f"labelled --task sentence_prediction {encoder} --batch-size 2", "labelled.jsonl"),
         "choices": (f"choices --task sentence_ranking {encoder} --batch-size 2", "choices.jsonl"),
         "spans": (f"asked --task span_qa {encoder} --batch-size 2", "asked.jsonl"),
-        "tables": (f"records --task hybrid_table_mlm {encoder} --batch-size 3", None),
+        "tables": (f"records --task hybrid_table_mlm {encoder} --batch-size 3", "masked.txt"),
         "table_qa": (f"tqa --task table_qa {encoder} --batch-size 12", f"questions.jsonl {tables}"),
         "speech": (f"units --task speech_span_qa {encoder} --batch-size 5", "units --gen-subset valid"),
-        "plugin": (f"text --task replaced_tokens --width 16 {by_line}", None),
+        "plugin": (f"text --task replaced_tokens --width 16 {by_line}", "text.train.txt"),
     }

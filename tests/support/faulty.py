@@ -13,6 +13,7 @@ import lmkit
 @dataclass
 class FaultyConfig(lmkit.TextConfig):
     fault: str = ""
+    noise: float = 0.1
 
 
 class Lines(lmkit.BlockDataset):
@@ -23,7 +24,9 @@ class Lines(lmkit.BlockDataset):
         return {"src_tokens": source, "target": tokens}
 
 
-@lmkit.register_task("faulty", dataclass=FaultyConfig, defaults={"arch": "faulty", "criterion": "faulty", "lr": 0.02})
+@lmkit.register_task(
+    "faulty", dataclass=FaultyConfig, defaults={"arch": "faulty", "criterion": "faulty", "optimization.lr": 0.02}
+)
 class FaultyTask(lmkit.TextTask):
     objective = "causal"
 
@@ -32,12 +35,23 @@ class FaultyTask(lmkit.TextTask):
         dataset.fault = self.cfg.fault
         return dataset
 
+    def predict_line(self, text, handle):
+        ids = handle.encode(text)[None]
+        ids = ids if self.cfg.fault == "prediction" else ids.to(handle.device)
+        logits, _ = handle.model(ids, torch.tensor([ids.size(1)]))
+        return {"next": logits[0, -1].argmax().item()}
+
+    def evaluate(self, split, predictions):
+        return {"highest": np.max([np.asarray(each) for each in predictions.values()])} if predictions else {}
+
 
 @lmkit.register_model("faulty")
 class FaultyModel(lmkit.Model):
+    objective = "causal"
+
     def __init__(self, cfg, task):
         super().__init__()
-        self.fault, self.updates = task.cfg.fault, 0
+        self.fault, self.noise, self.updates = task.cfg.fault, task.cfg.noise, 0
         self.stack = lmkit.Stack(
             lmkit.StackSpec(len(task.dictionary), 128, 1, 16, 2, 16, causal=self.fault != "causal")
         )
@@ -51,7 +65,25 @@ class FaultyModel(lmkit.Model):
         layout = lmkit.Layout.of(src_tokens, src_lengths, self.training)
         features = self.stack(src_tokens, layout) * (self.fault != "overfit")
         rank = int(os.environ.get("RANK", 0)) * (self.fault == "ranks")
-        return self.head(F.dropout(layout.unpack(features), 0.1, self.training)) * (1 + self.updates / 9 + rank), {}
+        logits = self.head(F.dropout(layout.unpack(features), self.noise, self.training))
+        return self.on_a_gpu(logits) * (1 + self.updates / 9 + rank), {}
+
+    def on_a_gpu(self, logits):
+        """Each of these leaves the logits as they are on a CPU in fp32."""
+        if self.fault == "device":
+            return logits * torch.ones(logits.size(-1))
+        if self.fault == "wait":
+            return logits * (logits.sum().item() < torch.inf)
+        if self.fault == "mask":
+            return logits + 0 * logits[logits > 0].sum()
+        if self.fault == "dtype":
+            return torch.zeros(logits.shape).index_put((torch.arange(len(logits)),), logits).lerp(logits, 0.5)
+        if self.fault == "rounding":
+            return logits + 512 - 512
+        if self.fault == "autocast":
+            with torch.autocast(logits.device.type, enabled=False):
+                return logits.float()
+        return logits
 
 
 @lmkit.register_criterion("faulty")
@@ -60,4 +92,5 @@ class FaultyCriterion(lmkit.Criterion):
         fault, (logits, _) = self.task.cfg.fault, model(**batch["net_input"])
         target = batch["target"].clamp(min=1) if fault == "padding" else batch["target"]
         total, count = F.cross_entropy(logits.mT, target, reduction="sum"), lmkit.count_targets(target)
-        return lmkit.Scores({"loss": lmkit.Mean(total / count, 1) if fault == "split" else lmkit.Mean(total, count)})
+        loss = lmkit.Mean(total / count, 1) if fault == "split" else lmkit.Mean(total, count)
+        return lmkit.Scores({"loss": loss}, predictions=list(logits.amax((1, 2))) if fault == "validation" else None)
