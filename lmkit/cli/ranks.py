@@ -8,8 +8,8 @@ from lmkit.config.resolve import Schema, resolve
 from lmkit.config.schema import CommonConfig, DistributedConfig
 from lmkit.config.settings import Setting
 from lmkit.errors import UserError
-from lmkit.messages import notice
-from lmkit.training.distributed.job import find_job
+from lmkit.messages import notice, warn
+from lmkit.training.distributed.job import Job, find_job
 from lmkit.training.distributed.launcher import launch_ranks
 
 if TYPE_CHECKING:
@@ -24,15 +24,10 @@ def on_ranks(
     """`argv` is the command with its arguments. `all_devices`: without a number, there is a rank for each."""
     own = [setting for setting in early if setting.name in ("cpu", *options_of(DistributedConfig))]
     common, cfg = resolve(_SCHEMA, own).sections.values()
-    job, count = find_job(cfg.distributed_port), cfg.distributed_world_size
-    if job and count not in (None, job.size):
-        raise UserError(f"--distributed-world-size is {count}, and the job has {job.size} ranks. Drop the flag.")
-    if not job and count is None and all_devices and not common.cpu:
-        from lmkit.training.device import accelerators
-
-        count = accelerators()
-    if not job and (count or 1) > 1:
-        return launch_ranks(count, argv)
+    job = find_job(cfg.distributed_port)
+    count = ranks_to_start(job, cfg.distributed_world_size, all_devices and not common.cpu)
+    if count > 1:
+        return launch_ranks(count, argv, job, cfg.heartbeat_timeout)
 
     from lmkit.training.device import default_device
     from lmkit.training.distributed.group import Group, joined
@@ -43,3 +38,31 @@ def on_ranks(
         return work(Group())
     with joined(job, cfg, default_device(common.cpu)) as group:
         return work(group)
+
+
+def ranks_to_start(job: Job | None, world_size: int | None, all_devices: bool) -> int:
+    """Return how many ranks this process stands for. With 1, it is a rank itself."""
+    if not job or job.is_one_slurm_task_a_node:
+        nodes = job.size if job else 1
+        if world_size is None:
+            return max(_accelerators(), 1) if all_devices else 1
+        if world_size % nodes:
+            raise UserError(
+                f"--distributed-world-size is {world_size}, which the job's {nodes} nodes cannot share equally. "
+                f"Give a multiple of {nodes}, or drop the flag."
+            )
+        return world_size // nodes
+    if world_size not in (None, job.size):
+        raise UserError(f"--distributed-world-size is {world_size}, and the job has {job.size} ranks. Drop the flag.")
+    if all_devices and world_size is None and job.rank == 0 and 0 < (job.local_size or 0) < _accelerators():
+        warn(
+            f"The job uses {job.local_size} of this machine's {_accelerators()} GPUs. To use all, start a rank for "
+            "each, with torchrun's --nproc-per-node or SLURM's --ntasks-per-node."
+        )
+    return 1
+
+
+def _accelerators() -> int:
+    from lmkit.training.device import accelerators  # which imports torch
+
+    return accelerators()

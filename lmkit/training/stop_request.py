@@ -6,7 +6,7 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
-from lmkit.training.distributed.job import MEETING_FILE
+from lmkit.training.distributed.job import LAUNCHER_FOLDER
 
 # A terminal sends Ctrl-C to the launcher and to its ranks alike. So that it counts once, ranks hear it only as this.
 PASSED_ON_INTERRUPT = signal.SIGUSR2
@@ -24,7 +24,8 @@ class StopRequest:
             numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGXCPU, PASSED_ON_INTERRUPT]
             if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run goes on
                 numbers.append(signal.SIGHUP)
-            numbers += [] if MEETING_FILE in os.environ else [signal.SIGINT]
+            if LAUNCHER_FOLDER not in os.environ:
+                numbers.append(signal.SIGINT)
             self._before = {number: signal.signal(number, self._note) for number in numbers}
         return self
 

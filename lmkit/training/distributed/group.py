@@ -3,13 +3,9 @@
 import contextlib
 import dataclasses
 import datetime
-import hashlib
-import os
-import re
 import secrets
-import sys
+import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -18,7 +14,8 @@ import torch.distributed as dist
 
 from lmkit.config.schema import DistributedConfig
 from lmkit.errors import RunError, UserError
-from lmkit.messages import printable, silence
+from lmkit.messages import silence
+from lmkit.training.distributed.failure import FailureBoard, describe
 from lmkit.training.distributed.heartbeat import Heartbeat
 from lmkit.training.distributed.job import Job
 
@@ -26,7 +23,6 @@ T = TypeVar("T")
 
 _MEETING = datetime.timedelta(minutes=10)  # machines start at different times
 _PATIENCE = datetime.timedelta(hours=2)  # for a rank that is alive and busy; the heartbeat finds the others
-_LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,25 +75,61 @@ def joined(job: Job, cfg: DistributedConfig, device: torch.device) -> Iterator[G
     """Be a rank of the job. An error inside the block ends the process, so that the others see it gone."""
     if job.rank:
         silence()
-    try:
-        store, *_ = next(dist.rendezvous(job.address, job.rank, job.size, timeout=_MEETING))
-        store = dist.PrefixStore(_session(store, job), store)
-        heartbeat = Heartbeat(store, job.rank, job.size, cfg.heartbeat_timeout) if cfg.heartbeat_timeout > 0 else None
-        backend = cfg.distributed_backend if device.type != "cpu" else None
-        backend = backend or dist.get_default_backend_for_device(device)
-        dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.size, timeout=_PATIENCE)
-        group = Group(job.rank, job.size).for_another_thread()
-        group = dataclasses.replace(group, local_size=common_local_size(group.gather(job.local_size)))
-    except (RuntimeError, ValueError) as error:
-        raise RunError(f"Rank {job.rank} cannot meet the others at {job.address}: {error}") from error
+    store, heartbeat_store = _rendezvous(job)
+    board = FailureBoard(heartbeat_store, job.rank, job.size)
+    heartbeat = Heartbeat(heartbeat_store, board, job, cfg.heartbeat_timeout)
+    group = _connect(job, cfg, device, store, board)
+    heartbeat.may_save = group.is_first
     try:
         yield group
         group.highest(0)
     except BaseException as error:
-        _leave(error, store, job.rank)
-    if heartbeat:
-        heartbeat.stop()
+        board.leave(describe(error, job.rank))
+    heartbeat.stop()
     dist.destroy_process_group()
+
+
+def _rendezvous(job: Job) -> tuple[dist.Store, dist.Store]:
+    """Wait for all ranks, and return two separate connections to the job's store."""
+    try:
+        store, *_ = next(dist.rendezvous(job.address, job.rank, job.size, timeout=_MEETING))
+        prefix = _session(store, job)
+        return dist.PrefixStore(prefix, store), dist.PrefixStore(prefix, store.clone())
+    except (RuntimeError, ValueError) as error:
+        failure = describe(error, job.rank, f"The rendezvous of rank {job.rank} of {job.size} at {job.endpoint}")
+        kind = UserError if failure.status == 2 else RunError
+        raise kind(failure.message.removeprefix("error: ")) from error
+
+
+def _connect(job: Job, cfg: DistributedConfig, device: torch.device, store: dist.Store, board: FailureBoard) -> Group:
+    """Create the process groups. What is wrong with the network shows here, before a model is built."""
+    step = "Connecting the ranks"
+    # On an interface that drops their packets, the backends would wait as long as for a busy rank.
+    too_long = TimeoutError(f"there is no connection after {_MEETING.total_seconds():g} s")
+    timer = threading.Timer(_MEETING.total_seconds(), board.leave, [describe(too_long, job.rank, step)])
+    timer.start()
+    try:
+        backend = cfg.distributed_backend if device.type != "cpu" else None
+        backend = backend or dist.get_default_backend_for_device(device)
+        uses_nccl = "nccl" in backend.lower()
+        dist.init_process_group(
+            backend,
+            store=store,
+            rank=job.rank,
+            world_size=job.size,
+            timeout=_PATIENCE,
+            device_id=device if uses_nccl else None,  # NCCL then starts at once, and never guesses a rank's GPU
+        )
+        if uses_nccl:  # it opens its shared memory and its links only for the first collective
+            probe = torch.zeros(1, device=device)
+            dist.all_reduce(probe)
+            probe.item()
+        group = Group(job.rank, job.size).for_another_thread()
+        return dataclasses.replace(group, local_size=common_local_size(group.gather(job.local_size)))
+    except BaseException as error:
+        board.leave(describe(error, job.rank, step))
+    finally:
+        timer.cancel()
 
 
 def common_local_size(local_sizes: list[int | None]) -> int:
@@ -122,30 +154,4 @@ def _session(store: dist.Store, job: Job) -> str:
         if store.check(["lmkit/present"]) and own in (present := store.get("lmkit/present").decode()).split()[1::2]:
             return present.partition(" ")[0]
         time.sleep(0.02)
-    raise RuntimeError("not all of them have come")
-
-
-def _leave(error: BaseException, store: dist.Store, rank: int) -> None:
-    """Say what is wrong once for all ranks, and exit without the clean-up that would wait for them."""
-    is_ours = isinstance(error, UserError | RunError)
-    is_echo = isinstance(error, dist.DistError) or (not is_ours and bool(_LOST_PEER.search(str(error))))
-    message = f"error: {printable(str(error))}\n"
-    if is_echo:
-        message = "error: Another rank has stopped. Run the same command to resume.\n"
-    elif isinstance(error, KeyboardInterrupt | BrokenPipeError):
-        message = "Interrupted.\n"
-    if (
-        not (is_ours or is_echo or isinstance(error, KeyboardInterrupt | BrokenPipeError))
-        or "LMKIT_TRACEBACK" in os.environ
-    ):
-        message = "".join(traceback.format_exception(error))
-    is_news = True
-    with contextlib.suppress(RuntimeError):
-        errors, same = (store.add(key, 1) for key in ("errors", hashlib.sha256(message.encode()).hexdigest()))
-        is_news = errors == 1 if is_echo else same == 1
-    if is_news:
-        sys.stderr.write(f"[rank {rank}] " * (not is_ours and not is_echo) + message)
-        sys.stderr.flush()
-    else:
-        time.sleep(0.2)  # or its exit could get the rank killed that is about to speak
-    os._exit(2 if isinstance(error, UserError) else 1)
+    raise RuntimeError("not all ranks have come")
