@@ -11,11 +11,25 @@
 # Five minutes before the limit, every rank gets SIGUSR1, on which lmkit saves and exits with 138.
 #SBATCH --signal=USR1@300
 
+# When a rank fails, the first rank saves the last whole update. srun must not kill it at once, as many clusters
+# have it do, and must not wait for ever for a rank that is frozen.
+export SLURM_KILL_BAD_EXIT=0 SLURM_WAIT=600
+# Some versions of srun do not inherit --cpus-per-task.
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
+
 srun lmkit-train "$@"
 status=$?
 
-# 1 is a run that could not go on, such as one that lost a node. It gets a few tries; a mistake (2) gets none.
-if [[ $status == 138 ]] || [[ ($status == 1 || $status == 137) && ${SLURM_RESTART_COUNT:-0} -lt ${MAX_RESTARTS:-20} ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
-fi
+case $status in
+    138)
+        scontrol requeue "$SLURM_JOB_ID"
+        ;;
+    # A restart may cure these: a lost rank or node (1), an abort by NCCL's watchdog (134), a killed rank (137).
+    # It would not cure a mistake in the command or in the network's settings (2).
+    1 | 134 | 137)
+        if [[ ${SLURM_RESTART_COUNT:-0} -lt ${MAX_RESTARTS:-20} ]]; then
+            scontrol requeue "$SLURM_JOB_ID"
+        fi
+        ;;
+esac
 exit $status

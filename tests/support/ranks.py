@@ -1,8 +1,10 @@
 """Several ranks, and watching that none is left behind."""
 
 import contextlib
+import functools
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -10,7 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from support import Result, words
+from support import ROOT, Result, words
+
+TROUBLED = f"--user-dir {ROOT}/tests/support/troubled.py --criterion troubled"
+PATIENCE = 300  # seconds; a test waits this long only if it fails
 
 _RANK = """
 import json, os, sys
@@ -60,11 +65,54 @@ def is_alive(pid):
         return False
 
 
-def all_end(pids, seconds=30):
+def all_end(pids, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while any(map(is_alive, pids)) and time.monotonic() < deadline:
         time.sleep(0.05)
     return not any(map(is_alive, pids))
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def killed_afterwards(*processes):
+    """Leave nothing running under these processes, also when the test fails."""
+    try:
+        yield
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                kill_tree(process.pid)
+
+
+def kill_tree(pid):
+    for each in (pid, *descendants(pid)):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(each, signal.SIGKILL)
+
+
+@functools.cache
+def short_heartbeat():
+    """A --heartbeat-timeout that fits this machine and its load: no pause of a rank lasts as long as a whole import."""
+    start = time.monotonic()
+    subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    return max(3, round(time.monotonic() - start))
+
+
+def script_env(**variables):
+    """The environment of an example script: stand-ins in the current folder come first, then this Python's commands."""
+    path = os.pathsep.join([str(Path.cwd()), str(Path(sys.executable).parent), os.environ["PATH"]])
+    return os.environ | {"PATH": path, "GLOO_SOCKET_IFNAME": "lo"} | variables
+
+
+def stand_in(name, script):
+    Path(name).write_text(f"#!/usr/bin/env bash\n{script}\n")
+    Path(name).chmod(0o755)
 
 
 def until_update(process, update):
