@@ -90,5 +90,5 @@ class Heartbeat:
 
 def _main_thread_handles_error() -> bool:
     """Return whether the main thread is in an `except` or `finally` block, where the trainer saves after an error."""
-    handled = sys._current_exceptions().get(threading.main_thread().ident or 0)  # type: ignore[attr-defined]
+    handled = sys._current_exceptions().get(threading.main_thread().ident or 0)
     return handled not in (None, (None, None, None))  # Python 3.11 gives a triple
