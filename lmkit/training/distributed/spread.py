@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from lmkit.config.schema import DistributedConfig
 from lmkit.errors import UserError
+from lmkit.memory import return_large_blocks
 from lmkit.messages import warn
 from lmkit.modules.deferred import deferring, materialize
 from lmkit.training.checkpoint import Checkpoint
@@ -19,6 +20,7 @@ def build_objective(build: Callable[[], Objective], start: Checkpoint | None, is
     If `is_deferred`, the large weights take no memory until they are sharded.
     """
     if is_deferred:
+        return_large_blocks()
         try:
             with deferring():
                 return build()
