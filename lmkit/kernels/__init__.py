@@ -9,7 +9,7 @@ from lmkit.kernels.compiling import fusable, use_compiler
 from lmkit.kernels.dropout import Noise, dropout_add
 from lmkit.kernels.linear import Linear, linear
 from lmkit.kernels.norm import RMSNorm, rms_norm
-from lmkit.kernels.padded_attention import attend_globally
+from lmkit.kernels.padded_attention import attend_globally, torch_attention
 from lmkit.kernels.pattern import Pattern
 from lmkit.kernels.rotary import rotary_angles, rotate
 from lmkit.kernels.transfer import on_host, to_device
@@ -32,6 +32,7 @@ __all__ = [
     "rotary_angles",
     "rotate",
     "to_device",
+    "torch_attention",
     "use_compiler",
     "vocabulary_loss",
 ]

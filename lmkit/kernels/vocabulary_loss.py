@@ -65,7 +65,7 @@ class _OnePassLoss(torch.autograd.Function):
     ) -> Tensor:
         symbols, ctx.scale = len(weight), gradient_scale(dtype)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        if dtype in HALF_PRECISIONS:
+        if dtype in HALF_PRECISIONS or not hidden.is_cpu:  # float32 gets to the tensor cores as TF32
             weight, bias = _aligned(weight, bias)
         grad_hidden, grad_weight, grad_bias = (
             x.new_empty(x.shape, dtype=torch.float32) if x is not None and training and needed else None
