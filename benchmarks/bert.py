@@ -18,12 +18,14 @@ LENGTHS, UPDATES, SYMBOLS = (512, 420, 260, 120), 4, 30_522
 SENTENCES = 10_000_000
 
 
-def _write_corpus(folder: Path, name: str, sizes: np.ndarray, document_ends: np.ndarray) -> list[str]:
+def write_megatron_corpus(
+    folder: Path, name: str, sizes: np.ndarray, document_ends: np.ndarray, symbols: int = SYMBOLS
+) -> list[str]:
     """A Megatron corpus of random ids, and a vocab.txt in which a fifth of the tokens continue a word."""
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"{'##' * (n % 5 == 0)}w{n}" for n in range(5, SYMBOLS))]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"{'##' * (n % 5 == 0)}w{n}" for n in range(5, symbols))]
     (folder / "vocab.txt").write_text("\n".join(tokens))
     with IndexedWriter(folder / name, np.uint16, "megatron") as writer:
-        writer.add(np.random.default_rng(0).integers(5, SYMBOLS, sizes.sum()), sizes)
+        writer.add(np.random.default_rng(0).integers(5, symbols, sizes.sum()), sizes)
         writer.end_documents(document_ends)
     return tokens
 
@@ -31,7 +33,7 @@ def _write_corpus(folder: Path, name: str, sizes: np.ndarray, document_ends: np.
 def pairs_flags(folder: Path, lengths: Sequence[int]) -> str:
     """For BERT-base on one batch of samples of these lengths."""
     sizes = np.array([(length // 2, length - 3 - length // 2) for length in lengths]).reshape(-1)
-    _write_corpus(folder, "pairs", sizes, np.arange(2, len(sizes) + 1, 2))  # each document is one sample
+    write_megatron_corpus(folder, "pairs", sizes, np.arange(2, len(sizes) + 1, 2))  # each document is one sample
     task = "--task bert_pretraining --arch bert_base --short-seq-prob 0"
     return f"pairs --tokenizer vocab.txt --split 1,0,0 {task} --batch-size {len(lengths)}"
 
@@ -66,7 +68,7 @@ def samples(folder: Path, rounds: int) -> None:
     print(f"| Indexing {SENTENCES:,} sentences | {ours:.3f} s | {theirs:.3f} s | {theirs / ours:.1f}x |")
 
     edges = edges[:2000]
-    tokens = _write_corpus(folder, "many", sizes[: edges[-1]], edges[1:])
+    tokens = write_megatron_corpus(folder, "many", sizes[: edges[-1]], edges[1:])
     options = {"split": [1.0], "tokenizer": str(folder / "vocab.txt"), "mask_whole_words": True, "mask_max_ngram": 3}
     cfg = lmkit.BertPretrainingConfig(data=str(folder / "many"), tokens_per_sample=512, **options)
     dataset = lmkit.BertPretrainingTask.setup(cfg).load_dataset(lmkit.Split("train", training=True))

@@ -42,8 +42,8 @@ class Measurement:
         return statistics.median(after - before for before, after in itertools.pairwise(times))
 
 
-def measure(command: Sequence[str | Path], folder: Path, gpu: bool = False) -> Measurement:
-    environment = os.environ | {"PYTHONUNBUFFERED": "1"} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+def measure(command: Sequence[str | Path], folder: Path) -> Measurement:
+    environment = os.environ | {"PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
     lines: list[str] = []
     logged_at: dict[int, float] = {}
     start = time.perf_counter()
@@ -62,12 +62,10 @@ def measure(command: Sequence[str | Path], folder: Path, gpu: bool = False) -> M
     return Measurement(time.perf_counter() - start, peak, logged_at, "".join(lines))
 
 
-def take_turns(
-    commands: Mapping[str, Sequence[str | Path]], folder: Path, rounds: int, gpu: bool = False
-) -> dict[str, list[Measurement]]:
+def take_turns(commands: Mapping[str, Sequence[str | Path]], folder: Path, rounds: int) -> dict[str, list[Measurement]]:
     runs: dict[str, list[Measurement]] = {name: [] for name in commands}
     for turn, (name, command) in itertools.product(range(rounds), commands.items()):
-        runs[name].append(measure(command, folder, gpu))
+        runs[name].append(measure(command, folder))
         print(f"round {turn + 1}, {name}: {runs[name][-1].seconds:.0f} s", file=sys.stderr)
     return runs
 

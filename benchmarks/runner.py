@@ -7,12 +7,24 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks import bert, generation, gpu, learning, long, preprocessing, quality, speech, start_up, tables, training
+from benchmarks import (
+    bert,
+    generation,
+    learning,
+    long,
+    preprocessing,
+    quality,
+    speech,
+    start_up,
+    tables,
+    traffic,
+    training,
+)
 from benchmarks.results import HEADER, Result, plot
 
 _SPEED = (training.mlm, training.clm, bert.bert, long.long, training.small)
 _SPEED += (preprocessing.preprocess, preprocessing.tokenizers, preprocessing.batches)
-_OTHERS = (gpu.gpu, start_up.start_up, bert.samples, generation.generate, learning.learning)
+_OTHERS = (traffic.traffic, start_up.start_up, bert.samples, generation.generate, learning.learning)
 _OTHERS += (quality.perplexity, quality.squad, quality.sst2, tables.table_examples, tables.reasonbert)
 _OTHERS += (speech.cues, speech.round_trip, speech.spoken)
 BENCHMARKS = {function.__name__: function for function in (*_SPEED, *_OTHERS)}
@@ -25,14 +37,15 @@ def _run(name: str, folder: Path, rounds: int) -> list[Result]:
 
 def main() -> None:
     speed, others = ([function.__name__ for function in group] for group in (_SPEED, _OTHERS))
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    epilog = "`python -m benchmarks gpu` checks and times a GPU. It runs alone, and has its own --help."
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=epilog)
     parser.add_argument("names", nargs="*", help=f"by default {', '.join(speed)}; also {', '.join(others)}")
     parser.add_argument("--rounds", type=int, default=3, help="how often each toolkit takes its turn (default: 3)")
     parser.add_argument("--plot", type=Path, help="draw the speed table into this file")
     parser.add_argument("--folder", type=Path, help="keep the data and the runs here")
     options = parser.parse_args()
     if not set(options.names) <= set(BENCHMARKS) or options.rounds < 1:
-        parser.error(f"the benchmarks are {', '.join(BENCHMARKS)}, and --rounds is at least 1")
+        parser.error(f"the benchmarks are {', '.join(BENCHMARKS)}, and --rounds is at least 1. {epilog}")
     results: list[Result] = []
     with contextlib.nullcontext(options.folder) if options.folder else tempfile.TemporaryDirectory() as folder:
         Path(folder).mkdir(parents=True, exist_ok=True)

@@ -12,8 +12,6 @@ import transformers
 
 class PrintUpdates(transformers.TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
         print(json.dumps({"num_updates": state.global_step}), flush=True)
 
 
@@ -98,8 +96,7 @@ def train(model: Any, collator: Any, samples: list[Any], updates: int, batch: in
         per_device_train_batch_size=batch,
         max_steps=updates,
         learning_rate=1e-4,
-        use_cpu=not torch.cuda.is_available(),
-        bf16=torch.cuda.is_available(),
+        use_cpu=True,
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,

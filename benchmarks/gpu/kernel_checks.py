@@ -1,0 +1,234 @@
+"""Each kernel on the device against its plain version in float64 on the CPU, values and gradients."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.gpu import machine
+from benchmarks.gpu.machine import DEVICE, DTYPES, HAS_GPU
+from benchmarks.gpu.parts import Finding, SkippedError
+from lmkit import kernels
+from lmkit.kernels import Noise, Pattern
+from lmkit.kernels.attention import plain_attend
+from lmkit.kernels.gpu_attention import gpu_attend
+from lmkit.kernels.matmul import product
+from lmkit.kernels.padded_attention import fused_attend
+from lmkit.kernels.vocabulary_loss import plain_vocabulary_loss
+
+TOLERANCES = {"bf16": 2e-2, "fp16": 4e-3, "fp32": 2e-4}  # of the norm of the error over that of the exact tensor
+HEAD_WIDTH = 64 if HAS_GPU else 16
+
+_UNEVEN = np.array([0, 300, 300, 341])  # one of the three sequences is empty
+_PATTERNS = {
+    "causal, of one round length": Pattern(np.array([0, 256, 512]), 4, 4, causal=True),
+    "grouped, of one round length": Pattern(np.array([0, 128, 256]), 4, 2, causal=True),
+    "of one odd length": Pattern(np.array([0, 75, 150]), 4, 2),
+    "uneven": Pattern(_UNEVEN, 4, 4),
+    "uneven, causal and grouped": Pattern(_UNEVEN, 4, 2, causal=True),
+}
+_WINDOWS = {
+    "a causal window": Pattern(_UNEVEN, 4, 2, causal=True, window=20),
+    "a window": Pattern(_UNEVEN, 4, 2, window=20),
+    "a window with global tokens": Pattern(_UNEVEN, 4, 2, window=20, shared=np.array([5, 0, 2])),
+}
+
+Function = Callable[..., Tensor]
+
+
+class Comparison:
+    """Compares results in one precision, and reports all that are wrong together."""
+
+    def __init__(self, precision: str) -> None:
+        machine.require_precision(precision)
+        torch.manual_seed(0)
+        self.dtype, self._tolerance = DTYPES[precision], TOLERANCES[precision]
+        self._errors: dict[str, float] = {}
+
+    def random(self, *shape: int, std: float = 1.0) -> Tensor:
+        return (torch.randn(shape) * std).to(self.dtype)
+
+    def values(self, name: str, found: Tensor, exact: Tensor) -> None:
+        if found.shape != exact.shape:
+            raise AssertionError(f"{name} has the shape {list(found.shape)}, not {list(exact.shape)}")
+        found, exact = found.detach().cpu().double(), exact.detach().cpu().double()
+        self._errors[name] = float((found - exact).norm() / exact.norm())
+
+    def functions(self, name: str, fast: Function, plain: Function, inputs: Sequence[Tensor]) -> None:
+        """Compare the results of two functions, and their gradients by every input."""
+        ours = [x.to(DEVICE, copy=True).requires_grad_() for x in inputs]
+        theirs = [x.double().requires_grad_() for x in inputs]
+        found, exact = fast(*ours), plain(*theirs)
+        self.values(name, found, exact)
+        weights = self.random(*exact.shape)
+        found.backward(weights.to(found))
+        exact.backward(weights.double())
+        for number, (one, other) in enumerate(zip(ours, theirs, strict=True), 1):
+            self.values(f"{name}, gradient {number}", one.grad, other.grad)
+
+    def finding(self) -> Finding:
+        wrong = [
+            f"{name} ({error:.1e})"
+            for name, error in self._errors.items()
+            if math.isnan(error) or error > self._tolerance
+        ]
+        if wrong:
+            raise AssertionError(f"Off by more than {self._tolerance:g}: {'; '.join(wrong)}")
+        return Finding(f"{len(self._errors)} tensors are within {max(self._errors.values()):.1e}.")
+
+
+def _attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:
+    """On a CPU in half precision, `attend` would be the plain version itself."""
+    if qkv.is_cpu and qkv.dtype != torch.float32:
+        return gpu_attend(qkv, pattern, noise)
+    return kernels.attend(qkv, pattern, noise)
+
+
+def _qkv(comparison: Comparison, pattern: Pattern) -> Tensor:
+    return comparison.random(int(pattern.offsets[-1]), (pattern.heads + 2 * pattern.kv_heads) * HEAD_WIDTH)
+
+
+def _compare_attention(comparison: Comparison, name: str, attend: Function, pattern: Pattern) -> None:
+    fast, plain = (functools.partial(function, pattern=pattern) for function in (attend, plain_attend))
+    comparison.functions(name, fast, plain, [_qkv(comparison, pattern)])
+
+
+def attention(precision: str) -> Finding:
+    comparison = Comparison(precision)
+    for name, pattern in _PATTERNS.items():
+        _compare_attention(comparison, name, _attend, pattern)
+    pattern, width = Pattern(np.array([0, 300, 341]), 4, 4, shared=np.array([3, 1])), 4 * HEAD_WIDTH
+    rows = [0, 1, 2, 300]
+    comparison.functions(
+        "the global tokens' own",
+        lambda qkv: kernels.attend_globally(qkv[rows, :width], qkv[:, width:], pattern),
+        lambda qkv: plain_attend(qkv, pattern)[rows],
+        [_qkv(comparison, pattern)],
+    )
+    return comparison.finding()
+
+
+def window_attention(precision: str) -> Finding:
+    comparison = Comparison(precision)
+    machine.forget_compiled_graphs()  # flex attention is always compiled
+    for name, pattern in _WINDOWS.items():
+        _compare_attention(comparison, name, _attend, pattern)
+        _compare_attention(comparison, f"{name}, in blocks", fused_attend, pattern)
+    return comparison.finding()
+
+
+def _noise(rows: int, p: float) -> Noise:
+    return Noise(p, np.random.default_rng(0).integers(2**32, size=rows, dtype=np.uint32), 1)
+
+
+def attention_dropout(precision: str) -> Finding:
+    """A GPU draws its own mask, so this checks what holds for any mask.
+
+    If all values are 1, each output is the sum of the kept weights, whose mean is 1. The output is also linear in
+    the values, so `out . grad_out` equals the sum of their gradient if both passes use the same mask.
+    """
+    comparison = Comparison(precision)
+    for name, pattern in (_PATTERNS | _WINDOWS).items():
+        qkv, values = _qkv(comparison, pattern).to(DEVICE), slice(-pattern.kv_heads * HEAD_WIDTH, None)
+        qkv[:, values] = 1
+        out = _attend(qkv.requires_grad_(), pattern, _noise(len(qkv), 0.5))
+        deviations = out.detach() - 1
+        out.backward(deviations)
+        mean, spread = float(deviations.float().mean()), float(deviations.float().std())
+        if not (abs(mean) < 0.06 and spread > 0.05):
+            raise AssertionError(f"{name}: the kept weights add up to {1 + mean:.3f}, with a spread of {spread:.3f}")
+        comparison.values(name, qkv.grad[:, values].double().sum(), (out.double() * deviations).sum())
+    return comparison.finding()
+
+
+def products(precision: str) -> Finding:
+    comparison = Comparison(precision)
+    inputs = [comparison.random(70, 96), comparison.random(40, 96), comparison.random(40)]
+    comparison.functions("linear", kernels.linear, torch.nn.functional.linear, inputs)
+    for rows in (1, 70):
+        a, b, before = comparison.random(96, rows).T, comparison.random(96, 40), torch.randn(rows, 40) * 10
+        for add in (False, True):
+            found = product(a.to(DEVICE), b.to(DEVICE), out=before.to(DEVICE, copy=True), add=add)
+            exact = a.double() @ b.double()
+            comparison.values(f"{rows} rows into float32, add={add}", found, exact + before if add else exact)
+    return comparison.finding()
+
+
+@contextlib.contextmanager
+def _compiler(is_on: bool, precision: str) -> Iterator[None]:
+    if not is_on:
+        yield
+        return
+    if not HAS_GPU and precision != "bf16":
+        raise SkippedError("A CPU compiles only in bf16.")
+    machine.forget_compiled_graphs()
+    with kernels.use_compiler(machine.COMPILER):
+        yield
+    if not machine.compiled_graphs():
+        raise AssertionError("Nothing was compiled.")
+
+
+def vocabulary_loss(precision: str, compiled: bool) -> Finding:
+    """As in training: float32 inputs under autocast, and several chunks of a vocabulary that needs padding."""
+    comparison = Comparison(precision)
+    rows, symbols = 601, 50_257 if HAS_GPU else 1_003
+    targets = torch.randint(symbols, (rows,))
+    inputs = [comparison.random(rows, 64), comparison.random(symbols, 64, std=0.2), comparison.random(symbols)]
+    inputs[0][::2] += 4 * inputs[1][targets[::2]]  # half of the targets are likely, as in a trained model
+    inputs = [x.float() for x in inputs]
+
+    def fast(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        with torch.autocast(DEVICE.type, comparison.dtype, enabled=precision != "fp32"):
+            return 16 * kernels.vocabulary_loss(hidden, weight, bias, targets.to(DEVICE))
+
+    def plain(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return 16 * plain_vocabulary_loss(hidden, weight, bias, targets)
+
+    with _compiler(compiled, precision), mock.patch("lmkit.kernels.vocabulary_loss._ACCELERATOR_LOGITS", 256 * symbols):
+        comparison.functions("with a bias", fast, plain, inputs)
+        comparison.functions("without a bias", fast, plain, inputs[:2])
+        with torch.no_grad():
+            found = fast(*(x.to(DEVICE) for x in inputs))
+        comparison.values("without gradients", found, plain(*(x.double() for x in inputs)))
+    return comparison.finding()
+
+
+def small_kernels(precision: str, compiled: bool) -> Finding:
+    """Rotary positions, RMSNorm, the activations and dropout. In float64 each function is its own plain version."""
+    comparison = Comparison(precision)
+
+    def layers(x: Tensor, gain: Tensor, angles: Tensor) -> Tensor:
+        x = kernels.rotate(kernels.rms_norm(x, gain, 1e-5), angles, 3)
+        activated = [kernels.activate(x, name) for name in ("gelu", "gelu_tanh", "relu_squared")]
+        return torch.cat([*activated, kernels.activate(x, "silu", gated=True)], dim=1)
+
+    def angles(device: torch.device) -> Tensor:
+        return kernels.rotary_angles(torch.arange(200, device=device), 32, 10_000.0)
+
+    inputs = [comparison.random(200, 128), comparison.random(128)]
+    x, residual = (torch.full((200, 128), value, dtype=comparison.dtype, device=DEVICE) for value in (3.0, 1.0))
+    with _compiler(compiled, precision):
+        comparison.functions(
+            "norm, rotation and activations",
+            lambda *given: kernels.fusable(layers)(*given, angles(DEVICE)),
+            lambda *given: _uncompiled(layers, *given, angles(torch.device("cpu"))),
+            inputs,
+        )
+        out = kernels.fusable(kernels.dropout_add)(x.requires_grad_(), residual, _noise(200, 0.25))
+        out.sum().backward()
+    kept = (out > 2).double()
+    if abs(float(kept.mean()) - 0.75) > 0.02:
+        raise AssertionError(f"Dropout of 0.25 has kept {float(kept.mean()):.3f} of the elements.")
+    comparison.values("dropout", out, 1 + kept * 3 / 0.75)
+    comparison.values("dropout, gradient", x.grad, kept / 0.75)
+    return comparison.finding()
+
+
+def _uncompiled(function: Function, *arguments: Tensor) -> Tensor:
+    with kernels.use_compiler(None):
+        return function(*arguments)
