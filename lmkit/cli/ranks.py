@@ -22,8 +22,7 @@ def on_ranks(
     argv: Sequence[str], early: Sequence[Setting], work: Callable[["Group"], int], all_devices: bool = True
 ) -> int:
     """`argv` is the command with its arguments. `all_devices`: without a number, there is a rank for each."""
-    own = [setting for setting in early if setting.name in ("cpu", *options_of(DistributedConfig))]
-    common, cfg = resolve(_SCHEMA, own).sections.values()
+    common, cfg = _options(early)
     job = find_job(cfg.distributed_port)
     count = ranks_to_start(job, cfg.distributed_world_size, all_devices and not common.cpu)
     if count > 1:
@@ -33,11 +32,27 @@ def on_ranks(
     from lmkit.training.distributed.group import Group, joined
 
     if not job or job.size == 1:
-        if cfg.ddp_backend == "fully_sharded":
-            notice("--ddp-backend fully_sharded changes nothing with one rank.")
+        if cfg.is_sharded:
+            notice(f"--ddp-backend {cfg.ddp_backend} changes nothing with one rank.")
         return work(Group())
     with joined(job, cfg, default_device(common.cpu)) as group:
         return work(group)
+
+
+def planned_ranks(early: Sequence[Setting]) -> Job:
+    """Return the job that a training command would have, without starting it. Its `rank` is 0 on one process only."""
+    common, cfg = _options(early)
+    job = find_job(cfg.distributed_port)
+    count = ranks_to_start(job, cfg.distributed_world_size, not common.cpu)
+    if job and count == 1:
+        return job
+    return Job(job.rank if job else 0, count * (job.size if job else 1), 0, "", count)
+
+
+def _options(early: Sequence[Setting]) -> tuple[CommonConfig, DistributedConfig]:
+    own = [setting for setting in early if setting.name in ("cpu", *options_of(DistributedConfig))]
+    sections = resolve(_SCHEMA, own).sections
+    return sections["common"], sections["distributed_training"]
 
 
 def ranks_to_start(job: Job | None, world_size: int | None, all_devices: bool) -> int:

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from lmkit.cli.arguments import Arguments
-from lmkit.cli.ranks import on_ranks, ranks_to_start
+from lmkit.cli.ranks import on_ranks, planned_ranks
 from lmkit.config.fields import options_of
 from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import TRAINING, Schema, resolve
-from lmkit.config.schema import CheckpointConfig, CommonConfig, DistributedConfig
+from lmkit.config.schema import CheckpointConfig
 from lmkit.config.settings import Setting, last_value
-from lmkit.training.distributed.job import find_job
 
 if TYPE_CHECKING:
     from lmkit.training.distributed.group import Group
@@ -63,19 +62,12 @@ def _dry_run(early: Sequence[Setting], complete: Callable[[Sequence[Setting]], S
     from lmkit.training.launch import Origin
     from lmkit.training.shards import deferring_reads
 
-    own = [setting for setting in early if setting.name in ("cpu", *options_of(DistributedConfig))]
-    common, cfg = resolve(
-        Schema({"common": CommonConfig, "distributed_training": DistributedConfig}, {}), own
-    ).sections.values()
-    job = find_job(cfg.distributed_port)
-    started = ranks_to_start(job, cfg.distributed_world_size, not common.cpu)
-    if job and job.rank:
+    job = planned_ranks(early)
+    if job.rank:
         return 0
-    ranks = started * (job.size if job else 1)
-    on_one_machine = job.local_size or 0 if job and started == 1 else started
     with deferring_reads():
         origin = Origin.find(checkpoint_options(early, complete), open_model, Group())
-    dry_run(complete(origin.inherited(early)), origin, ranks, on_one_machine)
+    dry_run(complete(origin.inherited(early)), origin, job.size, job.size if job.local_size is None else job.local_size)
     return 0
 
 

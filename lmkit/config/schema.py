@@ -57,7 +57,10 @@ class DistributedConfig:
     """Many devices"""
 
     distributed_world_size: int | None = option(
-        None, "start N ranks here (default: one for each GPU, or the job of torchrun or srun)", min=1, max=1 << 16
+        None,
+        "start N ranks here, or across an srun's nodes if each has one task (default: one for each GPU)",
+        min=1,
+        max=1 << 16,
     )
     ddp_backend: Literal["pytorch_ddp", "c10d", "legacy_ddp", "no_c10d", "fully_sharded", "hybrid_sharded"] = option(
         "pytorch_ddp",
