@@ -27,6 +27,9 @@ MODELS = {
     "--update-freq 2",
     "Longformer, recomputed activations": "data --task masked_lm --arch longformer_small --encoder-layers 6 "
     "--tokens-per-sample 4096 --batch-size 4 --checkpoint-activations",
+    "deep Llama, recomputed activations": "data --task language_modeling --decoder-layers 12 --decoder-embed-dim 256 "
+    "--tokens-per-sample 256 --batch-size 16 --checkpoint-activations",
+    "medium masked, Muon": "data --task masked_lm --arch modernbert_medium --optimizer muon --batch-size 24",
     "BERT-base, 2 ranks": "data --task masked_lm --arch bert_base --tokens-per-sample 128 --batch-size 4 "
     "--distributed-world-size 2",
     "a plugin without lmkit's stack": "data --user-dir replaced_tokens --task replaced_tokens --width 256 "

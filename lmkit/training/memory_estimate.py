@@ -15,6 +15,7 @@ _FP32 = 4  # bytes
 _LOSS_ROWS = 512  # of the logits that the vocabulary loss holds at a time on a CPU
 _GPU_LOSS_BYTES = 1 << 30  # the same on a GPU, at most
 _FREED_BLOCKS = 1.15  # an allocator keeps freed blocks that it cannot use again at once
+_HOLES = 0.5  # the share of a recomputed block that stays behind as holes in the C heap
 
 
 class Plan(NamedTuple):
@@ -43,7 +44,7 @@ def estimate_memory(objective: Objective, plan: Plan) -> dict[str, float]:
         "optimizer state": _FP32 * moments / plan.shard_count,
     }
     size = plan.dtype.itemsize
-    activations = plan.tokens * _activation_bytes(objective, size)
+    activations = plan.tokens * _activation_bytes(objective, plan)
     if not plan.accumulates and (plan.ranks == 1 or plan.shard_count > 1):
         # The gradients of a single batch take the place of activations that the backward pass has freed.
         activations = max(activations - parts["gradients"] / 2, activations / 2)
@@ -62,10 +63,11 @@ def _count(parameters: Iterable[nn.Parameter]) -> int:
     return sum(parameter.numel() for parameter in parameters if not nn.parameter.is_lazy(parameter))
 
 
-def _activation_bytes(module: nn.Module, size: int) -> float:
-    """Return what the forward pass keeps for each token. `size` is the bytes of a number in the matrix products."""
+def _activation_bytes(module: nn.Module, plan: Plan) -> float:
+    """Return what the forward pass keeps for each token."""
+    size = plan.dtype.itemsize
     if isinstance(module, Stack):
-        return _stack_bytes(module.spec, size)
+        return _stack_bytes(module.spec, plan)
     if isinstance(module, VocabularyHead):
         return 0
     if isinstance(module, nn.Linear | nn.Conv1d):  # a layer's output, and that of a norm or an activation after it
@@ -76,15 +78,21 @@ def _activation_bytes(module: nn.Module, size: int) -> float:
         return 12 * size * module.hidden_size * module.num_layers * (2 if module.bidirectional else 1)
     if isinstance(module, nn.Embedding):
         return 2 * _FP32 * module.embedding_dim
-    return sum(_activation_bytes(child, size) for child in module.children())
+    return sum(_activation_bytes(child, plan) for child in module.children())
 
 
-def _stack_bytes(spec: StackSpec, size: int) -> float:
+def _stack_bytes(spec: StackSpec, plan: Plan) -> float:
+    size = plan.dtype.itemsize
     attention = 2 * (spec.heads + (spec.kv_heads or spec.heads)) * spec.head_width  # queries, keys, values and output
     feed_forward = (3 if spec.gated else 2) * spec.ffn_width
     block = 2 * spec.width * (_FP32 + size) + size * (attention + feed_forward)  # with both norms' input and output
-    kept = spec.layers * _FP32 * spec.width + block if spec.checkpoint_activations else spec.layers * block
-    return kept + block + 2 * _FP32 * spec.width  # one block's gradients, and the embeddings
+    # In a bidirectional model, most of the last block runs only on the tokens that have a target.
+    kept = (spec.layers if spec.causal else spec.layers - 0.7) * block
+    if spec.checkpoint_activations:
+        kept = spec.layers * _FP32 * spec.width + block
+        if plan.on_cpu and plan.shard_count == 1:
+            kept += _HOLES * spec.layers * block
+    return kept + 0.7 * block + 2 * _FP32 * spec.width  # with the gradients in a block, and the embeddings
 
 
 def _loss_bytes(objective: Objective, plan: Plan) -> float:
