@@ -8,7 +8,7 @@ from lmkit.kernels.attention import attend
 from lmkit.kernels.compiling import fusable, use_compiler
 from lmkit.kernels.dropout import Noise, dropout_add
 from lmkit.kernels.linear import Linear, linear
-from lmkit.kernels.norm import RMSNorm, rms_norm
+from lmkit.kernels.norm import rms_norm
 from lmkit.kernels.padded_attention import attend_globally, torch_attention
 from lmkit.kernels.pattern import Pattern
 from lmkit.kernels.rotary import rotary_angles, rotate
@@ -20,7 +20,6 @@ __all__ = [
     "Linear",
     "Noise",
     "Pattern",
-    "RMSNorm",
     "activate",
     "attend",
     "attend_globally",

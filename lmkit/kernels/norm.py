@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lmkit.kernels import native
@@ -31,8 +31,3 @@ class _NativeRmsNorm(torch.autograd.Function):
 def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
     """For [rows, width]."""
     return _NativeRmsNorm.apply(x, gain, epsilon) if native.applies(x) else F.rms_norm(x, gain.shape, gain, epsilon)
-
-
-class RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps or 0.0)

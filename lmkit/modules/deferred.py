@@ -81,7 +81,7 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _dispatch(func, args, kwargs or {})
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -253,7 +253,8 @@ def _record(
         _constants.get().append((tensor, tensor._version))
         return tensor
 
-    step = _Step(func, *tree_map_only(Tensor, as_it_is_now, (args, kwargs)), result)
+    args, kwargs = tree_map_only(Tensor, as_it_is_now, (args, kwargs))
+    step = _Step(func, args, kwargs, result)
     if target is not None:
         is_whole = result.is_contiguous() and result.nbytes == result.untyped_storage().nbytes()
         step.is_in_place = True

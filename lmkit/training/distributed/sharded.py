@@ -112,11 +112,11 @@ class FullySharded(Replica):
         weights.fill(self.objective)
         fully_shard(self._root, mesh=self._mesh, reshard_after_forward=False)
         for name, reader in readers.items():
-            parameter = self.objective.get_parameter(name).detach()
-            found = reader(parameter)
-            self.local(parameter).copy_(
-                self.local(found if isinstance(found, DTensor) else self.placed_like(parameter, found))
-            )
+            sharded = self.objective.get_parameter(name).detach()
+            found = reader(sharded)
+            if not isinstance(found, DTensor):
+                found = self.placed_like(sharded, found)
+            self.local(sharded).copy_(self.local(found))
 
     def run(self, batch: Batch, weigh: Weigh | None = None, is_last: bool = False) -> Scores | None:
         found: list[Scores] = []
