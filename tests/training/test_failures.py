@@ -95,7 +95,8 @@ def test_an_error_is_told_once(command):
 def test_a_full_disk_under_shards_is_an_error_and_leaves_no_name(command):
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))  # noqa: E731
     flags = "--distributed-world-size 2 --ddp-backend fully_sharded --max-update 2"
-    assert "File too large" in spawn(command, flags, status=1, preexec_fn=limit).err
+    no_bytecode = {"PYTHONDONTWRITEBYTECODE": "1"}  # the limit would cut .pyc files short
+    assert "File too large" in spawn(command, flags, status=1, preexec_fn=limit, env=no_bytecode).err
     assert not list(Path("checkpoints").glob("*.pt"))
 
 

@@ -54,6 +54,9 @@ def test_from_audio_to_a_clip_with_the_checkpoint_alone(preprocess):
     found = run(predict, "'é dir/a.jsonl' --clip clips").rows()
     assert [(r["start"], r["end"]) for r in found] == [(r["start"], r["end"]) for r in results["predictions"]]
     assert sorted(path.name for path in Path("clips").iterdir()) == ["0-_a.wav", "1-b.wav", "2-c.wav"]
+    run(predict, "'é dir/a.jsonl' --clip clips")  # its own clips may be replaced
+    soundfile.write("clips/1-b.wav", tones(1, seed=4), 16000)
+    assert "1-b.wav is in the way" in refusal(predict, "'é dir/a.jsonl' --clip clips")
     (one,) = run(predict, "'é dir/p2.wav' --question 'é dir/q0.wav' --clip answer.flac").rows()
     assert (one["start"], one["end"]) == (found[2]["start"], found[2]["end"])
     expected = tones(1, seed=4)[round(one["start"] * 16000) : round(one["end"] * 16000)]
