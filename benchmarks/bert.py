@@ -11,8 +11,8 @@ from benchmarks.measure import LMKIT, median_seconds
 from benchmarks.peers import install_megatron, megatron_module
 from benchmarks.results import Result
 from benchmarks.training import QUIET, race, results, transformers
-from lmkit.data._sentences import index_runs
-from lmkit.data.indexed_writer import IndexedWriter
+from lmkit.data.datasets._sentences import index_runs
+from lmkit.data.storage.indexed_writer import IndexedWriter
 
 LENGTHS, UPDATES, SYMBOLS = (512, 420, 260, 120), 4, 30_522
 SENTENCES = 10_000_000

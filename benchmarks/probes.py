@@ -39,8 +39,8 @@ def loss_memory(targets: str) -> dict[str, float]:
 def batches(data: str) -> dict[str, float]:
     """Millions of masked tokens a second, in batches of 32 x 512, from the epoch's plan to the arrays."""
     import lmkit
-    from lmkit.data.batching import Limits, Position, epoch_batches
-    from lmkit.data.dataset import make_batch
+    from lmkit.data.datasets.base import make_batch
+    from lmkit.data.loading.batching import Limits, Position, epoch_batches
 
     task = lmkit.MaskedLMTask.setup(lmkit.MaskedLMConfig(data=data, tokens_per_sample=512))
     dataset, start, tokens = task.load_dataset(lmkit.Split("train", training=True)), time.perf_counter(), 0

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import LMKIT
-from lmkit.data.indexed_writer import IndexedWriter
+from lmkit.data.storage.indexed_writer import IndexedWriter
 
 _SAMPLES = {
     "blocks": "--task masked_lm --tokens-per-sample 512",

@@ -13,7 +13,7 @@ import lmkit
 from benchmarks.measure import LMKIT, Measurement, measure
 from benchmarks.peers import ROOT
 from benchmarks.quality import DATA
-from lmkit.data.folder_writer import write_folder
+from lmkit.data.storage.folder_writer import write_folder
 
 PLUGIN, MODEL = ROOT / "examples/hybrid_table_mlm", "hf:sentence-transformers/all-MiniLM-L6-v2"
 _TABLES = ["--tables", DATA / "tables/tables.jsonl.xz", "--passages", DATA / "tables/passages.jsonl.xz"]

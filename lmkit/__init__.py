@@ -19,42 +19,42 @@ if TYPE_CHECKING:
     from lmkit.criterions.span import decode_spans as decode_spans
     from lmkit.criterions.span import span_losses as span_losses
     from lmkit.data.binarize import PreprocessConfig as PreprocessConfig
-    from lmkit.data.blocks import TokenBlocks as TokenBlocks
-    from lmkit.data.corpus import corpus_of as corpus_of
-    from lmkit.data.dataset import IGNORE as IGNORE
-    from lmkit.data.dataset import Batch as Batch
-    from lmkit.data.dataset import Dataset as Dataset
+    from lmkit.data.datasets.base import IGNORE as IGNORE
+    from lmkit.data.datasets.base import Batch as Batch
+    from lmkit.data.datasets.base import Dataset as Dataset
+    from lmkit.data.datasets.blocks import TokenBlocks as TokenBlocks
+    from lmkit.data.datasets.masking import Masker as Masker
+    from lmkit.data.datasets.masking import MaskingConfig as MaskingConfig
+    from lmkit.data.datasets.windows import Span as Span
+    from lmkit.data.datasets.windows import SpanExample as SpanExample
+    from lmkit.data.datasets.windows import SpanWindows as SpanWindows
+    from lmkit.data.datasets.windows import best_spans as best_spans
+    from lmkit.data.datasets.windows import window_starts as window_starts
     from lmkit.data.dictionary import Dictionary as Dictionary
-    from lmkit.data.findings import Findings as Findings
-    from lmkit.data.findings import checked_text as checked_text
-    from lmkit.data.folder import DataFolder as DataFolder
-    from lmkit.data.folder_writer import FolderWriter as FolderWriter
-    from lmkit.data.indexed import IndexedArrays as IndexedArrays
-    from lmkit.data.inputs import FilesConfig as FilesConfig
-    from lmkit.data.inputs import input_files as input_files
-    from lmkit.data.inputs import named_files as named_files
-    from lmkit.data.json_records import read_json as read_json
-    from lmkit.data.json_records import whole_text as whole_text
-    from lmkit.data.masking import Masker as Masker
-    from lmkit.data.masking import MaskingConfig as MaskingConfig
-    from lmkit.data.offsets import span_text as span_text
-    from lmkit.data.offsets import token_offsets as token_offsets
-    from lmkit.data.offsets import token_spans as token_spans
     from lmkit.data.randomness import keys as keys
-    from lmkit.data.table import TableConfig as TableConfig
-    from lmkit.data.table import read_grid as read_grid
-    from lmkit.data.table import read_table as read_table
-    from lmkit.data.text import TextFile as TextFile
+    from lmkit.data.readers.corpus import corpus_of as corpus_of
+    from lmkit.data.readers.findings import Findings as Findings
+    from lmkit.data.readers.findings import checked_text as checked_text
+    from lmkit.data.readers.inputs import FilesConfig as FilesConfig
+    from lmkit.data.readers.inputs import input_files as input_files
+    from lmkit.data.readers.inputs import named_files as named_files
+    from lmkit.data.readers.json_records import read_json as read_json
+    from lmkit.data.readers.json_records import whole_text as whole_text
+    from lmkit.data.readers.table import TableConfig as TableConfig
+    from lmkit.data.readers.table import read_grid as read_grid
+    from lmkit.data.readers.table import read_table as read_table
+    from lmkit.data.readers.text import TextFile as TextFile
+    from lmkit.data.storage.folder import DataFolder as DataFolder
+    from lmkit.data.storage.folder_writer import FolderWriter as FolderWriter
+    from lmkit.data.storage.indexed import IndexedArrays as IndexedArrays
     from lmkit.data.tokenizers import Tokenizer as Tokenizer
     from lmkit.data.tokenizers import TokenizerFactory as TokenizerFactory
     from lmkit.data.tokenizers.huggingface import huggingface_location as huggingface_location
     from lmkit.data.tokenizers.huggingface import quiet_transformers as quiet_transformers
+    from lmkit.data.tokenizers.offsets import span_text as span_text
+    from lmkit.data.tokenizers.offsets import token_offsets as token_offsets
+    from lmkit.data.tokenizers.offsets import token_spans as token_spans
     from lmkit.data.tokenizers.whitespace import WhitespaceTokenizer as WhitespaceTokenizer
-    from lmkit.data.windows import Span as Span
-    from lmkit.data.windows import SpanExample as SpanExample
-    from lmkit.data.windows import SpanWindows as SpanWindows
-    from lmkit.data.windows import best_spans as best_spans
-    from lmkit.data.windows import window_starts as window_starts
     from lmkit.errors import RunError as RunError
     from lmkit.errors import UserError as UserError
     from lmkit.errors import import_extra as import_extra

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lmkit.checks.subject import Failed, NotApplicable, Subject
-from lmkit.data.dataset import make_batch
-from lmkit.data.loader import Part
+from lmkit.data.datasets.base import make_batch
+from lmkit.data.loading.loader import Part
 from lmkit.modules import keyed_dropout
 from lmkit.training.updater import Updater
 

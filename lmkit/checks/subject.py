@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from lmkit.config.settings import Setting
-from lmkit.data.batching import Limits, Position, epoch_batches
-from lmkit.data.dataset import Dataset
-from lmkit.data.loader import Part
+from lmkit.data.datasets.base import Dataset
+from lmkit.data.loading.batching import Limits, Position, epoch_batches
+from lmkit.data.loading.loader import Part
 from lmkit.metrics import Scores
 from lmkit.tasks.base import Split
 from lmkit.training.device import Device

@@ -14,7 +14,7 @@ from lmkit.config import option
 from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import Schema, resolve
 from lmkit.config.schema import CommonConfig, PluginConfig
-from lmkit.data.text import TextFile
+from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError
 from lmkit.hub.generation_config import with_model_defaults
 from lmkit.hub.sampling import Sampling

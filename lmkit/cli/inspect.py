@@ -13,10 +13,10 @@ from lmkit.config import option
 from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.settings import last_value
-from lmkit.data.dataset import make_batch
-from lmkit.data.folder import DataFolder, is_foreign_index, shard_paths
-from lmkit.data.indexed import IndexedArrays
-from lmkit.data.megatron import prefix_of
+from lmkit.data.datasets.base import make_batch
+from lmkit.data.storage.folder import DataFolder, is_foreign_index, shard_paths
+from lmkit.data.storage.indexed import IndexedArrays
+from lmkit.data.storage.megatron import prefix_of
 from lmkit.errors import UserError
 from lmkit.messages import emit, printable
 from lmkit.registry import TASKS

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkit.config.flags import Parser
-from lmkit.data.text import TextFile
+from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError, import_extra, suggestion
 from lmkit.files import write_output
 from lmkit.messages import emit, notice, printable, warn

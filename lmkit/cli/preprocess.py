@@ -9,8 +9,8 @@ from lmkit.config.fields import plain
 from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import Schema, resolve
 from lmkit.config.settings import Setting, last_value
-from lmkit.data.corpus import Corpus
-from lmkit.data.folder_writer import write_folder
+from lmkit.data.readers.corpus import Corpus
+from lmkit.data.storage.folder_writer import write_folder
 from lmkit.data.tokenizers import Tokenizer, tokenizer_name_for
 from lmkit.messages import notice
 from lmkit.ownership import output_path

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmkit.data.dataset import IGNORE, Batch
+from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.kernels import on_host, to_device
 from lmkit.metrics import Mean, Scores
 

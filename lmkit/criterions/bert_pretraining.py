@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from lmkit.criterions.base import Criterion, count_targets, is_current, loss_of_logits
-from lmkit.data.dataset import IGNORE, Batch
+from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.errors import UserError
 from lmkit.metrics import Mean, Scores
 from lmkit.registry import register_criterion

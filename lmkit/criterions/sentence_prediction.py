@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lmkit.criterions.base import Criterion
-from lmkit.data.dataset import IGNORE, Batch
+from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.metrics import Mean, Scores
 from lmkit.models.inherited import MULTI_LABEL, REGRESSION, problem_type
 from lmkit.registry import register_criterion

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lmkit.criterions.base import Criterion
-from lmkit.data.dataset import IGNORE, Batch
+from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.errors import UserError
 from lmkit.kernels import on_host, to_device
 from lmkit.metrics import Mean, Scores

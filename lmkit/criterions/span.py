@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmkit.criterions.base import Criterion
-from lmkit.data.dataset import Batch
-from lmkit.data.windows import Span
+from lmkit.data.datasets.base import Batch
+from lmkit.data.datasets.windows import Span
 from lmkit.metrics import Mean, Scores
 from lmkit.registry import register_criterion
 

@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.corpus import Corpus
-from lmkit.data.folder import DataFolder
-from lmkit.data.folder_writer import FolderWriter
-from lmkit.data.index_formats import Layout
-from lmkit.data.inputs import FilesConfig, input_files
-from lmkit.data.joining import join_folders
-from lmkit.data.line_writers import DocumentWriter, LineWriter
-from lmkit.data.long_lines import is_long_line
 from lmkit.data.parallel import threaded_map
-from lmkit.data.patterns import expand_braces
-from lmkit.data.table import TableConfig
+from lmkit.data.readers.corpus import Corpus
+from lmkit.data.readers.inputs import FilesConfig, input_files
+from lmkit.data.readers.long_lines import is_long_line
+from lmkit.data.readers.patterns import expand_braces
+from lmkit.data.readers.table import TableConfig
+from lmkit.data.storage.folder import DataFolder
+from lmkit.data.storage.folder_writer import FolderWriter
+from lmkit.data.storage.index_formats import Layout
+from lmkit.data.storage.joining import join_folders
+from lmkit.data.storage.line_writers import DocumentWriter, LineWriter
 from lmkit.data.tokenizers import EncodedLines, Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from lmkit.data.text import TextFile
+from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError
 from lmkit.messages import excerpt
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lmkit.criterions.base import is_current
-from lmkit.data.dataset import pad_rows
+from lmkit.data.datasets.base import pad_rows
 from lmkit.data.randomness import keys
 from lmkit.errors import UserError
 from lmkit.hub.sampling import Sampling

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lmkit.data.corpus import Corpus
-from lmkit.data.folder import DICTIONARY
-from lmkit.data.folder_writer import write_folder
-from lmkit.data.inputs import FilesConfig, input_files
-from lmkit.data.table import TableConfig
+from lmkit.data.readers.corpus import Corpus
+from lmkit.data.readers.inputs import FilesConfig, input_files
+from lmkit.data.readers.table import TableConfig
+from lmkit.data.storage.folder import DICTIONARY
+from lmkit.data.storage.folder_writer import write_folder
 from lmkit.errors import UserError
 from lmkit.hub.handle import Handle
 from lmkit.progress import progress_bar

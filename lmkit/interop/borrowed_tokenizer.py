@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lmkit.config import option
-from lmkit.data.corpus import Corpus
-from lmkit.data.folder import DICTIONARY, DataFolder
+from lmkit.data.readers.corpus import Corpus
+from lmkit.data.storage.folder import DICTIONARY, DataFolder
 from lmkit.data.tokenizers import Tokenizer
 from lmkit.errors import UserError
 from lmkit.interop import open_model

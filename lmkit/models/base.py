@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from lmkit.data.dataset import IGNORE
+from lmkit.data.datasets.base import IGNORE
 from lmkit.kernels import dropout_add, on_host, to_device
 from lmkit.models.heads import Heads, copy_global_projections
 from lmkit.modules import KeyValueCache, Layout, Pooler, Stack, VocabularyHead

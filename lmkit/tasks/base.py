@@ -10,11 +10,11 @@ import numpy as np
 
 from lmkit.config import option
 from lmkit.data.binarize import PreprocessConfig, binarize
-from lmkit.data.dataset import IGNORE, Batch, Dataset
+from lmkit.data.datasets.base import IGNORE, Batch, Dataset
 from lmkit.data.dictionary import Dictionary
-from lmkit.data.folder import DICTIONARY, MANIFEST, DataFolder, is_foreign_index, shard_paths
-from lmkit.data.folder_writer import FolderWriter
-from lmkit.data.inputs import FilesConfig
+from lmkit.data.readers.inputs import FilesConfig
+from lmkit.data.storage.folder import DICTIONARY, MANIFEST, DataFolder, is_foreign_index, shard_paths
+from lmkit.data.storage.folder_writer import FolderWriter
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
 from lmkit.metrics import Scores

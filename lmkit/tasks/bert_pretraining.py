@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.dataset import Batch
-from lmkit.data.masking import Masker, MaskingConfig
+from lmkit.data.datasets.base import Batch
+from lmkit.data.datasets.masking import Masker, MaskingConfig
+from lmkit.data.datasets.sentence_pairs import BinaryHead, SentencePairs
 from lmkit.data.randomness import keys
-from lmkit.data.sentence_pairs import BinaryHead, SentencePairs
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.models.heads import Heads

@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.blend import Blend
-from lmkit.data.dataset import Dataset
-from lmkit.data.folder import DICTIONARY, DataFolder, shard_paths
-from lmkit.data.megatron import DEFAULT_SHARES, DividedCorpus, prefix_of
+from lmkit.data.datasets.base import Dataset
+from lmkit.data.datasets.blend import Blend
+from lmkit.data.storage.folder import DICTIONARY, DataFolder, shard_paths
+from lmkit.data.storage.megatron import DEFAULT_SHARES, DividedCorpus, prefix_of
 from lmkit.data.tokenizers import load_tokenizer
 from lmkit.errors import UserError
 from lmkit.messages import notice

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable
 from typing import Any, Literal
 
 from lmkit.config import option
-from lmkit.data.dataset import IGNORE
-from lmkit.data.findings import checked_text
+from lmkit.data.datasets.base import IGNORE
+from lmkit.data.readers.findings import checked_text
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, warn
 

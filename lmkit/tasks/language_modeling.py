@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.blocks import TokenBlocks
-from lmkit.data.dataset import IGNORE, Batch, Item
+from lmkit.data.datasets.base import IGNORE, Batch, Item
+from lmkit.data.datasets.blocks import TokenBlocks
 from lmkit.data.dictionary import Dictionary
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from lmkit.data.blocks import TokenBlocks
-from lmkit.data.dataset import Batch
+from lmkit.data.datasets.base import Batch
+from lmkit.data.datasets.blocks import TokenBlocks
+from lmkit.data.datasets.masking import Masker, MaskingConfig
 from lmkit.data.dictionary import Dictionary
-from lmkit.data.masking import Masker, MaskingConfig
 from lmkit.data.randomness import keys
 from lmkit.data.tokenizers import Tokenizer
 from lmkit.registry import register_task

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.corpus import corpus_of
-from lmkit.data.dataset import IGNORE
-from lmkit.data.findings import Findings, checked_text
-from lmkit.data.folder_writer import FolderWriter
-from lmkit.data.inputs import FilesConfig, input_files
-from lmkit.data.offsets import as_one_line
-from lmkit.data.row_writers import row_writers
-from lmkit.data.table import Record, TableConfig, TableFile, column_name
-from lmkit.data.text import TextFile
+from lmkit.data.datasets.base import IGNORE
+from lmkit.data.readers.corpus import corpus_of
+from lmkit.data.readers.findings import Findings, checked_text
+from lmkit.data.readers.inputs import FilesConfig, input_files
+from lmkit.data.readers.table import Record, TableConfig, TableFile, column_name
+from lmkit.data.readers.text import TextFile
+from lmkit.data.storage.folder_writer import FolderWriter
+from lmkit.data.storage.row_writers import row_writers
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
+from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
 from lmkit.tasks.choice_labels import ChoiceExample, FormatSurvey, LabelFormat, choose_formats, has_label, right_choice

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.corpus import corpus_of
-from lmkit.data.findings import Findings, checked_text
-from lmkit.data.folder_writer import FolderWriter
-from lmkit.data.inputs import FilesConfig, input_files
-from lmkit.data.offsets import as_one_line
-from lmkit.data.row_writers import row_writers
-from lmkit.data.table import TableConfig, TableFile, column_name
-from lmkit.data.text import TextFile
+from lmkit.data.readers.corpus import corpus_of
+from lmkit.data.readers.findings import Findings, checked_text
+from lmkit.data.readers.inputs import FilesConfig, input_files
+from lmkit.data.readers.table import TableConfig, TableFile, column_name
+from lmkit.data.readers.text import TextFile
+from lmkit.data.storage.folder_writer import FolderWriter
+from lmkit.data.storage.row_writers import row_writers
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
+from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
 from lmkit.models.heads import LABELS

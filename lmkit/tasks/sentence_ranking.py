@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.dataset import IGNORE, Batch, Dataset, Subset
-from lmkit.data.folder import DataFolder
-from lmkit.data.folder_writer import FolderWriter
+from lmkit.data.datasets.base import IGNORE, Batch, Dataset, Subset
+from lmkit.data.storage.folder import DataFolder
+from lmkit.data.storage.folder_writer import FolderWriter
 from lmkit.data.tokenizers import TokenizerFactory
 from lmkit.errors import UserError
 from lmkit.models.heads import Heads

@@ -12,16 +12,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.corpus import corpus_of
-from lmkit.data.findings import Findings, checked_text
-from lmkit.data.folder_writer import FolderWriter
-from lmkit.data.inputs import FilesConfig, input_files
-from lmkit.data.json_records import json_records, report_invalid_bytes
-from lmkit.data.offsets import as_one_line, span_text, token_offsets, token_spans
-from lmkit.data.row_writers import row_writers
-from lmkit.data.text import TextFile
+from lmkit.data.datasets.windows import NO_SPAN
+from lmkit.data.readers.corpus import corpus_of
+from lmkit.data.readers.findings import Findings, checked_text
+from lmkit.data.readers.inputs import FilesConfig, input_files
+from lmkit.data.readers.json_records import json_records, report_invalid_bytes
+from lmkit.data.readers.text import TextFile
+from lmkit.data.storage.folder_writer import FolderWriter
+from lmkit.data.storage.row_writers import row_writers
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
-from lmkit.data.windows import NO_SPAN
+from lmkit.data.tokenizers.offsets import as_one_line, span_text, token_offsets, token_spans
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
 from lmkit.tasks.scoring import answer_words

@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.dataset import Batch
-from lmkit.data.folder_writer import FolderWriter
-from lmkit.data.indexed import IndexedArrays
-from lmkit.data.inputs import FilesConfig
-from lmkit.data.offsets import span_text
+from lmkit.data.datasets.base import Batch
+from lmkit.data.datasets.windows import Span, SpanExample, SpanWindows, best_spans
+from lmkit.data.readers.inputs import FilesConfig
+from lmkit.data.storage.folder_writer import FolderWriter
+from lmkit.data.storage.indexed import IndexedArrays
 from lmkit.data.tokenizers import TokenizerFactory
-from lmkit.data.windows import Span, SpanExample, SpanWindows, best_spans
+from lmkit.data.tokenizers.offsets import span_text
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.models.heads import Heads

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.offsets import as_one_line
 from lmkit.data.randomness import keys
+from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.tasks.base import Split, Task, TaskConfig

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.blocks import BreakMode, ShortenMethod, TokenBlocks
-from lmkit.data.dataset import Dataset
+from lmkit.data.datasets.base import Dataset
+from lmkit.data.datasets.blocks import BreakMode, ShortenMethod, TokenBlocks
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.tasks.base import Split

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.blocks import ShortenMethod
-from lmkit.data.dataset import Dataset, Item
-from lmkit.data.folder import DataFolder
-from lmkit.data.indexed import IndexedArrays
-from lmkit.data.text import TextFile
+from lmkit.data.datasets.base import Dataset, Item
+from lmkit.data.datasets.blocks import ShortenMethod
+from lmkit.data.readers.text import TextFile
+from lmkit.data.storage.folder import DataFolder
+from lmkit.data.storage.indexed import IndexedArrays
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.tasks.base import Split

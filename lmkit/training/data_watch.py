@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Collection
 from pathlib import Path
 
-from lmkit.data.folder import DataFolder
-from lmkit.data.indexed import paths_of
+from lmkit.data.storage.folder import DataFolder
+from lmkit.data.storage.indexed import paths_of
 from lmkit.errors import UserError
 from lmkit.tasks.base import Task
 

@@ -14,8 +14,8 @@ import torch
 
 from lmkit.config import Config
 from lmkit.config.settings import Setting
-from lmkit.data.batching import Position, epoch_batches
-from lmkit.data.dataset import make_batch
+from lmkit.data.datasets.base import make_batch
+from lmkit.data.loading.batching import Position, epoch_batches
 from lmkit.messages import emit, notice
 from lmkit.modules.deferred import only_shapes
 from lmkit.training.data_watch import DataWatch

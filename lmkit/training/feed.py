@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lmkit.config import Config
-from lmkit.data.batching import Limits, Position, count_batches, epoch_batches
-from lmkit.data.dataset import Batch, Dataset, Subset
-from lmkit.data.loader import Loader, Part
+from lmkit.data.datasets.base import Batch, Dataset, Subset
+from lmkit.data.loading.batching import Limits, Position, count_batches, epoch_batches
+from lmkit.data.loading.loader import Loader, Part
 from lmkit.errors import UserError
 from lmkit.messages import notice, unless_repeated, warn
 from lmkit.tasks.base import Split, Task

@@ -7,7 +7,7 @@ from torch import nn
 
 from lmkit.config import Config
 from lmkit.criterions.base import Criterion
-from lmkit.data.dataset import Batch
+from lmkit.data.datasets.base import Batch
 from lmkit.errors import UserError
 from lmkit.metrics import Scores
 from lmkit.models.inherited import assets_after_training

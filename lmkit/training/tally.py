@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lmkit.criterions.base import Criterion
-from lmkit.data.dataset import Batch
+from lmkit.data.datasets.base import Batch
 from lmkit.metrics import Scores, Sums
 
 _LARGEST_EXPONENT = 700  # beyond it a perplexity is no float

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lmkit.config import Config
 from lmkit.config.fields import plain
-from lmkit.data.batching import Position
+from lmkit.data.loading.batching import Position
 from lmkit.errors import RunError, UserError, suggestion
 from lmkit.memory import collect_as_usual
 from lmkit.messages import notice, warn

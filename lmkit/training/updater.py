@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lmkit.config import Config
 from lmkit.criterions.base import Criterion, TokenCriterion
-from lmkit.data.loader import Part
+from lmkit.data.loading.loader import Part
 from lmkit.data.randomness import keys
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from lmkit.config import Config
-from lmkit.data.batching import WINDOW, Position, epoch_batches
-from lmkit.data.folder import MissingSplit
-from lmkit.data.loader import Loader, Part
+from lmkit.data.loading.batching import WINDOW, Position, epoch_batches
+from lmkit.data.loading.loader import Loader, Part
 from lmkit.data.randomness import keys
+from lmkit.data.storage.folder import MissingSplit
 from lmkit.errors import UserError
 from lmkit.memory import collect_as_usual
 from lmkit.messages import notice

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from lmkit import DataFolder
-from lmkit.data import text as text_module
+from lmkit.data.readers import text as text_module
 from support import REFERENCE, fairseq, make_data, peak_memory, prose, reference_cases, refusal, run, spawn, start
 
 TEXT = "naïve café 😀\n\nthe end\tof it\n"

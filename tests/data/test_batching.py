@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import lmkit
-from lmkit.data import batching
-from lmkit.data.batching import Limits, Position, batch_by_size, epoch_batches
+from lmkit.data.loading import batching
+from lmkit.data.loading.batching import Limits, Position, batch_by_size, epoch_batches
 from lmkit.data.randomness import permuted
 from support import fairseq, reference_cases
 

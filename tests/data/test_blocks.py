@@ -3,9 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lmkit.data.blocks import TokenBlocks, block_bounds
-from lmkit.data.indexed import IndexedArrays
-from lmkit.data.indexed_writer import IndexedWriter
+from lmkit.data.datasets.blocks import TokenBlocks, block_bounds
+from lmkit.data.storage.indexed import IndexedArrays
+from lmkit.data.storage.indexed_writer import IndexedWriter
 from support import reference_cases
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import lmkit
-from lmkit.data.file_kinds import zstd
+from lmkit.data.readers.file_kinds import zstd
 from support import prose, refusal, run
 
 RECORDS = "".join(json.dumps({"id": number, "text": f"record {number}"}) + "\n" for number in range(3)).encode()

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import lmkit
-from lmkit.data.indexed_writer import IndexedWriter
-from lmkit.data.patterns import expand_braces
+from lmkit.data.readers.patterns import expand_braces
+from lmkit.data.storage.indexed_writer import IndexedWriter
 from lmkit.data.tokenizers._words import WordTable
 
 ROUNDS = int(os.environ.get("LMKIT_FUZZ", 400))

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from lmkit import UserError
-from lmkit.data.index_formats import token_dtype
-from lmkit.data.indexed import IndexedArrays
-from lmkit.data.indexed_writer import IndexedWriter
+from lmkit.data.storage.index_formats import token_dtype
+from lmkit.data.storage.indexed import IndexedArrays
+from lmkit.data.storage.indexed_writer import IndexedWriter
 
 PREFIX, BIN, IDX = Path("train"), Path("train.bin"), Path("train.idx")
 

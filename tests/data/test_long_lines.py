@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import lmkit
-from lmkit.data import corpus, long_lines
-from lmkit.data import text as text_module
+from lmkit.data.readers import corpus, long_lines
+from lmkit.data.readers import text as text_module
 from lmkit.data.tokenizers import huggingface, sentencepiece
 from support import make_data, peak_memory, prose, refusal, run
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import lmkit
-from lmkit.data.loader import Loader
+from lmkit.data.loading.loader import Loader
 from lmkit.data.tokenizers.whitespace import WhitespaceTokenizer
 
 

@@ -9,8 +9,8 @@ import pytest
 
 import lmkit
 from benchmarks.peers import megatron_module
-from lmkit.data import text as text_module
-from lmkit.data.indexed_writer import IndexedWriter
+from lmkit.data.readers import text as text_module
+from lmkit.data.storage.indexed_writer import IndexedWriter
 from support import FIXTURES, REFERENCE, TINY, make_data, prose, reference_cases, refusal, run, same_weights
 
 pytest.importorskip("tokenizers")

@@ -1,6 +1,6 @@
 import pytest
 
-from lmkit.data.patterns import expand_braces
+from lmkit.data.readers.patterns import expand_braces
 from lmkit.errors import UserError
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lmkit
-from lmkit.data import index_cache
+from lmkit.data.storage import index_cache
 from support import TINY, make_data, prose, refusal, run, same_weights
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import lmkit
-from lmkit.data.table import TableFile
+from lmkit.data.readers.table import TableFile
 
 BACKSLASH = {"escapechar": "\\", "doublequote": False}
 DIALECTS = {

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lmkit.data import index_cache
+from lmkit.data.storage import index_cache
 from support import ROOT, TINY, make_data, prose, refusal, run
 
 # Names that lmkit writes, has written, or nearly does.

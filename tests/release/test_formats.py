@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import lmkit
-from lmkit.data import folder
+from lmkit.data.storage import folder
 from lmkit.training import checkpoint
 from support import run
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lmkit
-from lmkit.data.indexed_writer import IndexedWriter
+from lmkit.data.storage.indexed_writer import IndexedWriter
 from support import ROOT, make_data, prose, random_model, reference_cases, refusal, run, same_weights
 
 LM = "--task language_modeling"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lmkit.data import batching
+from lmkit.data.loading import batching
 from lmkit.tasks import span_data
 from lmkit.training import validation
 from support import TINY, peak_memory, run
@@ -29,8 +29,8 @@ def write(task, count):
 
 @pytest.mark.parametrize("task", ROWS)
 def test_preprocessing_takes_no_more_memory_for_more_rows(task, monkeypatch):
-    monkeypatch.setattr("lmkit.data.text.CHUNK", 1 << 14)  # so that small files fill the buffers
-    monkeypatch.setattr("lmkit.data.row_writers._BUFFERED_VALUES", 1 << 10)
+    monkeypatch.setattr("lmkit.data.readers.text.CHUNK", 1 << 14)  # so that small files fill the buffers
+    monkeypatch.setattr("lmkit.data.storage.row_writers._BUFFERED_VALUES", 1 << 10)
     monkeypatch.setattr(span_data, "_REMEMBERED_TEXTS", 100)
     peaks = []
     for count in (10, 600, 2400):  # the first run makes the tokenizer

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 import lmkit
 from lmkit.cli.arguments import Arguments
 from lmkit.cli.train import LINE
-from lmkit.data.dataset import make_batch
+from lmkit.data.datasets.base import make_batch
 from lmkit.training.device import HOST, Device
 from lmkit.training.distributed import sharded
 from lmkit.training.distributed.group import Group

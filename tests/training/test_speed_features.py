@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import lmkit
 from lmkit.cli.arguments import Arguments
 from lmkit.cli.train import LINE
-from lmkit.data.dataset import make_batch
+from lmkit.data.datasets.base import make_batch
 from lmkit.kernels import native, on_host, to_device, use_compiler
 from lmkit.modules.flops import counting_flops
 from lmkit.training.device import HOST, Device, peak_flops_of

@@ -7,7 +7,7 @@ import torch
 import lmkit
 from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.settings import settings_from
-from lmkit.data.loader import Part
+from lmkit.data.loading.loader import Part
 from lmkit.training.device import HOST, Device
 from lmkit.training.distributed.group import Group
 from lmkit.training.distributed.replicas import Replica

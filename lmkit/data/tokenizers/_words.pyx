@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lmkit.data.text import count_lines
+from lmkit.data.readers.text import count_lines
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t

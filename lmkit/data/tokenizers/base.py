@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from lmkit.data.corpus import Corpus
 from lmkit.data.dictionary import Dictionary
+from lmkit.data.readers.corpus import Corpus
 from lmkit.errors import UserError
 from lmkit.registry import TOKENIZERS
 

@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from lmkit.data.corpus import Corpus
-from lmkit.data.long_lines import decoded_parts
+from lmkit.data.readers.corpus import Corpus
+from lmkit.data.readers.long_lines import decoded_parts
 from lmkit.data.tokenizers.base import JOINS_PREVIOUS, EncodedLines, Tokenizer
 from lmkit.data.tokenizers.counted import CountedConfig
 from lmkit.registry import register_tokenizer

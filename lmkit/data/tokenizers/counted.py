@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lmkit.config import option
-from lmkit.data.corpus import Corpus
 from lmkit.data.dictionary import Dictionary
+from lmkit.data.readers.corpus import Corpus
 from lmkit.data.tokenizers.base import needs_corpus
 from lmkit.errors import UserError
 from lmkit.messages import notice

@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.corpus import Corpus
 from lmkit.data.dictionary import Dictionary, storable
-from lmkit.data.long_lines import cut_line
-from lmkit.data.text import cut_at_spaces
+from lmkit.data.readers.corpus import Corpus
+from lmkit.data.readers.long_lines import cut_line
+from lmkit.data.readers.text import cut_at_spaces
 from lmkit.data.tokenizers.base import JOINS_PREVIOUS, EncodedLines, Tokenizer, needs_corpus
 from lmkit.data.tokenizers.sentencepiece_training import train_model
 from lmkit.errors import UserError

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lmkit.data.corpus import Corpus
 from lmkit.data.dictionary import FAIRSEQ_SPECIALS
-from lmkit.data.long_lines import cut_line, is_long_line
-from lmkit.data.text import cut_at_spaces
+from lmkit.data.readers.corpus import Corpus
+from lmkit.data.readers.long_lines import cut_line, is_long_line
+from lmkit.data.readers.text import cut_at_spaces
 from lmkit.errors import UserError
 from lmkit.messages import notice
 

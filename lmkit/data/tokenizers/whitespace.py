@@ -9,9 +9,9 @@ from typing import Self
 
 import numpy as np
 
-from lmkit.data.corpus import Corpus
-from lmkit.data.long_lines import cut_between_words
 from lmkit.data.parallel import threaded_map
+from lmkit.data.readers.corpus import Corpus
+from lmkit.data.readers.long_lines import cut_between_words
 from lmkit.data.tokenizers._words import WordTable
 from lmkit.data.tokenizers.base import JOINS_NEXT, JOINS_PREVIOUS, EncodedLines, Tokenizer
 from lmkit.data.tokenizers.counted import CountedConfig

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from lmkit.config import option
-from lmkit.data.corpus import Corpus
-from lmkit.data.long_lines import decoded_parts
-from lmkit.data.text import TextFile
+from lmkit.data.readers.corpus import Corpus
+from lmkit.data.readers.long_lines import decoded_parts
+from lmkit.data.readers.text import TextFile
 from lmkit.data.tokenizers.base import EncodedLines
 from lmkit.data.tokenizers.huggingface import TOKENIZER_FILE, HuggingFaceTokenizer, dictionary_of
 from lmkit.data.tokenizers.whitespace import WhitespaceTokenizer

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lmkit.config.fields import flag_of, options_of, plain
 from lmkit.data.dictionary import Dictionary
-from lmkit.data.folder import DICTIONARY, DataFolder, shard_paths
+from lmkit.data.storage.folder import DICTIONARY, DataFolder, shard_paths
 from lmkit.data.tokenizers import Tokenizer, restore_tokenizer
 from lmkit.errors import UserError
 from lmkit.interop.base import (

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lmkit.config.fields import plain
 from lmkit.data.dictionary import Dictionary
-from lmkit.data.folder import DICTIONARY
+from lmkit.data.storage.folder import DICTIONARY
 from lmkit.errors import UserError
 from lmkit.interop.base import (
     MODEL_FILE,

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmkit.data.offsets import as_one_line
 from lmkit.data.tokenizers.huggingface import huggingface_location, quiet_transformers
+from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import RunError
 from lmkit.interop.comparison import TOLERANCE, compare, probe_texts
 from lmkit.messages import notice, warn

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lmkit.data.dataset import Batch
+from lmkit.data.datasets.base import Batch
 from lmkit.metrics import Scores
 from lmkit.training.device import Device, is_out_of_memory
 from lmkit.training.distributed.group import Group

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from lmkit.data.dataset import Batch
+from lmkit.data.datasets.base import Batch
 from lmkit.errors import RunError, UserError
 from lmkit.messages import warn
 from lmkit.metrics import Scores

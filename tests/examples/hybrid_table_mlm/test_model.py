@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import lmkit
-from lmkit.data.dataset import make_batch
+from lmkit.data.datasets.base import make_batch
 from lmkit.training.device import HOST
 from support import randomise, run, same_weights, saved, spawn
 from support.tables import PLUGIN, table_files, write_lines

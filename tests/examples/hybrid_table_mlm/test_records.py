@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import lmkit
-from lmkit.data.file_kinds import zstd
+from lmkit.data.readers.file_kinds import zstd
 from support import refusal, run
 from support.tables import PLUGIN, write_lines
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lmkit.data.dataset import IGNORE, Batch, Dataset
+from lmkit.data.datasets.base import IGNORE, Batch, Dataset
 from lmkit.data.randomness import keys
 from lmkit.errors import UserError
 from lmkit.interop.fairseq.adapter import PORTING

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from lmkit.config import option
 from lmkit.criterions.base import Criterion
-from lmkit.data.dataset import IGNORE, Batch
+from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.interop.fairseq.adapter.api import metrics
 from lmkit.interop.fairseq.adapter.options import Bound, add_entry, config_for, namespace_of
 from lmkit.interop.fairseq.adapter.views import seen_model, seen_task

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from lmkit.config import option
-from lmkit.data.dataset import Batch
+from lmkit.data.datasets.base import Batch
 from lmkit.data.dictionary import Dictionary
-from lmkit.data.folder import MANIFEST, DataFolder, MissingSplit, shard_paths
+from lmkit.data.storage.folder import MANIFEST, DataFolder, MissingSplit, shard_paths
 from lmkit.data.tokenizers import Tokenizer, restore_tokenizer
 from lmkit.interop.fairseq.adapter.api import utils
 from lmkit.interop.fairseq.adapter.api.tasks import FairseqTask

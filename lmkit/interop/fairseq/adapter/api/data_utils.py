@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmkit.data import batching
-from lmkit.data.indexed import IndexedArrays, paths_of
+from lmkit.data.loading import batching
+from lmkit.data.storage.indexed import IndexedArrays, paths_of
 from lmkit.interop.fairseq.adapter.api.datasets import IndexedDataset
 
 _GENERATOR = threading.RLock()  # NumPy has one, and batches are made in a thread

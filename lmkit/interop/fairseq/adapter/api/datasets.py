@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from lmkit.data.blocks import block_bounds
-from lmkit.data.indexed import IndexedArrays
+from lmkit.data.datasets.blocks import block_bounds
+from lmkit.data.storage.indexed import IndexedArrays
 
 
 class FairseqDataset(Dataset[Any]):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lmkit.data import dictionary
-from lmkit.data.folder import DICTIONARY, MANIFEST, DataFolder
+from lmkit.data.storage.folder import DICTIONARY, MANIFEST, DataFolder
 
 
 class Dictionary:

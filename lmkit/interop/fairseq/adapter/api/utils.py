@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lmkit.data.folder import shard_paths
+from lmkit.data.storage.folder import shard_paths
 from lmkit.kernels.activation import plain_activate
 from lmkit.models.activations import ActivationName, kernel_activation
 from lmkit.training.device import HOST

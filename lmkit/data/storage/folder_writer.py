@@ -11,12 +11,12 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from lmkit.data import folder
 from lmkit.data.dictionary import Dictionary
-from lmkit.data.folder_commit import SCRATCH, STAGING, commit, finish_earlier_command, recorded_files
-from lmkit.data.index_formats import Layout, token_dtype
-from lmkit.data.indexed import fingerprint_of, paths_of
-from lmkit.data.indexed_writer import IndexedWriter
+from lmkit.data.storage import folder
+from lmkit.data.storage.folder_commit import SCRATCH, STAGING, commit, finish_earlier_command, recorded_files
+from lmkit.data.storage.index_formats import Layout, token_dtype
+from lmkit.data.storage.indexed import fingerprint_of, paths_of
+from lmkit.data.storage.indexed_writer import IndexedWriter
 from lmkit.data.tokenizers import Tokenizer
 from lmkit.errors import RunError, UserError
 from lmkit.files import exclusive

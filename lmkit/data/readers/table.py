@@ -10,10 +10,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lmkit.config import option
-from lmkit.data.delimited import Dialect, DialectMismatch, Quoting, choose_quoting, filled_width, rows_with_width
-from lmkit.data.findings import Findings
-from lmkit.data.json_records import json_records, read_json, report_invalid_bytes
-from lmkit.data.text import TextFile
+from lmkit.data.readers.delimited import (
+    Dialect,
+    DialectMismatch,
+    Quoting,
+    choose_quoting,
+    filled_width,
+    rows_with_width,
+)
+from lmkit.data.readers.findings import Findings
+from lmkit.data.readers.json_records import json_records, read_json, report_invalid_bytes
+from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError, suggestion
 from lmkit.messages import excerpt, notice, warn
 

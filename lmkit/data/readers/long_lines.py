@@ -7,7 +7,7 @@ import codecs
 import re
 from collections.abc import Iterator
 
-from lmkit.data.text import cut_at_spaces
+from lmkit.data.readers.text import cut_at_spaces
 
 MAX_CHUNK_BYTES = 1 << 21  # of a corpus's chunk, unless it is one line
 

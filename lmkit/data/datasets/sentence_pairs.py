@@ -4,13 +4,13 @@ from typing import Literal
 
 import numpy as np
 
-from lmkit.data._sentences import index_runs
-from lmkit.data.dataset import IGNORE, Batch, Dataset
+from lmkit.data.datasets._sentences import index_runs
+from lmkit.data.datasets.base import IGNORE, Batch, Dataset
+from lmkit.data.datasets.masking import Masker
 from lmkit.data.dictionary import Dictionary
-from lmkit.data.index_cache import shared_index
-from lmkit.data.indexed import IndexedArrays
-from lmkit.data.masking import Masker
 from lmkit.data.randomness import keys
+from lmkit.data.storage.index_cache import shared_index
+from lmkit.data.storage.indexed import IndexedArrays
 
 BinaryHead = Literal["sop", "nsp", "none"]
 

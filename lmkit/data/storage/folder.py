@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkit.data.dictionary import Dictionary
-from lmkit.data.indexed import IndexedArrays, paths_of
+from lmkit.data.storage.indexed import IndexedArrays, paths_of
 from lmkit.data.tokenizers import Tokenizer, restore_tokenizer
 from lmkit.errors import UserError, suggestion
 from lmkit.messages import warn

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lmkit.data.folder import COMMITTING, DICTIONARY, MANIFEST, is_lmkit_manifest, read_manifest
-from lmkit.data.indexed import paths_of
+from lmkit.data.storage.folder import COMMITTING, DICTIONARY, MANIFEST, is_lmkit_manifest, read_manifest
+from lmkit.data.storage.indexed import paths_of
 from lmkit.files import sync
 from lmkit.ownership import MARKER, is_input, is_working_folder, not_ours, refuse_input, remove_working_folder
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lmkit.data.json_records import json_values, read_json
-from lmkit.data.long_lines import cut_line, decoded_parts, is_long_line, split_chunk
-from lmkit.data.table import TableConfig, TableFile, column_name, has_column
-from lmkit.data.text import CHUNK, SURROGATE, TextFile, cut_at_spaces
+from lmkit.data.readers.json_records import json_values, read_json
+from lmkit.data.readers.long_lines import cut_line, decoded_parts, is_long_line, split_chunk
+from lmkit.data.readers.table import TableConfig, TableFile, column_name, has_column
+from lmkit.data.readers.text import CHUNK, SURROGATE, TextFile, cut_at_spaces
 from lmkit.errors import UserError, suggestion
 from lmkit.messages import notice, warn
 from lmkit.progress import progress_bar

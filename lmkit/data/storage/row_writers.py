@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lmkit.data.folder_writer import FolderWriter
-from lmkit.data.indexed_writer import IndexedWriter
+from lmkit.data.storage.folder_writer import FolderWriter
+from lmkit.data.storage.indexed_writer import IndexedWriter
 
 _BUFFERED_VALUES = 1 << 16
 

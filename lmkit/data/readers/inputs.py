@@ -11,8 +11,8 @@ from pathlib import Path
 from lmkit.config import option
 from lmkit.config.schema import PluginConfig
 from lmkit.data.parallel import usable_cores
-from lmkit.data.patterns import expand_braces
-from lmkit.data.text import OnError, TextFile
+from lmkit.data.readers.patterns import expand_braces
+from lmkit.data.readers.text import OnError, TextFile
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice
 from lmkit.ownership import note_input

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lmkit.data.indexed_writer import IndexedWriter
+from lmkit.data.storage.indexed_writer import IndexedWriter
 from lmkit.data.tokenizers import EncodedLines
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lmkit.data.folder import DICTIONARY, DataFolder, MissingSplit
-from lmkit.data.indexed import IndexedArrays, paths_of
+from lmkit.data.storage.folder import DICTIONARY, DataFolder, MissingSplit
+from lmkit.data.storage.indexed import IndexedArrays, paths_of
 from lmkit.data.tokenizers import Tokenizer
 from lmkit.errors import UserError
 

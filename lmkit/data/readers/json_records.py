@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lmkit.data.text import TextFile
+from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError
 from lmkit.messages import notice
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from lmkit.data._batching import batch_ends
-from lmkit.data.dataset import Dataset
+from lmkit.data.datasets.base import Dataset
+from lmkit.data.loading._batching import batch_ends
 from lmkit.data.randomness import keys, permuted
 
 WINDOW = 16384  # samples that are sorted by length together

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lmkit.data.folder import DataFolder
-from lmkit.data.folder_writer import FolderWriter, tokenizer_difference
-from lmkit.data.index_formats import STEP
+from lmkit.data.storage.folder import DataFolder
+from lmkit.data.storage.folder_writer import FolderWriter, tokenizer_difference
+from lmkit.data.storage.index_formats import STEP
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.progress import progress_bar

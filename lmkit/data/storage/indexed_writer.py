@@ -12,8 +12,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from lmkit.data.index_formats import DTYPES, LAZY_HEADER, LAZY_MAGIC, MMAP_HEADER, MMAP_MAGIC, STEP, Layout
-from lmkit.data.indexed import paths_of
+from lmkit.data.storage.index_formats import DTYPES, LAZY_HEADER, LAZY_MAGIC, MMAP_HEADER, MMAP_MAGIC, STEP, Layout
+from lmkit.data.storage.indexed import paths_of
 
 _SIZE = struct.Struct("<i")
 

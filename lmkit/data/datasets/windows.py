@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmkit.data.dataset import Dataset, Item
+from lmkit.data.datasets.base import Dataset, Item
 
 NO_SPAN = (-1, -1)
 

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from lmkit.data.text import MAX_LINE, TextFile
+from lmkit.data.readers.text import MAX_LINE, TextFile
 from lmkit.errors import UserError
 from lmkit.messages import excerpt
 

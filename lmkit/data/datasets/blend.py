@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lmkit.data.dataset import IGNORE, Batch, Dataset, make_batch, pad_rows
+from lmkit.data.datasets.base import IGNORE, Batch, Dataset, make_batch, pad_rows
 from lmkit.data.randomness import keys, permuted
 
 

@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from lmkit.data.index_cache import shared_index
-from lmkit.data.index_formats import parse_index
+from lmkit.data.storage.index_cache import shared_index
+from lmkit.data.storage.index_formats import parse_index
 from lmkit.errors import UserError
 from lmkit.ownership import note_input
 

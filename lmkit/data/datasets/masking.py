@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data._masking import RowMasker
-from lmkit.data.dataset import IGNORE
+from lmkit.data.datasets._masking import RowMasker
+from lmkit.data.datasets.base import IGNORE
+from lmkit.data.datasets.words import Words
 from lmkit.data.tokenizers import Tokenizer
-from lmkit.data.words import Words
 from lmkit.errors import UserError
 
 

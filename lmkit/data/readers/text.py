@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lmkit.data.file_kinds import COMPRESSED_SUFFIXES, DECOMPRESSION_ERRORS, HEAD, decompressed, text_encoding
-from lmkit.data.parquet import parquet_as_json_lines
+from lmkit.data.readers.file_kinds import COMPRESSED_SUFFIXES, DECOMPRESSION_ERRORS, HEAD, decompressed, text_encoding
+from lmkit.data.readers.parquet import parquet_as_json_lines
 from lmkit.errors import UserError
 
 MAX_LINE = 1 << 28  # characters

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from lmkit.data.dataset import Batch, Dataset, make_batch
+from lmkit.data.datasets.base import Batch, Dataset, make_batch
 from lmkit.data.parallel import run_ahead
 from lmkit.errors import RunError
 from lmkit.messages import warn

@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from lmkit.data._blocks import fill_blocks
-from lmkit.data.index_cache import shared_index
-from lmkit.data.indexed import IndexedArrays
+from lmkit.data.datasets._blocks import fill_blocks
 from lmkit.data.randomness import keys
+from lmkit.data.storage.index_cache import shared_index
+from lmkit.data.storage.indexed import IndexedArrays
 
 BreakMode = Literal["none", "complete", "complete_doc", "eos"]
 ShortenMethod = Literal["none", "truncate", "random_crop"]

@@ -1,0 +1,1 @@
+"""Readers for users' files: text, tables, JSON and Parquet, compressed or not."""
