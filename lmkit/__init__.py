@@ -11,6 +11,7 @@ from lmkit.version import VERSION
 __version__ = VERSION
 
 if TYPE_CHECKING:
+    from lmkit.checkpoint.format import Checkpoint as Checkpoint
     from lmkit.config import option as option
     from lmkit.criterions.base import Criterion as Criterion
     from lmkit.criterions.base import count_targets as count_targets
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from lmkit.data.tokenizers.offsets import token_offsets as token_offsets
     from lmkit.data.tokenizers.offsets import token_spans as token_spans
     from lmkit.data.tokenizers.whitespace import WhitespaceTokenizer as WhitespaceTokenizer
+    from lmkit.distributed.device import default_device as default_device
     from lmkit.errors import RunError as RunError
     from lmkit.errors import UserError as UserError
     from lmkit.errors import import_extra as import_extra
@@ -123,8 +125,6 @@ if TYPE_CHECKING:
     from lmkit.tasks.text import BlockDataset as BlockDataset
     from lmkit.tasks.text import TextConfig as TextConfig
     from lmkit.tasks.text import TextTask as TextTask
-    from lmkit.training.checkpoint import Checkpoint as Checkpoint
-    from lmkit.training.device import default_device as default_device
     from lmkit.training.loaded import LoadedModel as LoadedModel
     from lmkit.training.reporters.base import Reporter as Reporter
 

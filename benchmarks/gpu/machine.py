@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.gpu.parts import Finding, SkippedError
 from lmkit.config.schema import CommonConfig
+from lmkit.distributed.device import Device
 from lmkit.kernels import use_compiler
-from lmkit.training.device import Device
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")

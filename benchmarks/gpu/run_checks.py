@@ -17,7 +17,7 @@ import lmkit
 from benchmarks.gpu import machine
 from benchmarks.gpu.machine import DEVICE_FLAG, HAS_GPU, PRECISION_FLAGS
 from benchmarks.gpu.parts import Finding, SkippedError
-from lmkit.training.distributed.job import MEETING_FILE
+from lmkit.distributed.job import MEETING_FILE
 from support import make_data, prose, random_model, run, words
 from support.every_task import NOISY, PLUGINS, every_task
 

@@ -15,12 +15,12 @@ import torch
 import lmkit
 from lmkit.checks.stand_in import HostTensorError, StandInDevice, Wait, stand_in
 from lmkit.checks.subject import Failed, NotApplicable, Subject
+from lmkit.distributed.device import HOST, Device
+from lmkit.distributed.replicas import Replica
 from lmkit.errors import UserError
 from lmkit.hub.handle import Handle
 from lmkit.registry import REGISTRIES
 from lmkit.tasks.base import Split
-from lmkit.training.device import HOST, Device
-from lmkit.training.distributed.replicas import Replica
 from lmkit.training.updater import Updater
 from lmkit.training.validation import Validation
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from lmkit.checkpoint.format import Checkpoint
+from lmkit.checkpoint.own_checkpoints import LAST
 from lmkit.checks.subject import Failed, Subject
-from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.log import METRICS
-from lmkit.training.own_checkpoints import LAST
 
 _UPDATES, _STOP = 4, 2
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lmkit.training.device import Device
+from lmkit.distributed.device import Device
 
 # Autograd accepts no other foreign device in a CPU build of torch. The index tells it from the real meta device.
 PLACE = torch.device("meta", 0)

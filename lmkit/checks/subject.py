@@ -10,13 +10,13 @@ from lmkit.config.settings import Setting
 from lmkit.data.datasets.base import Dataset
 from lmkit.data.loading.batching import Limits, Position, epoch_batches
 from lmkit.data.loading.loader import Part
+from lmkit.distributed.device import Device
+from lmkit.distributed.group import Group
+from lmkit.distributed.replicas import Replica
 from lmkit.metrics import Scores
 from lmkit.tasks.base import Split
-from lmkit.training.device import Device
-from lmkit.training.distributed.group import Group
-from lmkit.training.distributed.replicas import Replica
-from lmkit.training.feed import load_checked
 from lmkit.training.launch import Origin, prepare, starting_objective
+from lmkit.training.train_loader import load_checked
 
 _LOOKED_AT = 256  # samples
 

@@ -10,11 +10,11 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from lmkit.distributed.launcher import follow_launcher
 from lmkit.errors import RunError, UserError, suggestion
 from lmkit.memory import collect_as_usual, collect_rarely
 from lmkit.messages import discard_output, emit, print_error, print_notices, printable, reserved_output
 from lmkit.ownership import tracking_inputs
-from lmkit.training.distributed.launcher import follow_launcher
 from lmkit.version import VERSION
 
 COMMANDS = {

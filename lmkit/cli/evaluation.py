@@ -12,9 +12,9 @@ from lmkit.errors import UserError
 from lmkit.tasks.base import Task
 
 if TYPE_CHECKING:
-    from lmkit.training.checkpoint import Checkpoint
-    from lmkit.training.distributed.group import Group
-    from lmkit.training.distributed.replicas import Replica
+    from lmkit.checkpoint.format import Checkpoint
+    from lmkit.distributed.group import Group
+    from lmkit.distributed.replicas import Replica
     from lmkit.training.log import Log
 
 
@@ -42,13 +42,13 @@ class Evaluation:
     def set_up(cls, arguments: Arguments, group: "Group", fixed: Sequence[Setting] = ()) -> "Evaluation":
         """The model of `--path` on the data of DATA. `fixed` are settings that the command implies."""
         source = required_model(last_value(arguments.early, "common_eval.path"))
+        from lmkit.checkpoint.compatibility import check_architecture, dictionary_difference
+        from lmkit.checkpoint.inheritance import for_evaluation
+        from lmkit.checkpoint.shards import deferring_reads
+        from lmkit.distributed.device import Device
         from lmkit.interop import open_model
-        from lmkit.training.compatibility import check_architecture, dictionary_difference
-        from lmkit.training.device import Device
-        from lmkit.training.distributed.spread import build_objective, is_sharded, spread
-        from lmkit.training.inheritance import for_evaluation
         from lmkit.training.objective import Objective, set_up_task
-        from lmkit.training.shards import deferring_reads
+        from lmkit.training.parallelize import build_objective, is_sharded, spread
 
         with deferring_reads():
             checkpoint = open_model(source)

@@ -86,9 +86,9 @@ def run(argv: Sequence[str]) -> int:
 
 def _load(source: str, cfg: GenerateConfig) -> "Handle":
     """Open the model on the best device, with the precision that the flags ask for."""
+    from lmkit.distributed.device import Device
     from lmkit.hub.generation import cast_linear_layers
     from lmkit.hub.handle import load
-    from lmkit.training.device import Device
 
     place = Device.choose(CommonConfig(cpu=cfg.cpu, bf16=cfg.bf16, fp16=cfg.fp16)).place
     precision: dict[str, Any] = {}

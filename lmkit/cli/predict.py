@@ -22,7 +22,7 @@ from lmkit.ownership import note_input, output_path, refuse_input
 from lmkit.registry import TASKS
 
 if TYPE_CHECKING:
-    from lmkit.training.distributed.group import Group
+    from lmkit.distributed.group import Group
 
 
 @dataclasses.dataclass
@@ -53,9 +53,9 @@ def run(argv: Sequence[str]) -> int:
 
 def _predict(arguments: Arguments, group: "Group") -> int:
     source = required_model(last_value(arguments.early, "common_eval.path"))
+    from lmkit.checkpoint.inheritance import for_evaluation
     from lmkit.hub.predictor import RankPredictor
     from lmkit.interop import open_model
-    from lmkit.training.inheritance import for_evaluation
     from lmkit.training.loaded import LoadedModel
 
     checkpoint = open_model(source)

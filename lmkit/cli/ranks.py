@@ -7,13 +7,13 @@ from lmkit.config.fields import options_of
 from lmkit.config.resolve import Schema, resolve
 from lmkit.config.schema import CommonConfig, DistributedConfig
 from lmkit.config.settings import Setting
+from lmkit.distributed.job import Job, find_job
+from lmkit.distributed.launcher import launch_ranks
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn
-from lmkit.training.distributed.job import Job, find_job
-from lmkit.training.distributed.launcher import launch_ranks
 
 if TYPE_CHECKING:
-    from lmkit.training.distributed.group import Group
+    from lmkit.distributed.group import Group
 
 _SCHEMA = Schema({"common": CommonConfig, "distributed_training": DistributedConfig}, {})
 
@@ -28,8 +28,8 @@ def on_ranks(
     if count > 1:
         return launch_ranks(count, argv, job, cfg.heartbeat_timeout)
 
-    from lmkit.training.device import default_device
-    from lmkit.training.distributed.group import Group, joined
+    from lmkit.distributed.device import default_device
+    from lmkit.distributed.group import Group, joined
 
     if not job or job.size == 1:
         if cfg.is_sharded:
@@ -78,6 +78,6 @@ def ranks_to_start(job: Job | None, world_size: int | None, all_devices: bool) -
 
 
 def _accelerators() -> int:
-    from lmkit.training.device import accelerators  # which imports torch
+    from lmkit.distributed.device import accelerators  # which imports torch
 
     return accelerators()

@@ -13,7 +13,7 @@ from lmkit.config.schema import CheckpointConfig
 from lmkit.config.settings import Setting, last_value
 
 if TYPE_CHECKING:
-    from lmkit.training.distributed.group import Group
+    from lmkit.distributed.group import Group
 
 LINE = CommandLine(
     "lmkit-train",
@@ -37,9 +37,9 @@ def launch(
     """`complete` gives all of the user's settings, once it is told what a checkpoint hands down."""
 
     def work(group: "Group") -> int:
+        from lmkit.checkpoint.shards import deferring_reads
         from lmkit.interop import open_model
         from lmkit.training.launch import Origin, lock_save_folder, train
-        from lmkit.training.shards import deferring_reads
 
         options = checkpoint_options(early, complete)
         with contextlib.ExitStack() as stack:
@@ -56,11 +56,11 @@ def launch(
 
 def _dry_run(early: Sequence[Setting], complete: Callable[[Sequence[Setting]], Sequence[Setting]]) -> int:
     """One process stands for all the ranks that the command would have."""
+    from lmkit.checkpoint.shards import deferring_reads
+    from lmkit.distributed.group import Group
     from lmkit.interop import open_model
-    from lmkit.training.distributed.group import Group
     from lmkit.training.dry_run import dry_run
     from lmkit.training.launch import Origin
-    from lmkit.training.shards import deferring_reads
 
     job = planned_ranks(early)
     if job.rank:

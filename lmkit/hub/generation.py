@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from lmkit.criterions.base import is_current
 from lmkit.data.datasets.base import pad_rows
 from lmkit.data.randomness import keys
+from lmkit.distributed.device import Device
 from lmkit.errors import UserError
 from lmkit.hub.sampling import Sampling
 from lmkit.kernels import Linear
 from lmkit.messages import notice
 from lmkit.modules import KeyValueCache
-from lmkit.training.device import Device
 
 _KEPT_SHARE = 0.75  # of the model's positions, when a text outgrows them
 

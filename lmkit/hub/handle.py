@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lmkit.config import Config
 from lmkit.config.settings import settings_from
+from lmkit.distributed.device import Device
 from lmkit.errors import UserError
 from lmkit.hub.generation import next_tokens
 from lmkit.hub.generation_config import sampling_for
@@ -19,7 +20,6 @@ from lmkit.models.base import LanguageModel
 from lmkit.models.inherited import MULTI_LABEL, REGRESSION, generation_config, problem_type, stop_tokens
 from lmkit.plugins import import_user_dir
 from lmkit.tasks.base import Task
-from lmkit.training.device import Device
 from lmkit.training.loaded import LoadedModel
 
 Ids = Tensor | Sequence[int]

@@ -7,21 +7,21 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from lmkit.checkpoint.compatibility import dictionary_difference
 from lmkit.data.readers.corpus import Corpus
 from lmkit.data.readers.inputs import FilesConfig, input_files
 from lmkit.data.readers.table import TableConfig
 from lmkit.data.storage.folder import DICTIONARY
 from lmkit.data.storage.folder_writer import write_folder
+from lmkit.distributed.device import Device
+from lmkit.distributed.group import Group
 from lmkit.errors import UserError
 from lmkit.hub.handle import Handle
 from lmkit.progress import progress_bar
 from lmkit.tasks.base import Split, Task
-from lmkit.training.compatibility import dictionary_difference
-from lmkit.training.device import Device
-from lmkit.training.distributed.group import Group
-from lmkit.training.distributed.spread import spread
 from lmkit.training.loaded import LoadedModel
 from lmkit.training.objective import Objective
+from lmkit.training.parallelize import spread
 from lmkit.training.validation import Validation
 
 

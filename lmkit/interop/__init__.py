@@ -11,7 +11,7 @@ from lmkit.plugins import import_installed
 from lmkit.registry import CONVERTERS
 
 if TYPE_CHECKING:
-    from lmkit.training.checkpoint import Checkpoint
+    from lmkit.checkpoint.format import Checkpoint
 
 _BUILT_IN = ("huggingface", "lmkit", "fairseq")  # in the order in which they are asked
 _IN_A_FOLDER = ("model.pt", "checkpoint_best.pt", "checkpoint_last.pt")

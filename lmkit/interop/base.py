@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lmkit.checkpoint.format import Checkpoint
 from lmkit.config.fields import flag_of, plain
 from lmkit.data.dictionary import Dictionary
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.models.heads import HEAD_PREFIXES
-from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.loaded import LoadedModel
 
 MODEL_FILE = "model.pt"  # what a format whose model is one file calls it in `Converter.write`

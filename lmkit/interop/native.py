@@ -4,9 +4,9 @@ import dataclasses
 import zipfile
 from pathlib import Path
 
+from lmkit.checkpoint.format import Checkpoint
 from lmkit.interop.base import MODEL_FILE, Converter
 from lmkit.registry import register_converter
-from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.loaded import LoadedModel
 
 _MARK = b"lmkit_version"  # among the first keys of the pickle

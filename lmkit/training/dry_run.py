@@ -16,15 +16,15 @@ from lmkit.config import Config
 from lmkit.config.settings import Setting
 from lmkit.data.datasets.base import make_batch
 from lmkit.data.loading.batching import Position, epoch_batches
+from lmkit.distributed.device import Device
+from lmkit.distributed.group import Group
 from lmkit.messages import emit, notice
 from lmkit.modules.deferred import only_shapes
 from lmkit.training.data_watch import DataWatch
-from lmkit.training.device import Device
-from lmkit.training.distributed.group import Group
-from lmkit.training.distributed.spread import build_objective
-from lmkit.training.feed import Feed
 from lmkit.training.launch import Origin, prepare, starting_objective
 from lmkit.training.memory_estimate import Plan, estimate_memory
+from lmkit.training.parallelize import build_objective
+from lmkit.training.train_loader import Feed
 from lmkit.training.validation import validations
 
 _SAMPLED_BATCHES = 200

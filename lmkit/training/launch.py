@@ -7,34 +7,34 @@ import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lmkit.config import Config
-from lmkit.config.resolve import TRAINING, resolve
-from lmkit.config.schema import CheckpointConfig
-from lmkit.config.settings import Setting
-from lmkit.errors import UserError
-from lmkit.files import exclusive
-from lmkit.messages import notice, warn
-from lmkit.ownership import output_path
-from lmkit.tasks.base import Task
-from lmkit.training.checkpoint import Checkpoint
-from lmkit.training.compatibility import (
+from lmkit.checkpoint.compatibility import (
     changed_settings,
     check_architecture,
     run_difference,
     start_difference,
     weights_fingerprint,
 )
-from lmkit.training.device import Device
-from lmkit.training.distributed.group import Group
-from lmkit.training.distributed.spread import build_objective, is_sharded, spread
-from lmkit.training.inheritance import for_fine_tuning, for_resuming
+from lmkit.checkpoint.format import Checkpoint
+from lmkit.checkpoint.inheritance import for_fine_tuning, for_resuming
+from lmkit.checkpoint.own_checkpoints import LAST
+from lmkit.checkpoint.run_record import RunRecord
+from lmkit.checkpoint.save_folder import SaveFolder, newest_checkpoint
+from lmkit.checkpoint.weights import load_pretrained
+from lmkit.config import Config
+from lmkit.config.resolve import TRAINING, resolve
+from lmkit.config.schema import CheckpointConfig
+from lmkit.config.settings import Setting
+from lmkit.distributed.device import Device
+from lmkit.distributed.group import Group
+from lmkit.errors import UserError
+from lmkit.files import exclusive
+from lmkit.messages import notice, warn
+from lmkit.ownership import output_path
+from lmkit.tasks.base import Task
 from lmkit.training.log import Log, claim_logs
 from lmkit.training.objective import Objective, set_up_task
-from lmkit.training.own_checkpoints import LAST
-from lmkit.training.run_record import RunRecord
-from lmkit.training.save_folder import SaveFolder, newest_checkpoint
+from lmkit.training.parallelize import build_objective, is_sharded, spread
 from lmkit.training.trainer import Trainer
-from lmkit.training.weights import load_pretrained
 
 DEFAULT_MAX_UPDATE = 2000
 

@@ -6,17 +6,17 @@ from typing import Self
 
 from torch import nn
 
+from lmkit.checkpoint.compatibility import check_architecture
+from lmkit.checkpoint.format import Checkpoint
+from lmkit.checkpoint.inheritance import for_evaluation
+from lmkit.checkpoint.weights import load_exactly
 from lmkit.config import Config
 from lmkit.config.resolve import EVALUATION, resolve
 from lmkit.config.settings import Setting
 from lmkit.models.heads import Heads
 from lmkit.registry import TASKS
 from lmkit.tasks.base import Task
-from lmkit.training.checkpoint import Checkpoint
-from lmkit.training.compatibility import check_architecture
-from lmkit.training.inheritance import for_evaluation
 from lmkit.training.objective import build_model
-from lmkit.training.weights import load_exactly
 
 
 @dataclasses.dataclass

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from lmkit.checkpoint.own_checkpoints import has_checkpoint_name
+from lmkit.checkpoint.run_record import RECORD, RunRecord
 from lmkit.config import Config
 from lmkit.errors import RunError, UserError, suggestion
 from lmkit.files import atomic_write
 from lmkit.messages import STANDARD_OUTPUT, notice, warn
 from lmkit.ownership import not_ours, refuse_input
 from lmkit.registry import REPORTERS
-from lmkit.training.own_checkpoints import has_checkpoint_name
 from lmkit.training.reporters.base import Reporter, Row, Status, to_json
 from lmkit.training.reporters.services import WANDB_ID
-from lmkit.training.run_record import RECORD, RunRecord
 
 METRICS = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"

@@ -5,18 +5,18 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from lmkit.checkpoint.format import Checkpoint
+from lmkit.checkpoint.weights import load_exactly
 from lmkit.config import Config
 from lmkit.criterions.base import Criterion
 from lmkit.data.datasets.base import Batch
+from lmkit.distributed.device import default_device
 from lmkit.errors import UserError
 from lmkit.metrics import Scores
 from lmkit.models.inherited import assets_after_training
 from lmkit.modules.allocation import limited_parameters, require_memory
 from lmkit.registry import ARCHITECTURES, CRITERIONS, MODELS, TASKS
 from lmkit.tasks.base import Task
-from lmkit.training.checkpoint import Checkpoint
-from lmkit.training.device import default_device
-from lmkit.training.weights import load_exactly
 
 _OPTIMIZER_COPIES = {"adam": 2, "adamw": 2, "muon": 1}  # the tensors of a parameter's size in its state, at least
 

@@ -11,8 +11,8 @@ from typing import TypeVar
 import torch
 from torch.profiler import DeviceType, ProfilerActivity
 
+from lmkit.distributed.device import Device
 from lmkit.messages import notice, warn
-from lmkit.training.device import Device
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lmkit.distributed.replicas import Replica
 from lmkit.metrics import Sums
-from lmkit.training.distributed.replicas import Replica
 
 
 class Decision(NamedTuple):

@@ -8,27 +8,27 @@ import signal
 import time
 from typing import NamedTuple
 
+from lmkit.checkpoint.format import Checkpoint
+from lmkit.checkpoint.save_folder import SaveFolder, update_name
+from lmkit.checkpoint.saver import Saver
+from lmkit.checkpoint.score_basis import basis_difference, score_basis
 from lmkit.config import Config
 from lmkit.config.fields import plain
 from lmkit.data.loading.batching import Position
+from lmkit.distributed.replicas import Replica
+from lmkit.distributed.stop_request import StopRequest
 from lmkit.errors import RunError, UserError, suggestion
 from lmkit.memory import collect_as_usual
 from lmkit.messages import notice, warn
 from lmkit.registry import LR_SCHEDULERS
 from lmkit.tasks.base import Task
-from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.data_watch import DataWatch
-from lmkit.training.distributed.replicas import Replica
-from lmkit.training.feed import Feed, Step
 from lmkit.training.log import Log
+from lmkit.training.metrics import Tally
 from lmkit.training.profile import Profile
 from lmkit.training.progress import Progress
 from lmkit.training.reporters.base import Row, Status
-from lmkit.training.save_folder import SaveFolder, update_name
-from lmkit.training.saver import Saver
-from lmkit.training.score_basis import basis_difference, score_basis
-from lmkit.training.stop_request import StopRequest
-from lmkit.training.tally import Tally
+from lmkit.training.train_loader import Feed, Step
 from lmkit.training.updater import Outcome, Updater
 from lmkit.training.validation import validations
 

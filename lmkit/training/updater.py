@@ -11,23 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmkit.checkpoint.format import Checkpoint
 from lmkit.config import Config
 from lmkit.criterions.base import Criterion, TokenCriterion
 from lmkit.data.loading.loader import Part
 from lmkit.data.randomness import keys
+from lmkit.distributed.device import HOST
+from lmkit.distributed.exchange import exchange
+from lmkit.distributed.replicas import Replica
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn
 from lmkit.metrics import Mean, Scores
 from lmkit.modules import keyed_dropout
 from lmkit.modules.flops import counting_flops
 from lmkit.registry import OPTIMIZERS
-from lmkit.training.checkpoint import Checkpoint
-from lmkit.training.device import HOST
-from lmkit.training.distributed.exchange import exchange
-from lmkit.training.distributed.replicas import Replica
 from lmkit.training.loss_scale import LossScale
+from lmkit.training.metrics import Tally
 from lmkit.training.queued_step import Decision, QueuedStep, decide
-from lmkit.training.tally import Tally
 
 _CURE = "Lower --tokens-per-sample, or add --checkpoint-activations."
 

@@ -13,14 +13,14 @@ from lmkit.data.loading.batching import WINDOW, Position, epoch_batches
 from lmkit.data.loading.loader import Loader, Part
 from lmkit.data.randomness import keys
 from lmkit.data.storage.folder import MissingSplit
+from lmkit.distributed.replicas import Replica
 from lmkit.errors import UserError
 from lmkit.memory import collect_as_usual
 from lmkit.messages import notice
 from lmkit.metrics import Scores
 from lmkit.tasks.base import Split, Task
-from lmkit.training.distributed.replicas import Replica
-from lmkit.training.feed import batch_limits, load_checked
-from lmkit.training.tally import Tally
+from lmkit.training.metrics import Tally
+from lmkit.training.train_loader import batch_limits, load_checked
 
 
 class Validation:

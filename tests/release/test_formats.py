@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import lmkit
+from lmkit.checkpoint import format as checkpoint
 from lmkit.data.storage import folder
-from lmkit.training import checkpoint
 from support import run
 
 SAMPLES = sorted(Path(__file__).parent.glob("formats/*"))

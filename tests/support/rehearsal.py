@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 import lmkit
 from lmkit.checks.stand_in import stand_in
+from lmkit.distributed.device import Device
 from lmkit.kernels.gpu_attention import choose_kernel
-from lmkit.training.device import Device
 from lmkit.training.updater import Updater
 from support import randomise, run, saved
 from support.every_task import NOISY, PLUGINS

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import lmkit
 from lmkit.criterions.bert_pretraining import BertPretrainingCriterion
 from lmkit.data.datasets._sentences import index_runs
-from lmkit.training.device import HOST
+from lmkit.distributed.device import HOST
 from support import ROOT, TINY, make_data, prose, random_model, refusal, run
 
 

@@ -9,7 +9,7 @@ import torch
 
 import lmkit
 from lmkit.criterions.span import SpanCriterion
-from lmkit.training.device import HOST
+from lmkit.distributed.device import HOST
 from support import SHARED, refusal, run
 
 TASK = "--task span_qa"

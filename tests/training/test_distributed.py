@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lmkit
-from lmkit.training.distributed.job import Job, find_job
+from lmkit.distributed.job import Job, find_job
 from support import ROOT, TINY, refusal, run, same_weights, saved
 from support.every_task import NOISY, PLUGINS, every_task
 from support.ranks import on_ranks

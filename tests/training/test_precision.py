@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import lmkit
+from lmkit.distributed.device import Device
 from lmkit.kernels import Linear
 from lmkit.metrics import Mean, Sums
-from lmkit.training.device import Device
 from lmkit.training.objective import Objective
 from support import refusal, run, saved
 from support.rehearsal import EagerGpu

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lmkit
-from lmkit.training.device import HOST, Device
+from lmkit.distributed.device import HOST, Device
 from lmkit.training.updater import Updater
 from support import ROOT, TINY, make_data, prose, run, same_weights, saved
 from support.ranks import on_ranks

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lmkit.training.checkpoint import Checkpoint
-from lmkit.training.device import HOST, Device
+from lmkit.checkpoint.format import Checkpoint
+from lmkit.distributed.device import HOST, Device
 from lmkit.training.updater import Updater
 from support import TINY, make_data, prose, refusal, run, same_weights, saved, spawn, start
 

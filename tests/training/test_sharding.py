@@ -17,11 +17,11 @@ import lmkit
 from lmkit.cli.arguments import Arguments
 from lmkit.cli.train import LINE
 from lmkit.data.datasets.base import make_batch
-from lmkit.training.device import HOST, Device
-from lmkit.training.distributed import sharded
-from lmkit.training.distributed.group import Group
-from lmkit.training.distributed.spread import build_objective
+from lmkit.distributed import sharded
+from lmkit.distributed.device import HOST, Device
+from lmkit.distributed.group import Group
 from lmkit.training.launch import Origin, prepare, starting_objective
+from lmkit.training.parallelize import build_objective
 from support import ROOT, TINY, refusal, run, spawn, words
 from support.ranks import on_ranks
 

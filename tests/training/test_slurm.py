@@ -11,8 +11,8 @@ import pytest
 
 import lmkit
 from lmkit.cli import ranks as cli_ranks
-from lmkit.training.distributed.group import Group, common_local_size
-from lmkit.training.distributed.job import Job, find_job
+from lmkit.distributed.group import Group, common_local_size
+from lmkit.distributed.job import Job, find_job
 from support import ROOT, TINY, saved, words
 from support.forked import fork
 from support.ranks import (

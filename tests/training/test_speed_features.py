@@ -16,9 +16,9 @@ import lmkit
 from lmkit.cli.arguments import Arguments
 from lmkit.cli.train import LINE
 from lmkit.data.datasets.base import make_batch
+from lmkit.distributed.device import HOST, Device, peak_flops_of
 from lmkit.kernels import native, on_host, to_device, use_compiler
 from lmkit.modules.flops import counting_flops
-from lmkit.training.device import HOST, Device, peak_flops_of
 from lmkit.training.launch import Origin, prepare, starting_objective
 from lmkit.training.profile import Profile
 from support import TINY, run, words

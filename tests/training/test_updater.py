@@ -8,9 +8,9 @@ import lmkit
 from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.settings import settings_from
 from lmkit.data.loading.loader import Part
-from lmkit.training.device import HOST, Device
-from lmkit.training.distributed.group import Group
-from lmkit.training.distributed.replicas import Replica
+from lmkit.distributed.device import HOST, Device
+from lmkit.distributed.group import Group
+from lmkit.distributed.replicas import Replica
 from lmkit.training.objective import Objective
 from lmkit.training.updater import Updater
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from lmkit.checkpoint.format import Checkpoint
 from lmkit.interop.base import Converter
 from lmkit.interop.fairseq.reading import read_checkpoint
 from lmkit.interop.fairseq.writing import write_checkpoint
 from lmkit.registry import register_converter
-from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.loaded import LoadedModel
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lmkit.checkpoint.format import Checkpoint
 from lmkit.config.fields import flag_of, options_of, plain
 from lmkit.data.dictionary import Dictionary
 from lmkit.data.storage.folder import DICTIONARY, DataFolder, shard_paths
@@ -32,7 +33,6 @@ from lmkit.messages import notice
 from lmkit.models.decoder_config import DecoderConfig
 from lmkit.models.encoder_config import EncoderConfig
 from lmkit.registry import ARCHITECTURES, CRITERIONS, TASKS
-from lmkit.training.checkpoint import Checkpoint
 
 _WITHOUT_EQUIVALENT = (
     *("adaptive_input", "adaptive_softmax_cutoff", "character_embeddings", "base_layers"),

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from lmkit.checkpoint.format import verify
 from lmkit.errors import UserError
-from lmkit.training.checkpoint import verify
 
 # Objects that checkpoints hold beside their tensors. Each is read as a `_Husk`; none is imported.
 _HARMLESS = re.compile(

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from lmkit.checkpoint.format import Checkpoint
 from lmkit.data.tokenizers.huggingface import HUB_PREFIX
 from lmkit.interop.base import Converter
 from lmkit.interop.huggingface.reading import read_model
 from lmkit.interop.huggingface.writing import write_model
 from lmkit.registry import register_converter
-from lmkit.training.checkpoint import Checkpoint
 from lmkit.training.loaded import LoadedModel
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmkit.checkpoint.format import Checkpoint
 from lmkit.config.fields import plain
 from lmkit.data.tokenizers.huggingface import (
     HUB_PREFIX,
@@ -24,7 +25,6 @@ from lmkit.messages import notice, warn
 from lmkit.models.heads import HEAD_PREFIXES, LABELS
 from lmkit.models.inherited import GENERATION_CONFIG, HUGGINGFACE_ORIGIN, PROBLEM_TYPE
 from lmkit.registry import HUGGINGFACE_FAMILIES
-from lmkit.training.checkpoint import Checkpoint
 
 _LONGEST_SAMPLE = 2048  # the default length of samples for a model with more positions, and without a window
 _TASK_KINDS = {

@@ -11,7 +11,7 @@ import transformers
 
 import lmkit
 from lmkit.data.datasets.base import make_batch
-from lmkit.training.device import HOST
+from lmkit.distributed.device import HOST
 from support import randomise, run, same_weights, saved, spawn
 from support.tables import PLUGIN, table_files, write_lines
 

@@ -22,7 +22,7 @@ from lmkit.interop.fairseq.adapter.views import CriterionView, ModelView
 from lmkit.metrics import Scores
 from lmkit.registry import TASKS
 from lmkit.tasks.base import Split, Task
-from lmkit.training.feed import DEFAULT_MAX_TOKENS
+from lmkit.training.train_loader import DEFAULT_MAX_TOKENS
 
 T = TypeVar("T")
 _DATA = "fairseq_data"  # the asset that remembers the folder, since a fairseq task cannot be set up without it

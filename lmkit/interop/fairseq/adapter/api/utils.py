@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lmkit.data.storage.folder import shard_paths
+from lmkit.distributed.device import HOST
 from lmkit.kernels.activation import plain_activate
 from lmkit.models.activations import ActivationName, kernel_activation
-from lmkit.training.device import HOST
 
 
 def item(tensor: Any) -> Any:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lmkit.data.datasets.base import Batch
+from lmkit.distributed.device import Device, is_out_of_memory
+from lmkit.distributed.group import Group
 from lmkit.metrics import Scores
-from lmkit.training.device import Device, is_out_of_memory
-from lmkit.training.distributed.group import Group
 from lmkit.training.objective import Objective
 
 Weigh = Callable[[Scores], Any]  # gives the loss to take the gradient of

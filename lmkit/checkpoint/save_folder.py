@@ -8,13 +8,8 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lmkit.config.schema import CheckpointConfig
-from lmkit.errors import RunError, UserError
-from lmkit.files import PARTIAL_SUFFIX, atomic_write
-from lmkit.messages import notice, warn
-from lmkit.ownership import command_inputs, not_ours
-from lmkit.training.checkpoint import Checkpoint, DamagedCheckpoint, ForeignCheckpoint
-from lmkit.training.own_checkpoints import (
+from lmkit.checkpoint.format import Checkpoint, DamagedCheckpoint, ForeignCheckpoint
+from lmkit.checkpoint.own_checkpoints import (
     BEST,
     EPOCH_NAME,
     LAST,
@@ -26,9 +21,14 @@ from lmkit.training.own_checkpoints import (
     has_checkpoint_name,
     starts_as_checkpoint,
 )
-from lmkit.training.run_record import RECORD, RunRecord
-from lmkit.training.score_basis import ScoreBasis, basis_difference, score_basis
-from lmkit.training.shards import SHARDS, remove_shards
+from lmkit.checkpoint.run_record import RECORD, RunRecord
+from lmkit.checkpoint.score_basis import ScoreBasis, basis_difference, score_basis
+from lmkit.checkpoint.shards import SHARDS, remove_shards
+from lmkit.config.schema import CheckpointConfig
+from lmkit.errors import RunError, UserError
+from lmkit.files import PARTIAL_SUFFIX, atomic_write
+from lmkit.messages import notice, warn
+from lmkit.ownership import command_inputs, not_ours
 
 
 def newest_checkpoint(folder: Path, trust_last: bool = True) -> Checkpoint | None:

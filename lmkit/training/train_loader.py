@@ -11,11 +11,11 @@ from lmkit.config import Config
 from lmkit.data.datasets.base import Batch, Dataset, Subset
 from lmkit.data.loading.batching import Limits, Position, count_batches, epoch_batches
 from lmkit.data.loading.loader import Loader, Part
+from lmkit.distributed.group import Group
 from lmkit.errors import UserError
 from lmkit.messages import notice, unless_repeated, warn
 from lmkit.tasks.base import Split, Task
 from lmkit.training.data_watch import DataWatch
-from lmkit.training.distributed.group import Group
 
 DEFAULT_MAX_TOKENS = 4096
 

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lmkit.data.parallel import usable_cores
+from lmkit.distributed.job import ALIVE_FILE, LAUNCHER_FOLDER, LIFELINE, MEETING_FILE, SAVE_SECONDS, Job
+from lmkit.distributed.stop_request import PASSED_ON_INTERRUPT, StopRequest
 from lmkit.errors import RunError
-from lmkit.training.distributed.job import ALIVE_FILE, LAUNCHER_FOLDER, LIFELINE, MEETING_FILE, SAVE_SECONDS, Job
-from lmkit.training.stop_request import PASSED_ON_INTERRUPT, StopRequest
 
 _GRACE = 3.0  # seconds in which the other ranks may end by themselves after a failure
 _AFTER_STOP = 20.0  # and after one has ended in order

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from lmkit.config.schema import CommonConfig
+from lmkit.distributed.job import find_job
 from lmkit.errors import UserError
 from lmkit.kernels import native, use_compiler
 from lmkit.kernels.transfer import pinned, to_device
 from lmkit.memory import keep_freed_memory
 from lmkit.messages import notice
-from lmkit.training.distributed.job import find_job
 
 # Dense, in half precision, from the makers' data sheets. The first match counts.
 _PEAK_TERAFLOPS = {

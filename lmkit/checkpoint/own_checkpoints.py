@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lmkit.training.checkpoint import Checkpoint, DamagedCheckpoint
-from lmkit.training.run_record import RunRecord
-from lmkit.training.shards import SHARDS
+from lmkit.checkpoint.format import Checkpoint, DamagedCheckpoint
+from lmkit.checkpoint.run_record import RunRecord
+from lmkit.checkpoint.shards import SHARDS
 
 LAST = "checkpoint_last.pt"
 BEST = "checkpoint_best.pt"

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lmkit.checkpoint.format import Checkpoint
 from lmkit.config import Config
 from lmkit.config.fields import flag_of, options_of, plain
 from lmkit.data.dictionary import Dictionary
@@ -15,7 +16,6 @@ from lmkit.messages import notice
 from lmkit.modules.deferred import materialize
 from lmkit.registry import ARCHITECTURES
 from lmkit.tasks.base import Task
-from lmkit.training.checkpoint import Checkpoint
 
 _CHOICES = {"model": "--arch"}
 _PER_LAUNCH = ("restore_file", "user_dir", "save_dir")

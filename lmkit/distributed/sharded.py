@@ -11,14 +11,14 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lmkit.data.datasets.base import Batch
+from lmkit.distributed.device import Device, is_out_of_memory
+from lmkit.distributed.group import Group
+from lmkit.distributed.replicas import Replica, Weigh
 from lmkit.errors import RunError, UserError
 from lmkit.messages import warn
 from lmkit.metrics import Scores
 from lmkit.modules.block import Block
 from lmkit.modules.deferred import Materializer, Reader, materialize, reader_of
-from lmkit.training.device import Device, is_out_of_memory
-from lmkit.training.distributed.group import Group
-from lmkit.training.distributed.replicas import Replica, Weigh
 from lmkit.training.objective import Objective
 
 

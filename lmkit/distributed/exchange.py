@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from lmkit.training.distributed.group import Group
+from lmkit.distributed.group import Group
 
 T = TypeVar("T")
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmkit.checkpoint.shards import SHARDS, Shards
 from lmkit.config.settings import Setting
 from lmkit.data.dictionary import Dictionary
 from lmkit.data.tokenizers import Tokenizer, restore_tokenizer
 from lmkit.errors import UserError
-from lmkit.training.shards import SHARDS, Shards
 from lmkit.version import VERSION
 
 FORMAT_VERSION = 1

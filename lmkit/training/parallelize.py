@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
+from lmkit.checkpoint.format import Checkpoint
 from lmkit.config.schema import DistributedConfig
+from lmkit.distributed.device import Device
+from lmkit.distributed.group import Group
+from lmkit.distributed.replicas import DataParallel, Replica
 from lmkit.errors import UserError
 from lmkit.memory import return_large_blocks
 from lmkit.messages import warn
 from lmkit.modules.deferred import deferring, materialize
-from lmkit.training.checkpoint import Checkpoint
-from lmkit.training.device import Device
-from lmkit.training.distributed.group import Group
-from lmkit.training.distributed.replicas import DataParallel, Replica
 from lmkit.training.objective import Objective
 
 
@@ -43,7 +43,7 @@ def is_sharded(cfg: DistributedConfig, group: Group) -> bool:
 def spread(objective: Objective, cfg: DistributedConfig, device: Device, group: Group, training: bool) -> Replica:
     """The objective must have its weights, the same on every rank. They may be deferred if it `is_sharded`."""
     if is_sharded(cfg, group):
-        from lmkit.training.distributed.sharded import FullySharded  # importing FSDP takes a second
+        from lmkit.distributed.sharded import FullySharded  # importing FSDP takes a second
 
         return FullySharded(objective, device, group, cfg.shard_count(group.size, group.local_size))
     if group.size > 1 and training:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from lmkit.training.checkpoint import Checkpoint
-from lmkit.training.distributed.group import Group
-from lmkit.training.save_folder import SaveFolder
-from lmkit.training.shards import SHARDS, Shards
+from lmkit.checkpoint.format import Checkpoint
+from lmkit.checkpoint.save_folder import SaveFolder
+from lmkit.checkpoint.shards import SHARDS, Shards
+from lmkit.distributed.group import Group
 
 
 class Saver:

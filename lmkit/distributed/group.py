@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 
 from lmkit.config.schema import DistributedConfig
+from lmkit.distributed.failure import FailureBoard, describe
+from lmkit.distributed.heartbeat import Heartbeat
+from lmkit.distributed.job import Job
 from lmkit.errors import RunError, UserError
 from lmkit.messages import silence
-from lmkit.training.distributed.failure import FailureBoard, describe
-from lmkit.training.distributed.heartbeat import Heartbeat
-from lmkit.training.distributed.job import Job
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
-from lmkit.training.distributed.job import LAUNCHER_FOLDER
+from lmkit.distributed.job import LAUNCHER_FOLDER
 
 # A terminal sends Ctrl-C to the launcher and to its ranks alike. So that it counts once, ranks hear it only as this.
 PASSED_ON_INTERRUPT = signal.SIGUSR2

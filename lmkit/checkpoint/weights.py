@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from lmkit.checkpoint.format import Checkpoint
 from lmkit.data.dictionary import Dictionary
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.models.heads import is_optional
 from lmkit.tasks.base import Task
-from lmkit.training.checkpoint import Checkpoint
 
 _BY_SYMBOL = ("stack.embeddings.tokens.weight", "head.weight", "head.bias")
 

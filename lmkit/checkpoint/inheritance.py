@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from lmkit.checkpoint.format import Checkpoint
 from lmkit.config.fields import options_of
 from lmkit.config.settings import Setting, last_value
 from lmkit.registry import ARCHITECTURES, TASKS
-from lmkit.training.checkpoint import Checkpoint
 
 _WHERE_THE_DATA_WAS = ("data", "data_path", "tokenizer")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from lmkit.training.distributed.failure import RESUME, Failure, FailureBoard
-from lmkit.training.distributed.job import ALIVE_FILE, LAUNCHER_FOLDER, SAVE_SECONDS, Job
+from lmkit.distributed.failure import RESUME, Failure, FailureBoard
+from lmkit.distributed.job import ALIVE_FILE, LAUNCHER_FOLDER, SAVE_SECONDS, Job
 
 _NOTICE_SECONDS = 20.0  # in which the first rank may run into another rank's failure by itself, and start to save
 

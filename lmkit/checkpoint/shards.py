@@ -16,9 +16,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from lmkit.distributed.group import Group
 from lmkit.errors import UserError
 from lmkit.modules.deferred import deferred_read
-from lmkit.training.distributed.group import Group
 
 SHARDS = "shards"  # the sub-folder of a save folder
 _METADATA = ".metadata"
