@@ -62,8 +62,8 @@ if TYPE_CHECKING:
     from lmkit.errors import import_extra as import_extra
     from lmkit.files import atomic_write as atomic_write
     from lmkit.files import write_output as write_output
-    from lmkit.hub.handle import Handle as Handle
-    from lmkit.hub.handle import load as load
+    from lmkit.inference.handle import Handle as Handle
+    from lmkit.inference.handle import load as load
     from lmkit.interop.base import Converter as Converter
     from lmkit.interop.base import Link as Link
     from lmkit.interop.base import block_links as block_links

@@ -55,7 +55,7 @@ class _FairseqFinder:
     ) -> importlib.machinery.ModuleSpec | None:
         if name.partition(".")[0] != "fairseq":
             return None
-        return importlib.import_module("lmkit.interop.fairseq.adapter").spec_of(name)
+        return importlib.import_module("lmkit.interop.fairseq_plugins").spec_of(name)
 
 
 def import_user_dir(user_dir: str | os.PathLike[str]) -> ModuleType:

@@ -18,7 +18,7 @@ from lmkit.checks.subject import Failed, NotApplicable, Subject
 from lmkit.distributed.device import HOST, Device
 from lmkit.distributed.replicas import Replica
 from lmkit.errors import UserError
-from lmkit.hub.handle import Handle
+from lmkit.inference.handle import Handle
 from lmkit.registry import REGISTRIES
 from lmkit.tasks.base import Split
 from lmkit.training.updater import Updater
@@ -26,7 +26,7 @@ from lmkit.training.validation import Validation
 
 _LMKIT = Path(lmkit.__file__).parent
 _LIBRARIES = [_LMKIT, *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))]
-_ADAPTER = _LMKIT / "interop" / "fairseq" / "adapter"
+_ADAPTER = _LMKIT / "interop" / "fairseq_plugins"
 _FORWARDING = (Path(torch.__file__).with_name("_tensor.py"), Path(__file__).with_name("stand_in.py"))
 _ASKS_FOR_CUDA = re.compile(r"""cuda\.is_available\(|\.is_cuda\b|\.cuda\(|["']cuda["':]""")
 

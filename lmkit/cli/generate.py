@@ -16,14 +16,14 @@ from lmkit.config.resolve import Schema, resolve
 from lmkit.config.schema import CommonConfig, PluginConfig
 from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError
-from lmkit.hub.generation_config import with_model_defaults
-from lmkit.hub.sampling import Sampling
+from lmkit.generation.config import with_model_defaults
+from lmkit.generation.sampling import Sampling
 from lmkit.messages import emit, notice, printable
 from lmkit.models.inherited import generation_config
 from lmkit.tasks.base import lines_of
 
 if TYPE_CHECKING:
-    from lmkit.hub.handle import Handle
+    from lmkit.inference.handle import Handle
 
 
 @dataclasses.dataclass
@@ -87,8 +87,8 @@ def run(argv: Sequence[str]) -> int:
 def _load(source: str, cfg: GenerateConfig) -> "Handle":
     """Open the model on the best device, with the precision that the flags ask for."""
     from lmkit.distributed.device import Device
-    from lmkit.hub.generation import cast_linear_layers
-    from lmkit.hub.handle import load
+    from lmkit.generation.search import cast_linear_layers
+    from lmkit.inference.handle import load
 
     place = Device.choose(CommonConfig(cpu=cfg.cpu, bf16=cfg.bf16, fp16=cfg.fp16)).place
     precision: dict[str, Any] = {}

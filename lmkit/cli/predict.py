@@ -54,7 +54,7 @@ def run(argv: Sequence[str]) -> int:
 def _predict(arguments: Arguments, group: "Group") -> int:
     source = required_model(last_value(arguments.early, "common_eval.path"))
     from lmkit.checkpoint.inheritance import for_evaluation
-    from lmkit.hub.predictor import RankPredictor
+    from lmkit.inference.predictor import RankPredictor
     from lmkit.interop import open_model
     from lmkit.training.loaded import LoadedModel
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import lmkit
-from lmkit.hub import handle
-from lmkit.hub.sampling import Sampling
+from lmkit.generation.sampling import Sampling
+from lmkit.inference import handle
 from support import make_data, prose, random_model
 
 TOKENIZERS = ["whitespace", "char", "sentencepiece --vocab-size 512"]

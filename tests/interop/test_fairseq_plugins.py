@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import lmkit
-from lmkit.interop.fairseq.adapter.names import MODULES
+from lmkit.interop.fairseq_plugins.names import MODULES
 from support import FAIRSEQ, ROOT, fairseq, make_data, prose, refusal, run, same_weights, spawn
 from support.tables import write_lines
 

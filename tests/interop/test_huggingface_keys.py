@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lmkit
-from lmkit.hub import generation_config
+from lmkit.generation import config as generation_config
 from support import ROOT, randomise, refusal, run
 from support.huggingface import edit_json, read_json, save_model, save_tokenizer, tiny_config, transformers
 

@@ -1,1 +1,1 @@
-"""fairseq's checkpoints, and in `adapter/` its plugins."""
+"""Reading and writing fairseq's checkpoints."""

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lmkit.interop.fairseq.adapter.options import Bound, add_entry, config_for, refuse_overrides
+from lmkit.interop.fairseq_plugins.options import Bound, add_entry, config_for, refuse_overrides
 from lmkit.optim.adam import FAIRSEQ_DEFAULTS
 from lmkit.optim.schedule import Schedule
 from lmkit.registry import LR_SCHEDULERS, OPTIMIZERS

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from lmkit.errors import UserError
-from lmkit.interop.fairseq.adapter.names import MODULES
+from lmkit.interop.fairseq_plugins.names import MODULES
 
 PORTING = "See docs/fairseq.md, which lists what is there and how to port the rest."
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from lmkit.config import fairseq_options
 from lmkit.config.fields import flag_of, options_of
 from lmkit.errors import UserError
-from lmkit.interop.fairseq.adapter import PORTING
-from lmkit.interop.fairseq.adapter.api.models import NO_LIMIT, FairseqLanguageModel
-from lmkit.interop.fairseq.adapter.options import ARCHITECTURE_FUNCTIONS, Bound, add_entry, config_for
-from lmkit.interop.fairseq.adapter.views import seen_task
+from lmkit.interop.fairseq_plugins import PORTING
+from lmkit.interop.fairseq_plugins.api.models import NO_LIMIT, FairseqLanguageModel
+from lmkit.interop.fairseq_plugins.options import ARCHITECTURE_FUNCTIONS, Bound, add_entry, config_for
+from lmkit.interop.fairseq_plugins.views import seen_task
 from lmkit.registry import ARCHITECTURES, MODELS
 from lmkit.tasks.base import Task
 

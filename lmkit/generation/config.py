@@ -7,7 +7,7 @@ from typing import Any
 from lmkit.config.resolve import Resolved, Schema, resolve
 from lmkit.config.settings import Setting
 from lmkit.errors import UserError
-from lmkit.hub.sampling import Sampling
+from lmkit.generation.sampling import Sampling
 from lmkit.messages import notice
 
 _SCHEMA = Schema({"generation": Sampling}, {})

@@ -4,9 +4,9 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from lmkit.interop.fairseq.adapter.api.data_utils import batch_by_size, numpy_seed
-from lmkit.interop.fairseq.adapter.api.dictionary import Dictionary
-from lmkit.interop.fairseq.adapter.api.iterators import EpochBatchIterator
+from lmkit.interop.fairseq_plugins.api.data_utils import batch_by_size, numpy_seed
+from lmkit.interop.fairseq_plugins.api.dictionary import Dictionary
+from lmkit.interop.fairseq_plugins.api.iterators import EpochBatchIterator
 
 
 class FairseqTask:

@@ -13,7 +13,7 @@ from lmkit.data.datasets.base import pad_rows
 from lmkit.data.randomness import keys
 from lmkit.distributed.device import Device
 from lmkit.errors import UserError
-from lmkit.hub.sampling import Sampling
+from lmkit.generation.sampling import Sampling
 from lmkit.kernels import Linear
 from lmkit.messages import notice
 from lmkit.modules import KeyValueCache

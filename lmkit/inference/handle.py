@@ -11,10 +11,10 @@ from lmkit.config import Config
 from lmkit.config.settings import settings_from
 from lmkit.distributed.device import Device
 from lmkit.errors import UserError
-from lmkit.hub.generation import next_tokens
-from lmkit.hub.generation_config import sampling_for
-from lmkit.hub.sampling import Sampling
-from lmkit.hub.streaming import stream_text
+from lmkit.generation.config import sampling_for
+from lmkit.generation.sampling import Sampling
+from lmkit.generation.search import next_tokens
+from lmkit.generation.streaming import stream_text
 from lmkit.interop import open_model
 from lmkit.models.base import LanguageModel
 from lmkit.models.inherited import MULTI_LABEL, REGRESSION, generation_config, problem_type, stop_tokens

@@ -12,7 +12,7 @@ from lmkit.config import Config, option
 from lmkit.config.fairseq_options import FAIRSEQ_DEFAULTS
 from lmkit.config.fields import options_of
 from lmkit.errors import UserError
-from lmkit.interop.fairseq.adapter import PORTING
+from lmkit.interop.fairseq_plugins import PORTING
 from lmkit.registry import Entry, Preset, Registry
 
 Field = tuple[str, Any, Any]  # as `make_dataclass` takes it

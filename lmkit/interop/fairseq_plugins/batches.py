@@ -9,9 +9,9 @@ import torch
 from lmkit.data.datasets.base import IGNORE, Batch, Dataset
 from lmkit.data.randomness import keys
 from lmkit.errors import UserError
-from lmkit.interop.fairseq.adapter import PORTING
-from lmkit.interop.fairseq.adapter.api.data_utils import numpy_seed
-from lmkit.interop.fairseq.adapter.api.iterators import EpochBatchIterator
+from lmkit.interop.fairseq_plugins import PORTING
+from lmkit.interop.fairseq_plugins.api.data_utils import numpy_seed
+from lmkit.interop.fairseq_plugins.api.iterators import EpochBatchIterator
 
 
 class PluginBatches(Dataset):

@@ -12,13 +12,13 @@ from lmkit.data.datasets.base import Batch
 from lmkit.data.dictionary import Dictionary
 from lmkit.data.storage.folder import MANIFEST, DataFolder, MissingSplit, shard_paths
 from lmkit.data.tokenizers import Tokenizer, restore_tokenizer
-from lmkit.interop.fairseq.adapter.api import utils
-from lmkit.interop.fairseq.adapter.api.tasks import FairseqTask
-from lmkit.interop.fairseq.adapter.batches import PluginBatches
-from lmkit.interop.fairseq.adapter.criterions import PluginCriterion, Stepper
-from lmkit.interop.fairseq.adapter.models import PluginModel
-from lmkit.interop.fairseq.adapter.options import Bound, add_entry, config_for, namespace_of, refuse_overrides
-from lmkit.interop.fairseq.adapter.views import CriterionView, ModelView
+from lmkit.interop.fairseq_plugins.api import utils
+from lmkit.interop.fairseq_plugins.api.tasks import FairseqTask
+from lmkit.interop.fairseq_plugins.batches import PluginBatches
+from lmkit.interop.fairseq_plugins.criterions import PluginCriterion, Stepper
+from lmkit.interop.fairseq_plugins.models import PluginModel
+from lmkit.interop.fairseq_plugins.options import Bound, add_entry, config_for, namespace_of, refuse_overrides
+from lmkit.interop.fairseq_plugins.views import CriterionView, ModelView
 from lmkit.metrics import Scores
 from lmkit.registry import TASKS
 from lmkit.tasks.base import Split, Task

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lmkit.interop.fairseq.adapter.api.data_utils import numpy_seed
+from lmkit.interop.fairseq_plugins.api.data_utils import numpy_seed
 
 
 class EpochBatchIterator:

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from lmkit.errors import UserError
-from lmkit.interop.fairseq.adapter import PORTING
-from lmkit.interop.fairseq.adapter.api.dictionary import Dictionary
-from lmkit.interop.fairseq.adapter.api.models import normalized
-from lmkit.interop.fairseq.adapter.api.tasks import LegacyFairseqTask
+from lmkit.interop.fairseq_plugins import PORTING
+from lmkit.interop.fairseq_plugins.api.dictionary import Dictionary
+from lmkit.interop.fairseq_plugins.api.models import normalized
+from lmkit.interop.fairseq_plugins.api.tasks import LegacyFairseqTask
 from lmkit.models.base import LanguageModel
 from lmkit.tasks.base import Task
 

@@ -16,7 +16,7 @@ from lmkit.data.storage.folder_writer import write_folder
 from lmkit.distributed.device import Device
 from lmkit.distributed.group import Group
 from lmkit.errors import UserError
-from lmkit.hub.handle import Handle
+from lmkit.inference.handle import Handle
 from lmkit.progress import progress_bar
 from lmkit.tasks.base import Split, Task
 from lmkit.training.loaded import LoadedModel

@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmkit.interop.fairseq.adapter.api import metrics
-from lmkit.interop.fairseq.adapter.api.dataclass import FairseqDataclass
+from lmkit.interop.fairseq_plugins.api import metrics
+from lmkit.interop.fairseq_plugins.api.dataclass import FairseqDataclass
 
 
 class FairseqCriterion(nn.Module):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmkit.interop.fairseq.adapter.api.data_utils import collate_tokens
-from lmkit.interop.fairseq.adapter.api.datasets import BaseWrapperDataset, FairseqDataset, collated
+from lmkit.interop.fairseq_plugins.api.data_utils import collate_tokens
+from lmkit.interop.fairseq_plugins.api.datasets import BaseWrapperDataset, FairseqDataset, collated
 
 
 class IdDataset(FairseqDataset):

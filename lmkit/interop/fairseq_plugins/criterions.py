@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from lmkit.config import option
 from lmkit.criterions.base import Criterion
 from lmkit.data.datasets.base import IGNORE, Batch
-from lmkit.interop.fairseq.adapter.api import metrics
-from lmkit.interop.fairseq.adapter.options import Bound, add_entry, config_for, namespace_of
-from lmkit.interop.fairseq.adapter.views import seen_model, seen_task
+from lmkit.interop.fairseq_plugins.api import metrics
+from lmkit.interop.fairseq_plugins.options import Bound, add_entry, config_for, namespace_of
+from lmkit.interop.fairseq_plugins.views import seen_model, seen_task
 from lmkit.metrics import Mean, Scores
 from lmkit.registry import CRITERIONS
 from lmkit.tasks.base import Task

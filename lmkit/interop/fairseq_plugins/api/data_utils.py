@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lmkit.data.loading import batching
 from lmkit.data.storage.indexed import IndexedArrays, paths_of
-from lmkit.interop.fairseq.adapter.api.datasets import IndexedDataset
+from lmkit.interop.fairseq_plugins.api.datasets import IndexedDataset
 
 _GENERATOR = threading.RLock()  # NumPy has one, and batches are made in a thread
 

@@ -1,1 +1,0 @@
-"""Using a trained model from Python: `lmkit.load`, and generation."""

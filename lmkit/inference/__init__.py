@@ -1,0 +1,1 @@
+"""Using a trained model: `lmkit.load`, and the predictions of `lmkit-predict`."""
