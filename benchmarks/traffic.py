@@ -18,9 +18,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lmkit.kernels import gpu_attention, to_device
-from lmkit.models.decoder import Decoder
-from lmkit.models.decoder_config import DecoderConfig
+from lmkit.kernels import to_device
+from lmkit.kernels.attention import gpu as gpu_attention
+from lmkit.models.decoder.config import DecoderConfig
+from lmkit.models.decoder.model import Decoder
 
 BATCH, LENGTH, SYMBOLS = 64, 1024, 50_257
 META = torch.device("meta")

@@ -77,11 +77,11 @@ if TYPE_CHECKING:
     from lmkit.metrics import Scores as Scores
     from lmkit.models.base import LanguageModel as LanguageModel
     from lmkit.models.base import Model as Model
-    from lmkit.models.decoder import Decoder as Decoder
-    from lmkit.models.decoder_config import DecoderConfig as DecoderConfig
-    from lmkit.models.encoder import Encoder as Encoder
-    from lmkit.models.encoder_config import EncoderConfig as EncoderConfig
-    from lmkit.models.encoder_presets import bert_preset as bert_preset
+    from lmkit.models.decoder.config import DecoderConfig as DecoderConfig
+    from lmkit.models.decoder.model import Decoder as Decoder
+    from lmkit.models.encoder.config import EncoderConfig as EncoderConfig
+    from lmkit.models.encoder.model import Encoder as Encoder
+    from lmkit.models.encoder.presets import bert_preset as bert_preset
     from lmkit.models.heads import Heads as Heads
     from lmkit.modules import Embeddings as Embeddings
     from lmkit.modules import Layout as Layout
@@ -89,7 +89,7 @@ if TYPE_CHECKING:
     from lmkit.modules import StackSpec as StackSpec
     from lmkit.modules import VocabularyHead as VocabularyHead
     from lmkit.modules.initialization import initialize_normal as initialize_normal
-    from lmkit.optim.schedule import Schedule as Schedule
+    from lmkit.optim.lr_schedulers.base import Schedule as Schedule
     from lmkit.ownership import note_input as note_input
     from lmkit.plugins import import_user_dir as import_user_dir
     from lmkit.progress import progress_bar as progress_bar
@@ -109,22 +109,22 @@ if TYPE_CHECKING:
     from lmkit.tasks.base import TaskConfig as TaskConfig
     from lmkit.tasks.bert_pretraining import BertPretrainingConfig as BertPretrainingConfig
     from lmkit.tasks.bert_pretraining import BertPretrainingTask as BertPretrainingTask
-    from lmkit.tasks.corpus import CorpusConfig as CorpusConfig
-    from lmkit.tasks.corpus import CorpusTask as CorpusTask
+    from lmkit.tasks.common.corpus import CorpusConfig as CorpusConfig
+    from lmkit.tasks.common.corpus import CorpusTask as CorpusTask
+    from lmkit.tasks.common.scoring import answer_scores as answer_scores
+    from lmkit.tasks.common.supervised import FINE_TUNING_DEFAULTS as FINE_TUNING_DEFAULTS
+    from lmkit.tasks.common.supervised import SupervisedConfig as SupervisedConfig
+    from lmkit.tasks.common.supervised import SupervisedTask as SupervisedTask
+    from lmkit.tasks.common.text import BlockDataset as BlockDataset
+    from lmkit.tasks.common.text import TextConfig as TextConfig
+    from lmkit.tasks.common.text import TextTask as TextTask
     from lmkit.tasks.language_modeling import LanguageModelingConfig as LanguageModelingConfig
     from lmkit.tasks.language_modeling import LanguageModelingTask as LanguageModelingTask
     from lmkit.tasks.masked_lm import MaskedLMConfig as MaskedLMConfig
     from lmkit.tasks.masked_lm import MaskedLMTask as MaskedLMTask
     from lmkit.tasks.masked_lm import MaskingTask as MaskingTask
-    from lmkit.tasks.scoring import answer_scores as answer_scores
-    from lmkit.tasks.span_qa import SpanQAConfig as SpanQAConfig
-    from lmkit.tasks.span_qa import SpanQATask as SpanQATask
-    from lmkit.tasks.supervised import FINE_TUNING_DEFAULTS as FINE_TUNING_DEFAULTS
-    from lmkit.tasks.supervised import SupervisedConfig as SupervisedConfig
-    from lmkit.tasks.supervised import SupervisedTask as SupervisedTask
-    from lmkit.tasks.text import BlockDataset as BlockDataset
-    from lmkit.tasks.text import TextConfig as TextConfig
-    from lmkit.tasks.text import TextTask as TextTask
+    from lmkit.tasks.span_qa.task import SpanQAConfig as SpanQAConfig
+    from lmkit.tasks.span_qa.task import SpanQATask as SpanQATask
     from lmkit.training.loaded import LoadedModel as LoadedModel
     from lmkit.training.reporters.base import Reporter as Reporter
 

@@ -102,26 +102,23 @@ TASKS = Registry(
     "task",
     "--task",
     {
-        f"lmkit.tasks.{name}": name
-        for name in (
-            "masked_lm",
-            "language_modeling",
-            "bert_pretraining",
-            "sentence_prediction",
-            "sentence_ranking",
-            "span_qa",
-        )
+        "lmkit.tasks.masked_lm": "masked_lm",
+        "lmkit.tasks.language_modeling": "language_modeling",
+        "lmkit.tasks.bert_pretraining": "bert_pretraining",
+        "lmkit.tasks.sentence_prediction.task": "sentence_prediction",
+        "lmkit.tasks.sentence_ranking.task": "sentence_ranking",
+        "lmkit.tasks.span_qa.task": "span_qa",
     },
 )
-MODELS = Registry("model", "--arch", {"lmkit.models.encoder": "encoder", "lmkit.models.decoder": "decoder"})
+MODELS = Registry("model", "--arch", {"lmkit.models.encoder.model": "encoder", "lmkit.models.decoder.model": "decoder"})
 ARCHITECTURES = Registry(
     "architecture",
     "--arch",
     {
-        "lmkit.models.encoder_presets": "modernbert_small modernbert_medium modernbert_base modernbert_large "
+        "lmkit.models.encoder.presets": "modernbert_small modernbert_medium modernbert_base modernbert_large "
         "roberta roberta_base roberta_large roberta_prenorm xlm bert_small bert_base bert_large distilbert "
         "longformer longformer_small longformer_base longformer_large",
-        "lmkit.models.decoder_presets": "llama_small llama_medium llama_base llama_large gpt2 gpt2_medium gpt2_large "
+        "lmkit.models.decoder.presets": "llama_small llama_medium llama_base llama_large gpt2 gpt2_medium gpt2_large "
         "gpt2_xl transformer_lm transformer_lm_big transformer_lm_gpt "
         + " ".join(f"transformer_lm_gpt2_{size}" for size in ("tiny", "small", "medium", "big", "big_wide", "bigger"))
         + "".join(f" transformer_lm_gpt3_{size}" for size in ("small", "medium", "large", "xl", "2_7", "6_7")),
@@ -148,7 +145,10 @@ OPTIMIZERS = Registry(
 LR_SCHEDULERS = Registry(
     "learning-rate schedule",
     "--lr-scheduler",
-    {f"lmkit.optim.{name}": name for name in ("fixed", "polynomial_decay", "inverse_sqrt", "cosine", "wsd")},
+    {
+        f"lmkit.optim.lr_schedulers.{name}": name
+        for name in ("fixed", "polynomial_decay", "inverse_sqrt", "cosine", "wsd")
+    },
 )
 TOKENIZERS = Registry(
     "tokenizer",

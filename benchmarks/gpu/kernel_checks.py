@@ -15,10 +15,10 @@ from benchmarks.gpu.machine import DEVICE, DTYPES, HAS_GPU
 from benchmarks.gpu.parts import Finding, SkippedError
 from lmkit import kernels
 from lmkit.kernels import Noise, Pattern
-from lmkit.kernels.attention import plain_attend
-from lmkit.kernels.gpu_attention import gpu_attend
+from lmkit.kernels.attention.dispatch import plain_attend
+from lmkit.kernels.attention.gpu import gpu_attend
+from lmkit.kernels.attention.padded import fused_attend
 from lmkit.kernels.matmul import product
-from lmkit.kernels.padded_attention import fused_attend
 from lmkit.kernels.vocabulary_loss import plain_vocabulary_loss
 
 TOLERANCES = {"bf16": 2e-2, "fp16": 4e-3, "fp32": 2e-4}  # of the norm of the error over that of the exact tensor

@@ -4,13 +4,13 @@ Tensors are packed: a row for each real token, and no padding.
 """
 
 from lmkit.kernels.activation import Activation, activate
-from lmkit.kernels.attention import attend
+from lmkit.kernels.attention.dispatch import attend
+from lmkit.kernels.attention.mask import Pattern
+from lmkit.kernels.attention.padded import attend_globally, torch_attention
 from lmkit.kernels.compiling import fusable, use_compiler
 from lmkit.kernels.dropout import Noise, dropout_add
 from lmkit.kernels.linear import Linear, linear
 from lmkit.kernels.norm import rms_norm
-from lmkit.kernels.padded_attention import attend_globally, torch_attention
-from lmkit.kernels.pattern import Pattern
 from lmkit.kernels.rotary import rotary_angles, rotate
 from lmkit.kernels.transfer import on_host, to_device
 from lmkit.kernels.vocabulary_loss import vocabulary_loss

@@ -15,7 +15,7 @@ from lmkit.messages import notice
 from lmkit.models.heads import Heads
 from lmkit.registry import register_task
 from lmkit.tasks.base import Split
-from lmkit.tasks.corpus import CorpusConfig, CorpusTask
+from lmkit.tasks.common.corpus import CorpusConfig, CorpusTask
 from lmkit.tasks.masked_lm import MaskingTask
 
 _DEFAULTS = {"arch": "bert_small", "criterion": "bert_pretraining", "mask_whole_words": True, "mask_max_ngram": 3}

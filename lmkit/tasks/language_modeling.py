@@ -14,7 +14,7 @@ from lmkit.errors import UserError
 from lmkit.messages import notice, warn
 from lmkit.registry import register_task
 from lmkit.tasks.base import Split
-from lmkit.tasks.text import BlockDataset, TextConfig, TextTask
+from lmkit.tasks.common.text import BlockDataset, TextConfig, TextTask
 
 
 @dataclass

@@ -14,7 +14,7 @@ from lmkit.data.randomness import keys
 from lmkit.data.tokenizers import Tokenizer
 from lmkit.registry import register_task
 from lmkit.tasks.base import Split, Task, lines_of
-from lmkit.tasks.text import BlockDataset, TextConfig, TextTask
+from lmkit.tasks.common.text import BlockDataset, TextConfig, TextTask
 
 MASK = "<mask>"
 

@@ -8,9 +8,10 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks.traffic import ByteCounter, count_update, like_an_h100
 from lmkit import kernels
-from lmkit.kernels import Noise, Pattern, padded_attention
-from lmkit.kernels.attention import plain_attend
-from lmkit.kernels.gpu_attention import block_table, choose_kernel, flash_attend, flex_attend, visible_ranges
+from lmkit.kernels import Noise, Pattern
+from lmkit.kernels.attention import padded as padded_attention
+from lmkit.kernels.attention.dispatch import plain_attend
+from lmkit.kernels.attention.gpu import block_table, choose_kernel, flash_attend, flex_attend, visible_ranges
 
 UNEVEN, EVEN, SHARED = np.array([0, 300, 300, 341]), np.array([0, 64, 128]), np.array([5, 0, 2])
 PATTERNS = [

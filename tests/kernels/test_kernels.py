@@ -7,9 +7,9 @@ import torch.nn.functional as F
 
 from lmkit import kernels
 from lmkit.kernels import Noise, Pattern, matmul, native
-from lmkit.kernels.attention import plain_attend
+from lmkit.kernels.attention.dispatch import plain_attend
+from lmkit.kernels.attention.padded import fused_attend
 from lmkit.kernels.dropout import keep_mask
-from lmkit.kernels.padded_attention import fused_attend
 from lmkit.kernels.vocabulary_loss import one_pass_vocabulary_loss, plain_vocabulary_loss, recomputed_vocabulary_loss
 
 

@@ -5,8 +5,8 @@ import torch
 
 from lmkit.optim.adam import AdamConfig, adam
 from lmkit.optim.adamw import AdamWConfig, adamw
-from lmkit.optim.fixed import Fixed, FixedConfig
-from lmkit.optim.wsd import WarmupStableDecay, WarmupStableDecayConfig
+from lmkit.optim.lr_schedulers.fixed import Fixed, FixedConfig
+from lmkit.optim.lr_schedulers.wsd import WarmupStableDecay, WarmupStableDecayConfig
 from support import fairseq, reference_cases
 
 STEPS = """

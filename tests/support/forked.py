@@ -8,7 +8,7 @@ from lmkit.cli import main
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
-    ["lmkit.training.launch", "lmkit.models.encoder", "torch._dynamo", "torch.distributed.fsdp"]
+    ["lmkit.training.launch", "lmkit.models.encoder.model", "torch._dynamo", "torch.distributed.fsdp"]
 )
 
 

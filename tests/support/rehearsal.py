@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import lmkit
 from lmkit.checks.stand_in import stand_in
 from lmkit.distributed.device import Device
-from lmkit.kernels.gpu_attention import choose_kernel
+from lmkit.kernels.attention.gpu import choose_kernel
 from lmkit.training.updater import Updater
 from support import randomise, run, saved
 from support.every_task import NOISY, PLUGINS
@@ -69,7 +69,7 @@ def on_another_device():
     with (
         stand_in() as device,
         mock.patch.object(Device, "choose", lambda cfg: device),
-        mock.patch("lmkit.kernels.gpu_attention.choose_kernel", _as_an_h100_chooses),
+        mock.patch("lmkit.kernels.attention.gpu.choose_kernel", _as_an_h100_chooses),
         mock.patch.object(torch.ops.aten, "_flash_attention_forward", _flash_attention),
         mock.patch.object(Updater, "update", watched),
     ):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import lmkit
-from lmkit.tasks.scoring import answer_words
+from lmkit.tasks.common.scoring import answer_words
 
 
 @pytest.mark.parametrize(

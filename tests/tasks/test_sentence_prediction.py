@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import lmkit
-from lmkit.tasks.scoring import class_figures, regression_figures
+from lmkit.tasks.common.scoring import class_figures, regression_figures
 from support import TINY, fairseq, prose, random_model, refusal, run, saved
 
 TASK = "--task sentence_prediction"
@@ -163,7 +163,7 @@ def test_regression_on_pairs_with_truncation_and_few_shots():
 def test_few_shot_samples_follow_their_seed_and_nest():
     animals("train.tsv", 50)
     run("preprocess", TASK, "--trainpref train.tsv --destdir data")
-    from lmkit.tasks.sentence_prediction import SentencePredictionConfig, SentencePredictionTask
+    from lmkit.tasks.sentence_prediction.task import SentencePredictionConfig, SentencePredictionTask
 
     def drawn(count, seed):
         task = SentencePredictionTask.setup(SentencePredictionConfig(data="data", few_shot=count))
@@ -201,7 +201,7 @@ def test_fairseqs_glue_folder_with_its_flags(data):
 def test_a_pair_gets_the_ids_and_segments_of_the_pretrained_tokenizer():
     import transformers
 
-    from lmkit.tasks.sentence_prediction import SentencePredictionConfig, SentencePredictionTask
+    from lmkit.tasks.sentence_prediction.task import SentencePredictionConfig, SentencePredictionTask
 
     Path("a.tsv").write_text("premise\thypothesis\tlabel\nA man, tall.\tHe isn't.\t0\nx\ty\t1\n")
     for name in ("google-bert/bert-base-uncased", "distilbert/distilroberta-base"):

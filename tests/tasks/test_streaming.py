@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lmkit.data.loading import batching
-from lmkit.tasks import span_data
+from lmkit.tasks.span_qa import reader as span_data
 from lmkit.training import validation
 from support import TINY, peak_memory, run
 

@@ -30,8 +30,8 @@ from lmkit.interop.fairseq.names import (
 )
 from lmkit.interop.fairseq.safe_pickle import as_plain, load_fairseq_file
 from lmkit.messages import notice
-from lmkit.models.decoder_config import DecoderConfig
-from lmkit.models.encoder_config import EncoderConfig
+from lmkit.models.decoder.config import DecoderConfig
+from lmkit.models.encoder.config import EncoderConfig
 from lmkit.registry import ARCHITECTURES, CRITERIONS, TASKS
 
 _WITHOUT_EQUIVALENT = (

@@ -26,8 +26,8 @@ from lmkit.interop.fairseq.names import (
     links_of,
 )
 from lmkit.messages import notice
-from lmkit.models.decoder import Decoder
-from lmkit.models.encoder import Encoder
+from lmkit.models.decoder.model import Decoder
+from lmkit.models.encoder.model import Encoder
 from lmkit.training.loaded import LoadedModel
 
 

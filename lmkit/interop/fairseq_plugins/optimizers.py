@@ -8,7 +8,7 @@ import torch
 
 from lmkit.interop.fairseq_plugins.options import Bound, add_entry, config_for, refuse_overrides
 from lmkit.optim.adam import FAIRSEQ_DEFAULTS
-from lmkit.optim.schedule import Schedule
+from lmkit.optim.lr_schedulers.base import Schedule
 from lmkit.registry import LR_SCHEDULERS, OPTIMIZERS
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from torch import Tensor
 from lmkit.errors import UserError
 from lmkit.interop.base import Link, block_links, require_options
 from lmkit.interop.huggingface.family import Family
-from lmkit.models.decoder import Decoder
-from lmkit.models.decoder_config import DecoderConfig
+from lmkit.models.decoder.config import DecoderConfig
+from lmkit.models.decoder.model import Decoder
 from lmkit.modules.embeddings import sinusoids
 from lmkit.registry import register_huggingface_family
 from lmkit.training.loaded import LoadedModel

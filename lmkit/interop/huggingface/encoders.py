@@ -9,8 +9,8 @@ from torch import Tensor
 from lmkit.errors import UserError
 from lmkit.interop.base import Link, block_links, require_options
 from lmkit.interop.huggingface.family import Family
-from lmkit.models.encoder import Encoder
-from lmkit.models.encoder_config import EncoderConfig
+from lmkit.models.encoder.config import EncoderConfig
+from lmkit.models.encoder.model import Encoder
 from lmkit.registry import register_huggingface_family
 from lmkit.training.loaded import LoadedModel
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from lmkit.errors import UserError
 from lmkit.interop.base import Link, block_links, require_options
 from lmkit.interop.huggingface.encoders import Roberta
-from lmkit.models.encoder_config import EncoderConfig
+from lmkit.models.encoder.config import EncoderConfig
 from lmkit.models.heads import copy_global_projections
 from lmkit.registry import register_huggingface_family
 from lmkit.training.loaded import LoadedModel

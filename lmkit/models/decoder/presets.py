@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from lmkit.models.decoder_config import DecoderConfig
+from lmkit.models.decoder.config import DecoderConfig
 from lmkit.models.sizes import gated_ffn_for, heads_for, rate_for
 from lmkit.registry import Preset, register_model_architecture
 

@@ -17,9 +17,9 @@ from lmkit.errors import UserError
 from lmkit.models.heads import Heads
 from lmkit.registry import register_task
 from lmkit.tasks.base import Predictor, Split
-from lmkit.tasks.ranking_data import RankingDataConfig, preprocess_choices
-from lmkit.tasks.supervised import FINE_TUNING_DEFAULTS
-from lmkit.tasks.text_pairs import LabelledTexts, TextPairsConfig, TextPairsTask, read_numbers
+from lmkit.tasks.common.supervised import FINE_TUNING_DEFAULTS
+from lmkit.tasks.common.text_pairs import LabelledTexts, TextPairsConfig, TextPairsTask, read_numbers
+from lmkit.tasks.sentence_ranking.reader import RankingDataConfig, preprocess_choices
 
 
 @dataclass

@@ -17,7 +17,7 @@ from lmkit.data.storage.indexed import IndexedArrays
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.tasks.base import Split
-from lmkit.tasks.supervised import SupervisedConfig, SupervisedTask
+from lmkit.tasks.common.supervised import SupervisedConfig, SupervisedTask
 
 
 @dataclass

@@ -21,7 +21,14 @@ from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
 from lmkit.models.heads import LABELS
-from lmkit.tasks.labels import REGRESSION, LabelConfig, LabelEncoder, LabelSurvey, class_name, label_text
+from lmkit.tasks.sentence_prediction.labels import (
+    REGRESSION,
+    LabelConfig,
+    LabelEncoder,
+    LabelSurvey,
+    class_name,
+    label_text,
+)
 
 COLUMNS = "columns.json"  # the asset that remembers the columns of the training data
 

@@ -21,7 +21,14 @@ from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
-from lmkit.tasks.choice_labels import ChoiceExample, FormatSurvey, LabelFormat, choose_formats, has_label, right_choice
+from lmkit.tasks.sentence_ranking.labels import (
+    ChoiceExample,
+    FormatSurvey,
+    LabelFormat,
+    choose_formats,
+    has_label,
+    right_choice,
+)
 
 MAX_CHOICES = 256
 

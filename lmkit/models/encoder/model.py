@@ -9,7 +9,7 @@ from torch import Tensor
 from lmkit.kernels import on_host
 from lmkit.models.activations import kernel_activation
 from lmkit.models.base import LanguageModel
-from lmkit.models.encoder_config import EncoderConfig
+from lmkit.models.encoder.config import EncoderConfig
 from lmkit.models.heads import Heads
 from lmkit.modules import Pooler, Stack, StackSpec, VocabularyHead
 from lmkit.modules.initialization import initialize_local, initialize_normal

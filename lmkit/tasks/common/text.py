@@ -11,7 +11,7 @@ from lmkit.data.datasets.blocks import BreakMode, ShortenMethod, TokenBlocks
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.tasks.base import Split
-from lmkit.tasks.corpus import CorpusConfig, CorpusTask
+from lmkit.tasks.common.corpus import CorpusConfig, CorpusTask
 
 
 @dataclass

@@ -24,7 +24,7 @@ from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.data.tokenizers.offsets import as_one_line, span_text, token_offsets, token_spans
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
-from lmkit.tasks.scoring import answer_words
+from lmkit.tasks.common.scoring import answer_words
 
 NO_ANSWERS = "no_answers.json"  # the asset that says whether "no answer" is an answer in this data
 _REMEMBERED_TEXTS = 1 << 17  # a repeated passage is stored once, unless so many others have come in between

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lmkit.config import option
 from lmkit.errors import UserError
-from lmkit.optim.schedule import Schedule, ramp
+from lmkit.optim.lr_schedulers.base import Schedule, ramp
 from lmkit.registry import register_lr_scheduler
 
 

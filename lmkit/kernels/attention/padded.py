@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lmkit.data.randomness import keys
+from lmkit.kernels.attention.mask import Pattern
 from lmkit.kernels.dropout import Noise, dropout_add
 from lmkit.kernels.hardware import HALF_PRECISIONS, cuda_generation
-from lmkit.kernels.pattern import Pattern
 from lmkit.kernels.transfer import to_device
 
 _SMALLEST_BLOCK = 32

@@ -20,9 +20,9 @@ from lmkit.messages import notice
 from lmkit.models.heads import Heads
 from lmkit.registry import register_task
 from lmkit.tasks.base import Predictor, Split
-from lmkit.tasks.scoring import answer_scores
-from lmkit.tasks.span_data import NO_ANSWERS, SpanDataConfig, preprocess_questions
-from lmkit.tasks.supervised import FINE_TUNING_DEFAULTS, SupervisedConfig, SupervisedTask
+from lmkit.tasks.common.scoring import answer_scores
+from lmkit.tasks.common.supervised import FINE_TUNING_DEFAULTS, SupervisedConfig, SupervisedTask
+from lmkit.tasks.span_qa.reader import NO_ANSWERS, SpanDataConfig, preprocess_questions
 
 
 @dataclass

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lmkit.kernels import native
+from lmkit.kernels.attention.gpu import gpu_attend
+from lmkit.kernels.attention.mask import Pattern
+from lmkit.kernels.attention.padded import split_heads
 from lmkit.kernels.dropout import Noise, keep_mask
-from lmkit.kernels.gpu_attention import gpu_attend
-from lmkit.kernels.padded_attention import split_heads
-from lmkit.kernels.pattern import Pattern
 
 
 def plain_attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:

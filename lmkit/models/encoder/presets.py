@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from lmkit.models.encoder_config import EncoderConfig
+from lmkit.models.encoder.config import EncoderConfig
 from lmkit.models.sizes import gated_ffn_for, heads_for, rate_for
 from lmkit.registry import Preset, register_model_architecture
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from lmkit.models.activations import kernel_activation
 from lmkit.models.base import LanguageModel
-from lmkit.models.decoder_config import DecoderConfig
+from lmkit.models.decoder.config import DecoderConfig
 from lmkit.models.heads import Heads
 from lmkit.modules import Stack, StackSpec, VocabularyHead
 from lmkit.modules.initialization import initialize_normal

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lmkit.kernels.attention.mask import Pattern
+from lmkit.kernels.attention.padded import fused_attend, split_heads
 from lmkit.kernels.dropout import Noise
 from lmkit.kernels.hardware import HALF_PRECISIONS, cuda_generation
-from lmkit.kernels.padded_attention import fused_attend, split_heads
-from lmkit.kernels.pattern import Pattern
 from lmkit.kernels.transfer import to_device
 
 _BLOCK = 128  # of flex attention's table

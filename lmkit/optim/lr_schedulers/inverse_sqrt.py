@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from lmkit.config import option
-from lmkit.optim.schedule import Schedule, ramp
+from lmkit.optim.lr_schedulers.base import Schedule, ramp
 from lmkit.registry import register_lr_scheduler
 
 

@@ -19,10 +19,10 @@ from lmkit.models.heads import LABELS, Heads
 from lmkit.models.inherited import MULTI_LABEL, PROBLEM_TYPE, REGRESSION, problem_type
 from lmkit.registry import register_task
 from lmkit.tasks.base import Predictor, Split
-from lmkit.tasks.scoring import class_figures, regression_figures
-from lmkit.tasks.sentence_data import SentenceDataConfig, preprocess_sentences
-from lmkit.tasks.supervised import FINE_TUNING_DEFAULTS
-from lmkit.tasks.text_pairs import TextPairsConfig, TextPairsTask, read_numbers
+from lmkit.tasks.common.scoring import class_figures, regression_figures
+from lmkit.tasks.common.supervised import FINE_TUNING_DEFAULTS
+from lmkit.tasks.common.text_pairs import TextPairsConfig, TextPairsTask, read_numbers
+from lmkit.tasks.sentence_prediction.reader import SentenceDataConfig, preprocess_sentences
 
 
 @dataclass

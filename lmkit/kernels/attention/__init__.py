@@ -1,0 +1,1 @@
+"""Attention on packed sequences: the plain version, and the fast ones for CPUs and GPUs."""

@@ -1,0 +1,1 @@
+"""The built-in causal model, with its config and presets."""

@@ -1,0 +1,1 @@
+"""The built-in bidirectional model, with its config and presets."""

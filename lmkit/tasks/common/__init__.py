@@ -1,0 +1,1 @@
+"""Base classes and scores that several tasks share."""

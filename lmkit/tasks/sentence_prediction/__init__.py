@@ -1,0 +1,1 @@
+"""The task `sentence_prediction`: classification and regression for texts."""

@@ -1,0 +1,1 @@
+"""The task `span_qa`: extractive question answering."""
