@@ -1,7 +1,7 @@
 """The objective on each rank: alone, or as copies whose gradients torch's DDP adds up."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,9 @@ from lmkit.data.datasets.base import Batch
 from lmkit.distributed.device import Device, is_out_of_memory
 from lmkit.distributed.group import Group
 from lmkit.metrics import Scores
-from lmkit.training.objective import Objective
+
+if TYPE_CHECKING:
+    from lmkit.training.objective import Objective
 
 Weigh = Callable[[Scores], Any]  # gives the loss to take the gradient of
 
@@ -22,7 +24,7 @@ class Replica:
 
     is_sharded = False  # if so, all ranks must make the same number of passes
 
-    def __init__(self, objective: Objective, device: Device, group: Group) -> None:
+    def __init__(self, objective: "Objective", device: Device, group: Group) -> None:
         self.objective, self.device, self.group = objective.to(device.place), device, group
 
     def run(self, batch: Batch, weigh: Weigh | None = None, is_last: bool = False) -> Scores | None:
@@ -93,7 +95,7 @@ class DataParallel(Replica):
     reach are then handed in as zeros. So a rank may have no batch, leave out a head, or run out of memory halfway.
     """
 
-    def __init__(self, objective: Objective, device: Device, group: Group, bucket_mb: int) -> None:
+    def __init__(self, objective: "Objective", device: Device, group: Group, bucket_mb: int) -> None:
         super().__init__(objective, device, group)
         self._ddp = DistributedDataParallel(
             _Parameters(self._trained), bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True

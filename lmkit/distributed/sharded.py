@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,9 @@ from lmkit.messages import warn
 from lmkit.metrics import Scores
 from lmkit.modules.block import Block
 from lmkit.modules.deferred import Materializer, Reader, materialize, reader_of
-from lmkit.training.objective import Objective
+
+if TYPE_CHECKING:
+    from lmkit.training.objective import Objective
 
 
 class _Touch(torch.autograd.Function):
@@ -36,7 +38,7 @@ class _Touch(torch.autograd.Function):
 
 
 class _Root(nn.Module):
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: "Objective") -> None:
         super().__init__()
         self.objective = objective
 
@@ -55,7 +57,7 @@ class FullySharded(Replica):
 
     is_sharded = True
 
-    def __init__(self, objective: Objective, device: Device, group: Group, shard_count: int | None = None) -> None:
+    def __init__(self, objective: "Objective", device: Device, group: Group, shard_count: int | None = None) -> None:
         """Each copy of the model is sharded across `shard_count` consecutive ranks; by default, across all."""
         self.objective, self.device, self.group = objective, device, group  # FSDP moves each unit as it shards it
         for name, parameter in objective.named_parameters():

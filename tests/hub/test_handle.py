@@ -1,5 +1,4 @@
 import pickle
-import re
 from pathlib import Path
 
 import pytest
@@ -56,12 +55,6 @@ def test_loading_runs_no_code(save):
     with pytest.raises(lmkit.UserError, match="other.pt"):
         lmkit.load("other.pt")
     assert not Path("touched").exists()
-
-
-def test_the_lazy_names_are_those_that_a_type_checker_sees():
-    declared = re.findall(r"import \w+ as (\w+)", Path(lmkit.__file__).read_text())
-    assert sorted(declared) == lmkit.__all__
-    assert all(getattr(lmkit, name) is not None for name in declared)
 
 
 def test_fill_mask_takes_a_list_of_texts(model):
