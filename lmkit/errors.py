@@ -28,8 +28,8 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         packages = " ".join(f"'{requirement}'" for requirement in _requirements(extra))
-        cure = f"pip install {packages}" if packages else f'pip install ".[{extra}]"'
-        raise UserError(f"{purpose} needs lmkit's `{extra}` extra ({error}). Run: {cure}") from None
+        hint = f"pip install {packages}" if packages else f'pip install ".[{extra}]"'
+        raise UserError(f"{purpose} needs lmkit's `{extra}` extra ({error}). Run: {hint}") from None
 
 
 def _requirements(extra: str) -> list[str]:

@@ -24,7 +24,7 @@ def owners() -> Iterator[tuple[str, type]]:
     """Each command and built-in choice, with a dataclass of its options."""
     lines = [preprocess.command_line(Task), predict.command_line(), plugin.CHECK]  # type: ignore[type-abstract]
     for line in [train.LINE, validate.LINE, eval_lm.LINE, generate.LINE, inspect.LINE, *lines]:
-        yield from ((line.prog, config) for config in line.layout.sections.values())
+        yield from ((line.prog, config) for config in line.command_schema.sections.values())
     for choices in (TASKS, ARCHITECTURES, CRITERIONS, OPTIMIZERS, LR_SCHEDULERS, TOKENIZERS):
         for entry in (choices[name] for name in choices.names() if choices.is_built_in(name)):
             owner = f"any {entry.target}" if choices is ARCHITECTURES else f"{choices.flag} {entry.name}"

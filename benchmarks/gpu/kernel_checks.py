@@ -14,7 +14,7 @@ from benchmarks.gpu import machine
 from benchmarks.gpu.machine import DEVICE, DTYPES, HAS_GPU
 from benchmarks.gpu.parts import Finding, SkippedError
 from lmkit import kernels
-from lmkit.kernels import Noise, Pattern
+from lmkit.kernels import AttentionMask, DropoutState
 from lmkit.kernels.attention.dispatch import plain_attend
 from lmkit.kernels.attention.gpu import gpu_attend
 from lmkit.kernels.attention.padded import fused_attend
@@ -26,16 +26,16 @@ HEAD_WIDTH = 64 if HAS_GPU else 16
 
 _UNEVEN = np.array([0, 300, 300, 341])  # one of the three sequences is empty
 _PATTERNS = {
-    "causal, of one round length": Pattern(np.array([0, 256, 512]), 4, 4, causal=True),
-    "grouped, of one round length": Pattern(np.array([0, 128, 256]), 4, 2, causal=True),
-    "of one odd length": Pattern(np.array([0, 75, 150]), 4, 2),
-    "uneven": Pattern(_UNEVEN, 4, 4),
-    "uneven, causal and grouped": Pattern(_UNEVEN, 4, 2, causal=True),
+    "causal, of one round length": AttentionMask(np.array([0, 256, 512]), 4, 4, causal=True),
+    "grouped, of one round length": AttentionMask(np.array([0, 128, 256]), 4, 2, causal=True),
+    "of one odd length": AttentionMask(np.array([0, 75, 150]), 4, 2),
+    "uneven": AttentionMask(_UNEVEN, 4, 4),
+    "uneven, causal and grouped": AttentionMask(_UNEVEN, 4, 2, causal=True),
 }
 _WINDOWS = {
-    "a causal window": Pattern(_UNEVEN, 4, 2, causal=True, window=20),
-    "a window": Pattern(_UNEVEN, 4, 2, window=20),
-    "a window with global tokens": Pattern(_UNEVEN, 4, 2, window=20, shared=np.array([5, 0, 2])),
+    "a causal window": AttentionMask(_UNEVEN, 4, 2, causal=True, window=20),
+    "a window": AttentionMask(_UNEVEN, 4, 2, window=20),
+    "a window with global tokens": AttentionMask(_UNEVEN, 4, 2, window=20, shared=np.array([5, 0, 2])),
 }
 
 Function = Callable[..., Tensor]
@@ -82,18 +82,18 @@ class Comparison:
         return Finding(f"{len(self._errors)} tensors are within {max(self._errors.values()):.1e}.")
 
 
-def _attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:
+def _attend(qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
     """On a CPU in half precision, `attend` would be the plain version itself."""
     if qkv.is_cpu and qkv.dtype != torch.float32:
         return gpu_attend(qkv, pattern, noise)
     return kernels.attend(qkv, pattern, noise)
 
 
-def _qkv(comparison: Comparison, pattern: Pattern) -> Tensor:
+def _qkv(comparison: Comparison, pattern: AttentionMask) -> Tensor:
     return comparison.random(int(pattern.offsets[-1]), (pattern.heads + 2 * pattern.kv_heads) * HEAD_WIDTH)
 
 
-def _compare_attention(comparison: Comparison, name: str, attend: Function, pattern: Pattern) -> None:
+def _compare_attention(comparison: Comparison, name: str, attend: Function, pattern: AttentionMask) -> None:
     fast, plain = (functools.partial(function, pattern=pattern) for function in (attend, plain_attend))
     comparison.functions(name, fast, plain, [_qkv(comparison, pattern)])
 
@@ -102,7 +102,7 @@ def attention(precision: str) -> Finding:
     comparison = Comparison(precision)
     for name, pattern in _PATTERNS.items():
         _compare_attention(comparison, name, _attend, pattern)
-    pattern, width = Pattern(np.array([0, 300, 341]), 4, 4, shared=np.array([3, 1])), 4 * HEAD_WIDTH
+    pattern, width = AttentionMask(np.array([0, 300, 341]), 4, 4, shared=np.array([3, 1])), 4 * HEAD_WIDTH
     rows = [0, 1, 2, 300]
     comparison.functions(
         "the global tokens' own",
@@ -122,8 +122,8 @@ def window_attention(precision: str) -> Finding:
     return comparison.finding()
 
 
-def _noise(rows: int, p: float) -> Noise:
-    return Noise(p, np.random.default_rng(0).integers(2**32, size=rows, dtype=np.uint32), 1)
+def _noise(rows: int, p: float) -> DropoutState:
+    return DropoutState(p, np.random.default_rng(0).integers(2**32, size=rows, dtype=np.uint32), 1)
 
 
 def attention_dropout(precision: str) -> Finding:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lmkit.checks.subject import Failed, NotApplicable, Subject
 from lmkit.data.datasets.base import make_batch
-from lmkit.data.loading.loader import Part
+from lmkit.data.loading.loader import MicroBatch
 from lmkit.modules import keyed_dropout
 from lmkit.training.updater import Updater
 
@@ -78,8 +78,8 @@ def a_split_batch_gives_the_same_gradient(subject: Subject) -> None:
     def gradient(*groups: np.ndarray) -> Tensor:
         updater.objective.zero_grad()
         parts = list(map(subject.part, groups))
-        tally, grads, _ = updater.gradient(parts, lambda: parts[0], 1.0, 0)
-        count = max(mean.count for mean in tally.losses.read().values())
+        totals, grads, _ = updater.gradient(parts, lambda: parts[0], 1.0, 0)
+        count = max(mean.count for mean in totals.losses.read().values())
         return torch.cat([grad.flatten() for grad in grads]) / max(count, 1e-30)
 
     whole, split = gradient(samples), gradient(samples[:1], samples[1:])
@@ -148,7 +148,7 @@ def one_batch_can_be_overfitted(subject: Subject) -> None:
     updater.objective.begin_update = lambda updates: None  # type: ignore[method-assign]  # which would turn dropout on
     losses = []
     for update in range(_OVERFIT_UPDATES):
-        losses.append(updater.update([part], lambda: part, rate * min((update + 1) / 10, 1), update).tally.loss())
+        losses.append(updater.update([part], lambda: part, rate * min((update + 1) / 10, 1), update).totals.loss())
         if losses[-1] < _OVERFIT_SHARE * losses[0]:
             return
     raise Failed(
@@ -158,7 +158,7 @@ def one_batch_can_be_overfitted(subject: Subject) -> None:
     )
 
 
-def _with_targets(subject: Subject, updater: Updater) -> Part:
+def _with_targets(subject: Subject, updater: Updater) -> MicroBatch:
     parts = (subject.part(subject.samples[start : start + 4]) for start in range(0, len(subject.samples), 4))
     for part in parts:
         if any(count for _, count in subject.scores(updater.replica, part).losses.values()):

@@ -9,7 +9,7 @@ import torch
 from lmkit.config.settings import Setting
 from lmkit.data.datasets.base import Dataset
 from lmkit.data.loading.batching import Limits, Position, epoch_batches
-from lmkit.data.loading.loader import Part
+from lmkit.data.loading.loader import MicroBatch
 from lmkit.distributed.device import Device
 from lmkit.distributed.group import Group
 from lmkit.distributed.replicas import Replica
@@ -50,8 +50,8 @@ class Subject:
         """Return a new model with the training's first weights, in evaluation mode, by default on its device."""
         return Replica(starting_objective(self.cfg, self.task, self._origin).eval(), device or self.device, Group())
 
-    def part(self, samples: Sequence[int] | np.ndarray) -> Part:
-        return Part.of(self.dataset, (np.asarray(samples, np.int64), self.seed, 1))
+    def part(self, samples: Sequence[int] | np.ndarray) -> MicroBatch:
+        return MicroBatch.of(self.dataset, (np.asarray(samples, np.int64), self.seed, 1))
 
     def some(self, count: int) -> np.ndarray:
         """That many samples that may share a batch."""
@@ -61,7 +61,7 @@ class Subject:
 
     @staticmethod
     @torch.no_grad()
-    def scores(replica: Replica, part: Part) -> Scores:
+    def scores(replica: Replica, part: MicroBatch) -> Scores:
         if (scores := replica.run(part.batch)) is None:
             raise NotApplicable("it ran out of memory")
         return scores

@@ -33,15 +33,17 @@ class Arguments:
         """Print the help, if that is what was asked for."""
         if not {"-h", "--help"} & set(self._argv):
             return False
-        layout = self.line.layout
+        command_schema = self.line.command_schema
         if default_task:
-            layout = dataclasses.replace(layout, default_names={"task": default_task, **layout.default_names})
-        emit(self.line.help(select(layout, self.early, loaded_only=["criterion"])), end="")
+            command_schema = dataclasses.replace(
+                command_schema, default_names={"task": default_task, **command_schema.default_names}
+            )
+        emit(self.line.help(select(command_schema, self.early, loaded_only=["criterion"])), end="")
         return True
 
     def settings(self, inherited: Sequence[Setting] = ()) -> list[Setting]:
         """The config file's, then the flags'. `inherited` may choose components, and so bring flags."""
-        chosen = select(self.line.layout, [*inherited, *self.early])
+        chosen = select(self.line.command_schema, [*inherited, *self.early])
         return [*self._from_file, *self.line.parse(self._argv, chosen)]
 
 

@@ -48,16 +48,16 @@ class Evaluation:
         from lmkit.distributed.device import Device
         from lmkit.interop import open_model
         from lmkit.training.objective import Objective, set_up_task
-        from lmkit.training.parallelize import build_objective, is_sharded, spread
+        from lmkit.training.parallelize import build_objective, is_sharded, parallelize
 
         with deferring_reads():
             checkpoint = open_model(source)
-        layout = arguments.line.layout
+        command_schema = arguments.line.command_schema
         user = [*fixed, *arguments.settings(for_evaluation(checkpoint, arguments.early))]
         own = [setting for setting in user if setting.name == "model_overrides"]
         overrides = resolve(Schema({"common_eval": ModelSource}, {}), own).sections["common_eval"].model_overrides
         user = [*settings_from(overrides, "--model-overrides"), *user]
-        resolved = resolve(layout, user, for_evaluation(checkpoint, user))
+        resolved = resolve(command_schema, user, for_evaluation(checkpoint, user))
         cfg = resolved.config()
         check_architecture(checkpoint, cfg)
         device = Device.choose(cfg.common)
@@ -71,7 +71,7 @@ class Evaluation:
             return objective
 
         objective = build_objective(build, checkpoint, is_deferred=is_sharded(cfg.distributed_training, group))
-        replica = spread(objective, cfg.distributed_training, device, group, training=False)
+        replica = parallelize(objective, cfg.distributed_training, device, group, training=False)
         return cls(cfg, resolved.sections, checkpoint, task, replica)
 
     def log(self) -> "Log":

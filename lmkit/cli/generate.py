@@ -57,7 +57,7 @@ def run(argv: Sequence[str]) -> int:
     arguments = Arguments(LINE, argv)
     if arguments.answer_help():
         return 0
-    resolved = resolve(LINE.layout, arguments.settings())
+    resolved = resolve(LINE.command_schema, arguments.settings())
     cfg: GenerateConfig = resolved.sections["generate"]
     source = required_model(cfg.path)
     model = _load(source, cfg)

@@ -49,7 +49,7 @@ def run(argv: Sequence[str]) -> int:
     if arguments.answer_help():
         return 0
     user = arguments.settings()
-    resolved = resolve(LINE.layout, user)
+    resolved = resolve(LINE.command_schema, user)
     options: InspectConfig = resolved.sections["inspect"]
     source = options.data or last_value(user, "task.data")
     if not source and "task" not in resolved.names:

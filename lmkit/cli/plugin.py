@@ -76,7 +76,7 @@ def _list(argv: Sequence[str]) -> int:
     arguments = Arguments(_LIST, argv)
     if arguments.answer_help():
         return 0
-    resolve(_LIST.layout, arguments.settings())
+    resolve(_LIST.command_schema, arguments.settings())
     import_installed()
     for choices in REGISTRIES:
         emit(f"{choices.kind} ({choices.flag})")

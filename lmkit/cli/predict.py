@@ -63,7 +63,7 @@ def _predict(arguments: Arguments, group: "Group") -> int:
     reading = TASKS[last_value([*inherited, *arguments.early], "task._name")].target.preprocess_config
     arguments.line = command_line(preprocess=reading)
     user = arguments.settings(inherited)
-    sections = resolve(arguments.line.layout, user, inherited).sections
+    sections = resolve(arguments.line.command_schema, user, inherited).sections
     options: PredictConfig = sections["predict"]
     if not options.input:
         raise UserError("Name the file to predict for. See --help.")

@@ -24,8 +24,10 @@ _DESCRIPTION = """Turn raw files into a data folder. --task NAME uses that task'
 
 
 def command_line(task: type[Task]) -> CommandLine:
-    layout = Schema({"preprocess": task.preprocess_config}, {"tokenizer": TOKENIZERS}, {"tokenizer": "whitespace"})
-    return CommandLine("lmkit-preprocess", _DESCRIPTION, layout, switches=("task",))
+    command_schema = Schema(
+        {"preprocess": task.preprocess_config}, {"tokenizer": TOKENIZERS}, {"tokenizer": "whitespace"}
+    )
+    return CommandLine("lmkit-preprocess", _DESCRIPTION, command_schema, switches=("task",))
 
 
 def run(argv: Sequence[str]) -> int:
@@ -38,7 +40,7 @@ def run(argv: Sequence[str]) -> int:
     if arguments.answer_help():
         return 0
     user = [setting for setting in arguments.settings() if setting.key != "task._name"]
-    resolved = resolve(arguments.line.layout, [*user, *tokenizer])
+    resolved = resolve(arguments.line.command_schema, [*user, *tokenizer])
     cfg, tokenizer_cfg = resolved.sections["preprocess"], resolved.sections["tokenizer"]
 
     made: list[Tokenizer] = []

@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
 class CommandLine:
     prog: str
     description: str
-    layout: Schema
+    command_schema: Schema
     positional: str | None = None  # the option that a bare word sets
     switches: tuple[str, ...] = ()  # flags that the command reads itself, from `peek`
 
@@ -59,8 +59,8 @@ class CommandLine:
         for word in rest:
             if word.startswith("-"):
                 flag = word.partition("=")[0]
-                classes = classes_of(self.layout, chosen)
-                raise UserError(unknown_option(self.layout, classes, flag.lstrip("-").replace("-", "_"), flag))
+                classes = classes_of(self.command_schema, chosen)
+                raise UserError(unknown_option(self.command_schema, classes, flag.lstrip("-").replace("-", "_"), flag))
         if self.positional and rest and self.positional not in values:
             values[self.positional] = rest.pop(0)
         if rest:
@@ -82,7 +82,7 @@ class CommandLine:
         )
 
     def _add_selectors(self, parser: Any) -> None:
-        for choices in self.layout.components.values():
+        for choices in self.command_schema.components.values():
             flags = [choices.flag, "-a"] if choices.flag == "--arch" else [choices.flag]
             parser.add_argument(*flags, metavar="NAME", help=", ".join(choices.names()))
         for name in self.switches:
@@ -93,15 +93,15 @@ class CommandLine:
         group = parser.add_argument_group("Choices (add one to --help to see its options)")
         self._add_selectors(group)
         group.add_argument("--config", metavar="FILE", help="options from a YAML or JSON file; flags win")
-        taken = {choices.flag for choices in self.layout.components.values()} | {
+        taken = {choices.flag for choices in self.command_schema.components.values()} | {
             "--config",
             *map(flag_of, self.switches),
         }
-        classes = classes_of(self.layout, chosen)
+        classes = classes_of(self.command_schema, chosen)
         declared = {name for config in classes.values() for name in options_of(config)}
         for section, config in classes.items():
             entry = chosen.get(section)
-            title = f"{self.layout.components[section].flag} {entry.name}" if entry else inspect.getdoc(config)
+            title = f"{self.command_schema.components[section].flag} {entry.name}" if entry else inspect.getdoc(config)
             group = parser.add_argument_group(title)
             presets = entry.defaults({}) if entry else {}
             for field in options_of(config).values():

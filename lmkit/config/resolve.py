@@ -60,11 +60,11 @@ class Resolved:
         return config
 
 
-def select(layout: Schema, settings: Sequence[Setting], loaded_only: Iterable[str] = ()) -> dict[str, Entry]:
+def select(command_schema: Schema, settings: Sequence[Setting], loaded_only: Iterable[str] = ()) -> dict[str, Entry]:
     """The components that the settings choose. A default of `loaded_only` is left out rather than imported."""
     chosen: dict[str, Entry] = {}
-    defaults = [Setting(section, name, "default") for section, name in layout.default_names.items()]
-    for section, choices in layout.components.items():
+    defaults = [Setting(section, name, "default") for section, name in command_schema.default_names.items()]
+    for section, choices in command_schema.components.items():
         key = f"{section}._name"
         name = last_value(settings, key) or last_value(defaults, key)
         if name is None or (section in loaded_only and not choices.is_loaded(name)):
@@ -77,20 +77,20 @@ def select(layout: Schema, settings: Sequence[Setting], loaded_only: Iterable[st
     return chosen
 
 
-def classes_of(layout: Schema, chosen: Mapping[str, Entry]) -> dict[str, type]:
-    return {**layout.sections, **{section: entry.options() for section, entry in chosen.items()}}
+def classes_of(command_schema: Schema, chosen: Mapping[str, Entry]) -> dict[str, type]:
+    return {**command_schema.sections, **{section: entry.options() for section, entry in chosen.items()}}
 
 
-def resolve(layout: Schema, user: Sequence[Setting], inherited: Sequence[Setting] = ()) -> Resolved:
+def resolve(command_schema: Schema, user: Sequence[Setting], inherited: Sequence[Setting] = ()) -> Resolved:
     """Build every section. Later settings win; `inherited` ones lie between the presets and the user's."""
-    chosen = select(layout, [*inherited, *user])
-    classes = classes_of(layout, chosen)
-    placed = _place(layout, classes, user)
-    explicit = _convert(classes, _place(layout, classes, inherited) | placed, defer=True)
+    chosen = select(command_schema, [*inherited, *user])
+    classes = classes_of(command_schema, chosen)
+    placed = _place(command_schema, classes, user)
+    explicit = _convert(classes, _place(command_schema, classes, inherited) | placed, defer=True)
     presets: list[Setting] = []
     for section in sorted(chosen, key=lambda section: section != "model"):  # the task outranks the preset
         presets += _defaults_of(chosen[section], explicit[section])
-    winners = _place(layout, classes, [*presets, *inherited]) | placed
+    winners = _place(command_schema, classes, [*presets, *inherited]) | placed
     values = _convert(classes, _interpolate(classes, winners))
     sections = {}
     for section, config in classes.items():
@@ -110,11 +110,13 @@ def _defaults_of(entry: Entry, given: Mapping[str, Any]) -> list[Setting]:
     ]
 
 
-def _place(layout: Schema, classes: Mapping[str, type], settings: Iterable[Setting]) -> dict[tuple[str, str], Setting]:
+def _place(
+    command_schema: Schema, classes: Mapping[str, type], settings: Iterable[Setting]
+) -> dict[tuple[str, str], Setting]:
     """The winning setting of each (section, option). A bare name sets every section that has it."""
     placed = {}
     for setting in settings:
-        if setting.name == "_name" and (setting.section in layout.components or setting.value is None):
+        if setting.name == "_name" and (setting.section in command_schema.components or setting.value is None):
             continue
         # Without a section of its own, --tokenizer is a task's option.
         wanted = "tokenizer" if setting.key == "tokenizer._name" else setting.name
@@ -128,8 +130,8 @@ def _place(layout: Schema, classes: Mapping[str, type], settings: Iterable[Setti
             # fairseq's files repeat some options in a second section, as in lr_scheduler.lr.
             own = [home for home in homes if home[0] == setting.section]
             homes = own if own or setting.optional else homes
-        elif setting.section in layout.components:
-            raise UserError(f"{setting.origin}: {_required(layout.components[setting.section])}")
+        elif setting.section in command_schema.components:
+            raise UserError(f"{setting.origin}: {_required(command_schema.components[setting.section])}")
         elif setting.section and setting.section not in _FAIRSEQ_SECTIONS:
             hint = suggestion(setting.section, classes) or f" The sections are: {', '.join(classes)}."
             raise UserError(f"{setting.origin}: there is no section {setting.section!r}.{hint}")
@@ -137,28 +139,28 @@ def _place(layout: Schema, classes: Mapping[str, type], settings: Iterable[Setti
         if not homes and not setting.optional:
             name = setting.section if setting.name == "_name" else setting.name
             if name not in fairseq_options.FAIRSEQ_DEFAULTS:
-                raise UserError(unknown_option(layout, classes, name, setting.origin))
+                raise UserError(unknown_option(command_schema, classes, name, setting.origin))
             if not _refers(setting):
                 fairseq_options.accept(name, setting.value, setting.origin)
     return placed
 
 
-def unknown_option(layout: Schema, classes: Mapping[str, type], name: str, origin: str) -> str:
+def unknown_option(command_schema: Schema, classes: Mapping[str, type], name: str, origin: str) -> str:
     """Why there is no such option: it belongs to a component that was not chosen, or it is misspelt."""
     owners = [
         f"{choices.flag} {other}"
-        for section, choices in layout.components.items()
+        for section, choices in command_schema.components.items()
         if section != "criterion"  # finding out would import torch
         for other in choices.names()
         if name in options_of(choices[other].options())
     ]
-    if owners and "task" not in classes and "task" in layout.components:
-        return _required(layout.components["task"])
+    if owners and "task" not in classes and "task" in command_schema.components:
+        return _required(command_schema.components["task"])
     if owners:
         return f"{origin} is an option of {' or '.join(owners[:4])}, which this command does not use."
     spell = flag_of if origin.startswith("--") else str
     known = [name for config in classes.values() for name in options_of(config)]
-    known += [choices.flag[2:].replace("-", "_") for choices in layout.components.values()]
+    known += [choices.flag[2:].replace("-", "_") for choices in command_schema.components.values()]
     return f"{origin} is not an option.{suggestion(spell(name), map(spell, known)) or ' See --help.'}"
 
 

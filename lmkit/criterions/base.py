@@ -1,7 +1,7 @@
 """The criterion contract, and the loss on vocabulary targets that the built-in criterions share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.kernels import on_host, to_device
 from lmkit.metrics import Mean, Scores
+from lmkit.renamed import KeepsOldNames
 
 
-class Criterion(nn.Module):
+class Criterion(KeepsOldNames, nn.Module):
     """The base of losses. Implement `forward(model, batch)`, which returns `Scores`."""
 
     objective: str | None = None  # "masked" or "causal" if it suits only such tasks
+    _renamed: ClassVar = {"figures": "log_row"}
 
     def __init__(self, cfg: Any, task: Any) -> None:
         super().__init__()
@@ -26,7 +28,7 @@ class Criterion(nn.Module):
         """The count of each loss term, from the batch alone. Required if there are several terms."""
         return None
 
-    def figures(self, figures: dict[str, float], sums: Mapping[str, Mean]) -> dict[str, float]:
+    def log_row(self, figures: dict[str, float], sums: Mapping[str, Mean]) -> dict[str, float]:
         """A row of the log. Override it to add what follows from the sums of several metrics."""
         return figures
 

@@ -15,7 +15,7 @@ from lmkit.data.readers.patterns import expand_braces
 from lmkit.data.readers.table import TableConfig
 from lmkit.data.storage.folder import DataFolder
 from lmkit.data.storage.folder_writer import FolderWriter
-from lmkit.data.storage.index_formats import Layout
+from lmkit.data.storage.index_formats import IndexFormat
 from lmkit.data.storage.joining import join_folders
 from lmkit.data.storage.line_writers import DocumentWriter, LineWriter
 from lmkit.data.tokenizers import EncodedLines, Tokenizer, TokenizerFactory
@@ -32,7 +32,7 @@ class PreprocessConfig(TableConfig, FilesConfig):
     json_key: str | None = option(None, 'read records, and take this key or column (default for *.jsonl: "text")')
     join: list[str] = option([], "instead of reading text, join these data folders of one dictionary", many=True)
     dict_only: bool = option(False, "write only the dictionary and the tokenizer")
-    dataset_impl: Layout = option("mmap", "the file format")
+    dataset_impl: IndexFormat = option("mmap", "the file format")
     only_source: bool = option(True, "there is one language, as always")
     split_sentences: bool = option(False, "make each sentence of English or Chinese prose a sequence")
     append_eod: bool = option(False, "with --dataset-impl megatron, put the end token after each document")

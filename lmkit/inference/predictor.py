@@ -21,7 +21,7 @@ from lmkit.progress import progress_bar
 from lmkit.tasks.base import Split, Task
 from lmkit.training.loaded import LoadedModel
 from lmkit.training.objective import Objective
-from lmkit.training.parallelize import spread
+from lmkit.training.parallelize import parallelize
 from lmkit.training.validation import Validation
 
 
@@ -88,7 +88,7 @@ class RankPredictor:
                 task.preprocess(self.options, lambda corpus: task.tokenizer, out)
         objective = Objective.around(self.handle.model, cfg, task)
         objective.load_criterion(checkpoint, cfg)
-        replica = spread(objective, cfg.distributed_training, self._device, self._group, training=False)
+        replica = parallelize(objective, cfg.distributed_training, self._device, self._group, training=False)
         validation = Validation(cfg, task, name, objective.max_positions)
         with progress_bar("Predicting", len(validation.dataset)) as advance:
             for predictions in validation.predictions_in_parts(replica, advance):

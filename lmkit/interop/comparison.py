@@ -71,7 +71,7 @@ def _as_input(ids: list[int], loaded: LoadedModel) -> list[int]:
         return ids[:limit]
     specials = set(task.dictionary.specials.values())
     words = [token for token in ids if token not in specials][: max(limit // 2 - 2, 0)]
-    return [*task.frame[0], *words, *task.separator, *words, *task.frame[1]][:limit]
+    return [*task.special_tokens_around[0], *words, *task.separator, *words, *task.special_tokens_around[1]][:limit]
 
 
 def _fused(ids: Sequence[int], loaded: LoadedModel) -> list[int]:

@@ -5,10 +5,10 @@ Tensors are packed: a row for each real token, and no padding.
 
 from lmkit.kernels.activation import Activation, activate
 from lmkit.kernels.attention.dispatch import attend
-from lmkit.kernels.attention.mask import Pattern
+from lmkit.kernels.attention.mask import AttentionMask
 from lmkit.kernels.attention.padded import attend_globally, torch_attention
 from lmkit.kernels.compiling import fusable, use_compiler
-from lmkit.kernels.dropout import Noise, dropout_add
+from lmkit.kernels.dropout import DropoutState, dropout_add
 from lmkit.kernels.linear import Linear, linear
 from lmkit.kernels.norm import rms_norm
 from lmkit.kernels.rotary import rotary_angles, rotate
@@ -17,9 +17,9 @@ from lmkit.kernels.vocabulary_loss import vocabulary_loss
 
 __all__ = [
     "Activation",
+    "AttentionMask",
+    "DropoutState",
     "Linear",
-    "Noise",
-    "Pattern",
     "activate",
     "attend",
     "attend_globally",

@@ -13,7 +13,7 @@ from lmkit.kernels import native
 _LOW_BITS = 0xFFFFFFFF
 
 
-class Noise(NamedTuple):
+class DropoutState(NamedTuple):
     """One use of dropout."""
 
     p: float
@@ -39,7 +39,7 @@ def _subkey(key: Tensor, counter: Tensor | int) -> Tensor:
     return x ^ (x >> 16)
 
 
-def keep_mask(noise: Noise, *shape: int) -> Tensor:
+def keep_mask(noise: DropoutState, *shape: int) -> Tensor:
     """Which elements of a [rows, *shape] tensor are kept."""
     key = _subkey(torch.from_numpy(noise.keys.astype(np.int64)), noise.site)
     for size in shape:
@@ -47,14 +47,14 @@ def keep_mask(noise: Noise, *shape: int) -> Tensor:
     return key >= noise.threshold
 
 
-def plain_dropout_add(x: Tensor, residual: Tensor | None, noise: Noise) -> Tensor:
+def plain_dropout_add(x: Tensor, residual: Tensor | None, noise: DropoutState) -> Tensor:
     x = x * keep_mask(noise, x.size(1)) * noise.scale
     return x if residual is None else x + residual
 
 
 class _NativeDropoutAdd(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor | None, noise: Noise) -> Tensor:
+    def forward(ctx: Any, x: Tensor, residual: Tensor | None, noise: DropoutState) -> Tensor:
         ctx.noise = noise
         out = x.new_empty(x.shape)
         native.call("dropout_add", x, residual, out, noise.for_kernel())
@@ -68,7 +68,7 @@ class _NativeDropoutAdd(torch.autograd.Function):
         return grad_x, grad if ctx.needs_input_grad[1] else None, None
 
 
-def dropout_add(x: Tensor, residual: Tensor | None, noise: Noise | None) -> Tensor:
+def dropout_add(x: Tensor, residual: Tensor | None, noise: DropoutState | None) -> Tensor:
     """`dropout(x) + residual` for [rows, width]. Either step is left out if its argument is None."""
     if noise is not None:
         if native.applies(x):

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from lmkit.kernels import (
+    AttentionMask,
+    DropoutState,
     Linear,
-    Noise,
-    Pattern,
     activate,
     attend,
     attend_globally,
@@ -30,7 +30,7 @@ class SelfAttention(nn.Module):
         self.out = Linear(self.heads * spec.head_width, spec.width, spec.bias)
         self.global_qkv = Linear(spec.width, self.qkv.out_features, spec.bias) if spec.global_projections else None
 
-    def forward(self, x: Tensor, layout: Layout, angles: Tensor | None, noise: Noise | None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, angles: Tensor | None, noise: DropoutState | None) -> Tensor:
         qkv = self.qkv(x)
         if angles is not None:
             qkv = rotate(qkv, angles, self.heads + self.kv_heads)
@@ -38,7 +38,9 @@ class SelfAttention(nn.Module):
             layout.cache.store(self, qkv, layout.places_in_cache, self.heads, self.kv_heads)
             if layout.cache.lengths.any():
                 return layout.cache.attend(self, qkv, self.heads, self.window)
-        pattern = Pattern(layout.offsets, self.heads, self.kv_heads, self.causal, self.window, layout.global_counts)
+        pattern = AttentionMask(
+            layout.offsets, self.heads, self.kv_heads, self.causal, self.window, layout.global_counts
+        )
         out = attend(qkv, pattern, noise)
         if layout.global_counts is None:
             return out
@@ -77,7 +79,7 @@ class Block(nn.Module):
         return self._after_attention(x, y, *(layout.noise(p, site + n, rows) for n, p in enumerate(rates, 1)))
 
     @fusable
-    def _after_attention(self, x: Tensor, y: Tensor, *noises: Noise | None) -> Tensor:
+    def _after_attention(self, x: Tensor, y: Tensor, *noises: DropoutState | None) -> Tensor:
         spec = self.spec
         x = dropout_add(self.attention.out(y), x, noises[0])
         x = x if spec.pre_norm else self.attention_norm(x)

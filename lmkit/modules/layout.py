@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lmkit.data.randomness import keys
-from lmkit.kernels import Noise, on_host, to_device
+from lmkit.kernels import DropoutState, on_host, to_device
 from lmkit.modules.cache import KeyValueCache
 
 _sample_keys: contextvars.ContextVar[tuple[np.ndarray, Iterator[int]]] = contextvars.ContextVar("sample_keys")
@@ -150,9 +150,11 @@ class Layout:
             packed = packed.new_zeros(shape[0] * shape[1], *packed.shape[1:]).index_copy(0, self._places, packed)
         return packed.unflatten(0, shape)
 
-    def noise(self, p: float, site: int, rows: Tensor | None = None) -> Noise | None:
+    def noise(self, p: float, site: int, rows: Tensor | None = None) -> DropoutState | None:
         """Dropout for all tokens, or for the packed `rows`. None if it is off."""
         if not p or self.sample_keys is None:
             return None
         on_cpu = rows is not None and rows.is_cpu  # an accelerator's dropout does not read the keys
-        return Noise(p, self._token_keys[rows.numpy()] if rows is not None and on_cpu else self._token_keys, site)
+        return DropoutState(
+            p, self._token_keys[rows.numpy()] if rows is not None and on_cpu else self._token_keys, site
+        )

@@ -20,6 +20,7 @@ from lmkit.errors import UserError
 from lmkit.metrics import Scores
 from lmkit.models.heads import Heads
 from lmkit.ownership import note_input
+from lmkit.renamed import KeepsOldNames
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Predictor(Protocol):
         """Do what `run` does for some thousand consecutive samples at a time, so that memory stays flat."""
 
 
-class Task(abc.ABC):
+class Task(KeepsOldNames, abc.ABC):
     """The base of objectives. Implement `load_dataset(split)`."""
 
     objective: ClassVar[str | None] = None  # "masked" or "causal" if it suits only such models and criterions
@@ -69,6 +70,7 @@ class Task(abc.ABC):
     higher_is_better: tuple[str, ...] = (  # the ends of the names of other such figures
         *("accuracy", "f1", "exact_match", "mcc", "pearson", "spearman", "precision", "recall"),
     )
+    _renamed: ClassVar = {"frame": "special_tokens_around"}
 
     def __init__(self, cfg: Any, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
         """Read no data here: a task is also made from a checkpoint, which has the tokenizer and assets."""
@@ -103,11 +105,11 @@ class Task(abc.ABC):
             raise UserError("DATA is required: name a folder that lmkit-preprocess or fairseq-preprocess wrote.")
         return [DataFolder(path) for path in shard_paths(cfg.data)]
 
-    @classmethod  # noqa: B027
+    @classmethod
     def offer_tokenizer(cls, cfg: Any, source: str) -> None:
         """Before `setup`: the command has a model, whose tokenizer may serve data that has none."""
 
-    def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:  # noqa: B027
+    def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:
         """After `setup`: the assets of the command's model, which is evaluated `exactly` or trained further."""
 
     def pretrained_ids(self, dictionary: Dictionary) -> Sequence[int] | None:
@@ -199,7 +201,7 @@ class Task(abc.ABC):
                 raise UserError(f"{name}, line {number}: {error}") from None
 
     @property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def special_tokens_around(self) -> tuple[list[int], list[int]]:
         """The special ids that `encode` puts before and after a text."""
         return [], [self.dictionary.special("eos")]
 
@@ -212,11 +214,11 @@ class Task(abc.ABC):
         """The ids of a text as the model takes it. The end-of-sentence token stands between its lines."""
         eos = self.dictionary.special("eos")
         lines = [token for line in lines_of(text) for token in (eos, *self.tokenizer.encode(line))]
-        return self.frame[0] + lines[1:] + self.frame[1]
+        return self.special_tokens_around[0] + lines[1:] + self.special_tokens_around[1]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The inverse of `encode`."""
-        specials, opening = self.dictionary.specials, self.frame[0]
+        specials, opening = self.dictionary.specials, self.special_tokens_around[0]
         ids = ids[len(opening) :] if list(ids[: len(opening)]) == opening else ids
         silent = {specials.get(role) for role in ("bos", "pad")} - {specials.get("eos")}
         lines = itertools.groupby((token for token in ids if token not in silent), lambda t: t == specials.get("eos"))

@@ -92,11 +92,11 @@ class LanguageModelingTask(TextTask):
     @classmethod
     def setup(cls, cfg: Any) -> Self:
         task = super().setup(cfg)
-        opening, closing = task.tokenizer.frame or ([], [])
+        opening, closing = task.tokenizer.special_tokens_around or ([], [])
         has_start_token = len(opening) == 1 and not closing
         if cfg.start_as_prompts and not has_start_token:
             raise UserError("--start-as-prompts needs a tokenizer that puts one token before each text. Drop the flag.")
-        if task.frame[0] == opening and opening not in ([], [task.dictionary.special("eos")]):
+        if task.special_tokens_around[0] == opening and opening not in ([], [task.dictionary.special("eos")]):
             if not cfg.start_as_prompts and not cfg.add_bos_token:
                 start = "".join(task.dictionary[index] for index in opening)
                 hint = " To start its samples and lines with it too, add --start-as-prompts." if has_start_token else ""
@@ -117,7 +117,7 @@ class LanguageModelingTask(TextTask):
         dataset = ShiftedBlocks(blocks, self.dictionary, cfg.add_bos_token, context, restarts)
         dataset.scores_bos = self.scores_bos
         if cfg.start_as_prompts:
-            dataset.start_token = self.frame[0][0]
+            dataset.start_token = self.special_tokens_around[0][0]
         return dataset
 
     def fingerprint(self, split: str) -> dict[str, Any]:
@@ -125,9 +125,9 @@ class LanguageModelingTask(TextTask):
         return super().fingerprint(split) | {name: getattr(self.cfg, name) for name in own}
 
     @property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def special_tokens_around(self) -> tuple[list[int], list[int]]:
         """A text starts as a line does in training, unless a pretrained tokenizer has a custom for prompts."""
-        own = self.tokenizer.frame
+        own = self.tokenizer.special_tokens_around
         if own is not None and not own[1] and not self.cfg.add_bos_token:
             return own
         bos = [self.dictionary.special("bos")] if self.cfg.add_bos_token else []
@@ -135,17 +135,17 @@ class LanguageModelingTask(TextTask):
 
     def encode(self, text: str) -> list[int]:
         """The text is left open, to be continued."""
-        if self.tokenizer.frame is not None:  # a pretrained tokenizer has its own treatment of newlines
-            return [*self.frame[0], *self.tokenizer.encode(text)]
+        if self.tokenizer.special_tokens_around is not None:  # a pretrained tokenizer has its own treatment of newlines
+            return [*self.special_tokens_around[0], *self.tokenizer.encode(text)]
         eos = self.dictionary.special("eos")
         lines = [token for line in re.split("\r\n|\r|\n", text) for token in (eos, *self.tokenizer.encode(line))]
-        return self.frame[0] + lines[1:]
+        return self.special_tokens_around[0] + lines[1:]
 
     def predict_line(self, text: str, handle: Any) -> dict[str, Any]:
         """The line's log-probability in nats, with its end token."""
         eos = self.dictionary.special("eos")
-        ids = [*([] if self.frame[0] else [eos]), *self.encode(text), eos]
-        scored = range(max(len(self.frame[0]), 1), len(ids))
+        ids = [*([] if self.special_tokens_around[0] else [eos]), *self.encode(text), eos]
+        scored = range(max(len(self.special_tokens_around[0]), 1), len(ids))
         log_probs = handle.log_probs(ids[:-1])
         total = float(sum(log_probs[place - 1, ids[place]] for place in scored))
         return {"tokens": len(scored), "log_probability": total, "ppl": float(np.exp(min(-total / len(scored), 700)))}

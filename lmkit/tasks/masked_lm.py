@@ -51,14 +51,14 @@ class MaskingTask(Task):
         self.mask = self.dictionary.add_special("mask", MASK)
 
     @property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def special_tokens_around(self) -> tuple[list[int], list[int]]:
         return [self.dictionary.special("bos")], [self.dictionary.special("eos")]
 
     def encode(self, text: str) -> list[int]:
         """`<s>`, then each line with its `</s>`. `<mask>` in the text is the mask token."""
-        ids, closing = self.frame
+        ids, closing = self.special_tokens_around
         # A pretrained tokenizer has its own treatment of newlines.
-        for line in [text] if self.tokenizer.frame is not None else lines_of(text):
+        for line in [text] if self.tokenizer.special_tokens_around is not None else lines_of(text):
             parts = line.replace(self.dictionary[self.mask], MASK).split(MASK)
             ids += self.tokenizer.encode_around(parts, self.mask) + closing
         return ids

@@ -24,7 +24,7 @@ from lmkit.training.data_watch import DataWatch
 from lmkit.training.launch import Origin, prepare, starting_objective
 from lmkit.training.memory_estimate import Plan, estimate_memory
 from lmkit.training.parallelize import build_objective
-from lmkit.training.train_loader import Feed
+from lmkit.training.train_loader import TrainLoader
 from lmkit.training.validation import validations
 
 _SAMPLED_BATCHES = 200
@@ -39,17 +39,17 @@ def dry_run(user: Sequence[Setting], origin: Origin, ranks: int, ranks_per_machi
     process_bytes = _peak_bytes()
     with only_shapes():
         objective = build_objective(build, origin.resumed or origin.pretrained, is_deferred=True)
-    feed = Feed(cfg, task, objective.max_positions, Group(size=ranks), DataWatch(task, ()))
+    train_loader = TrainLoader(cfg, task, objective.max_positions, Group(size=ranks), DataWatch(task, ()))
     if not cfg.dataset.disable_validation:
         validations(cfg, task, objective.max_positions)
-    mean_tokens, most_tokens, batches = _batch_tokens(feed, cfg.common.seed)
+    mean_tokens, most_tokens, batches = _batch_tokens(train_loader, cfg.common.seed)
     device, update_freq = _planned_device(cfg, device), cfg.optimization.update_freq
     on_cpu = device.place.type == "cpu"
     shard_count = cfg.distributed_training.shard_count(ranks, ranks_per_machine)
     plan = Plan(most_tokens, max(update_freq) > 1, cfg.names["optimizer"], ranks, shard_count, device.dtype, on_cpu)
     memory = estimate_memory(objective, plan)
     memory["runtime"] = process_bytes + _LATER_IMPORTS if on_cpu else _GPU_CONTEXT
-    limits = [cfg.optimization.max_update, feed.count_updates(cfg.optimization.max_epoch)]
+    limits = [cfg.optimization.max_update, train_loader.count_updates(cfg.optimization.max_epoch)]
     report = {
         "parameters": sum(parameter.numel() for parameter in objective.parameters()),
         "tokens_per_update": round(mean_tokens * min(update_freq[0] * ranks, batches)),
@@ -73,10 +73,10 @@ def _planned_device(cfg: Config, device: Device) -> Device:
     )
 
 
-def _batch_tokens(feed: Feed, seed: int) -> tuple[float, int, float]:
+def _batch_tokens(train_loader: TrainLoader, seed: int) -> tuple[float, int, float]:
     """Return the mean and the largest number of tokens among the first batches, and the batches of an epoch if few."""
-    dataset = feed.dataset(1)
-    plan = itertools.islice(epoch_batches(dataset, feed.limits, Position(seed)), _SAMPLED_BATCHES)
+    dataset = train_loader.dataset(1)
+    plan = itertools.islice(epoch_batches(dataset, train_loader.limits, Position(seed)), _SAMPLED_BATCHES)
     tokens = [int(make_batch(dataset, indices, seed, 1)["ntokens"]) for indices, _ in plan]
     return float(np.mean(tokens)), max(tokens), len(tokens) if len(tokens) < _SAMPLED_BATCHES else np.inf
 

@@ -33,7 +33,7 @@ from lmkit.ownership import output_path
 from lmkit.tasks.base import Task
 from lmkit.training.log import Log, claim_logs
 from lmkit.training.objective import Objective, set_up_task
-from lmkit.training.parallelize import build_objective, is_sharded, spread
+from lmkit.training.parallelize import build_objective, is_sharded, parallelize
 from lmkit.training.trainer import Trainer
 
 DEFAULT_MAX_UPDATE = 2000
@@ -118,10 +118,10 @@ def train(user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: 
         folder.check_best_is_free()
     build, start = functools.partial(starting_objective, cfg, task, origin), origin.resumed or origin.pretrained
     objective = build_objective(build, start, is_deferred=is_sharded(cfg.distributed_training, group))
-    trainer = Trainer(cfg, task, spread(objective, cfg.distributed_training, device, group, training=True), folder)
+    trainer = Trainer(cfg, task, parallelize(objective, cfg.distributed_training, device, group, training=True), folder)
     if len(set(map(repr, group.gather(trainer.fingerprint)))) > 1:
         raise UserError("The ranks see different training data under one path. Give every machine the same copy.")
-    size, samples = sum(parameter.numel() for parameter in objective.parameters()), len(trainer.feed.dataset(1))
+    size, samples = sum(parameter.numel() for parameter in objective.parameters()), len(trainer.train_loader.dataset(1))
     ranks = f"{group.size} {'sharded ' * trainer.replica.is_sharded}ranks of " * (group.size > 1)
     notice(f"{cfg.names['model']} has {size:,} parameters. Training on {samples:,} samples, on {ranks}{device}.")
     if origin.pretrained and group.is_first:  # which writes the checkpoints

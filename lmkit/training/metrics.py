@@ -11,7 +11,7 @@ from lmkit.metrics import Scores, Sums
 _LARGEST_EXPONENT = 700  # beyond it a perplexity is no float
 
 
-class Tally:
+class MetricTotals:
     def __init__(self, criterion: Criterion, state: Mapping[str, Any] | None = None) -> None:
         state = state or {}
         self._criterion = criterion
@@ -22,7 +22,7 @@ class Tally:
         self.flops: float = state.get("flops", 0.0)
 
     @classmethod
-    def of_ranks(cls, criterion: Criterion, states: Sequence[Mapping[str, Any]]) -> "Tally":
+    def of_ranks(cls, criterion: Criterion, states: Sequence[Mapping[str, Any]]) -> "MetricTotals":
         total = cls(criterion)
         for state in states:
             total.merge(cls(criterion, state))
@@ -34,7 +34,7 @@ class Tally:
         self.tokens += int(batch["ntokens"])
         self.samples += int(batch["nsentences"])
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "MetricTotals") -> None:
         self.losses.add(other.losses.read())
         self.metrics.add(other.metrics.read())
         self.tokens += other.tokens
@@ -46,7 +46,7 @@ class Tally:
         """In nats: the weighted sum of each term's mean. A term without targets adds nothing."""
         return sum((self._criterion.weights.get(name, 1.0) * mean for name, mean in self.losses.means().items()), 0.0)
 
-    def figures(self) -> dict[str, float]:
+    def log_row(self) -> dict[str, float]:
         """Losses are in bits. `ppl` and `sample_size` are those of the first term."""
         terms = self.losses.read()
         total, count = next(iter(terms.values()), (0.0, 0))
@@ -68,7 +68,7 @@ class Tally:
             if len(terms) > 1
         }
         own = {f"task_{k}" if k in common else k: mean for k, mean in self.metrics.means().items()}
-        return self._criterion.figures(common | each | own, self.metrics.read())
+        return self._criterion.log_row(common | each | own, self.metrics.read())
 
     def state_dict(self) -> dict[str, Any]:
         return self.unread() | {"losses": self.losses.state_dict(), "metrics": self.metrics.state_dict()}

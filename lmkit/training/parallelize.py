@@ -40,7 +40,7 @@ def is_sharded(cfg: DistributedConfig, group: Group) -> bool:
     return cfg.shard_count(group.size, group.local_size) > 1
 
 
-def spread(objective: Objective, cfg: DistributedConfig, device: Device, group: Group, training: bool) -> Replica:
+def parallelize(objective: Objective, cfg: DistributedConfig, device: Device, group: Group, training: bool) -> Replica:
     """The objective must have its weights, the same on every rank. They may be deferred if it `is_sharded`."""
     if is_sharded(cfg, group):
         from lmkit.distributed.sharded import FullySharded  # importing FSDP takes a second

@@ -10,7 +10,7 @@ import numpy as np
 from lmkit.config import Config
 from lmkit.data.datasets.base import Batch, Dataset, Subset
 from lmkit.data.loading.batching import Limits, Position, count_batches, epoch_batches
-from lmkit.data.loading.loader import Loader, Part
+from lmkit.data.loading.loader import Loader, MicroBatch
 from lmkit.distributed.group import Group
 from lmkit.errors import UserError
 from lmkit.messages import notice, unless_repeated, warn
@@ -51,8 +51,8 @@ def batch_limits(dataset: Dataset, max_tokens: int | None, batch_size: int | Non
 class Step(NamedTuple):
     """This rank's batches of one update. At an epoch's end it may have none."""
 
-    parts: list[Part]
-    filler: Callable[[], Part]  # one sample of the update, for a pass that does not count
+    micro_batches: list[MicroBatch]
+    filler: Callable[[], MicroBatch]  # one sample of the update, for a pass that does not count
     epoch: int
     position: Position  # after them; after an epoch's last, the start of the next
 
@@ -61,7 +61,7 @@ class Step(NamedTuple):
         return self.position.epoch > self.epoch
 
 
-class Feed:
+class TrainLoader:
     def __init__(self, cfg: Config, task: Task, longest: int | None, group: Group, watch: DataWatch) -> None:
         self._watch = watch
         self._cfg, self._task, self._longest, self._group = cfg, task, longest, group
@@ -116,10 +116,12 @@ class Feed:
         """All ranks make the same plan, and take turns with its batches."""
         rank, ranks = self._group.rank, self._group.size
         to_load, to_pair = itertools.tee(self._updates(loader.dataset, start, following))
-        parts = loader.load((own, start.seed, start.epoch) for batches, _ in to_load for own in batches[rank::ranks])
+        micro_batches = loader.load(
+            (own, start.seed, start.epoch) for batches, _ in to_load for own in batches[rank::ranks]
+        )
         for batches, position in to_pair:
-            filler = functools.partial(Part.of, loader.dataset, (batches[0][:1], start.seed, start.epoch))
-            yield Step(list(itertools.islice(parts, len(batches[rank::ranks]))), filler, start.epoch, position)
+            filler = functools.partial(MicroBatch.of, loader.dataset, (batches[0][:1], start.seed, start.epoch))
+            yield Step(list(itertools.islice(micro_batches, len(batches[rank::ranks]))), filler, start.epoch, position)
 
     def _updates(
         self, dataset: Dataset, start: Position, following: Position

@@ -24,11 +24,11 @@ from lmkit.registry import LR_SCHEDULERS
 from lmkit.tasks.base import Task
 from lmkit.training.data_watch import DataWatch
 from lmkit.training.log import Log
-from lmkit.training.metrics import Tally
+from lmkit.training.metrics import MetricTotals
 from lmkit.training.profile import Profile
 from lmkit.training.progress import Progress
 from lmkit.training.reporters.base import Row, Status
-from lmkit.training.train_loader import Feed, Step
+from lmkit.training.train_loader import Step, TrainLoader
 from lmkit.training.updater import Outcome, Updater
 from lmkit.training.validation import validations
 
@@ -51,17 +51,17 @@ class Trainer:
         longest, validates = self.objective.max_positions, not cfg.dataset.disable_validation
         valid_names = [name.strip() for name in cfg.dataset.valid_subset.split(",")] if validates else []
         self._watch = DataWatch(task, [cfg.dataset.train_subset, *valid_names])
-        self.feed = Feed(cfg, task, longest, self.group, self._watch)
+        self.train_loader = TrainLoader(cfg, task, longest, self.group, self._watch)
         self.validations = validations(cfg, task, longest, _NO_VALID_SPLIT) if validates else []
         self._valid_data = plain(task.fingerprint(self.validations[0].split.name)) if validates else None
         folder.basis = score_basis(cfg.to_dict(), self._valid_data)
         self.start_weights: str | None = None  # the fingerprint of the pretrained model that the run started from
         self.updater = Updater(cfg, replica)
         limits = cfg.optimization
-        self.total = limits.max_update or self.feed.count_updates(limits.max_epoch) or None
+        self.total = limits.max_update or self.train_loader.count_updates(limits.max_epoch) or None
         self.schedule = LR_SCHEDULERS[cfg.names["lr_scheduler"]].target(cfg.lr_scheduler, limits.lr, self.total)
         self.progress, self.position = Progress(), Position(cfg.common.seed)
-        self.interval = self._new_tally()  # since the last `train` row
+        self.interval = self._new_totals()  # since the last `train` row
         self.fingerprint = plain(task.fingerprint(cfg.dataset.train_subset))
         self._clock_zero = self._saved_at = 0.0  # on the clock of this process, and in `progress.seconds`
         self._saved_updates = 0
@@ -92,7 +92,7 @@ class Trainer:
         if self._pending and self._finish_update(log, is_asked_to_stop=False):
             return None
         self.updater.poll = functools.partial(self._time_and_signal, stop, log)
-        steps = self.feed.steps(self.position, self.replica.device.stage)
+        steps = self.train_loader.steps(self.position, self.replica.device.stage)
         profile = Profile(self.replica.device, self.cfg.common.profile and self.group.is_first)
         with contextlib.closing(steps), contextlib.closing(profile):
             while True:
@@ -100,12 +100,12 @@ class Trainer:
                 with profile.update():
                     step = profile.wait_for(steps)
                     rate = self._rate(step.epoch)
-                    outcome = self.updater.update(step.parts, step.filler, rate, self.progress.updates)
+                    outcome = self.updater.update(step.micro_batches, step.filler, rate, self.progress.updates)
                 self._count(step, outcome, start)
                 self._log_update(step, outcome, log)
                 asked = self._tick(outcome)
                 if self._limit_reached() and self.interval.samples:
-                    log.write(self._row("train_tail", step.epoch, self.interval.figures()))
+                    log.write(self._row("train_tail", step.epoch, self.interval.log_row()))
                 if self._finish_update(log, is_asked_to_stop=asked is not None):
                     return asked
 
@@ -124,8 +124,8 @@ class Trainer:
         self.position = step.position
         if outcome.status == "applied":
             self.progress.updates, self.progress.skipped = self.progress.updates + 1, 0
-            outcome.tally.seconds = time.perf_counter() - start
-            self.interval.merge(outcome.tally)
+            outcome.totals.seconds = time.perf_counter() - start
+            self.interval.merge(outcome.totals)
         self._pending = _Boundary(step.epoch, step.ends_epoch, outcome.status == "applied")
         self.updater.is_stepping = False
 
@@ -135,9 +135,9 @@ class Trainer:
         elif outcome.status == "non-finite":
             self._skip(step)
         else:
-            log.status(Status(self.progress.updates, self.total, step.epoch, outcome.tally.figures()))
+            log.status(Status(self.progress.updates, self.total, step.epoch, outcome.totals.log_row()))
             if self.progress.updates % self.cfg.common.log_interval == 0:
-                row, self.interval = self._row("train", step.epoch, self.interval.figures()), self._new_tally()
+                row, self.interval = self._row("train", step.epoch, self.interval.log_row()), self._new_totals()
                 log.write(row)
 
     def _finish_update(self, log: Log, is_asked_to_stop: bool) -> bool:
@@ -184,7 +184,7 @@ class Trainer:
         self.progress.skipped += 1
         ids = [
             int(index)
-            for own in self.group.gather([part.batch["id"] for part in step.parts])
+            for own in self.group.gather([each.batch["id"] for each in step.micro_batches])
             for batch in own
             for index in batch
         ]
@@ -302,7 +302,7 @@ class Trainer:
         if changed or resets.reset_meters:
             self.progress.best, self.progress.stale = None, 0
         if not resets.reset_meters:
-            self.interval = Tally(self.objective.criterion, state["interval"])
+            self.interval = MetricTotals(self.objective.criterion, state["interval"])
         if not resets.reset_lr_scheduler and checkpoint.name("lr_scheduler") == names["lr_scheduler"]:
             self.schedule.load_state_dict(state["schedule"])
         if self.updater.loss_scale and state["loss_scale"]:
@@ -344,5 +344,5 @@ class Trainer:
     def _limit_reached(self) -> str | None:
         return self.progress.limit_reached(self.cfg, self.position.epoch)
 
-    def _new_tally(self) -> Tally:
-        return Tally(self.objective.criterion)
+    def _new_totals(self) -> MetricTotals:
+        return MetricTotals(self.objective.criterion)

@@ -14,7 +14,7 @@ from torch import Tensor
 from lmkit.checkpoint.format import Checkpoint
 from lmkit.config import Config
 from lmkit.criterions.base import Criterion, TokenCriterion
-from lmkit.data.loading.loader import Part
+from lmkit.data.loading.loader import MicroBatch
 from lmkit.data.randomness import keys
 from lmkit.distributed.device import HOST
 from lmkit.distributed.exchange import exchange
@@ -26,24 +26,24 @@ from lmkit.modules import keyed_dropout
 from lmkit.modules.flops import counting_flops
 from lmkit.registry import OPTIMIZERS
 from lmkit.training.loss_scale import LossScale
-from lmkit.training.metrics import Tally
+from lmkit.training.metrics import MetricTotals
 from lmkit.training.queued_step import Decision, QueuedStep, decide
 
-_CURE = "Lower --tokens-per-sample, or add --checkpoint-activations."
+_MEMORY_HINT = "Lower --tokens-per-sample, or add --checkpoint-activations."
 
 
 @dataclasses.dataclass
 class Outcome:
     # "overflow": float16 needed a lower loss scale. Only an "applied" update has changed anything.
     status: Literal["applied", "overflow", "non-finite"]
-    tally: Tally
+    totals: MetricTotals
     polled: Sequence[float] = ()  # the highest of each number that `Updater.poll` gave on any rank
 
 
 class _Report(NamedTuple):
     """What a rank tells the others after its passes."""
 
-    tally: dict[str, Any]
+    totals: dict[str, Any]
     squared_norm: float
     failed_tokens: int | None  # of a batch that ran out of memory
     counts: list[dict[str, float]]  # what the criterion announced for each batch
@@ -53,7 +53,7 @@ class _Report(NamedTuple):
 class _Gradient(NamedTuple):
     """The result of an update's passes on all ranks."""
 
-    tally: Tally
+    totals: MetricTotals
     grads: list[Tensor]
     norm: float
     polled: Sequence[float]
@@ -76,14 +76,16 @@ class Updater:
         if replica.device.uses_tf32:
             notice("The matrix products of updates use TF32. NVIDIA_TF32_OVERRIDE=0 keeps them in full fp32.")
 
-    def update(self, parts: Sequence[Part], filler: Callable[[], Part], rate: float, updates: int) -> Outcome:
+    def update(
+        self, micro_batches: Sequence[MicroBatch], filler: Callable[[], MicroBatch], rate: float, updates: int
+    ) -> Outcome:
         """Make the update that follows `updates` earlier ones, from this rank's batches and those of the others."""
         self.objective.begin_update(updates)
         scale = self.loss_scale.value if self.loss_scale else 1.0
         with self.replica.device.training_products():
-            found = self._gradient(list(parts), filler, scale, updates, rate if self._queues_steps else None)
-        tally = found.tally
-        count = max(mean.count for mean in tally.losses.read().values())
+            found = self._gradient(list(micro_batches), filler, scale, updates, rate if self._queues_steps else None)
+        totals = found.totals
+        count = max(mean.count for mean in totals.losses.read().values())
         norm: float | None
         if not count:
             norm = 0.0
@@ -93,12 +95,12 @@ class Updater:
             norm = self._step(found, self._group.size / (scale * count), rate)
         self.objective.zero_grad()
         if norm is None:
-            lowered = self.loss_scale and math.isfinite(tally.loss()) and self.loss_scale.overflowed()
-            return Outcome("overflow" if lowered else "non-finite", tally, found.polled)
+            lowered = self.loss_scale and math.isfinite(totals.loss()) and self.loss_scale.overflowed()
+            return Outcome("overflow" if lowered else "non-finite", totals, found.polled)
         if self.loss_scale:
             self.loss_scale.succeeded()
-        tally.metrics.add({"gnorm": Mean(norm, 1)})
-        return Outcome("applied", tally, found.polled)
+        totals.metrics.add({"gnorm": Mean(norm, 1)})
+        return Outcome("applied", totals, found.polled)
 
     @property
     def _queues_steps(self) -> bool:
@@ -108,7 +110,7 @@ class Updater:
     def _step(self, found: _Gradient, factor: float, rate: float) -> float | None:
         """Multiply the gradient by `factor`, clip it and apply it. Returns its norm, or None if it is not finite."""
         norm = found.norm * factor
-        if not math.isfinite(norm + found.tally.loss()):
+        if not math.isfinite(norm + found.totals.loss()):
             return None
         if self._clip_norm and norm > self._clip_norm:
             factor *= self._clip_norm / (norm + 1e-6)
@@ -123,14 +125,19 @@ class Updater:
             group["lr"] = rate * group.get("lr_scale", 1.0)
 
     def gradient(
-        self, parts: list[Part], filler: Callable[[], Part], scale: float, updates: int
-    ) -> tuple[Tally, list[Tensor], float]:
+        self, micro_batches: list[MicroBatch], filler: Callable[[], MicroBatch], scale: float, updates: int
+    ) -> tuple[MetricTotals, list[Tensor], float]:
         """Accumulate one update's gradients. Returns the metrics, the gradients and their global norm."""
-        found = self._gradient(parts, filler, scale, updates, rate=None)
-        return found.tally, found.grads, found.norm
+        found = self._gradient(micro_batches, filler, scale, updates, rate=None)
+        return found.totals, found.grads, found.norm
 
     def _gradient(
-        self, parts: list[Part], filler: Callable[[], Part], scale: float, updates: int, rate: float | None
+        self,
+        micro_batches: list[MicroBatch],
+        filler: Callable[[], MicroBatch],
+        scale: float,
+        updates: int,
+        rate: float | None,
     ) -> _Gradient:
         """Make the passes, and with a `rate` also queue the step.
 
@@ -138,10 +145,10 @@ class Updater:
         """
         criterion = self.objective.criterion
         while True:
-            parts = [piece for part in parts for piece in self._fitting(part)]
-            announced = [_announced_counts(criterion, part) for part in parts]
+            micro_batches = [piece for micro_batch in micro_batches for piece in self._fitting(micro_batch)]
+            announced = [_announced_counts(criterion, micro_batch) for micro_batch in micro_batches]
             counts, passes = self._agree(announced)
-            own, failed = self._accumulate(parts, filler, passes, counts, scale, updates)
+            own, failed = self._accumulate(micro_batches, filler, passes, counts, scale, updates)
             grads = self.replica.gradients()
             own_norm = torch.nn.utils.get_total_norm(grads)
             values: dict[str, Any] = {"tally": own.unread(), "own_norm": own_norm}
@@ -157,18 +164,22 @@ class Updater:
                 break
             self.objective.zero_grad()
             if failed:
-                parts = [piece for part in parts for piece in (part.halves(_CURE) if part is failed else [part])]
+                micro_batches = [
+                    piece
+                    for micro_batch in micro_batches
+                    for piece in (micro_batch.halves(_MEMORY_HINT) if micro_batch is failed else [micro_batch])
+                ]
             if min(sizes) < self._too_many_tokens:
                 self._too_many_tokens = min(sizes)
                 warn(
                     f"Out of memory on {min(sizes):,} tokens. Such batches are now split; the gradient stays the same."
                 )
-        tally = Tally.of_ranks(criterion, [report.tally for report in reports])
-        scored = {name: count for name, (_, count) in tally.losses.read().items()}
+        totals = MetricTotals.of_ranks(criterion, [report.totals for report in reports])
+        scored = {name: count for name, (_, count) in totals.losses.read().items()}
         _check_counts(type(criterion).__name__, _added([report.counts for report in reports]), scored)
         norm = math.sqrt(sum(report.squared_norm for report in reports))
         polled = [max(numbers) for numbers in zip(*(report.polled for report in reports), strict=True)]
-        return _Gradient(tally, grads, norm, polled, values.get("applied_norm"))
+        return _Gradient(totals, grads, norm, polled, values.get("applied_norm"))
 
     def _step_and_read(self, decision: Decision, rate: float, values: dict[str, Any]) -> dict[str, Any]:
         """Queue the step behind the copies of `values`, and return those, with "applied_norm" unless it is skipped."""
@@ -183,10 +194,10 @@ class Updater:
             del values["applied_norm"]
         return values
 
-    def _fitting(self, part: Part) -> list[Part]:
-        if part.batch["ntokens"] < self._too_many_tokens or part.batch["nsentences"] < 2:
-            return [part]
-        return [piece for half in part.halves(_CURE) for piece in self._fitting(half)]
+    def _fitting(self, micro_batch: MicroBatch) -> list[MicroBatch]:
+        if micro_batch.batch["ntokens"] < self._too_many_tokens or micro_batch.batch["nsentences"] < 2:
+            return [micro_batch]
+        return [piece for half in micro_batch.halves(_MEMORY_HINT) for piece in self._fitting(half)]
 
     def _agree(self, announced: list[dict[str, float]]) -> tuple[dict[str, float], int]:
         """Return each loss term's count over all ranks, and the number of passes that this rank must make.
@@ -201,20 +212,20 @@ class Updater:
 
     def _accumulate(
         self,
-        parts: Sequence[Part],
-        filler: Callable[[], Part],
+        micro_batches: Sequence[MicroBatch],
+        filler: Callable[[], MicroBatch],
         passes: int,
         counts: Mapping[str, float],
         scale: float,
         updates: int,
-    ) -> tuple[Tally, Part | None]:
+    ) -> tuple[MetricTotals, MicroBatch | None]:
         """Leaves the gradient of the mean loss, times `scale` and the largest count.
 
         So one term is simply summed, whether or not its count is known beforehand.
         Also gives the batch that ran out of memory, if one did.
         """
         weights = self.objective.criterion.weights
-        tally, failed = Tally(self.objective.criterion), None
+        totals, failed = MetricTotals(self.objective.criterion), None
 
         def weigh(scores: Scores, factor: float) -> Any:
             loss: Any = 0.0
@@ -224,22 +235,22 @@ class Updater:
             return loss
 
         for number in range(passes):
-            is_real = number < len(parts) and failed is None
+            is_real = number < len(micro_batches) and failed is None
             if not is_real and not self.replica.is_sharded:
                 break
-            part = parts[number] if is_real else filler()
-            ids = np.asarray(part.batch["id"])
+            micro_batch = micro_batches[number] if is_real else filler()
+            ids = np.asarray(micro_batch.batch["id"])
             self.replica.device.seed(int(keys(self._seed, updates, ids[0])[0]))
             with keyed_dropout(self._seed, updates, ids), counting_flops() as flops:
                 weighed = functools.partial(weigh, factor=scale * is_real)
-                scores = self.replica.run(part.batch, weighed, is_last=number == passes - 1)
+                scores = self.replica.run(micro_batch.batch, weighed, is_last=number == passes - 1)
             if is_real and scores:
-                tally.add(scores, part.batch)
+                totals.add(scores, micro_batch.batch)
                 # The backward pass takes twice the forward's. A model without the stack is estimated by its weights.
-                tally.flops += 3 * (sum(flops) or 2.0 * self._weights * int(part.batch["ntokens"]))
+                totals.flops += 3 * (sum(flops) or 2.0 * self._weights * int(micro_batch.batch["ntokens"]))
             elif is_real:
-                failed = part
-        return tally, failed
+                failed = micro_batch
+        return totals, failed
 
     def load_optimizer(self, checkpoint: Checkpoint) -> bool:
         """Take the moments from a checkpoint, if it has them, and keep the hyperparameters of this command."""
@@ -266,8 +277,8 @@ class Updater:
         return True
 
 
-def _announced_counts(criterion: Criterion, part: Part) -> dict[str, float]:
-    counts = criterion.counts(HOST.put(part.batch)) or {}
+def _announced_counts(criterion: Criterion, micro_batch: MicroBatch) -> dict[str, float]:
+    counts = criterion.counts(HOST.put(micro_batch.batch)) or {}
     return {name: float(count) for name, count in counts.items()}
 
 

@@ -10,7 +10,7 @@ import torch
 
 from lmkit.config import Config
 from lmkit.data.loading.batching import WINDOW, Position, epoch_batches
-from lmkit.data.loading.loader import Loader, Part
+from lmkit.data.loading.loader import Loader, MicroBatch
 from lmkit.data.randomness import keys
 from lmkit.data.storage.folder import MissingSplit
 from lmkit.distributed.replicas import Replica
@@ -19,7 +19,7 @@ from lmkit.memory import collect_as_usual
 from lmkit.messages import notice
 from lmkit.metrics import Scores
 from lmkit.tasks.base import Split, Task
-from lmkit.training.metrics import Tally
+from lmkit.training.metrics import MetricTotals
 from lmkit.training.train_loader import batch_limits, load_checked
 
 
@@ -37,8 +37,8 @@ class Validation:
 
     def run(self, replica: Replica, advance: Callable[[float], None] = lambda _: None) -> dict[str, float]:
         """The split's figures, on every rank. `advance` gets the number of samples as they are scored."""
-        tally, predictions = self.score(replica, advance)
-        if not tally.losses.means():
+        totals, predictions = self.score(replica, advance)
+        if not totals.losses.means():
             raise UserError(f"The split {self.split.name!r} has no targets to score. Give it more data, or labels.")
 
         def figures() -> dict[str, float]:
@@ -46,11 +46,11 @@ class Validation:
                 self._task.evaluate(self.split, predictions),
                 self._task.results(self.split, predictions),
             )
-            return tally.figures() | {name: float(value) for name, value in own.items()}
+            return totals.log_row() | {name: float(value) for name, value in own.items()}
 
         return replica.group.from_first(figures)
 
-    def score(self, replica: Replica, advance: Callable[[float], None]) -> tuple[Tally, dict[int, Any]]:
+    def score(self, replica: Replica, advance: Callable[[float], None]) -> tuple[MetricTotals, dict[int, Any]]:
         """Return the split's summed metrics, and its predictions by sample id."""
         return self._score_batches(replica, self._batches(), advance)
 
@@ -74,52 +74,52 @@ class Validation:
 
     def _score_batches(
         self, replica: Replica, batches: Iterable[np.ndarray], advance: Callable[[float], None]
-    ) -> tuple[Tally, dict[int, Any]]:
+    ) -> tuple[MetricTotals, dict[int, Any]]:
         """The batches are sharded round-robin across the ranks, and every rank gets the whole result."""
         options, group, seed = self._options, replica.group, self._options.validation_seed
         jobs = ((indices, seed, 0) for indices in itertools.islice(batches, group.rank, None, group.size))
-        tally, start = Tally(replica.objective.criterion), time.perf_counter()
+        totals, start = MetricTotals(replica.objective.criterion), time.perf_counter()
         predictions: dict[int, Any] = {}
         replica.objective.eval()
         collect_as_usual()
         with torch.no_grad(), Loader(self.dataset, 0, options.data_buffer_size, replica.device.stage) as loader:
-            for part, scores in self._scored(replica, loader.load(jobs)):
-                tally.add(scores, part.batch)
+            for micro_batch, scores in self._scored(replica, loader.load(jobs)):
+                totals.add(scores, micro_batch.batch)
                 if scores.predictions is not None:
-                    predictions.update(zip(part.batch["id"].tolist(), scores.predictions, strict=True))
-                advance(part.batch["nsentences"] * group.size)
-        ranks = group.gather((tally.state_dict(), predictions))
-        tally = Tally.of_ranks(replica.objective.criterion, [state for state, _ in ranks])
-        tally.seconds = time.perf_counter() - start
-        return tally, dict(sorted(item for _, found in ranks for item in found.items()))
+                    predictions.update(zip(micro_batch.batch["id"].tolist(), scores.predictions, strict=True))
+                advance(micro_batch.batch["nsentences"] * group.size)
+        ranks = group.gather((totals.state_dict(), predictions))
+        totals = MetricTotals.of_ranks(replica.objective.criterion, [state for state, _ in ranks])
+        totals.seconds = time.perf_counter() - start
+        return totals, dict(sorted(item for _, found in ranks for item in found.items()))
 
-    def _scored(self, replica: Replica, parts: Iterator[Part]) -> Iterator[tuple[Part, Scores]]:
+    def _scored(self, replica: Replica, micro_batches: Iterator[MicroBatch]) -> Iterator[tuple[MicroBatch, Scores]]:
         """A batch that runs out of memory comes again in halves. A sharded rank that is done goes on idly."""
-        again: list[Part] = []
+        again: list[MicroBatch] = []
         seed = self._options.validation_seed
         while True:
-            part = again.pop() if again else next(parts, None)
-            if not (replica.group.highest(part is not None)[0] if replica.is_sharded else part):
+            micro_batch = again.pop() if again else next(micro_batches, None)
+            if not (replica.group.highest(micro_batch is not None)[0] if replica.is_sharded else micro_batch):
                 return
-            batch = (part or Part.of(self.dataset, (np.zeros(1, np.int64), seed, 0))).batch
+            batch = (micro_batch or MicroBatch.of(self.dataset, (np.zeros(1, np.int64), seed, 0))).batch
             replica.device.seed(int(keys(seed, batch["id"][0])[0]))
             scores = replica.run(batch)
-            if part and scores:
-                yield part, scores
-            elif part:
-                again += reversed(part.halves("Lower --tokens-per-sample."))
+            if micro_batch and scores:
+                yield micro_batch, scores
+            elif micro_batch:
+                again += reversed(micro_batch.halves("Lower --tokens-per-sample."))
 
 
-def validations(cfg: Config, task: Task, longest: int | None, cure: str = "") -> list[Validation]:
+def validations(cfg: Config, task: Task, longest: int | None, hint: str = "") -> list[Validation]:
     """One for each name in `--valid-subset`. `cure` ends the message about a missing split."""
     options = cfg.dataset
     names = list(dict.fromkeys(name.strip() for name in options.valid_subset.split(",") if name.strip()))
     if not names:
-        raise UserError(f"--valid-subset names no split.{cure}")
+        raise UserError(f"--valid-subset names no split.{hint}")
     try:
         found = [Validation(cfg, task, name, longest) for name in names]
     except MissingSplit as error:
-        raise UserError(f"{error}{cure}") from None
+        raise UserError(f"{error}{hint}") from None
     if not (options.combine_valid_subsets or options.ignore_unused_valid_subsets):
         unused = [part for name in names for part in task.parts(name) if part not in names]
         if unused:

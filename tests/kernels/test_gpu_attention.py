@@ -8,18 +8,18 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks.traffic import ByteCounter, count_update, like_an_h100
 from lmkit import kernels
-from lmkit.kernels import Noise, Pattern
+from lmkit.kernels import AttentionMask, DropoutState
 from lmkit.kernels.attention import padded as padded_attention
 from lmkit.kernels.attention.dispatch import plain_attend
 from lmkit.kernels.attention.gpu import block_table, choose_kernel, flash_attend, flex_attend, visible_ranges
 
 UNEVEN, EVEN, SHARED = np.array([0, 300, 300, 341]), np.array([0, 64, 128]), np.array([5, 0, 2])
 PATTERNS = [
-    Pattern(EVEN, 2, 2, causal=True),
-    Pattern(UNEVEN, 2, 1),
-    Pattern(UNEVEN, 2, 2, causal=True, window=20),
-    Pattern(UNEVEN, 2, 2, window=20),
-    Pattern(UNEVEN, 2, 1, window=20, shared=SHARED),
+    AttentionMask(EVEN, 2, 2, causal=True),
+    AttentionMask(UNEVEN, 2, 1),
+    AttentionMask(UNEVEN, 2, 2, causal=True, window=20),
+    AttentionMask(UNEVEN, 2, 2, window=20),
+    AttentionMask(UNEVEN, 2, 1, window=20, shared=SHARED),
 ]
 
 
@@ -58,7 +58,7 @@ def test_the_table_lists_exactly_the_blocks_that_are_seen(pattern):
 @pytest.mark.parametrize("pattern", PATTERNS[1:4])
 def test_torchs_flash_operator_takes_the_call_and_has_a_gradient(pattern):
     qkv = inputs(pattern).to("meta", torch.bfloat16).requires_grad_()
-    out = flash_attend(qkv, pattern, Noise(0.1, np.zeros(341, np.uint32), 0))
+    out = flash_attend(qkv, pattern, DropoutState(0.1, np.zeros(341, np.uint32), 0))
     assert (out.shape, torch.autograd.grad(out.sum(), qkv)[0].shape) == ((341, 32), qkv.shape)
 
 
@@ -77,7 +77,7 @@ def calls(monkeypatch):
 
 def test_only_batches_of_one_round_length_may_go_to_cudnn(calls):
     for lengths, window in (([256, 256], None), ([200, 200], None), ([256, 128], None), ([256, 256], 20)):
-        pattern = Pattern(np.cumsum([0, *lengths]), 2, 2, window=window)
+        pattern = AttentionMask(np.cumsum([0, *lengths]), 2, 2, window=window)
         padded_attention.fused_attend(inputs(pattern).to("meta"), pattern)
     rows = torch.empty(512, 64, device="meta")
     kernels.attend_globally(rows[:3, :32], rows, pattern._replace(shared=np.array([1, 2])))
@@ -88,11 +88,11 @@ def test_only_batches_of_one_round_length_may_go_to_cudnn(calls):
 @pytest.mark.parametrize(
     ("dtype", "generation", "pattern", "stays_grouped"),
     [
-        (torch.bfloat16, 9, Pattern(EVEN, 4, 2, causal=True), True),
-        (torch.float32, 9, Pattern(EVEN, 4, 2, causal=True), False),
-        (torch.float16, 7, Pattern(EVEN, 4, 2, causal=True), False),
-        (torch.bfloat16, 9, Pattern(UNEVEN, 4, 2), False),
-        (torch.bfloat16, 9, Pattern(UNEVEN, 4, 2, window=20, shared=SHARED), False),
+        (torch.bfloat16, 9, AttentionMask(EVEN, 4, 2, causal=True), True),
+        (torch.float32, 9, AttentionMask(EVEN, 4, 2, causal=True), False),
+        (torch.float16, 7, AttentionMask(EVEN, 4, 2, causal=True), False),
+        (torch.bfloat16, 9, AttentionMask(UNEVEN, 4, 2), False),
+        (torch.bfloat16, 9, AttentionMask(UNEVEN, 4, 2, window=20, shared=SHARED), False),
     ],
 )
 def test_keys_stay_grouped_only_for_flash_attention(calls, monkeypatch, dtype, generation, pattern, stays_grouped):

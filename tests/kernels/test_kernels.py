@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from lmkit import kernels
-from lmkit.kernels import Noise, Pattern, matmul, native
+from lmkit.kernels import AttentionMask, DropoutState, matmul, native
 from lmkit.kernels.attention.dispatch import plain_attend
 from lmkit.kernels.attention.padded import fused_attend
 from lmkit.kernels.dropout import keep_mask
@@ -22,7 +22,7 @@ def build(request, monkeypatch):
 
 
 def noise(rows, p=0.3, site=2):
-    return Noise(p, np.random.default_rng(0).integers(2**32, size=rows, dtype=np.uint32), site)
+    return DropoutState(p, np.random.default_rng(0).integers(2**32, size=rows, dtype=np.uint32), site)
 
 
 def with_gradients(function, inputs, dtype):
@@ -47,14 +47,14 @@ def agree(function, *inputs, plain=None, tolerance=2e-5):
 )
 def test_attention(build, lengths, heads, kv_heads, dim, causal, p):
     offsets, rows = np.cumsum([0, *lengths]), sum(lengths)
-    how = (Pattern(offsets, heads, kv_heads, causal), noise(rows, p) if p else None)
+    how = (AttentionMask(offsets, heads, kv_heads, causal), noise(rows, p) if p else None)
     agree(lambda qkv: kernels.attend(qkv, *how), torch.randn(rows, (heads + 2 * kv_heads) * dim))
 
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("lengths", [[6, 6], [9, 0, 2]])
 def test_torchs_fused_attention_equals_the_plain_one(lengths, causal):
-    how = (Pattern(np.cumsum([0, *lengths]), 4, 2, causal),)
+    how = (AttentionMask(np.cumsum([0, *lengths]), 4, 2, causal),)
     qkv = torch.randn(sum(lengths), 8 * 8)
     agree(lambda x: fused_attend(x, *how), qkv, plain=lambda x: plain_attend(x, *how))
 
@@ -62,14 +62,16 @@ def test_torchs_fused_attention_equals_the_plain_one(lengths, causal):
 @pytest.mark.parametrize(("causal", "shared"), [(True, None), (False, None), (False, [1, 5]), (False, [70, 0])])
 @pytest.mark.parametrize("window", [0, 3, 50, 999])
 def test_attention_in_a_window(build, window, causal, shared):
-    pattern = Pattern(np.array([0, 270, 275]), 2, 1, causal, window, shared and np.array(shared))
+    pattern = AttentionMask(np.array([0, 270, 275]), 2, 1, causal, window, shared and np.array(shared))
     agree(lambda x: kernels.attend(x, pattern, noise(275)), torch.randn(275, 32))
     agree(lambda x: fused_attend(x, pattern), torch.randn(275, 32), plain=lambda x: plain_attend(x, pattern))
 
 
 def test_global_attention_is_full_attention_whose_dropout_ignores_the_batch(build):
     qkv, rows = torch.randn(30, 24), [0, 1, 2, 19]
-    both, alone = (Pattern(np.array(at), 2, 2, shared=np.array(n)) for at, n in (([0, 19, 30], [3, 1]), ([0, 11], [1])))
+    both, alone = (
+        AttentionMask(np.array(at), 2, 2, shared=np.array(n)) for at, n in (([0, 19, 30], [3, 1]), ([0, 11], [1]))
+    )
     q, kv, drop = qkv[rows, :8], qkv[:, 8:], noise(4)
     torch.testing.assert_close(kernels.attend_globally(q, kv, both), plain_attend(qkv, both)[rows])
     torch.testing.assert_close(kernels.attend_globally(q, kv, both, noise(4, 0)), plain_attend(qkv, both)[rows])
@@ -81,7 +83,7 @@ def test_global_attention_is_full_attention_whose_dropout_ignores_the_batch(buil
 
 
 def test_attention_survives_large_scores(build):
-    agree(lambda x: kernels.attend(x, Pattern(np.array([0, 20]), 1, 1)), torch.randn(20, 24) * 8, tolerance=2e-3)
+    agree(lambda x: kernels.attend(x, AttentionMask(np.array([0, 20]), 1, 1)), torch.randn(20, 24) * 8, tolerance=2e-3)
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "relu", "silu"])
@@ -193,7 +195,7 @@ def test_a_target_outside_the_vocabulary_is_an_error(build):
 def test_nan_is_not_hidden(build):
     x = torch.randn(4, 24)
     x[1, 0] = torch.nan
-    assert kernels.attend(x, Pattern(np.array([0, 4]), 1, 1))[1].isnan().all()
+    assert kernels.attend(x, AttentionMask(np.array([0, 4]), 1, 1))[1].isnan().all()
     assert all(kernels.activate(x, name)[1, 0].isnan() for name in ("gelu", "gelu_tanh", "relu", "silu"))
     assert kernels.vocabulary_loss(x, torch.randn(5, 24), None, torch.arange(4)).isnan()
 
@@ -202,6 +204,6 @@ def test_the_number_of_threads_changes_no_bit_of_attention():
     qkv, results = torch.randn(150, 96), []
     for threads in (3, 1):
         torch.set_num_threads(threads)
-        attend = lambda x: kernels.attend(x, Pattern(np.array([0, 60, 150]), 4, 4), noise(150))  # noqa: E731
+        attend = lambda x: kernels.attend(x, AttentionMask(np.array([0, 60, 150]), 4, 4), noise(150))  # noqa: E731
         results.append(with_gradients(attend, [qkv], torch.float32))
     assert all(map(torch.equal, *results))

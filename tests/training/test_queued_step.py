@@ -75,8 +75,8 @@ def test_an_error_after_a_skipped_step_still_saves(train):
     gradient = Updater._accumulate
 
     def failing(self, parts, *more):
-        tally, _ = gradient(self, parts, *more)
-        return tally, parts[0] if more[-1] == 2 else None
+        totals, _ = gradient(self, parts, *more)
+        return totals, parts[0] if more[-1] == 2 else None
 
     with with_autocast(), mock.patch.object(Updater, "_accumulate", failing):
         assert "Saved update 2" in train(STEADY, "--max-update 5", status=1).err

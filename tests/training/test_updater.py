@@ -7,7 +7,7 @@ import torch
 import lmkit
 from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.settings import settings_from
-from lmkit.data.loading.loader import Part
+from lmkit.data.loading.loader import MicroBatch
 from lmkit.distributed.device import HOST, Device
 from lmkit.distributed.group import Group
 from lmkit.distributed.replicas import Replica
@@ -50,7 +50,7 @@ def step(made, *groups):
     batches = [{"id": np.array(ids), "ntokens": 1, "nsentences": len(ids)} for ids in groups]
     before = made.objective.model.weight.item()
     return made.update(
-        [Part(batch, None, None) for batch in batches], None, 1.0, 0
+        [MicroBatch(batch, None, None) for batch in batches], None, 1.0, 0
     ), before - made.objective.model.weight.item()
 
 
@@ -59,18 +59,18 @@ def step(made, *groups):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_batch_gives_one_loss_and_gradient_however_it_is_split(criterion, expected, groups, dtype):
     outcome, gradient = step(updater(criterion, Device(HOST.place, dtype)), *groups)
-    assert (outcome.tally.loss(), gradient) == pytest.approx((expected, expected))
-    assert outcome.tally.figures()["loss"] == pytest.approx(expected / math.log(2))
+    assert (outcome.totals.loss(), gradient) == pytest.approx((expected, expected))
+    assert outcome.totals.log_row()["loss"] == pytest.approx(expected / math.log(2))
 
 
 def test_a_term_may_have_no_targets():
     outcome, gradient = step(updater(TwoTerms), [1])
-    assert (outcome.tally.loss(), gradient) == pytest.approx((10, 10))
+    assert (outcome.totals.loss(), gradient) == pytest.approx((10, 10))
 
 
 def test_clipping_follows_normalisation():
     outcome, gradient = step(updater(OneTerm, clip_norm=2), [0], [1])
-    assert (outcome.tally.figures()["gnorm"], gradient) == pytest.approx((9.2, 2))
+    assert (outcome.totals.log_row()["gnorm"], gradient) == pytest.approx((9.2, 2))
 
 
 @pytest.mark.parametrize(("counts", "message"), [(None, "must implement counts"), ({"loss": 3}, "must agree")])

@@ -19,26 +19,26 @@ from lmkit.errors import RunError
 from lmkit.messages import warn
 from lmkit.plugins import import_user_dir, imported_user_dirs
 
-Job = tuple[np.ndarray, int, int]  # indices, seed, epoch
+BatchRequest = tuple[np.ndarray, int, int]  # indices, seed, epoch
 _dataset_of_worker: Dataset
 
 
-class Part(NamedTuple):
+class MicroBatch(NamedTuple):
     """A batch that knows how it was made, and so can be made again in halves."""
 
     batch: Batch
     dataset: Dataset
-    job: Job
+    request: BatchRequest
 
     @classmethod
-    def of(cls, dataset: Dataset, job: Job) -> "Part":
-        return cls(make_batch(dataset, *job), dataset, job)
+    def of(cls, dataset: Dataset, request: BatchRequest) -> "MicroBatch":
+        return cls(make_batch(dataset, *request), dataset, request)
 
-    def halves(self, cure: str) -> list["Part"]:
-        indices, seed, epoch = self.job
+    def halves(self, hint: str) -> list["MicroBatch"]:
+        indices, seed, epoch = self.request
         if len(indices) < 2:
-            raise RunError(f"Out of memory on sample {indices[0]} alone, of {self.batch['ntokens']} tokens. {cure}")
-        return [Part.of(self.dataset, (half, seed, epoch)) for half in np.array_split(indices, 2)]
+            raise RunError(f"Out of memory on sample {indices[0]} alone, of {self.batch['ntokens']} tokens. {hint}")
+        return [MicroBatch.of(self.dataset, (half, seed, epoch)) for half in np.array_split(indices, 2)]
 
 
 class Loader:
@@ -74,19 +74,19 @@ class Loader:
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
 
-    def load(self, jobs: Iterable[Job]) -> Iterator[Part]:
-        to_make, to_pair = itertools.tee(jobs)
+    def load(self, requests: Iterable[BatchRequest]) -> Iterator[MicroBatch]:
+        to_make, to_pair = itertools.tee(requests)
         make = _make_in_worker if self._has_workers else self._make
         batches = run_ahead(self._pool, make, to_make, self._ahead) if self._pool else map(make, to_make)
         try:
-            for batch, job in zip(batches, to_pair, strict=True):
-                yield Part(batch, self.dataset, job)
+            for batch, request in zip(batches, to_pair, strict=True):
+                yield MicroBatch(batch, self.dataset, request)
         except BrokenExecutor:
             self._broken = True
             raise RunError("A data worker died, perhaps for lack of memory. Lower --num-workers.") from None
 
-    def _make(self, job: Job) -> Batch:
-        return self._stage(make_batch(self.dataset, *job))
+    def _make(self, request: BatchRequest) -> Batch:
+        return self._stage(make_batch(self.dataset, *request))
 
 
 def _start_worker(user_dirs: list[str], pickled: bytes) -> None:
@@ -106,5 +106,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _make_in_worker(job: Job) -> Batch:
-    return make_batch(_dataset_of_worker, *job)
+def _make_in_worker(request: BatchRequest) -> Batch:
+    return make_batch(_dataset_of_worker, *request)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from lmkit.data.dictionary import Dictionary
 from lmkit.data.storage import folder
 from lmkit.data.storage.folder_commit import SCRATCH, STAGING, commit, finish_earlier_command, recorded_files
-from lmkit.data.storage.index_formats import Layout, token_dtype
+from lmkit.data.storage.index_formats import IndexFormat, token_dtype
 from lmkit.data.storage.indexed import fingerprint_of, paths_of
 from lmkit.data.storage.indexed_writer import IndexedWriter
 from lmkit.data.tokenizers import Tokenizer
@@ -79,7 +79,7 @@ class FolderWriter:
         return sorted({name.partition(".")[0] for name in folder.DataFolder(self.path).splits()} - set(written))
 
     @contextlib.contextmanager
-    def split(self, name: str, dtype: DTypeLike | None = None, layout: Layout = "mmap") -> Iterator[IndexedWriter]:
+    def split(self, name: str, dtype: DTypeLike | None = None, layout: IndexFormat = "mmap") -> Iterator[IndexedWriter]:
         """A writer of token ids, or with `dtype` of a side array such as labels or spans."""
         dtype = token_dtype(len(self._dictionary), layout) if dtype is None else dtype
         for path in paths_of(self.path / name):  # the commit checks this too, but only after all the work

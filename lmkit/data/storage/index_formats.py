@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-Layout = Literal["mmap", "lazy", "cached", "megatron"]
+IndexFormat = Literal["mmap", "lazy", "cached", "megatron"]
 
 MMAP_MAGIC, MMAP_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQ")
 LAZY_MAGIC, LAZY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s5Q")
@@ -13,7 +13,7 @@ DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f8", 8:
 STEP = 1 << 20  # elements handled at a time, which keeps memory flat
 
 
-def token_dtype(vocab_size: int, layout: Layout = "mmap") -> np.dtype:
+def token_dtype(vocab_size: int, layout: IndexFormat = "mmap") -> np.dtype:
     return np.dtype("<u2" if vocab_size < 65500 else "<i4" if layout == "megatron" else "<u4")
 
 

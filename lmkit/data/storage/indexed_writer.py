@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from lmkit.data.storage.index_formats import DTYPES, LAZY_HEADER, LAZY_MAGIC, MMAP_HEADER, MMAP_MAGIC, STEP, Layout
+from lmkit.data.storage.index_formats import DTYPES, LAZY_HEADER, LAZY_MAGIC, MMAP_HEADER, MMAP_MAGIC, STEP, IndexFormat
 from lmkit.data.storage.indexed import paths_of
 
 _SIZE = struct.Struct("<i")
@@ -21,7 +21,7 @@ _SIZE = struct.Struct("<i")
 class IndexedWriter:
     """Streams arrays to disk; the index is written when the `with` block ends without an error."""
 
-    def __init__(self, prefix: Path, dtype: DTypeLike, layout: Layout = "mmap") -> None:
+    def __init__(self, prefix: Path, dtype: DTypeLike, layout: IndexFormat = "mmap") -> None:
         self._bin, self._idx = paths_of(prefix)
         self._lazy = layout in ("lazy", "cached")
         self._documents = array.array("q", [0]) if layout == "megatron" else None

@@ -4,7 +4,7 @@ import abc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from lmkit.data.dictionary import Dictionary
 from lmkit.data.readers.corpus import Corpus
 from lmkit.errors import UserError
 from lmkit.registry import TOKENIZERS
+from lmkit.renamed import KeepsOldNames
 
 # Bits of `Tokenizer.word_joins`.
 JOINS_PREVIOUS = 1
@@ -24,11 +25,13 @@ class EncodedLines(NamedTuple):
     unknown: int  # how many tokens the dictionary lacked
 
 
-class Tokenizer(abc.ABC):
+class Tokenizer(KeepsOldNames, abc.ABC):
     """The base of tokenizers: text to the ids of a `Dictionary`, and back."""
 
-    frame: tuple[list[int], list[int]] | None = None  # the ids that a pretrained tokenizer puts around a text
-    separator: list[int] | None = None  # and between the two texts of a pair
+    # The ids that a pretrained tokenizer puts before and after a text, and between the two texts of a pair.
+    special_tokens_around: tuple[list[int], list[int]] | None = None
+    separator: list[int] | None = None
+    _renamed: ClassVar = {"frame": "special_tokens_around"}
 
     def __init__(self, dictionary: Dictionary, files: Mapping[str, bytes]) -> None:
         """A tokenizer is its dictionary and its files: the two restore it from data or from a checkpoint."""
@@ -61,7 +64,7 @@ class Tokenizer(abc.ABC):
         """Whether decoding gives back any text that has no unknown token, so that bits per byte mean something."""
         return False
 
-    def prepare(self, corpus: Corpus) -> None:  # noqa: B027
+    def prepare(self, corpus: Corpus) -> None:
         """Called before each split is encoded."""
 
     @abc.abstractmethod

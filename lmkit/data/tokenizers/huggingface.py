@@ -122,7 +122,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return cls(dictionary_of(loaded.get_vocab(), specials, size), files)
 
     @functools.cached_property
-    def frame(self) -> tuple[list[int], list[int]]:  # type: ignore[override]
+    def special_tokens_around(self) -> tuple[list[int], list[int]]:  # type: ignore[override]
         probe = self.backend.encode("a")
         inner = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         return (probe.ids[: inner[0]], probe.ids[inner[-1] + 1 :]) if inner else ([], [])
@@ -131,7 +131,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def separator(self) -> list[int]:  # type: ignore[override]
         probe = self.backend.encode("a", "a")
         added = [token for token, sequence in zip(probe.ids, probe.sequence_ids, strict=True) if sequence is None]
-        return added[len(self.frame[0]) : len(added) - len(self.frame[1])]
+        return added[len(self.special_tokens_around[0]) : len(added) - len(self.special_tokens_around[1])]
 
     @property
     def is_lossless(self) -> bool:

@@ -10,7 +10,7 @@ from lmkit.data.tokenizers import Tokenizer
 
 def as_one_line(text: str, tokenizer: Tokenizer) -> str:
     """A tokenizer that was trained here has never seen a newline. The length stays the same."""
-    return text if tokenizer.frame is not None else text.replace("\n", " ").replace("\r", " ")
+    return text if tokenizer.special_tokens_around is not None else text.replace("\n", " ").replace("\r", " ")
 
 
 def token_offsets(text: str, tokenizer: Tokenizer) -> tuple[list[int], np.ndarray]:

@@ -49,7 +49,7 @@ class Stepper:
         self._logged.totals |= logged.totals
         return Scores({"loss": Mean(loss, size)}, {k: mean for k, mean in logged.means.items() if k not in _OURS})
 
-    def figures(self, figures: dict[str, float], sums: Mapping[str, Mean]) -> dict[str, float]:
+    def log_row(self, figures: dict[str, float], sums: Mapping[str, Mean]) -> dict[str, float]:
         """As in fairseq, `loss` is what the plugin logs as that, and a name that starts with _ is not shown."""
         meters = {
             name: types.SimpleNamespace(sum=total, count=count, avg=total / count, val=total / count)
@@ -80,8 +80,8 @@ class PluginCriterion(Criterion):
             batch = batch | {"target": batch["target"].masked_fill(batch["target"] == IGNORE, self.task.dictionary.pad)}
         return self._step(self._seen_task, self.plugin, model, batch)
 
-    def figures(self, figures: dict[str, float], sums: Mapping[str, Mean]) -> dict[str, float]:
-        return self._step.figures(figures, sums)
+    def log_row(self, figures: dict[str, float], sums: Mapping[str, Mean]) -> dict[str, float]:
+        return self._step.log_row(figures, sums)
 
 
 def register_criterion(name: str, dataclass: type | None = None) -> Callable[[T], T]:

@@ -123,7 +123,7 @@ class PluginTask(Task):
             getattr(self.kind, n) is getattr(FairseqTask, n) for n in steps
         ):
             return super().score(criterion, model, batch)
-        view, criterion.figures = CriterionView(criterion, model), self._step.figures
+        view, criterion.log_row = CriterionView(criterion, model), self._step.log_row
         scores = self._step(self.plugin, view, model, batch)
         return dataclasses.replace(scores, metrics=view.metrics | scores.metrics)
 

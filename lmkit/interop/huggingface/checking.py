@@ -57,8 +57,12 @@ def _compare_pipeline(loaded: LoadedModel, model: Any, tokenizer: Any) -> None:
 
     first, second = texts[0][:12], texts[0][-12:]
     task = loaded.task
-    start = [*task.frame[0], *task.tokenizer.encode(as_one_line(first, task.tokenizer)), *task.separator]
-    ids = [*start, *task.tokenizer.encode(as_one_line(second, task.tokenizer)), *task.frame[1]]
+    start = [
+        *task.special_tokens_around[0],
+        *task.tokenizer.encode(as_one_line(first, task.tokenizer)),
+        *task.separator,
+    ]
+    ids = [*start, *task.tokenizer.encode(as_one_line(second, task.tokenizer)), *task.special_tokens_around[1]]
     if tokenizer.encode(first, second) != ids:
         warn(
             "The exported tokenizer joins a pair of texts in another way than lmkit, so only single texts are checked."

@@ -66,7 +66,7 @@ def check_keys(family: Family, config: Any) -> None:
 
 def check_token_ids(family: Family, config: Any, kind: str, tokenizer: Tokenizer) -> None:
     """Refuse a token id in the config that makes transformers treat a text's own special tokens in another way."""
-    opening, closing = tokenizer.frame or ([], [])
+    opening, closing = tokenizer.special_tokens_around or ([], [])
     specials, pad = tokenizer.dictionary.specials, getattr(config, "pad_token_id", None)
     if family.task == "language_modeling" and kind == "SequenceClassification" and closing[-1:] == [pad]:
         raise UserError(

@@ -17,11 +17,19 @@ from lmkit.training.loaded import LoadedModel
 def save_tokenizer(transformers: Any, loaded: LoadedModel, folder: Path) -> None:
     import tokenizers
 
-    tokenizer, dictionary, (opening, closing) = loaded.task.tokenizer, loaded.task.dictionary, loaded.task.frame
+    tokenizer, dictionary, (opening, closing) = (
+        loaded.task.tokenizer,
+        loaded.task.dictionary,
+        loaded.task.special_tokens_around,
+    )
     names = {role: dictionary[index] for role, index in dictionary.specials.items()}
     if isinstance(tokenizer, HuggingFaceTokenizer):
         is_whole = all(tokenizer.backend.token_to_id(name) is not None for name in names.values())
-        if is_whole and tokenizer.frame == (opening, closing) and "tokenizer_config.json" in tokenizer.files():
+        if (
+            is_whole
+            and tokenizer.special_tokens_around == (opening, closing)
+            and "tokenizer_config.json" in tokenizer.files()
+        ):
             for name, content in tokenizer.files().items():
                 (folder / name).write_bytes(content)
             return
@@ -63,7 +71,7 @@ def save_tokenizer(transformers: Any, loaded: LoadedModel, folder: Path) -> None
 
 def _template(tokenizers: Any, loaded: LoadedModel) -> Any:
     dictionary = loaded.task.dictionary
-    opening, closing = ([dictionary[index] for index in ids] for ids in loaded.task.frame)
+    opening, closing = ([dictionary[index] for index in ids] for ids in loaded.task.special_tokens_around)
     between = [dictionary[index] for index in loaded.task.separator]
     return tokenizers.processors.TemplateProcessing(
         single=[*opening, "$A", *closing],

@@ -74,7 +74,7 @@ def _token_ids(loaded: LoadedModel, family: Family, kind: str, origin: Origin) -
     ids |= {key: value for key, value in origin.token_ids.items() if value is not None}
     if kind not in ("CausalLM", "") and loaded.checkpoint.knows_symbols:
         # A pipeline pads its batches, and a classifier reads the last token that is not padding.
-        last = loaded.task.frame[1][-1:]
+        last = loaded.task.special_tokens_around[1][-1:]
         usable = [specials[role] for role in ("pad", "eos", "bos", "unk") if role in specials]
         ids["pad_token_id"] = next((index for index in usable if index not in last), None)
     return ids

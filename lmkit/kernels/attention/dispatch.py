@@ -13,12 +13,12 @@ from torch.autograd.function import once_differentiable
 
 from lmkit.kernels import native
 from lmkit.kernels.attention.gpu import gpu_attend
-from lmkit.kernels.attention.mask import Pattern
+from lmkit.kernels.attention.mask import AttentionMask
 from lmkit.kernels.attention.padded import split_heads
-from lmkit.kernels.dropout import Noise, keep_mask
+from lmkit.kernels.dropout import DropoutState, keep_mask
 
 
-def plain_attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:
+def plain_attend(qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
     results, heads = [], pattern.heads
     for (start, end), shared in zip(itertools.pairwise(pattern.offsets.tolist()), pattern.shared_keys, strict=True):
         q, k, v = split_heads(qkv[start:end], pattern)
@@ -36,7 +36,7 @@ def plain_attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> T
 
 class _NativeAttend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, pattern: Pattern, noise: Noise | None) -> Tensor:
+    def forward(ctx: Any, qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None) -> Tensor:
         offsets, heads, kv_heads, causal, window, _ = pattern
         reach = len(qkv) if window is None else min(window, len(qkv))
         ctx.how = (offsets, heads, kv_heads, causal, noise.for_kernel() if noise else None, reach, pattern.shared_keys)
@@ -55,7 +55,7 @@ class _NativeAttend(torch.autograd.Function):
         return grad_qkv, None, None
 
 
-def attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:
+def attend(qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
     if native.applies(qkv):
         return _NativeAttend.apply(qkv, pattern, noise)
     return (plain_attend if qkv.is_cpu else gpu_attend)(qkv, pattern, noise)

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmkit.kernels.attention.mask import Pattern
+from lmkit.kernels.attention.mask import AttentionMask
 from lmkit.kernels.attention.padded import fused_attend, split_heads
-from lmkit.kernels.dropout import Noise
+from lmkit.kernels.dropout import DropoutState
 from lmkit.kernels.hardware import HALF_PRECISIONS, cuda_generation
 from lmkit.kernels.transfer import to_device
 
@@ -19,7 +19,7 @@ _BLOCK = 128  # of flex attention's table
 
 
 def choose_kernel(
-    pattern: Pattern, dtype: torch.dtype, head_width: int, has_dropout: bool, generation: int
+    pattern: AttentionMask, dtype: torch.dtype, head_width: int, has_dropout: bool, generation: int
 ) -> Literal["flash", "flex", "padded"]:
     """`generation` is CUDA's major compute capability. `padded` pads nothing if the lengths are equal."""
     lengths = np.diff(pattern.offsets)
@@ -32,7 +32,7 @@ def choose_kernel(
     return "flex" if has_window and not has_dropout and head_width in (16, 32, 64, 128) else "padded"
 
 
-def gpu_attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:
+def gpu_attend(qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
     width = qkv.size(1) // (pattern.heads + 2 * pattern.kv_heads)
     kernel = choose_kernel(pattern, qkv.dtype, width, noise is not None, cuda_generation(qkv.device))
     if kernel == "flex":
@@ -40,7 +40,7 @@ def gpu_attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Ten
     return (flash_attend if kernel == "flash" else fused_attend)(qkv, pattern, noise)
 
 
-def flash_attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:
+def flash_attend(qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
     """The operator behind torch's `varlen_attn`, which itself has no dropout."""
     q, k, v = (x.transpose(0, 1) for x in split_heads(qkv, pattern))
     starts, longest = np.unique(pattern.offsets).astype(np.int32), int(np.diff(pattern.offsets).max())
@@ -52,7 +52,7 @@ def flash_attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> T
     return out.flatten(1)
 
 
-def flex_attend(qkv: Tensor, pattern: Pattern, kernel: Callable[..., Any]) -> Tensor:
+def flex_attend(qkv: Tensor, pattern: AttentionMask, kernel: Callable[..., Any]) -> Tensor:
     """All sequences as one, filled up to whole blocks by one more."""
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -75,7 +75,7 @@ def flex_attend(qkv: Tensor, pattern: Pattern, kernel: Callable[..., Any]) -> Te
     return out[0, :, : len(qkv)].transpose(0, 1).flatten(1)
 
 
-def visible_ranges(pattern: Pattern) -> np.ndarray:
+def visible_ranges(pattern: AttentionMask) -> np.ndarray:
     """[4, tokens]: the start and the end of the shared keys that each query sees, and those of the near ones."""
     lengths, rows = np.diff(pattern.offsets), np.arange(pattern.offsets[-1])
     start, end, shared = (

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 
-class Pattern(NamedTuple):
+class AttentionMask(NamedTuple):
     offsets: np.ndarray  # [sequences + 1]: sequence s is the rows offsets[s] to offsets[s + 1]
     heads: int
     kv_heads: int

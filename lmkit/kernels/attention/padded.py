@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lmkit.data.randomness import keys
-from lmkit.kernels.attention.mask import Pattern
-from lmkit.kernels.dropout import Noise, dropout_add
+from lmkit.kernels.attention.mask import AttentionMask
+from lmkit.kernels.dropout import DropoutState, dropout_add
 from lmkit.kernels.hardware import HALF_PRECISIONS, cuda_generation
 from lmkit.kernels.transfer import to_device
 
@@ -19,7 +19,7 @@ _ROUND_LENGTH = 128  # a batch whose sequences all have one multiple of this len
 _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 
 
-def split_heads(qkv: Tensor, pattern: Pattern) -> tuple[Tensor, ...]:
+def split_heads(qkv: Tensor, pattern: AttentionMask) -> tuple[Tensor, ...]:
     """[..., length, width] to three of [..., heads or kv_heads, length, dim]."""
     return _split(qkv, [pattern.heads, pattern.kv_heads, pattern.kv_heads])
 
@@ -83,7 +83,7 @@ class _Padding:
         return rows if self._places is None else rows.index_select(0, self._places)
 
 
-def fused_attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:
+def fused_attend(qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
     lengths, dropout = np.diff(pattern.offsets), noise.p if noise else 0.0
     if pattern.window is not None and pattern.window < lengths.max() - 1:
         return _attend_in_blocks(qkv, pattern, dropout)
@@ -96,7 +96,7 @@ def fused_attend(qkv: Tensor, pattern: Pattern, noise: Noise | None = None) -> T
     return padding.pack(torch_attention(q, k, v, mask, dropout, pattern.causal, shape_recurs))
 
 
-def _attend_in_blocks(qkv: Tensor, pattern: Pattern, dropout: float) -> Tensor:
+def _attend_in_blocks(qkv: Tensor, pattern: AttentionMask, dropout: float) -> Tensor:
     """Each block of queries gets the shared keys, its own and its neighbours', so the cost is linear in the length."""
     size, lengths = max(pattern.window or 0, _SMALLEST_BLOCK), np.diff(pattern.offsets)
     padding, most_shared = _Padding(lengths, qkv.device, size), int(pattern.shared_keys.max())
@@ -115,7 +115,7 @@ def _attend_in_blocks(qkv: Tensor, pattern: Pattern, dropout: float) -> Tensor:
     return padding.pack(torch_attention(q, k, v, mask, dropout))
 
 
-def attend_globally(q: Tensor, kv: Tensor, pattern: Pattern, noise: Noise | None = None) -> Tensor:
+def attend_globally(q: Tensor, kv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
     """The shared tokens' own attention, to all of their sequence. `q` and `noise` have a row for each of them."""
     asking, whole = _Padding(pattern.shared_keys, q.device), _Padding(np.diff(pattern.offsets), q.device)
     q = asking.pad(q).unflatten(-1, (pattern.heads, -1)).transpose(1, 2)

@@ -39,7 +39,9 @@ class SupervisedTask(Task):
     @classmethod
     def setup(cls, cfg: Any) -> Self:
         task = super().setup(cfg)
-        if task.dictionary.is_fairseq and task.tokenizer.frame is None:  # a masked model of this dictionary has it
+        if (
+            task.dictionary.is_fairseq and task.tokenizer.special_tokens_around is None
+        ):  # a masked model of this dictionary has it
             task.dictionary.add_special("mask", "<mask>")
         return task
 
@@ -48,8 +50,11 @@ class SupervisedTask(Task):
         return self.cfg.tokens_per_sample
 
     @property
-    def frame(self) -> tuple[list[int], list[int]]:
-        return self.tokenizer.frame or ([self.dictionary.special("bos")], [self.dictionary.special("eos")])
+    def special_tokens_around(self) -> tuple[list[int], list[int]]:
+        return self.tokenizer.special_tokens_around or (
+            [self.dictionary.special("bos")],
+            [self.dictionary.special("eos")],
+        )
 
     @property
     def separator(self) -> list[int]:
@@ -57,7 +62,11 @@ class SupervisedTask(Task):
         return [self.dictionary.special("eos")] * 2 if self.tokenizer.separator is None else self.tokenizer.separator
 
     def encode(self, text: str) -> list[int]:
-        return [*self.frame[0], *self.tokenizer.encode(as_one_line(text, self.tokenizer)), *self.frame[1]]
+        return [
+            *self.special_tokens_around[0],
+            *self.tokenizer.encode(as_one_line(text, self.tokenizer)),
+            *self.special_tokens_around[1],
+        ]
 
     def chosen_examples(self, count: int, split: Split) -> np.ndarray:
         """All of them, or the few-shot sample, which holds every smaller one of its seed."""

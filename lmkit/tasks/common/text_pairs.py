@@ -33,7 +33,7 @@ class TextPairsConfig(SupervisedConfig):
         return bool(self.data) and Path(self.data, "input0").expanduser().is_dir()
 
 
-class Frame(NamedTuple):
+class PairTemplate(NamedTuple):
     opening: list[int]
     separator: list[int]
     closing: list[int]
@@ -44,14 +44,18 @@ class LabelledTexts(Dataset):
         self,
         texts: list[IndexedArrays],
         labels: np.ndarray,
-        frame: Frame,
+        special_tokens_around: PairTemplate,
         longest: int,
         trailing: int,
         most_of_first: int | None,
     ) -> None:
         """`trailing` tokens at the end of each stored text are not part of it."""
-        self.texts, self.labels, self.frame = texts, labels, frame
-        self._specials = len(frame.opening) + len(frame.closing) + len(frame.separator) * (len(texts) - 1)
+        self.texts, self.labels, self.special_tokens_around = texts, labels, special_tokens_around
+        self._specials = (
+            len(special_tokens_around.opening)
+            + len(special_tokens_around.closing)
+            + len(special_tokens_around.separator) * (len(texts) - 1)
+        )
         self.lengths = np.stack([text.sizes - trailing for text in texts], axis=1).astype(np.int64)
         room, first, second = longest - self._specials, self.lengths[:, 0], self.lengths[:, 1:].sum(1)
         first = np.minimum(first, most_of_first) if most_of_first else first
@@ -66,8 +70,12 @@ class LabelledTexts(Dataset):
 
     def item(self, index: int, rng: np.random.Generator) -> Item:
         first, *second = (text[index][:kept].tolist() for text, kept in zip(self.texts, self.kept[index], strict=True))
-        opening = self.frame.opening + first + (self.frame.separator if second else self.frame.closing)
-        tokens = (opening + second[0] + self.frame.closing if second else opening) or [self.pad]
+        opening = (
+            self.special_tokens_around.opening
+            + first
+            + (self.special_tokens_around.separator if second else self.special_tokens_around.closing)
+        )
+        tokens = (opening + second[0] + self.special_tokens_around.closing if second else opening) or [self.pad]
         segments = (np.arange(len(tokens)) >= len(opening)).astype(np.int64)
         return {"src_tokens": tokens, "src_segments": segments, "target": self.labels[index]}
 
@@ -90,22 +98,31 @@ class TextPairsTask(SupervisedTask):
         return task
 
     @property
-    def frame(self) -> tuple[list[int], list[int]]:
-        opening, closing = super().frame
+    def special_tokens_around(self) -> tuple[list[int], list[int]]:
+        opening, closing = super().special_tokens_around
         return opening if self.cfg.init_token is None else [self.cfg.init_token], closing
 
     @property
     def separator(self) -> list[int]:
-        return super().separator if self.cfg.separator_token is None else [*self.frame[1], self.cfg.separator_token]
+        return (
+            super().separator
+            if self.cfg.separator_token is None
+            else [*self.special_tokens_around[1], self.cfg.separator_token]
+        )
 
     def labelled(
         self, split: Split, texts: list[IndexedArrays], labels: np.ndarray, most_of_first: int | None = None
     ) -> LabelledTexts:
-        cfg, frame = self.cfg, Frame(self.frame[0], self.separator, self.frame[1])
+        cfg, special_tokens_around = (
+            self.cfg,
+            PairTemplate(self.special_tokens_around[0], self.separator, self.special_tokens_around[1]),
+        )
         if {len(text) for text in texts} != {len(labels)}:
             counts = ", ".join(f"{len(text):,} in {text.prefix}" for text in texts)
             raise UserError(f"{split.name} has {len(labels):,} labels, and as texts {counts}. They must be as many.")
-        dataset = LabelledTexts(texts, labels, frame, cfg.tokens_per_sample, int(cfg.is_fairseqs), most_of_first)
+        dataset = LabelledTexts(
+            texts, labels, special_tokens_around, cfg.tokens_per_sample, int(cfg.is_fairseqs), most_of_first
+        )
         dataset.pad, cut = self.dictionary.pad, (dataset.lengths - dataset.kept).sum(1)
         if cut.any():
             found = f"{split.name}: {np.count_nonzero(cut):,} samples are longer than {cfg.tokens_per_sample} tokens"

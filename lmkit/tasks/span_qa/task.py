@@ -42,10 +42,10 @@ class QuestionWindows(SpanWindows):
     questions: IndexedArrays
     passages: IndexedArrays
     passage_of: np.ndarray
-    frame: tuple[list[int], int, list[int]]  # the opening, the most tokens of a question, the separator
+    special_tokens_around: tuple[list[int], int, list[int]]  # the opening, the most tokens of a question, the separator
 
     def tokens(self, example: int) -> tuple[np.ndarray, np.ndarray]:
-        opening, most, separator = self.frame
+        opening, most, separator = self.special_tokens_around
         before = np.array([*opening, *self.questions[example][:most], *separator], np.int64)
         return before, self.passages[self.passage_of[example]]
 
@@ -87,7 +87,10 @@ class SpanQATask(SupervisedTask):
         if not folder.has(f"{split.name}.question"):
             raise UserError(f"{folder.path} has no questions. Make it with lmkit-preprocess and this --task.")
         questions, spans = folder.open(f"{split.name}.question", size), self.spans(split)
-        opening, closing = self.frame[0] or [self.dictionary.special("eos")], self.frame[1]  # position 0 is "no answer"
+        opening, closing = (
+            self.special_tokens_around[0] or [self.dictionary.special("eos")],
+            self.special_tokens_around[1],
+        )  # position 0 is "no answer"
         specials = len(opening) + len(self.after_question)
         most = min(cfg.max_question_length, (cfg.tokens_per_sample - specials - len(closing)) // 2)
         chosen = self.chosen_examples(len(questions), split)
@@ -95,7 +98,7 @@ class SpanQATask(SupervisedTask):
         examples = _Shapes(chosen, before, passages.sizes - self.trailing, spans)
         windows = QuestionWindows(examples, closing, cfg.tokens_per_sample, cfg.doc_stride, split.training)
         windows.questions, windows.passages, windows.passage_of = questions, passages, spans[:, 0].copy()
-        windows.frame, windows.pad = (opening, most, self.after_question), self.dictionary.pad
+        windows.special_tokens_around, windows.pad = (opening, most, self.after_question), self.dictionary.pad
         if len(long := questions.sizes[chosen][questions.sizes[chosen] > most]):
             notice(
                 f"{split.name}: {len(long):,} questions are truncated to {most} tokens, and lose "
