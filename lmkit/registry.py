@@ -124,6 +124,7 @@ ARCHITECTURES = Registry(
         + "".join(f" transformer_lm_gpt3_{size}" for size in ("small", "medium", "large", "xl", "2_7", "6_7")),
     },
 )
+MODEL_TRANSFORMS = Registry("model transform", "--model-transform", {"lmkit.models.transforms": "none"})
 CRITERIONS = Registry(
     "criterion",
     "--criterion",
@@ -193,6 +194,7 @@ HUGGINGFACE_FAMILIES = Registry(
 REGISTRIES = (
     TASKS,
     ARCHITECTURES,
+    MODEL_TRANSFORMS,
     CRITERIONS,
     OPTIMIZERS,
     LR_SCHEDULERS,
@@ -205,6 +207,7 @@ REGISTRIES = (
 register_converter = CONVERTERS.register
 register_huggingface_family = HUGGINGFACE_FAMILIES.register
 register_task = TASKS.register
+register_model_transform = MODEL_TRANSFORMS.register
 register_criterion = CRITERIONS.register
 register_optimizer = OPTIMIZERS.register
 register_lr_scheduler = LR_SCHEDULERS.register
@@ -213,14 +216,26 @@ register_reporter = REPORTERS.register
 
 
 def register_model(
-    name: str, *, dataclass: type = NoOptions, defaults: Mapping[str, Any] | None = None
+    name: str, *, dataclass: type | None = None, defaults: Mapping[str, Any] | None = None, base_arch: str | None = None
 ) -> Callable[[T], T]:
-    """Register a model class. `--arch NAME` then builds it with the defaults of its dataclass."""
+    """Return a decorator that registers a model class as `--arch NAME`.
+
+    Args:
+        name: The name for `--arch`.
+        dataclass: The model's config. Its fields become flags. By default, it is that of `base_arch`.
+        defaults: Defaults for any option, by name.
+        base_arch: An architecture, such as "llama_small", whose sizes and learning rate are the defaults.
+    """
+    base = ARCHITECTURES[base_arch] if base_arch else None
+    config = dataclass or (base.options() if base else NoOptions)
+
+    def preset(given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**(base.defaults(given) if base else {}), **(defaults or {})}
 
     def decorate(target: T) -> T:
-        MODELS.register(name, dataclass=dataclass, defaults=defaults)(target)
+        MODELS.register(name, dataclass=config, defaults=defaults)(target)
         if not target.__module__.startswith("lmkit."):  # a built-in model is reached by its presets
-            ARCHITECTURES.add(dataclasses.replace(MODELS[name], target=name), target.__module__)
+            ARCHITECTURES.add(dataclasses.replace(MODELS[name], target=name, defaults=preset), target.__module__)
         return target
 
     return decorate

@@ -26,18 +26,18 @@ _VALUES = {
 }
 
 
-def facts() -> set[str]:
-    """A later release may add to these, and must keep them all."""
+def facts(with_inherited: bool = False) -> set[str]:
+    """Return what a later release must keep true. `with_inherited` repeats a base class's members for its heirs."""
     found = {
         f"{choices.kind} {name}" for choices in REGISTRIES for name in choices.names() if choices.is_built_in(name)
     }
     found |= {f"lmkit-{name}" for name in COMMANDS} | flags()
     for name in lmkit.__all__:
-        found |= set(_facts(f"lmkit.{name}", getattr(lmkit, name)))
+        found |= set(_facts(f"lmkit.{name}", getattr(lmkit, name), with_inherited))
     return found
 
 
-def _facts(name: str, value: Any) -> Iterator[str]:
+def _facts(name: str, value: Any, with_inherited: bool = False) -> Iterator[str]:
     yield name
     if inspect.isfunction(value) or inspect.ismethod(value):
         yield from _parameters(name, value)
@@ -46,6 +46,8 @@ def _facts(name: str, value: Any) -> Iterator[str]:
     public = [base for base in value.__mro__[1:] if getattr(lmkit, base.__name__, None) is base]
     yield from (f"{name} is a {base.__name__}" for base in public)
     inherited = {member for base in public for member in (*dir(base), *getattr(base, "__dataclass_fields__", ()))}
+    if with_inherited:
+        inherited = set()
     if name.endswith("Config"):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(value) if field.name not in inherited)
     elif any(

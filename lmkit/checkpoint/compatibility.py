@@ -62,6 +62,9 @@ def run_difference(checkpoint: Checkpoint, cfg: Config, task: Task) -> str | Non
         return other_arch
     if difference := architecture_difference(checkpoint, cfg):
         return other_arch or difference
+    saved_transform, transform = checkpoint.name("model_transform") or "none", cfg.names.get("model_transform", "none")
+    if saved_transform != transform:
+        return f"--model-transform is {saved_transform} there and {transform} here"
     if difference := dictionary_difference(checkpoint, task.dictionary):
         return difference
     if cfg.checkpoint.reset_dataloader or not checkpoint.training:

@@ -18,6 +18,7 @@ from lmkit.config.settings import Setting
 from lmkit.data.dictionary import Dictionary
 from lmkit.data.tokenizers import Tokenizer, restore_tokenizer
 from lmkit.errors import UserError
+from lmkit.models.heads import Heads
 from lmkit.version import VERSION
 
 FORMAT_VERSION = 1
@@ -47,6 +48,7 @@ class Checkpoint:
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # empty if it cannot be resumed
     knows_symbols: bool = True  # False if it came without a dictionary, so that at most its size is known
     shards: Shards | None = None  # where the weights and the optimizer's tensors are, if not in the file
+    heads: Heads | None = None  # the model's heads; None if they must be told from the names of the weights
 
     @property
     def updates(self) -> int:
@@ -106,6 +108,7 @@ class Checkpoint:
             "assets": _as_tensors(self.assets),
             "training": self.training,
             "knows_symbols": self.knows_symbols,
+            "heads": self.heads and dataclasses.asdict(self.heads),
             "shards": self.shards and {"folder": self.shards.folder.name, "checksums": self.shards.checksums},
         }
         torch.save(_on_host(content, "checkpoint", {}), stream)
@@ -137,6 +140,7 @@ class Checkpoint:
                 dict(content.get("training") or {}),
                 content.get("knows_symbols", True),
                 shards,
+                Heads(**content["heads"]) if content.get("heads") else None,
             )
         except (LookupError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(f"{path} is incomplete ({error!r}). Use an unedited copy.") from None

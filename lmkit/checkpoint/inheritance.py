@@ -21,7 +21,7 @@ def for_resuming(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Settin
     if not _keeps("task", checkpoint, user):
         return []
     model = checkpoint.settings("model") if _keeps("model", checkpoint, user) else []
-    return [*checkpoint.settings("task", "_name", "tokens_per_sample"), *model]
+    return [*checkpoint.settings("task", "_name", "tokens_per_sample"), *model, *_transform(checkpoint, user)]
 
 
 def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
@@ -41,7 +41,12 @@ def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Set
     positions = [setting for setting in model if "positions" in setting.name and type(setting.value) is int]
     if str(length).isdigit():
         model += [Setting(s.key, length, s.origin, optional=True) for s in positions if s.value < int(length)]
-    return [*task, *model]
+    return [*task, *model, *_transform(checkpoint, user)]
+
+
+def _transform(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
+    """Return the checkpoint's model transform, which its weights may need, unless the command names another."""
+    return checkpoint.settings("model_transform") if _keeps("model_transform", checkpoint, user) else []
 
 
 def _wanted_defaults(checkpoint: Checkpoint, user: Sequence[Setting]) -> dict[str, Any]:
@@ -72,7 +77,7 @@ def for_evaluation(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Sett
     """All that decides the figures, so that they equal those of the training's own validation."""
     batches = ("batch_size", "max_tokens", "batch_size_valid", "max_tokens_valid")
     typed = any(last_value(user, f"dataset.{name}") for name in (*batches, "max_sentences"))
-    inherited = checkpoint.settings("model") + _precision(checkpoint)
+    inherited = checkpoint.settings("model") + _transform(checkpoint, user) + _precision(checkpoint)
     inherited += checkpoint.settings("dataset", "fixed_validation_seed", *(() if typed else batches))
     if not _keeps("task", checkpoint, user):
         return [*inherited, *checkpoint.settings("task", "tokens_per_sample")]

@@ -9,6 +9,7 @@ from lmkit.checkpoint.format import Checkpoint
 from lmkit.data.dictionary import Dictionary
 from lmkit.errors import UserError
 from lmkit.messages import notice
+from lmkit.models.base import hooks_of
 from lmkit.models.heads import is_optional
 from lmkit.tasks.base import Task
 
@@ -35,8 +36,8 @@ def load_pretrained(model: nn.Module, checkpoint: Checkpoint, task: Task) -> Non
     and one that adds to the saved weights, or wants some of them anew, has `adapt_pretrained`.
     """
     own, weights = model.state_dict(), dict(checkpoint.model)
-    if hasattr(model, "adapt_pretrained"):
-        model.adapt_pretrained(weights)  # type: ignore[operator]
+    hooks = hooks_of(model)
+    hooks.adapt_pretrained(weights)
     dictionary, borrowed = task.dictionary, task.pretrained_ids(checkpoint.dictionary)
     if borrowed is not None:
         weights |= {name: weights[name][list(borrowed)] for name in _BY_SYMBOL if name in weights}
@@ -50,8 +51,8 @@ def load_pretrained(model: nn.Module, checkpoint: Checkpoint, task: Task) -> Non
             if (len(saved), len(fresh), saved.shape[1:]) == (len(rows), len(dictionary), fresh.shape[1:]):
                 # A new symbol starts as the average one, which leaves the other predictions almost unchanged.
                 saved = saved.mean(0).expand_as(fresh).index_copy(0, rows, saved)
-            elif hasattr(model, "fit_weight"):
-                saved = model.fit_weight(name, saved)  # type: ignore[operator]
+            else:
+                saved = hooks.fit_weight(name, saved)
                 if saved is None:
                     continue
             if saved.shape != fresh.shape:

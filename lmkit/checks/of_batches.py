@@ -11,6 +11,7 @@ from torch import Tensor
 from lmkit.checks.subject import Failed, NotApplicable, Subject
 from lmkit.data.datasets.base import make_batch
 from lmkit.data.loading.loader import MicroBatch
+from lmkit.models.base import hooks_of
 from lmkit.modules import keyed_dropout
 from lmkit.training.updater import Updater
 
@@ -102,7 +103,7 @@ def _draws_from_torch(subject: Subject, samples: np.ndarray) -> bool:
 
 @torch.no_grad()
 def a_causal_model_cannot_see_ahead(subject: Subject) -> None:
-    if "causal" not in (subject.task.objective, getattr(subject.replica().objective.model, "objective", None)):
+    if "causal" not in (subject.task.objective, hooks_of(subject.replica().objective.model).objective):
         raise NotApplicable("neither the task nor the model has the objective `causal`")
     longest = subject.samples[np.argmax(subject.dataset.sizes(subject.samples))]
     inputs = subject.device.put(subject.part([longest]).batch).get("net_input", {})

@@ -19,6 +19,7 @@ from lmkit.distributed.device import HOST, Device
 from lmkit.distributed.replicas import Replica
 from lmkit.errors import UserError
 from lmkit.inference.handle import Handle
+from lmkit.models.base import hooks_of
 from lmkit.registry import REGISTRIES
 from lmkit.tasks.base import Split
 from lmkit.training.updater import Updater
@@ -112,7 +113,7 @@ def _predict(subject: Subject, device: Device) -> None:
 
 def _generate(subject: Subject, device: Device) -> None:
     predictor = _RehearsedInput(subject, subject.replica(device))
-    if "causal" in (subject.task.objective, getattr(predictor.handle.model, "objective", None)):
+    if "causal" in (subject.task.objective, hooks_of(predictor.handle.model).objective):
         first = subject.task.dictionary.special("eos")
         with contextlib.suppress(UserError):  # it has no vocabulary head
             predictor.handle.generate([[first], [first, first]], max_new_tokens=3, ignore_eos=True)

@@ -1,6 +1,7 @@
 """What the commands that run a trained model on data have in common."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -47,8 +48,8 @@ class Evaluation:
         from lmkit.checkpoint.shards import deferring_reads
         from lmkit.distributed.device import Device
         from lmkit.interop import open_model
-        from lmkit.training.objective import Objective, set_up_task
-        from lmkit.training.parallelize import build_objective, is_sharded, parallelize
+        from lmkit.training.parallelize import build_for_ranks, is_sharded, parallelize
+        from lmkit.training.setup import build_objective, set_up_task
 
         with deferring_reads():
             checkpoint = open_model(source)
@@ -65,12 +66,8 @@ class Evaluation:
         if difference := dictionary_difference(checkpoint, task.dictionary):
             raise UserError(f"{source}: {difference}. Preprocess with its own: --tokenizer {source}")
 
-        def build() -> Objective:
-            objective = Objective.build(cfg, task)
-            objective.load(checkpoint, cfg)
-            return objective
-
-        objective = build_objective(build, checkpoint, is_deferred=is_sharded(cfg.distributed_training, group))
+        build = functools.partial(build_objective, cfg, task, checkpoint, exactly=True)
+        objective = build_for_ranks(build, checkpoint, is_deferred=is_sharded(cfg.distributed_training, group))
         replica = parallelize(objective, cfg.distributed_training, device, group, training=False)
         return cls(cfg, resolved.sections, checkpoint, task, replica)
 

@@ -27,7 +27,12 @@ class Schema:
 
 EVALUATION = Schema(
     {"common": schema.CommonConfig, "distributed_training": schema.DistributedConfig, "dataset": schema.DatasetConfig},
-    {"task": registry.TASKS, "model": registry.ARCHITECTURES, "criterion": registry.CRITERIONS},
+    {
+        "task": registry.TASKS,
+        "model": registry.ARCHITECTURES,
+        "model_transform": registry.MODEL_TRANSFORMS,
+        "criterion": registry.CRITERIONS,
+    },
 )
 TRAINING = Schema(
     {**EVALUATION.sections, "optimization": schema.OptimizationConfig, "checkpoint": schema.CheckpointConfig},
@@ -49,9 +54,9 @@ class Resolved:
 
     def config(self) -> schema.Config:
         """The sections of a run, which must have its task, model and criterion."""
-        for section, choices in EVALUATION.components.items():
+        for section in ("task", "model", "criterion"):
             if section not in self.names:
-                raise UserError(_required(choices))
+                raise UserError(_required(EVALUATION.components[section]))
         known = {field.name for field in dataclasses.fields(schema.Config)}
         sections = {name: section for name, section in self.sections.items() if name in known}
         config = schema.Config(**sections, names=self.names, given=self.given)

@@ -204,6 +204,7 @@ class Config:
     optimizer: Any = None
     lr_scheduler: Any = None
     reporter: Any = None
+    model_transform: Any = None
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Plain nested dicts in the layout of a config file, with `_name` selecting each component."""

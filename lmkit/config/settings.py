@@ -6,7 +6,16 @@ from typing import Any
 
 _SELECTORS = {"arch": "model._name", "model.arch": "model._name"} | {
     section: f"{section}._name"
-    for section in ("task", "model", "criterion", "optimizer", "lr_scheduler", "reporter", "tokenizer")
+    for section in (
+        "task",
+        "model",
+        "model_transform",
+        "criterion",
+        "optimizer",
+        "lr_scheduler",
+        "reporter",
+        "tokenizer",
+    )
 }
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.kernels import on_host, to_device
 from lmkit.metrics import Mean, Scores
+from lmkit.models.base import defines_shortcut
 from lmkit.renamed import KeepsOldNames
 
 
@@ -28,6 +29,9 @@ class Criterion(KeepsOldNames, nn.Module):
         """The count of each loss term, from the batch alone. Required if there are several terms."""
         return None
 
+    def begin_update(self, updates: int) -> None:
+        """Called before each update, with the number of updates so far."""
+
     def log_row(self, figures: dict[str, float], sums: Mapping[str, Mean]) -> dict[str, float]:
         """A row of the log. Override it to add what follows from the sums of several metrics."""
         return figures
@@ -43,7 +47,7 @@ def count_targets(target: Tensor) -> int:
 
 def token_loss(model: nn.Module, batch: Batch) -> Tensor:
     """The summed cross-entropy of `batch["target"]`, by the model's own `target_loss` if it has one."""
-    if is_current(model, "target_loss"):
+    if defines_shortcut(model, "target_loss"):
         return model.target_loss(batch["target"], **batch["net_input"])  # type: ignore[operator]
     return loss_of_logits(model(**batch["net_input"])[0], batch["target"])
 
@@ -51,14 +55,6 @@ def token_loss(model: nn.Module, batch: Batch) -> Tensor:
 def loss_of_logits(logits: Tensor, target: Tensor) -> Tensor:
     scored = tuple(to_device(index, target.device) for index in (on_host(target) != IGNORE).nonzero(as_tuple=True))
     return F.cross_entropy(logits[scored].float(), target[scored], reduction="sum")
-
-
-def is_current(model: nn.Module, shortcut: str) -> bool:
-    """Whether the model has that method. An inherited one would bypass a `forward` that a subclass has changed."""
-    for ancestor in type(model).__mro__:
-        if shortcut in vars(ancestor) or "forward" in vars(ancestor):
-            return shortcut in vars(ancestor)
-    return False
 
 
 class TokenCriterion(Criterion):

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from lmkit.criterions.base import Criterion, count_targets, is_current, loss_of_logits
+from lmkit.criterions.base import Criterion, count_targets, loss_of_logits
 from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.errors import UserError
 from lmkit.metrics import Mean, Scores
+from lmkit.models.base import defines_shortcut
 from lmkit.registry import register_criterion
 
 
@@ -26,7 +27,7 @@ class BertPretrainingCriterion(Criterion):
 
     def forward(self, model: Any, batch: Batch) -> Scores:
         scored = batch["target"] != IGNORE
-        if is_current(model, "target_loss_and_pair_logits"):
+        if defines_shortcut(model, "target_loss_and_pair_logits"):
             loss, pair_logits = model.target_loss_and_pair_logits(batch["target"], **batch["net_input"])
         else:
             logits, extra = model(**batch["net_input"])

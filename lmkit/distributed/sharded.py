@@ -17,6 +17,7 @@ from lmkit.distributed.replicas import Replica, Weigh
 from lmkit.errors import RunError, UserError
 from lmkit.messages import warn
 from lmkit.metrics import Scores
+from lmkit.models.base import hooks_of
 from lmkit.modules.block import Block
 from lmkit.modules.deferred import Materializer, Reader, materialize, reader_of
 
@@ -63,8 +64,10 @@ class FullySharded(Replica):
         for name, parameter in objective.named_parameters():
             if not parameter.ndim:
                 raise UserError(f"FSDP2 cannot shard {name}, which is a scalar. Give it the shape [1].")
-        own = getattr(objective.model, "shard_units", None)
-        self._units: list[nn.Module] = list(own() if own else (m for m in objective.modules() if isinstance(m, Block)))
+        units = hooks_of(objective.model).shard_units()
+        if units is None:
+            units = [module for module in objective.modules() if isinstance(module, Block)]
+        self._units: list[nn.Module] = list(units)
         if not self._units:
             warn(
                 "The model has none of lmkit's blocks, so every rank gathers all its weights for each pass. To save "

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lmkit.criterions.base import is_current
 from lmkit.data.datasets.base import pad_rows
 from lmkit.data.randomness import keys
 from lmkit.distributed.device import Device
@@ -16,6 +15,7 @@ from lmkit.errors import UserError
 from lmkit.generation.sampling import Sampling
 from lmkit.kernels import Linear
 from lmkit.messages import notice
+from lmkit.models.base import defines_shortcut, hooks_of
 from lmkit.modules import KeyValueCache
 
 _KEPT_SHARE = 0.75  # of the model's positions, when a text outgrows them
@@ -33,7 +33,7 @@ def next_tokens(
 
     A prompt's draws depend on the seed and on its number, counted from `first_number`, and not on its batch.
     """
-    limit = getattr(model, "max_positions", None) or 2**62
+    limit = hooks_of(model).max_positions or 2**62
     if (longest := max(map(len, prompts))) > limit:
         raise UserError(f"A prompt has {longest} tokens, and the model takes at most {limit}. Shorten it.")
     seed = secrets.randbits(52) if how.seed is None else how.seed
@@ -105,7 +105,7 @@ class _Reader:
         # Outside inference mode, the copies remember their originals, so reading the lengths costs no wait.
         tokens, lengths = self.device.put([pad_rows(new, 0), np.array([len(text) for text in new])])
         with torch.inference_mode(), self.device.precision():
-            if not is_current(self.model, "next_logits"):
+            if not defines_shortcut(self.model, "next_logits"):
                 output, _ = self.model(src_tokens=tokens, src_lengths=lengths)
                 return output[torch.arange(len(texts), device=lengths.device), lengths - 1].float()
             self.cache = self.cache or KeyValueCache(len(texts), self.capacity)

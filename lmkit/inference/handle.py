@@ -16,7 +16,7 @@ from lmkit.generation.sampling import Sampling
 from lmkit.generation.search import next_tokens
 from lmkit.generation.streaming import stream_text
 from lmkit.interop import open_model
-from lmkit.models.base import LanguageModel
+from lmkit.models.base import LanguageModel, hooks_of
 from lmkit.models.inherited import MULTI_LABEL, REGRESSION, generation_config, problem_type, stop_tokens
 from lmkit.plugins import import_user_dir
 from lmkit.tasks.base import Task
@@ -162,7 +162,7 @@ class Handle:
 
     def _predicts_tokens(self, objective: str) -> bool:
         heads = self.task.heads
-        suits = (getattr(self.model, "objective", None) or self.task.objective or objective) == objective
+        suits = (hooks_of(self.model).objective or self.task.objective or objective) == objective
         return suits and not (
             isinstance(self.model, LanguageModel) and (heads.classes or heads.token_classes or not heads.vocabulary)
         )

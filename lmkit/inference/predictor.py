@@ -22,6 +22,7 @@ from lmkit.tasks.base import Split, Task
 from lmkit.training.loaded import LoadedModel
 from lmkit.training.objective import Objective
 from lmkit.training.parallelize import parallelize
+from lmkit.training.setup import build_criterion
 from lmkit.training.validation import Validation
 
 
@@ -86,8 +87,7 @@ class RankPredictor:
             with write_folder(self._scratch / "data", {}) as out:
                 out.earlier_assets, out.for_predicting = dict(task.assets), True
                 task.preprocess(self.options, lambda corpus: task.tokenizer, out)
-        objective = Objective.around(self.handle.model, cfg, task)
-        objective.load_criterion(checkpoint, cfg)
+        objective = Objective(self.handle.model, build_criterion(cfg, task, checkpoint), task)
         replica = parallelize(objective, cfg.distributed_training, self._device, self._group, training=False)
         validation = Validation(cfg, task, name, objective.max_positions)
         with progress_bar("Predicting", len(validation.dataset)) as advance:

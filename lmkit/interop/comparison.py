@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lmkit.errors import RunError
 from lmkit.messages import excerpt, notice, warn
+from lmkit.models.base import hooks_of
 from lmkit.models.inherited import problem_type, stop_tokens
 from lmkit.training.loaded import LoadedModel
 
@@ -66,7 +67,7 @@ def compare(
 
 def _as_input(ids: list[int], loaded: LoadedModel) -> list[int]:
     """A model that answers questions gets the text as both the question and the passage."""
-    task, limit = loaded.task, getattr(loaded.model, "max_positions", None) or 2**62
+    task, limit = loaded.task, hooks_of(loaded.model).max_positions or 2**62
     if task.heads.token_classes != 2:
         return ids[:limit]
     specials = set(task.dictionary.specials.values())

@@ -1,5 +1,6 @@
 """The model contract, and the base of the built-in language models."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -11,18 +12,76 @@ from lmkit.models.heads import Heads, copy_global_projections
 from lmkit.modules import KeyValueCache, Layout, Pooler, Stack, VocabularyHead
 
 
-class Model(nn.Module):
-    """A model is any `nn.Module` that takes a batch's `net_input` and returns `(output, extra)`.
+class ModelHooks:
+    """The optional attributes and methods of a model, with their defaults. A plain `nn.Module` may define them too."""
 
-    It is built as `cls.build(cfg, task)` if it has that method, and as `cls(cfg, task)` if not.
+    objective: str | None = None  # "masked" or "causal" if the model suits only such tasks
+    max_positions: int | None = None  # the length of the longest input, if there is a limit
+
+    def begin_update(self, updates: int) -> None:
+        """Called before each update, with the number of updates so far."""
+
+    def adapt_pretrained(self, weights: dict[str, Tensor]) -> None:
+        """Edit a pretrained state dict in place, before fine-tuning loads it.
+
+        Add an entry to give a new weight its initial value. Remove one to initialize that weight at random.
+        """
+
+    def fit_weight(self, name: str, saved: Tensor) -> Tensor | None:
+        """Resize a pretrained weight whose shape differs from this model's. Return None to initialize it at random."""
+        return saved
+
+    def shard_units(self) -> Iterable[nn.Module] | None:
+        """Return the layers that FSDP2 gathers one at a time. None stands for the blocks of lmkit's stacks."""
+        return None
+
+
+class Model(ModelHooks, nn.Module):
+    """The base class of models. `forward` takes a batch's `net_input` as keywords, and returns `(output, extra)`.
+
+    `extra` is a dict of further results. Any other `nn.Module` that is built from `(cfg, task)` works as well.
     """
-
-    objective: str | None = None  # "masked" or "causal" if it suits only such tasks
-    max_positions: int | None = None  # the longest input, if there is a limit
 
     @classmethod
     def build(cls, cfg: Any, task: Any) -> Self:
+        """Return a new model. lmkit calls this, and the default calls `cls(cfg, task)`."""
         return cls(cfg, task)
+
+    def target_loss(self, target: Tensor, src_tokens: Tensor, **inputs: Any) -> Tensor:
+        """Optional: return the summed cross-entropy of `target`, [batch, length], without making all the logits.
+
+        `lmkit.token_loss` uses it if the class that defines `forward`, or a subclass of that one, defines it.
+        """
+        raise NotImplementedError
+
+    def next_logits(self, src_tokens: Tensor, src_lengths: Tensor | None, cache: KeyValueCache) -> Tensor:
+        """Optional: return the [batch, vocabulary] logits after the tokens, which continue those in the cache.
+
+        Generation uses it under the same rule as `target_loss`, and otherwise makes a full pass for each token.
+        """
+        raise NotImplementedError
+
+
+def hooks_of(model: nn.Module) -> ModelHooks:
+    """Return the hooks that a model defines, and the defaults of `ModelHooks` for the others."""
+    if isinstance(model, ModelHooks):
+        return model
+    hooks = ModelHooks()
+    for name in vars(ModelHooks):
+        if not name.startswith("_") and hasattr(model, name):
+            setattr(hooks, name, getattr(model, name))
+    return hooks
+
+
+def defines_shortcut(model: nn.Module, method: str) -> bool:
+    """Return whether the model has a faster method that stands for its `forward`.
+
+    An inherited one does not count if a subclass has changed `forward`, since it would bypass that change.
+    """
+    for ancestor in type(model).__mro__:
+        if method in vars(ancestor) or "forward" in vars(ancestor):
+            return method in vars(ancestor) and ancestor is not Model
+    return False
 
 
 class LanguageModel(Model):

@@ -12,26 +12,51 @@ _GLOBAL = ".global_qkv."
 
 @dataclass(frozen=True)
 class Heads:
-    """The model's output is that of the first head here that it has."""
+    """The output layers that a task asks a built-in model for. A checkpoint records them.
 
-    classes: int = 0  # of the whole text; 1 is a regression
-    token_classes: int = 0  # of each token; 2 serve as the start and the end of a span
+    Attributes:
+        classes: The number of classes of a whole text. 1 is a regression, and 0 means no such head.
+        token_classes: The number of classes of each token.
+        vocabulary: Whether the model predicts tokens.
+        pair: Whether the model has BERT's head for the order of two segments.
+        pooler: Keep BERT's pooler, although no classifier needs it.
+        global_projections: Keep Longformer's projections for global tokens, although no token is global.
+        span: Whether the two token classes are the start and the end of an answer. Left at None, two classes mean
+            that, so a tagger with two tags must set it to False.
+        named: The names of the modules in `model.heads`. lmkit fills this in when it saves a model.
+    """
+
+    classes: int = 0
+    token_classes: int = 0
     vocabulary: bool = True
-    pair: bool = False  # BERT's second objective, on two segments
-    pooler: bool = False  # keep BERT's pooler, although no classifier needs it
-    global_projections: bool = False  # likewise Longformer's, although no token is global
+    pair: bool = False
+    pooler: bool = False
+    global_projections: bool = False
+    span: bool | None = None
+    named: tuple[str, ...] = ()
+
+    @property
+    def predicts_spans(self) -> bool:
+        """Whether the token classifier points at an answer in a passage."""
+        return self.token_classes == 2 and self.span is not False
 
     @classmethod
     def of(cls, weights: Mapping[str, Sized]) -> Self:
-        """The heads that a state dict holds."""
+        """Return the heads that a state dict has weights for. This serves checkpoints that do not record them."""
         return cls(
-            len(weights.get("classifier.weight", ())),
-            len(weights.get("token_classifier.weight", ())),
-            "head.weight" in weights,
-            "pair_classifier.weight" in weights,
-            "pooler.dense.weight" in weights,
-            any(_GLOBAL in name for name in weights),
+            classes=len(weights.get("classifier.weight", ())),
+            token_classes=len(weights.get("token_classifier.weight", ())),
+            vocabulary="head.weight" in weights,
+            pair="pair_classifier.weight" in weights,
+            pooler="pooler.dense.weight" in weights,
+            global_projections=any(_GLOBAL in name for name in weights),
+            named=named_heads(weights),
         )
+
+
+def named_heads(weights: Iterable[str]) -> tuple[str, ...]:
+    """Return the names of the modules under `heads.`, given the names of a model's weights."""
+    return tuple(dict.fromkeys(name.split(".")[1] for name in weights if name.startswith("heads.")))
 
 
 def is_optional(name: str) -> bool:

@@ -143,6 +143,9 @@ class Task(KeepsOldNames, abc.ABC):
         """`build` makes the model of `--arch`. A task may change or wrap it."""
         return build()
 
+    def begin_update(self, updates: int) -> None:
+        """Called before each update, with the number of updates so far."""
+
     def score(self, criterion: Any, model: Any, batch: Batch) -> Scores:
         """One pass over a batch, in training and in evaluation."""
         scores: Scores = criterion(model, batch)

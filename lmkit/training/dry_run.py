@@ -23,7 +23,7 @@ from lmkit.modules.deferred import only_shapes
 from lmkit.training.data_watch import DataWatch
 from lmkit.training.launch import Origin, prepare, starting_objective
 from lmkit.training.memory_estimate import Plan, estimate_memory
-from lmkit.training.parallelize import build_objective
+from lmkit.training.parallelize import build_for_ranks
 from lmkit.training.train_loader import TrainLoader
 from lmkit.training.validation import validations
 
@@ -38,7 +38,7 @@ def dry_run(user: Sequence[Setting], origin: Origin, ranks: int, ranks_per_machi
     build = functools.partial(starting_objective, cfg, task, origin)
     process_bytes = _peak_bytes()
     with only_shapes():
-        objective = build_objective(build, origin.resumed or origin.pretrained, is_deferred=True)
+        objective = build_for_ranks(build, origin.resumed or origin.pretrained, is_deferred=True)
     train_loader = TrainLoader(cfg, task, objective.max_positions, Group(size=ranks), DataWatch(task, ()))
     if not cfg.dataset.disable_validation:
         validations(cfg, task, objective.max_positions)

@@ -19,7 +19,6 @@ from lmkit.checkpoint.inheritance import for_fine_tuning, for_resuming
 from lmkit.checkpoint.own_checkpoints import LAST
 from lmkit.checkpoint.run_record import RunRecord
 from lmkit.checkpoint.save_folder import SaveFolder, newest_checkpoint
-from lmkit.checkpoint.weights import load_pretrained
 from lmkit.config import Config
 from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.schema import CheckpointConfig
@@ -32,8 +31,9 @@ from lmkit.messages import notice, warn
 from lmkit.ownership import output_path
 from lmkit.tasks.base import Task
 from lmkit.training.log import Log, claim_logs
-from lmkit.training.objective import Objective, set_up_task
-from lmkit.training.parallelize import build_objective, is_sharded, parallelize
+from lmkit.training.objective import Objective
+from lmkit.training.parallelize import build_for_ranks, is_sharded, parallelize
+from lmkit.training.setup import build_objective, set_up_task
 from lmkit.training.trainer import Trainer
 
 DEFAULT_MAX_UPDATE = 2000
@@ -98,13 +98,9 @@ def prepare(user: Sequence[Setting], origin: Origin) -> tuple[Config, Task, Devi
 
 
 def starting_objective(cfg: Config, task: Task, origin: Origin) -> Objective:
-    objective = Objective.build(cfg, task)
+    objective = build_objective(cfg, task, origin.resumed or origin.pretrained, exactly=origin.resumed is not None)
     if not any(parameter.requires_grad for parameter in objective.parameters()):
         raise UserError(f"--arch {cfg.names['model']} has no parameters to train.")
-    if origin.resumed:
-        objective.load(origin.resumed, cfg)
-    elif origin.pretrained:
-        load_pretrained(objective.model, origin.pretrained, task)
     return objective
 
 
@@ -117,7 +113,7 @@ def train(user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: 
     if record and not cfg.checkpoint.no_save and not cfg.dataset.disable_validation:
         folder.check_best_is_free()
     build, start = functools.partial(starting_objective, cfg, task, origin), origin.resumed or origin.pretrained
-    objective = build_objective(build, start, is_deferred=is_sharded(cfg.distributed_training, group))
+    objective = build_for_ranks(build, start, is_deferred=is_sharded(cfg.distributed_training, group))
     trainer = Trainer(cfg, task, parallelize(objective, cfg.distributed_training, device, group, training=True), folder)
     if len(set(map(repr, group.gather(trainer.fingerprint)))) > 1:
         raise UserError("The ranks see different training data under one path. Give every machine the same copy.")

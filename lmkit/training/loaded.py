@@ -9,14 +9,13 @@ from torch import nn
 from lmkit.checkpoint.compatibility import check_architecture
 from lmkit.checkpoint.format import Checkpoint
 from lmkit.checkpoint.inheritance import for_evaluation
-from lmkit.checkpoint.weights import load_exactly
 from lmkit.config import Config
 from lmkit.config.resolve import EVALUATION, resolve
 from lmkit.config.settings import Setting
 from lmkit.models.heads import Heads
 from lmkit.registry import TASKS
 from lmkit.tasks.base import Task
-from lmkit.training.objective import build_model
+from lmkit.training.setup import load_and_transform, new_model
 
 
 @dataclasses.dataclass
@@ -35,6 +34,6 @@ class LoadedModel:
         task = TASKS[cfg.names["task"]].target(cfg.task, checkpoint.tokenizer(), checkpoint.assets)
         found = Heads.of(checkpoint.model)  # a model may also point at spans in a way of its own
         task.heads = dataclasses.replace(found, token_classes=found.token_classes or task.heads.token_classes)
-        model = build_model(cfg, task)
-        load_exactly(model, checkpoint.model, checkpoint.source)
+        model = new_model(cfg, task)
+        load_and_transform(model, cfg, task, checkpoint, exactly=True)
         return cls(checkpoint, cfg, task, model.eval())

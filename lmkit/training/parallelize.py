@@ -14,7 +14,7 @@ from lmkit.modules.deferred import deferring, materialize
 from lmkit.training.objective import Objective
 
 
-def build_objective(build: Callable[[], Objective], start: Checkpoint | None, is_deferred: bool) -> Objective:
+def build_for_ranks(build: Callable[[], Objective], start: Checkpoint | None, is_deferred: bool) -> Objective:
     """Call `build`, which makes the objective and loads the weights of `start`.
 
     If `is_deferred`, the large weights take no memory until they are sharded.

@@ -20,6 +20,7 @@ from lmkit.distributed.stop_request import StopRequest
 from lmkit.errors import RunError, UserError, suggestion
 from lmkit.memory import collect_as_usual
 from lmkit.messages import notice, warn
+from lmkit.models.heads import named_heads
 from lmkit.registry import LR_SCHEDULERS
 from lmkit.tasks.base import Task
 from lmkit.training.data_watch import DataWatch
@@ -271,16 +272,18 @@ class Trainer:
             "loss_scale": updater.loss_scale.state_dict() if updater.loss_scale else None,
             "optimizer": None if self.cfg.checkpoint.no_save_optimizer_state else updater.optimizer.state_dict(),
         }
+        weights = self.objective.model.state_dict()
         return Checkpoint(
             "this run",
             self.cfg.to_dict(),
-            self.objective.model.state_dict(),
+            weights,
             tokenizer.dictionary,
             tokenizer.name,
             tokenizer.files(),
             self.task.assets,
             self.objective.criterion.state_dict(),
             training,
+            heads=dataclasses.replace(self.task.heads, named=named_heads(weights)),
         )
 
     def restore(self, checkpoint: Checkpoint) -> None:

@@ -21,7 +21,7 @@ from lmkit.distributed import sharded
 from lmkit.distributed.device import HOST, Device
 from lmkit.distributed.group import Group
 from lmkit.training.launch import Origin, prepare, starting_objective
-from lmkit.training.parallelize import build_objective
+from lmkit.training.parallelize import build_for_ranks
 from support import ROOT, TINY, refusal, run, spawn, words
 from support.ranks import on_ranks
 
@@ -106,7 +106,7 @@ def test_no_whole_weight_outlives_its_blocks_pass_on_8_ranks_in_bf16(data, monke
     )
     origin = Origin(None, None, None)
     cfg, task, _ = prepare(Arguments(LINE, flags).settings(), origin)
-    objective = build_objective(lambda: starting_objective(cfg, task, origin), None, is_deferred=True)
+    objective = build_for_ranks(lambda: starting_objective(cfg, task, origin), None, is_deferred=True)
     blocks = objective.model.stack.blocks
     watch = WholeWeights({(408, 136), (528, 136), (136, 264)})
     assert watch.shapes <= {tuple(weight.shape) for weight in blocks[0].parameters()}

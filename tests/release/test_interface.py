@@ -10,7 +10,7 @@ from tools import interface, reference
 
 def test_every_promised_name_argument_and_flag_is_still_there():
     promised, true = set(reference.PROMISED.read_text().splitlines()), interface.facts()
-    assert sorted(promised - true) == []
+    assert sorted(promised - interface.facts(with_inherited=True)) == []
     assert sorted(true - promised) == [], "run make docs"
 
 

@@ -10,7 +10,7 @@ from lmkit.interop.fairseq_plugins import PORTING
 from lmkit.interop.fairseq_plugins.api.dictionary import Dictionary
 from lmkit.interop.fairseq_plugins.api.models import normalized
 from lmkit.interop.fairseq_plugins.api.tasks import LegacyFairseqTask
-from lmkit.models.base import LanguageModel
+from lmkit.models.base import LanguageModel, hooks_of
 from lmkit.tasks.base import Task
 
 
@@ -73,7 +73,7 @@ class ModelView:
         return normalized(net_output, log_probs)
 
     def max_positions(self) -> int | None:
-        return getattr(self.model, "max_positions", None)
+        return hooks_of(self.model).max_positions
 
     def set_num_updates(self, num_updates: int) -> None:
         pass

@@ -12,6 +12,7 @@ from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import RunError
 from lmkit.interop.comparison import TOLERANCE, compare, probe_texts
 from lmkit.messages import notice, warn
+from lmkit.models.base import hooks_of
 from lmkit.models.heads import LABELS
 from lmkit.models.inherited import MULTI_LABEL, PROBLEM_TYPE, SINGLE_LABEL, problem_type, stop_tokens
 from lmkit.training.loaded import LoadedModel
@@ -49,7 +50,7 @@ def _compare_stop_tokens(loaded: LoadedModel, model: Any) -> None:
 
 def _compare_pipeline(loaded: LoadedModel, model: Any, tokenizer: Any) -> None:
     """Compare labels and scores, for texts and for a pair, in padded batches of 2."""
-    limit = getattr(loaded.model, "max_positions", None)
+    limit = hooks_of(loaded.model).max_positions
     cutting = {"truncation": True, "max_length": limit} if limit else {}
     texts = probe_texts(loaded)
     inputs: list[Any] = list(texts)

@@ -1,0 +1,10 @@
+"""Model transforms: functions that change a built model in place, whatever its task."""
+
+from typing import Any
+
+from lmkit.registry import register_model_transform
+
+
+@register_model_transform("none")
+def leave_unchanged(cfg: Any, model: Any) -> None:
+    """Switch off the transform that a checkpoint would otherwise hand down."""

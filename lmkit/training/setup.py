@@ -1,0 +1,130 @@
+"""Building a command's task and model, and loading a checkpoint's weights. Every command does that here."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lmkit.checkpoint.format import Checkpoint
+from lmkit.checkpoint.weights import load_exactly, load_pretrained
+from lmkit.config import Config
+from lmkit.criterions.base import Criterion
+from lmkit.distributed.device import default_device
+from lmkit.errors import UserError
+from lmkit.models.base import hooks_of
+from lmkit.models.inherited import assets_after_training
+from lmkit.modules.allocation import limited_parameters, require_memory
+from lmkit.registry import ARCHITECTURES, CRITERIONS, MODEL_TRANSFORMS, MODELS, TASKS
+from lmkit.tasks.base import Task
+from lmkit.training.objective import Objective
+
+_OPTIMIZER_COPIES = {"adam": 2, "adamw": 2, "muon": 1}  # the tensors of a parameter's size in its state, at least
+
+
+def set_up_task(cfg: Config, checkpoint: Checkpoint | None, exactly: bool) -> Task:
+    """Return the task on its data. With `exactly`, the checkpoint's model will be used with its heads as they are."""
+    task_class = TASKS[cfg.names["task"]].target
+    if checkpoint and checkpoint.knows_symbols:
+        task_class.offer_tokenizer(cfg.task, checkpoint.source)
+    task: Task = task_class.setup(cfg.task)
+    if checkpoint:
+        task.dictionary.adopt_specials(checkpoint.dictionary)
+        task.adopt(checkpoint.assets, checkpoint.source, exactly)
+        if _keeps_ids(checkpoint, task):
+            task.assets |= assets_after_training(checkpoint.assets, task.dictionary)
+    return task
+
+
+def _keeps_ids(checkpoint: Checkpoint, task: Task) -> bool:
+    """Return whether the checkpoint's token ids mean the same in the task's data, whose dictionary may have grown."""
+    saved = checkpoint.dictionary.symbols
+    return not checkpoint.knows_symbols or task.dictionary.symbols[: len(saved)] == saved
+
+
+def build_objective(cfg: Config, task: Task, start: Checkpoint | None, exactly: bool) -> Objective:
+    """Return the model and the criterion, with the weights of `start`.
+
+    With `exactly`, every weight must be there and fit. Without it, the model takes what fits, for fine-tuning.
+    """
+    model = new_model(cfg, task)
+    load_and_transform(model, cfg, task, start, exactly)
+    if "optimizer" in cfg.names:
+        _check_training_fits(cfg, model)
+    return Objective(model, build_criterion(cfg, task, start if exactly else None), task)
+
+
+def new_model(cfg: Config, task: Task) -> nn.Module:
+    """Return the model of `--arch`, with initial weights that depend on `--seed` alone."""
+    model_class = MODELS[ARCHITECTURES[cfg.names["model"]].target].target
+    build = getattr(model_class, "build", model_class)  # a plain nn.Module has no `Model.build`
+    with _seeded(cfg.common.seed), limited_parameters():
+        model: nn.Module = task.build_model(lambda: build(cfg.model, task))
+    hooks = hooks_of(model)
+    _check_objective(cfg, task, "--arch", cfg.names["model"], hooks.objective)
+    if hooks.max_positions and task.max_positions and task.max_positions > hooks.max_positions:
+        raise UserError(
+            f"The samples have up to {task.max_positions} tokens, and the model takes at most {hooks.max_positions}. "
+            "Lower --tokens-per-sample, or raise the model's positions."
+        )
+    return model
+
+
+def load_and_transform(model: nn.Module, cfg: Config, task: Task, start: Checkpoint | None, exactly: bool) -> None:
+    """Load the weights of `start`, and apply `--model-transform`.
+
+    The transform comes first if `start` was saved after it, because it may have added weights.
+    """
+    is_transformed = start is not None and start.name("model_transform") == cfg.names.get("model_transform")
+    if is_transformed:
+        _transform(model, cfg)
+    if start and exactly:
+        load_exactly(model, start.model, start.source)
+    elif start:
+        load_pretrained(model, start, task)
+    if not is_transformed:
+        _transform(model, cfg)
+
+
+def _transform(model: nn.Module, cfg: Config) -> None:
+    if name := cfg.names.get("model_transform"):
+        with _seeded(cfg.common.seed + 2):
+            result = MODEL_TRANSFORMS[name].target(cfg.model_transform, model)
+        if result is not None and result is not model:
+            raise UserError(f"--model-transform {name} returns a new object. It must change the model in place.")
+
+
+def build_criterion(cfg: Config, task: Task, start: Checkpoint | None) -> Criterion:
+    """Return the criterion, with its parameters from `start` if that was trained with the same one."""
+    name = cfg.names["criterion"]
+    with _seeded(cfg.common.seed + 1):
+        criterion: Criterion = CRITERIONS[name].target(cfg.criterion, task)
+    _check_objective(cfg, task, "--criterion", name, criterion.objective)
+    if start and start.name("criterion") == name:
+        load_exactly(criterion, start.criterion, start.source)
+    return criterion
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _check_training_fits(cfg: Config, model: nn.Module) -> None:
+    """Refuse a run on the CPU whose gradients and optimizer state would not fit beside the weights."""
+    if default_device(cfg.common.cpu).type != "cpu" or cfg.distributed_training.is_sharded:
+        return
+    trained = [each for each in model.parameters() if each.requires_grad and not nn.parameter.is_lazy(each)]
+    copies = 1 + _OPTIMIZER_COPIES.get(cfg.names["optimizer"], 0)
+    require_memory(copies * sum(each.nbytes for each in trained), "The model's gradients and optimizer state")
+
+
+def _check_objective(cfg: Config, task: Task, flag: str, name: str, objective: Any) -> None:
+    if objective and task.objective and objective != task.objective:
+        raise UserError(
+            f"{flag} {name} is for {objective} language modelling, and --task {cfg.names['task']} is "
+            f"{task.objective}: its loss would mean nothing. Leave out {flag}, or choose another."
+        )
