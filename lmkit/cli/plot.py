@@ -86,7 +86,7 @@ def _read(run: Path) -> Rows:
 def _draw(runs: Sequence[tuple[str, Rows]], metrics: Sequence[str]) -> Any:
     """A colour for each run: a line for its training, and markers for its validations."""
     figure = import_extra("matplotlib.figure", "logs", "lmkit-plot").Figure(
-        (_PANEL_WIDTH * len(metrics), _PANEL_HEIGHT), dpi=_DPI, command_schema="constrained"
+        (_PANEL_WIDTH * len(metrics), _PANEL_HEIGHT), dpi=_DPI, layout="constrained"
     )
     legend: dict[str, Any] = {}
     for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
