@@ -7,23 +7,33 @@ from types import ModuleType
 
 
 class UserError(ValueError):
-    """A mistake in the input. Its message says what is wrong, where, and what to do. Commands exit 2."""
+    """Raised for a mistake in the options or the input files. A command prints it and exits with status 2.
+
+    Its message says what is wrong, where, and what to do.
+    """
 
 
 class RunError(RuntimeError):
-    """A run that was set up correctly cannot go on: a full disk, a diverged model. Commands exit 1."""
+    """Raised when a correctly set up run cannot go on, as on a full disk. A command prints it and exits with 1."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to a mistyped word, or nothing."""
+    """Return " Did you mean X?" for the choice that is nearest to a mistyped word, or "" if none is near."""
     choices = sorted(choices)
     close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7)
-    close = close or [choice for choice in choices if len(word) > 3 and word in choice]
+    if not close and len(word) > 3:
+        close = [choice for choice in choices if word in choice]
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+    """Import and return an optional dependency, or raise a `UserError` that says how to install it.
+
+    Args:
+        module: The module to import, such as "matplotlib.figure".
+        extra: The extra of lmkit's package that installs it, such as "logs".
+        purpose: What needs it, as the subject of the message, such as "TensorBoard logging".
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -33,14 +43,21 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def _requirements(extra: str) -> list[str]:
-    """The extra's own packages. `pip install lmkit[...]` could fetch another project of that name."""
+    """Return the packages of an extra. They are named one by one, since lmkit on PyPI is another project."""
     from importlib import metadata
 
     try:
         listed = [line.partition(";")[0].strip() for line in metadata.requires("lmkit") or () if f'"{extra}"' in line]
     except metadata.PackageNotFoundError:
         return []
-    inner = [name for line in listed if line.startswith("lmkit[") for name in line[6:-1].split(",")]
-    return [line for line in listed if not line.startswith("lmkit[")] + [
-        r for name in inner for r in _requirements(name)
-    ]
+    packages = [line for line in listed if not line.startswith("lmkit[")]
+    for line in listed:
+        if line.startswith("lmkit["):  # other extras, which this one includes
+            for name in line.removeprefix("lmkit[").removesuffix("]").split(","):
+                packages += _requirements(name)
+    return packages
+
+
+def describe_file_error(error: OSError) -> str:
+    """Return the message for a path that the system has refused, such as one that is too long or not readable."""
+    return f"{error.filename}: {error.strerror}."

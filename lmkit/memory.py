@@ -1,36 +1,65 @@
-"""The settings of the C allocator and of Python's collector, for the processes of commands."""
+"""Settings of glibc's allocator and of Python's garbage collector that make training faster."""
 
 import ctypes
+import functools
 import gc
 import platform
+from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
-_RARELY, _AS_USUAL = 500_000, gc.get_threshold()[0]  # new objects between collections
+# glibc cannot report its settings. It raises both thresholds as large blocks are freed, up to these values.
+_GLIBC_DEFAULTS = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20, _M_MMAP_MAX: 1 << 16}
+_RARELY, _AS_USUAL = 500_000, gc.get_threshold()[0]  # new objects between garbage collections
+
+_changed: dict[int, int] = {}  # the allocator settings that lmkit has made
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, and every update would then fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    """Make the allocator keep freed blocks. It would hand them to the system, and each update fault them in again."""
+    restore_allocator(_changed | {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 1 << 30})
 
 
 def return_large_blocks() -> None:
-    """Undo `keep_freed_memory`. FSDP2's gathered weights would leave holes in the heap that add up to whole models."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 1 << 16)
-        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    """Make the allocator give back large blocks. FSDP2's gathered weights would leave holes as large as a model."""
+    restore_allocator(_changed | {_M_MMAP_MAX: 1 << 16, _M_MMAP_THRESHOLD: 1 << 20})
+
+
+def allocator_settings() -> dict[int, int]:
+    """Return the allocator settings that lmkit has made so far, for `restore_allocator`."""
+    return dict(_changed)
+
+
+def restore_allocator(settings: dict[int, int]) -> None:
+    """Put these allocator settings into force, and return any other that lmkit has made to glibc's default."""
+    if settings == _changed:
+        return
+    if glibc := _glibc():
+        # Any call stops glibc from raising its thresholds, so going back to its defaults sets all three.
+        for parameter in (settings | _changed) if settings else _GLIBC_DEFAULTS:
+            glibc.mallopt(parameter, settings.get(parameter, _GLIBC_DEFAULTS[parameter]))
+    _changed.clear()
+    _changed.update(settings)
+
+
+def release_free_memory() -> None:
+    """Collect garbage, and hand the heap's free memory back to the system."""
+    gc.collect()
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
+
+
+@functools.cache
+def _glibc() -> Any:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def collect_rarely() -> None:
-    """Importing torch makes a million objects that all stay, and looking through them takes a third of its time."""
+    """Make garbage collections rare. They take a third of the time of importing torch, and find nothing there."""
     gc.set_threshold(_RARELY)
 
 
 def collect_as_usual() -> None:
-    """Before the passes of a model, whose cycles may hold large tensors. What exists by now is left alone."""
+    """Undo `collect_rarely` before a model runs, since its cycles may hold large tensors. Older objects are frozen."""
     if gc.get_threshold()[0] == _RARELY:
         gc.freeze()
         gc.set_threshold(_AS_USUAL)

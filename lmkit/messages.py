@@ -1,4 +1,4 @@
-"""Notices for the person who runs lmkit. They go to the `lmkit` logger, which commands print on stderr."""
+"""Output for the person who runs lmkit: notices through the `lmkit` logger, and results on standard output."""
 
 import contextlib
 import logging
@@ -16,28 +16,36 @@ _results: list[TextIO] = []  # the real standard output, while it is reserved
 
 
 def notice(message: str) -> None:
-    """Tell the user something, on standard error."""
+    """Print a message for the user on standard error. In a distributed run, only rank 0 prints it.
+
+    It goes through the `lmkit` logger, at the level INFO.
+    """
     _LOGGER.info("%s", message)
 
 
 def warn(message: str) -> None:
-    """Tell the user of what may be a mistake, on standard error."""
+    """Print a warning for the user on standard error. In a distributed run, only rank 0 prints it.
+
+    It goes through the `lmkit` logger, at the level WARNING.
+    """
     _LOGGER.warning("%s", message)
 
 
 def silence() -> None:
-    """For a process that would only repeat what another says."""
+    """Turn off notices and warnings in this process. Every rank but the first does so."""
     _LOGGER.disabled = True
 
 
 def is_silent() -> bool:
+    """Return whether notices and warnings are turned off."""
     return _LOGGER.disabled
 
 
 @contextlib.contextmanager
 def unless_repeated(repeated: bool) -> Iterator[None]:
-    """Silence a block that has been run, and has said its piece, before."""
-    before, _LOGGER.disabled = _LOGGER.disabled, _LOGGER.disabled or repeated
+    """If `repeated`, turn off notices and warnings during the block, because they have been shown before."""
+    before = _LOGGER.disabled
+    _LOGGER.disabled = before or repeated
     try:
         yield
     finally:
@@ -45,12 +53,12 @@ def unless_repeated(repeated: bool) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a user's text cannot steer the terminal."""
+    """Return the text with its control characters escaped, so that a user's data cannot steer the terminal."""
     return _CONTROLS.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def excerpt(text: str, limit: int = 60) -> str:
-    """A user's text, quoted and cut to a length that fits in a message."""
+    """Return the text in quotes and cut to `limit` characters, for use in a message."""
     return repr(text if len(text) <= limit else text[:limit] + "...")
 
 
@@ -76,7 +84,7 @@ class _StandardError(logging.Handler):
 
 
 def print_notices() -> None:
-    """Send notices to standard error. Commands call this; a program may configure `logging` instead."""
+    """Print notices on standard error for the rest of this process, as the commands do."""
     if not any(isinstance(handler, _StandardError) for handler in _LOGGER.handlers):
         _LOGGER.addHandler(_StandardError())
     _LOGGER.setLevel(logging.INFO)
@@ -84,8 +92,26 @@ def print_notices() -> None:
 
 
 @contextlib.contextmanager
+def showing_notices() -> Iterator[None]:
+    """Print notices on standard error during the block, unless the program's own logging set-up receives them."""
+    level, propagate, disabled = _LOGGER.level, _LOGGER.propagate, _LOGGER.disabled
+    is_configured = _LOGGER.handlers or (_LOGGER.hasHandlers() and _LOGGER.isEnabledFor(logging.INFO))
+    handler = _StandardError()
+    if not is_configured:
+        _LOGGER.addHandler(handler)
+        _LOGGER.setLevel(level or logging.INFO)
+        _LOGGER.propagate = False
+    try:
+        yield
+    finally:
+        _LOGGER.removeHandler(handler)
+        _LOGGER.setLevel(level)
+        _LOGGER.propagate, _LOGGER.disabled = propagate, disabled
+
+
+@contextlib.contextmanager
 def reserved_output() -> Iterator[None]:
-    """Within the block only `emit` reaches standard output, so that a plugin's `print` cannot break JSON."""
+    """Send `print` to standard error during the block, so that a plugin cannot break the JSON that `emit` writes."""
     _results.append(results_stream())
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -95,11 +121,12 @@ def reserved_output() -> Iterator[None]:
 
 
 def results_stream() -> TextIO:
+    """Return the real standard output, also within `reserved_output`."""
     return _results[-1] if _results else sys.stdout
 
 
 def emit(text: str, end: str = "\n") -> None:
-    """Print a result. Raises `BrokenPipeError` if its reader has left, and another `OSError` on a full disk."""
+    """Print a result on standard output. Raises `BrokenPipeError` if its reader has left."""
     try:
         print(text, end=end, file=results_stream(), flush=True)
     except OSError as error:

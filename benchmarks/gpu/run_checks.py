@@ -17,7 +17,7 @@ import lmkit
 from benchmarks.gpu import machine
 from benchmarks.gpu.machine import DEVICE_FLAG, HAS_GPU, PRECISION_FLAGS
 from benchmarks.gpu.parts import Finding, SkippedError
-from lmkit.distributed.job import MEETING_FILE
+from lmkit.distributed.job import RENDEZVOUS_FILE
 from support import make_data, prose, random_model, run, words
 from support.every_task import NOISY, PLUGINS, every_task
 
@@ -151,7 +151,7 @@ def generation(precision: str) -> Finding:
 
 def _run_ranks(count: int, command: Sequence[str]) -> None:
     """Run an lmkit command on ranks that talk over loopback. Their output goes to the part's log."""
-    shared = {"WORLD_SIZE": str(count), MEETING_FILE: str(Path("rendezvous").resolve())}
+    shared = {"WORLD_SIZE": str(count), RENDEZVOUS_FILE: str(Path("rendezvous").resolve())}
     shared |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
     processes = []
     for rank in range(count):

@@ -26,7 +26,7 @@ def on_ranks(
     job = find_job(cfg.distributed_port)
     count = ranks_to_start(job, cfg.distributed_world_size, all_devices and not common.cpu)
     if count > 1:
-        return launch_ranks(count, argv, job, cfg.heartbeat_timeout)
+        return launch_ranks(count, ["-m", "lmkit", *argv], job, cfg.heartbeat_timeout)
 
     from lmkit.distributed.device import default_device
     from lmkit.distributed.group import Group, joined

@@ -1,1 +1,1 @@
-"""Several processes as one run. `job` and `launcher` import no torch."""
+"""Devices, and training on several ranks. The modules `job`, `launcher` and `stop_request` do not import torch."""

@@ -26,6 +26,8 @@ _PEAK_TERAFLOPS = {
 
 @dataclass(frozen=True)
 class Device:
+    """A torch device (`place`), and the precision (`dtype`) in which a run computes on it."""
+
     place: torch.device
     dtype: torch.dtype = torch.float32  # of the forward pass; the weights are always float32
 
@@ -58,6 +60,7 @@ class Device:
         return f"{name} in {str(self.dtype).removeprefix('torch.')}"
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the autocast context for forward passes, which does nothing in fp32."""
         if self.dtype == torch.float32:
             return contextlib.nullcontext()
         return torch.autocast(self.place.type, self.dtype)
@@ -117,14 +120,15 @@ class Device:
             torch.get_device_module(self.place).manual_seed(key)
 
     def put(self, value: Any) -> Any:
-        """A batch with its arrays as tensors on this device."""
+        """Return a batch with its NumPy arrays and tensors as tensors on this device."""
         return _with_tensors(value, lambda tensor: to_device(tensor, self.place))
 
     def stage(self, value: Any) -> Any:
-        """A batch that is ready for `put`. The thread that makes batches calls it."""
+        """Return a batch in pinned memory, from which `put` copies without waiting. The loader's thread calls it."""
         return value if self.place.type == "cpu" else _with_tensors(value, lambda tensor: pinned(tensor, self.place))
 
     def compiler(self, is_wanted: bool) -> contextlib.AbstractContextManager[Any]:
+        """Return the context in which training uses `torch.compile`, if `is_wanted` and it helps on this device."""
         if is_wanted and self.place.type == "cpu" and native.is_on():
             notice("--compile changes nothing on a CPU, where lmkit has its own kernels.")
             is_wanted = False
@@ -132,48 +136,63 @@ class Device:
 
     @property
     def peak_flops(self) -> float | None:
-        """A second, if that is known."""
+        """Peak half-precision FLOP/s of this device, or None in fp32 or if the device is not in the table."""
         return None if self.dtype == torch.float32 else peak_flops_of(str(self))
 
 
 def peak_flops_of(name: str) -> float | None:
-    return next((peak * 1e12 for model, peak in _PEAK_TERAFLOPS.items() if re.search(rf"\b{model}\b", name)), None)
+    """Return the peak half-precision FLOP/s of the GPU with this name, or None if it is not in the table."""
+    for model, teraflops in _PEAK_TERAFLOPS.items():
+        if re.search(rf"\b{model}\b", name):
+            return teraflops * 1e12
+    return None
 
 
 def _with_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """Apply `change` to each tensor in nested dicts and lists. Numeric NumPy arrays become tensors first."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        value = torch.from_numpy(np.require(value, np.float32 if value.dtype == float else value.dtype, ["C", "W"]))
+        dtype = np.float32 if value.dtype == float else value.dtype
+        value = torch.from_numpy(np.require(value, dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, Mapping):
         return {key: _with_tensors(item, change) for key, item in value.items()}
-    return [_with_tensors(item, change) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_with_tensors(item, change) for item in value]
+    return value
 
 
 HOST = Device(torch.device("cpu"))
 
 
 def accelerators() -> int:
+    """Return the number of GPUs, or other accelerators, that this process can see."""
     return torch.accelerator.device_count() if torch.accelerator.is_available() else 0
 
 
 def default_device(cpu: bool = False) -> torch.device:
-    """This rank's accelerator, or else the CPU."""
-    kind = None if cpu else torch.accelerator.current_accelerator(check_available=True)
-    if kind is None:
+    """Return the `torch.device` on which this process should compute: its rank's GPU, or else the CPU.
+
+    Args:
+        cpu: Return the CPU even if there is a GPU.
+    """
+    accelerator = None if cpu else torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
         return torch.device("cpu")
     job = find_job()
-    # SLURM may show each rank only its own device.
-    index = job.local_rank if job and (accelerators() > 1 or job.address.startswith(("file", "env"))) else 0
+    index = 0  # also under SLURM, if it shows each rank only its own device
+    if job and (accelerators() > 1 or job.address.startswith(("file", "env"))):
+        index = job.local_rank
     if index >= accelerators():
         raise UserError(
-            f"This machine has {accelerators()} {kind.type} devices, and more ranks. Start fewer, or add --cpu."
+            f"This machine has {accelerators()} {accelerator.type} devices, and more ranks. Start fewer, or add --cpu."
         )
     if accelerators() > 1:
         torch.accelerator.set_device_index(index)
-    return torch.device(kind.type, index)
+    return torch.device(accelerator.type, index)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_named = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    """Return whether the error means that a device or the host has run out of memory."""
+    is_named = any(phrase in str(error) for phrase in ("out of memory", "can't allocate memory"))
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_named

@@ -11,7 +11,7 @@ from lmkit.distributed.group import Group
 
 T = TypeVar("T")
 
-_ROOM = 2048  # bytes for each rank; an update's report with 40 metrics fits
+_MESSAGE_BYTES = 2048  # for each rank; an update's report with 40 metrics fits
 
 
 def exchange(group: Group, value: T) -> list[T]:
@@ -19,11 +19,11 @@ def exchange(group: Group, value: T) -> list[T]:
     if group.size == 1:
         return [value]
     message = pickle.dumps(value)
-    own = np.zeros(_ROOM, np.uint8)  # stays empty if the message does not fit
-    if len(message) <= _ROOM:
-        own[: len(message)] = np.frombuffer(message, np.uint8)
-    received = [torch.empty(_ROOM, dtype=torch.uint8) for _ in range(group.size)]
-    dist.all_gather(received, torch.from_numpy(own), group.channel)
+    sent = np.zeros(_MESSAGE_BYTES, np.uint8)  # stays empty if the message does not fit
+    if len(message) <= _MESSAGE_BYTES:
+        sent[: len(message)] = np.frombuffer(message, np.uint8)
+    received = [torch.empty(_MESSAGE_BYTES, dtype=torch.uint8) for _ in range(group.size)]
+    dist.all_gather(received, torch.from_numpy(sent), group.channel)
     messages = [each.numpy().tobytes() for each in received]
     if not all(each.startswith(pickle.PROTO) for each in messages):
         return group.gather(value)

@@ -13,8 +13,9 @@ from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 
-from lmkit.errors import RunError, UserError
-from lmkit.messages import print_error, printable
+from lmkit.distributed.launcher import report_error
+from lmkit.errors import RunError, UserError, describe_file_error
+from lmkit.messages import printable
 
 RESUME = "Run the same command to resume."
 NETWORK_HINT = (
@@ -33,9 +34,11 @@ _STORE_WAIT = 10.0  # seconds for which a rank that is leaving waits for the sto
 
 
 class Failure(NamedTuple):
+    """The message and the exit status with which a rank ends after an error."""
+
     message: str
     status: int  # 2 if the same command would fail again, and 1 if a restart may help
-    is_echo: bool = False  # whether it may only be the consequence of another rank's failure
+    is_consequence: bool = False  # whether it may only be the consequence of another rank's failure
 
 
 def describe(error: BaseException, rank: int, step: str | None = None) -> Failure:
@@ -55,14 +58,14 @@ def _classify(error: BaseException, rank: int, step: str | None) -> Failure:
     if isinstance(error, BrokenPipeError):
         return Failure("Interrupted.", 128 + signal.SIGPIPE)
     if isinstance(error, OSError) and error.filename is not None:
-        return Failure(f"error: {printable(str(error.filename))}: {error.strerror}.", 2)
+        return Failure(f"error: {printable(describe_file_error(error))}", 2)
     from_backend = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and _BACKEND.search(text))
     if not from_backend and not step:
         return Failure(_with_traceback(error, rank), 1)
     # A timeout at start-up comes from the network's settings. Later it comes from a rank that is stuck.
     if _LOST_PEER.search(text) or (not step and _TIMEOUT.search(text)):
         message = f"error: Rank {rank} has lost contact with another rank: {text}\n{RESUME}"
-        return Failure(message, 1, is_echo=True)
+        return Failure(message, 1, is_consequence=True)
     if "EADDRINUSE" in text:  # a restarted job gets another port
         return Failure(f"error: {step} failed: {text}\nChoose another --distributed-port or MASTER_PORT.", 1)
     return Failure(f"error: {step or 'Communication between the ranks'} failed: {text}\n{NETWORK_HINT}", 2)
@@ -80,7 +83,7 @@ def _with_time_limit(work: Callable[[], None]) -> None:
 
 
 class FailureBoard:
-    """The job's failures, kept in the store. Any thread may use it to end the process.
+    """Shares the ranks' failures through the job's store, and ends this process after one. Any thread may use it.
 
     The process ends without Python's clean-up, which would wait for the other ranks.
     """
@@ -108,25 +111,25 @@ class FailureBoard:
     def _print(self, failure: Failure) -> None:
         if not self._is_reported:
             self._is_reported = True
-            print_error(failure.message)
+            report_error(failure.message)
 
     def _share(self, failure: Failure) -> None:
         with contextlib.suppress(RuntimeError):  # the store's host is gone
             is_first_error = self._store.add("errors", 1) == 1
             # The same traceback from several ranks is one error.
-            words = failure.message.removeprefix(f"[rank {self._rank}] ")
-            is_new = self._store.add(hashlib.sha256(words.encode()).hexdigest(), 1) == 1
-            if is_first_error or (is_new and not failure.is_echo):
+            text = failure.message.removeprefix(f"[rank {self._rank}] ")
+            is_new = self._store.add(hashlib.sha256(text.encode()).hexdigest(), 1) == 1
+            if is_first_error or (is_new and not failure.is_consequence):
                 self._print(failure)
             self._is_reported = True
             if is_first_error:
-                # After an echo, the rank that caused it is dead or frozen, and will not come here.
-                self._store.add("left", int(failure.is_echo))
+                # If the first error is a consequence, the rank that caused it is dead or frozen, and counts as gone.
+                self._store.add("left", int(failure.is_consequence))
                 self._store.set("failure", str(failure.status))
             # Wait until the first error is printed, since this rank's exit may get that rank killed.
             while (status := self.first_status()) is None:
                 time.sleep(0.02)
-            if failure.is_echo:
+            if failure.is_consequence:
                 self._status = status
             self._store.add("left", 1)
             # The store may live in the first rank, and the others still have to read the status from it.

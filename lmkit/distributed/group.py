@@ -21,15 +21,17 @@ from lmkit.messages import silence
 
 T = TypeVar("T")
 
-_MEETING = datetime.timedelta(minutes=10)  # machines start at different times
-_PATIENCE = datetime.timedelta(hours=2)  # for a rank that is alive and busy; the heartbeat finds the others
+_RENDEZVOUS_TIMEOUT = datetime.timedelta(minutes=10)  # machines start at different times
+_COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)  # for a rank that is busy; the heartbeat finds a dead one
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
+    """The ranks of a run, with collectives for small Python values. All ranks must make the same calls."""
+
     rank: int = 0
     size: int = 1
-    channel: Any = None  # a process group on the host, so that a message never waits for a device
+    channel: Any = None  # a gloo process group on the CPU, so that a message never waits for a device
     # The number of ranks on each machine, by default `size`. It is the same on all ranks, and it is 0 if the
     # machines have unequal numbers of ranks or a machine's ranks are not consecutive.
     local_size: int = -1
@@ -40,18 +42,18 @@ class Group:
 
     @property
     def is_first(self) -> bool:
-        """The first rank logs and saves for all."""
+        """Whether this is rank 0, which logs and saves for all."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return the list of all ranks' values, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.channel)
         return values
 
     def from_first(self, make: Callable[[], T]) -> T:
-        """What the first rank makes, on every rank."""
+        """Call `make` on rank 0 only, and return its result on every rank."""
         values: list[Any] = [make() if self.is_first else None]
         if self.size > 1:
             dist.broadcast_object_list(values, 0, self.channel)
@@ -59,20 +61,22 @@ class Group:
         return made
 
     def highest(self, *numbers: float) -> list[float]:
+        """Return the maximum of each number over all ranks. It also serves as a barrier."""
         if self.size == 1:
             return list(numbers)
-        found = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(found, dist.ReduceOp.MAX, self.channel)
-        return found.tolist()
+        maxima = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(maxima, dist.ReduceOp.MAX, self.channel)
+        return maxima.tolist()
 
     def for_another_thread(self) -> "Group":
-        channel = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
+        """Return the same ranks with a process group of their own, since two threads cannot share one."""
+        channel = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT) if self.size > 1 else None
         return dataclasses.replace(self, channel=channel)
 
 
 @contextlib.contextmanager
 def joined(job: Job, cfg: DistributedConfig, device: torch.device) -> Iterator[Group]:
-    """Be a rank of the job. An error inside the block ends the process, so that the others see it gone."""
+    """Join the job as one of its ranks, and yield the group. An error in the block ends the process."""
     if job.rank:
         silence()
     store, heartbeat_store = _rendezvous(job)
@@ -92,21 +96,21 @@ def joined(job: Job, cfg: DistributedConfig, device: torch.device) -> Iterator[G
 def _rendezvous(job: Job) -> tuple[dist.Store, dist.Store]:
     """Wait for all ranks, and return two separate connections to the job's store."""
     try:
-        store, *_ = next(dist.rendezvous(job.address, job.rank, job.size, timeout=_MEETING))
-        prefix = _session(store, job)
+        store, *_ = next(dist.rendezvous(job.address, job.rank, job.size, timeout=_RENDEZVOUS_TIMEOUT))
+        prefix = _agree_on_prefix(store, job)
         return dist.PrefixStore(prefix, store), dist.PrefixStore(prefix, store.clone())
     except (RuntimeError, ValueError) as error:
         failure = describe(error, job.rank, f"The rendezvous of rank {job.rank} of {job.size} at {job.endpoint}")
-        kind = UserError if failure.status == 2 else RunError
-        raise kind(failure.message.removeprefix("error: ")) from error
+        error_class = UserError if failure.status == 2 else RunError
+        raise error_class(failure.message.removeprefix("error: ")) from error
 
 
 def _connect(job: Job, cfg: DistributedConfig, device: torch.device, store: dist.Store, board: FailureBoard) -> Group:
     """Create the process groups. What is wrong with the network shows here, before a model is built."""
     step = "Connecting the ranks"
     # On an interface that drops their packets, the backends would wait as long as for a busy rank.
-    too_long = TimeoutError(f"there is no connection after {_MEETING.total_seconds():g} s")
-    timer = threading.Timer(_MEETING.total_seconds(), board.leave, [describe(too_long, job.rank, step)])
+    too_long = TimeoutError(f"there is no connection after {_RENDEZVOUS_TIMEOUT.total_seconds():g} s")
+    timer = threading.Timer(_RENDEZVOUS_TIMEOUT.total_seconds(), board.leave, [describe(too_long, job.rank, step)])
     timer.start()
     try:
         backend = cfg.distributed_backend if device.type != "cpu" else None
@@ -117,7 +121,7 @@ def _connect(job: Job, cfg: DistributedConfig, device: torch.device, store: dist
             store=store,
             rank=job.rank,
             world_size=job.size,
-            timeout=_PATIENCE,
+            timeout=_COLLECTIVE_TIMEOUT,
             device_id=device if uses_nccl else None,  # NCCL then starts at once, and never guesses a rank's GPU
         )
         if uses_nccl:  # it opens its shared memory and its links only for the first collective
@@ -136,22 +140,27 @@ def common_local_size(local_sizes: list[int | None]) -> int:
     """Return `Group.local_size`, given the `Job.local_size` of every rank."""
     size = len(local_sizes)
     first, *others = {size if each is None else each for each in local_sizes}
-    return 0 if others or first <= 0 or size % first else first
+    if others or first <= 0 or size % first:
+        return 0
+    return first
 
 
-def _session(store: dist.Store, job: Job) -> str:
-    """A prefix that only this launch has. After a restart, torchrun's store still holds the last one's addresses."""
-    own, deadline = secrets.token_hex(8), time.monotonic() + _MEETING.total_seconds()
+def _agree_on_prefix(store: dist.Store, job: Job) -> str:
+    """Return a key prefix that only this launch has. After a restart, torchrun's store still holds the old keys."""
+    token = secrets.token_hex(8)
+    deadline = time.monotonic() + _RENDEZVOUS_TIMEOUT.total_seconds()
     if job.rank == 0:
-        store.set("lmkit/call", own)
+        store.set("lmkit/call", token)
     while time.monotonic() < deadline:
         call = store.get("lmkit/call").decode()
-        store.set(f"lmkit/answer/{job.rank}", f"{call} {own}")
+        store.set(f"lmkit/answer/{job.rank}", f"{call} {token}")
         if job.rank == 0:
             answers = [store.get(f"lmkit/answer/{rank}").decode() for rank in range(job.size)]
-            if all(answer.startswith(own) for answer in answers):
+            if all(answer.startswith(token) for answer in answers):
                 store.set("lmkit/present", " ".join(answers))
-        if store.check(["lmkit/present"]) and own in (present := store.get("lmkit/present").decode()).split()[1::2]:
-            return present.partition(" ")[0]
+        if store.check(["lmkit/present"]):
+            present = store.get("lmkit/present").decode().split()  # for each rank, the first's token and its own
+            if token in present[1::2]:
+                return present[0]
         time.sleep(0.02)
     raise RuntimeError("not all ranks have come")

@@ -16,8 +16,9 @@ _NOTICE_SECONDS = 20.0  # in which the first rank may run into another rank's fa
 
 
 class Heartbeat:
-    """Each rank counts up in the store and watches the next one's count, so the load grows only with the ranks.
+    """Ends this rank if another one has frozen, vanished or failed.
 
+    Each rank increments a counter in the store and watches the next rank's counter.
     `store` must be a connection of its own. A connection serves one call at a time, so a process group that waits
     on it for a slow rank would silence the heartbeat. With a `timeout` of 0, only reported failures end the rank.
     """
@@ -33,11 +34,12 @@ class Heartbeat:
         self.may_save = False  # whether this rank saves a checkpoint after an error, and needs the time for it
         self._stopped = threading.Event()
         # Two threads, since a call to the store may hang too.
-        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._beat, self._judge)]
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._beat, self._watch)]
         for thread in self._threads:
             thread.start()
 
     def stop(self) -> None:
+        """Stop sending and watching heartbeats."""
         self._stopped.set()
         for thread in self._threads:
             thread.join(self._interval)
@@ -53,7 +55,7 @@ class Heartbeat:
                     seen, self._rank_silence = count, 0.0
                 self._has_failed = self._board.first_status() is not None
 
-    def _judge(self) -> None:
+    def _watch(self) -> None:
         since_failure = saving = 0.0
         self._tell_launcher()
         while not self._stopped.wait(self._interval):
@@ -71,7 +73,7 @@ class Heartbeat:
             elif is_silent:
                 self._report_silence()
             else:
-                self._board.leave(Failure(f"error: Another rank has failed. {RESUME}", 1, is_echo=True))
+                self._board.leave(Failure(f"error: Another rank has failed. {RESUME}", 1, is_consequence=True))
 
     def _report_silence(self) -> None:
         store_is_lost = self._store_silence > self._timeout / 2  # the watched rank may then be well
@@ -79,7 +81,7 @@ class Heartbeat:
         if store_is_lost:
             silent = f"The job's store, which the first rank or torchrun hosts at {self._job.endpoint},"
         message = f"error: {silent} has not answered for {self._timeout:g} s (--heartbeat-timeout). {RESUME}"
-        self._board.leave(Failure(message, 1, is_echo=True), store_is_lost)
+        self._board.leave(Failure(message, 1, is_consequence=True), store_is_lost)
 
     def _tell_launcher(self) -> None:
         """After a failure, lmkit's launcher waits for the first rank as long as it touches this file."""

@@ -8,15 +8,18 @@ from typing import NamedTuple
 from lmkit.errors import UserError
 
 # Variables that lmkit's launcher sets for its ranks.
-MEETING_FILE = "LMKIT_MEETING_FILE"  # the rendezvous file, if all ranks are on one machine
+RENDEZVOUS_FILE = "LMKIT_MEETING_FILE"  # the rendezvous file, if all ranks are on one machine
 LIFELINE = "LMKIT_LIFELINE"  # a pipe that closes when the launcher dies
 LAUNCHER_FOLDER = "LMKIT_LAUNCHER_FOLDER"  # the launcher's temporary folder
+ERROR_FILE = "LMKIT_ERROR_FILE"  # where ranks that a Python call has started write their errors, for it to raise
 
 ALIVE_FILE = "alive"  # in the launcher's folder; the first rank touches it with every heartbeat
 SAVE_SECONDS = 600.0  # the time that the first rank gets to save after another rank has failed
 
 
 class Job(NamedTuple):
+    """A distributed job, and this process's place in it."""
+
     rank: int
     size: int
     local_rank: int
@@ -32,11 +35,12 @@ class Job(NamedTuple):
 
     @property
     def is_one_slurm_task_a_node(self) -> bool:
+        """Whether SLURM has started one process on each node, which then starts a rank for each GPU."""
         return self.address.startswith("tcp://") and self.local_size == 1
 
 
 def find_job(port: int = -1, env: Mapping[str, str] = os.environ) -> Job | None:
-    """Return the job that the environment describes, or None. `port` is where a SLURM job's ranks meet."""
+    """Return the job that the environment describes, or None. `port` is that of a SLURM job's rendezvous."""
     try:
         if int(env.get("WORLD_SIZE") or 0) and env.get("RANK"):
             job = _torchrun_job(env)
@@ -57,7 +61,7 @@ def find_job(port: int = -1, env: Mapping[str, str] = os.environ) -> Job | None:
 
 def _torchrun_job(env: Mapping[str, str]) -> Job:
     """Read torchrun's variables, which lmkit's launcher sets too."""
-    address = f"file://{env[MEETING_FILE]}" if MEETING_FILE in env else "env://"
+    address = f"file://{env[RENDEZVOUS_FILE]}" if RENDEZVOUS_FILE in env else "env://"
     local_size = int(env["LOCAL_WORLD_SIZE"]) if env.get("LOCAL_WORLD_SIZE") else None
     return Job(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK") or 0), address, local_size)
 
@@ -85,8 +89,8 @@ def _slurm_port(env: Mapping[str, str]) -> int:
 def tasks_per_node(counts: str) -> list[int]:
     """Expand SLURM's short form: `2(x3),1` is [2, 2, 2, 1]."""
     expanded: list[int] = []
-    for part in counts.split(","):
-        tasks, _, nodes = part.removesuffix(")").partition("(x")
+    for entry in counts.split(","):
+        tasks, _, nodes = entry.removesuffix(")").partition("(x")
         expanded += [int(tasks)] * int(nodes or 1)
     return expanded
 

@@ -8,25 +8,28 @@ from typing import Any, Self
 
 from lmkit.distributed.job import LAUNCHER_FOLDER
 
-# A terminal sends Ctrl-C to the launcher and to its ranks alike. So that it counts once, ranks hear it only as this.
+# A terminal sends Ctrl-C to the launcher and to its ranks alike. Ranks ignore it, and get this from the launcher.
 PASSED_ON_INTERRUPT = signal.SIGUSR2
 
 
 class StopRequest:
-    """Within the block, a first signal is only noted. A second Ctrl-C raises KeyboardInterrupt."""
+    """A context that records a stop signal in `signal` and carries on. A second Ctrl-C raises KeyboardInterrupt."""
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
         self._before: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGXCPU, PASSED_ON_INTERRUPT]
-            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run goes on
-                numbers.append(signal.SIGHUP)
-            if LAUNCHER_FOLDER not in os.environ:
-                numbers.append(signal.SIGINT)
-            self._before = {number: signal.signal(number, self._note) for number in numbers}
+        if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
+            return self
+        numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGXCPU, PASSED_ON_INTERRUPT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run goes on
+            numbers.append(signal.SIGHUP)
+        if LAUNCHER_FOLDER not in os.environ:
+            numbers.append(signal.SIGINT)
+        for number in numbers:
+            if signal.getsignal(number) is not None:  # a handler that C code has installed could not be put back
+                self._before[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, *error: object) -> None:
