@@ -1,101 +1,156 @@
-"""Names to things. Plugins and built-ins register alike; a built-in is imported when it is first named."""
+"""The registries, which map names such as `--task masked_lm` to classes and functions, and the `register_*` decorators.
+
+Plugins and built-in parts register in the same way. A built-in part is imported when it is first looked up.
+"""
 
 import dataclasses
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from lmkit import released
 from lmkit.errors import UserError, suggestion
-from lmkit.plugins import import_installed
+from lmkit.plugins import import_installed, notice_once
+from lmkit.redefined import separate_redefined_fields
 
 T = TypeVar("T")
-Preset = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+Defaults = Mapping[str, Any]  # values by option name, such as {"lr": 1e-3, "task.tokens_per_sample": 128}
+Preset = Callable[[Mapping[str, Any]], Defaults]  # takes the options that the user has set, and returns defaults
 
 
 @dataclasses.dataclass
 class NoOptions:
-    """The config of a thing that has nothing to set."""
+    """The config of a registered part that has no options."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """A registered thing. `defaults` maps the options that the user gave it to defaults for any option."""
+    """One registered part, such as a task or an optimizer."""
 
     name: str
-    target: Any
-    options: Callable[[], type]
-    defaults: Preset
-    source: str
+    target: Any  # the registered class or function; for an architecture, the name of its model
+    options: Callable[[], type]  # returns the config dataclass
+    defaults: Preset  # takes the part's options that the user has set, and returns defaults for any option of the run
+    source: str  # the file that defines the part
+    is_built_in: bool = False
 
 
 class Registry:
+    """The registered parts of one kind, by name.
+
+    A plugin may not take a name that the first release had. Any other built-in name gives way to a plugin's.
+
+    Args:
+        kind: What the parts are called in messages, such as "task".
+        flag: The flag that chooses one, such as "--task".
+        builtins: For each module that registers built-in parts, their names, separated by spaces.
+    """
+
     def __init__(self, kind: str, flag: str, builtins: Mapping[str, str]) -> None:
-        """`builtins` maps the module that registers them to their names, separated by spaces."""
         self.kind = kind
         self.flag = flag
         self._modules = {name: module for module, names in builtins.items() for name in names.split()}
-        self._entries: dict[str, Entry] = {}
+        self._built_in: dict[str, Entry] = {}
+        self._from_plugins: dict[str, Entry] = {}
+        self._from_notebook: set[str] = set()  # names that a notebook's cell, which may run again, has registered
 
     def names(self) -> list[str]:
-        return sorted({*self._modules, *self._entries})
+        """Return the built-in names and those of the imported plugins, sorted."""
+        return sorted({*self._modules, *self._from_plugins})
 
     def __contains__(self, name: object) -> bool:
-        if name and name not in self._modules and name not in self._entries:
+        if name and name not in self._from_plugins and not released.had_name(self.kind, str(name)):
             import_installed()
-        return name in self._modules or name in self._entries
+        return name in self._modules or name in self._from_plugins
 
     def is_built_in(self, name: str) -> bool:
-        return name in self._modules
+        """Return whether the name means a built-in part, which no imported plugin has replaced."""
+        return name in self._modules and name not in self._from_plugins
 
     def is_loaded(self, name: str) -> bool:
-        return name in self._entries
+        """Return whether the part can be looked up without importing a module."""
+        return name in self._built_in or name in self._from_plugins
+
+    def plugin_entries(self) -> list[Entry]:
+        """Return the parts that the imported plugins have registered."""
+        return list(self._from_plugins.values())
 
     def __getitem__(self, name: str) -> Entry:
-        if name in self and name not in self._entries:
-            importlib.import_module(self._modules[name])
-        if name not in self._entries:
+        if name not in self:
             raise UserError(
                 f"There is no {self.kind} called {name!r}.{suggestion(name, self.names())} "
                 f"{self.flag} takes: {', '.join(self.names())}. If it comes from a plugin, add --user-dir."
             )
-        return self._entries[name]
+        if name not in self._from_plugins:
+            return self.built_in(name)
+        entry = self._from_plugins[name]
+        if name in self._modules:
+            notice_once(f"The {self.kind} {name!r} is the plugin's, from {entry.source}, not lmkit's own of that name.")
+        return entry
+
+    def built_in(self, name: str) -> Entry:
+        """Return the built-in part of this name, even if a plugin has replaced it."""
+        if name not in self._built_in:
+            importlib.import_module(self._modules[name])
+        return self._built_in[name]
 
     def add(self, entry: Entry, module: str) -> None:
-        """Register an entry that `module` defines."""
+        """Register an entry. `module` is the name of the module that registers it."""
         name = entry.name
-        if name in self._entries or self._modules.get(name, module) != module:
+        is_built_in = self._modules.get(name) == module
+        entries = self._built_in if is_built_in else self._from_plugins
+        if module == "__main__" and not hasattr(sys.modules[module], "__file__"):  # a notebook or a prompt
+            if name in self._from_notebook:
+                self.discard(name)
+            if name not in entries:
+                self._from_notebook.add(name)
+        if name in entries or (not is_built_in and released.had_name(self.kind, name)):
+            first = entries.get(name) or self.built_in(name)
             raise UserError(
-                f"The {self.kind} {name!r} is registered twice, in {self[name].source} and in {entry.source}. "
+                f"The {self.kind} {name!r} is registered twice, in {first.source} and in {entry.source}. "
                 "Rename one of them."
             )
-        self._entries[name] = entry
+        entries[name] = dataclasses.replace(entry, is_built_in=is_built_in)
 
     def discard(self, name: str) -> None:
-        self._entries.pop(name, None)
+        """Remove a plugin's part, if one has this name."""
+        self._from_plugins.pop(name, None)
 
-    def register(
-        self, name: str, *, dataclass: type = NoOptions, defaults: Mapping[str, Any] | None = None
-    ) -> Callable[[T], T]:
-        """A decorator. The fields of `dataclass` become flags; `defaults` presets other options by name."""
+    def register(self, name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None) -> Callable[[T], T]:
+        """Return a decorator that registers a class or a function. `register_task` describes the arguments."""
         if not isinstance(name, str):
             raise TypeError(f'a {self.kind} is registered under a name, as in ("my_{self.kind}")')
         if not dataclasses.is_dataclass(dataclass):
             raise TypeError(f"the config of the {self.kind} {name!r} needs the @dataclass decorator")
+        if not isinstance(defaults or {}, Mapping):
+            raise TypeError(f'the defaults of the {self.kind} {name!r} must be a dict, as in {{"lr": 1e-3}}')
+        separate_redefined_fields(dataclass)
 
         def decorate(target: T) -> T:
-            entry = Entry(name, target, lambda: dataclass, lambda given: defaults or {}, _source(target))
-            self.add(entry, target.__module__)
+            module, source = _origin(target)
+            self.add(Entry(name, target, lambda: dataclass, lambda given: defaults or {}, source), module)
             return target
 
         return decorate
 
 
-def _source(target: Any) -> str:
+def _origin(target: Any) -> tuple[str, str]:
+    """Return the module and the file that a registration comes from.
+
+    They are the target's, unless a plugin registers one of lmkit's classes or functions under a name of its own.
+    """
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    caller = frame.f_globals.get("__name__", "")
+    if target.__module__.startswith("lmkit.") and not caller.startswith("lmkit."):
+        return caller, frame.f_code.co_filename
     try:
-        return inspect.getfile(target)
+        return target.__module__, inspect.getfile(target)
     except (TypeError, OSError):
-        return str(target.__module__)
+        return target.__module__, str(target.__module__)
 
 
 TASKS = Registry(
@@ -185,7 +240,9 @@ HUGGINGFACE_FAMILIES = Registry(
     "Hugging Face model type",
     "model_type",
     {
-        "lmkit.interop.huggingface.encoders": "bert roberta xlm-roberta distilbert modernbert",
+        "lmkit.interop.huggingface.bert": "bert roberta xlm-roberta",
+        "lmkit.interop.huggingface.distilbert": "distilbert",
+        "lmkit.interop.huggingface.modernbert": "modernbert",
         "lmkit.interop.huggingface.longformer": "longformer",
         "lmkit.interop.huggingface.decoders": "gpt2 llama",
     },
@@ -204,56 +261,172 @@ REGISTRIES = (
     HUGGINGFACE_FAMILIES,
 )
 
-register_converter = CONVERTERS.register
-register_huggingface_family = HUGGINGFACE_FAMILIES.register
-register_task = TASKS.register
-register_model_transform = MODEL_TRANSFORMS.register
-register_criterion = CRITERIONS.register
-register_optimizer = OPTIMIZERS.register
-register_lr_scheduler = LR_SCHEDULERS.register
-register_tokenizer = TOKENIZERS.register
-register_reporter = REPORTERS.register
+
+def register_task(name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None) -> Callable[[T], T]:
+    """Return a decorator that registers a `Task` subclass as `--task NAME`.
+
+    Args:
+        name: The name for `--task`.
+        dataclass: A dataclass whose fields become flags, usually a subclass of `TaskConfig`. The task receives an
+            instance as `cfg`.
+        defaults: Defaults for any other options of the run, such as `{"arch": "llama_small", "lr": 1e-3}`. A key is a
+            flag's name or "section.option", and a value is whatever that flag takes. The user's own options win.
+    """
+    return TASKS.register(name, dataclass=dataclass, defaults=defaults)
+
+
+def register_criterion(name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None) -> Callable[[T], T]:
+    """Return a decorator that registers a `Criterion` subclass, which computes the loss, as `--criterion NAME`.
+
+    Args:
+        name: The name for `--criterion`.
+        dataclass: A dataclass whose fields become flags. The criterion receives an instance as `cfg`.
+        defaults: Defaults for any other options of the run, as in `register_task`.
+    """
+    return CRITERIONS.register(name, dataclass=dataclass, defaults=defaults)
+
+
+def register_model_transform(
+    name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None
+) -> Callable[[T], T]:
+    """Return a decorator that registers a function `(cfg, model)` as `--model-transform NAME`.
+
+    The function changes the built model in place, for example to freeze layers or to add adapters. It runs after
+    pretrained weights are loaded and before the model is distributed. A checkpoint records the transform, and
+    applies it again when it is opened.
+
+    Args:
+        name: The name for `--model-transform`.
+        dataclass: A dataclass whose fields become flags. The function receives an instance as `cfg`.
+        defaults: Defaults for any other options of the run, as in `register_task`.
+    """
+    return MODEL_TRANSFORMS.register(name, dataclass=dataclass, defaults=defaults)
+
+
+def register_optimizer(name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None) -> Callable[[T], T]:
+    """Return a decorator that registers a function `(cfg, module) -> torch.optim.Optimizer` as `--optimizer NAME`.
+
+    `module` holds the parameters of the model and the criterion. lmkit sets the learning rate before each update.
+
+    Args:
+        name: The name for `--optimizer`.
+        dataclass: A dataclass whose fields become flags. The function receives an instance as `cfg`.
+        defaults: Defaults for any other options of the run, as in `register_task`.
+    """
+    return OPTIMIZERS.register(name, dataclass=dataclass, defaults=defaults)
+
+
+def register_lr_scheduler(
+    name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None
+) -> Callable[[T], T]:
+    """Return a decorator that registers a `Schedule` subclass as `--lr-scheduler NAME`.
+
+    Args:
+        name: The name for `--lr-scheduler`.
+        dataclass: A dataclass whose fields become flags. The schedule receives an instance as `cfg`.
+        defaults: Defaults for any other options of the run, as in `register_task`.
+    """
+    return LR_SCHEDULERS.register(name, dataclass=dataclass, defaults=defaults)
+
+
+def register_tokenizer(name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None) -> Callable[[T], T]:
+    """Return a decorator that registers a `Tokenizer` subclass as `lmkit-preprocess --tokenizer NAME`.
+
+    Args:
+        name: The name for `--tokenizer`. Data folders and checkpoints record it.
+        dataclass: A dataclass whose fields become flags. `Tokenizer.build` receives an instance as `cfg`.
+        defaults: Defaults for any other options of the run, as in `register_task`.
+    """
+    return TOKENIZERS.register(name, dataclass=dataclass, defaults=defaults)
+
+
+def register_reporter(name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None) -> Callable[[T], T]:
+    """Return a decorator that registers a `Reporter` subclass, which receives the log's rows, as `--reporter NAME`.
+
+    Args:
+        name: The name for `--reporter`.
+        dataclass: A dataclass whose fields become flags. The reporter receives an instance as `cfg`.
+        defaults: Defaults for any other options of the run, as in `register_task`.
+    """
+    return REPORTERS.register(name, dataclass=dataclass, defaults=defaults)
+
+
+def register_converter(name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None) -> Callable[[T], T]:
+    """Return a decorator that registers a `Converter` subclass, which reads and writes one model file format.
+
+    Args:
+        name: The name for `lmkit-convert --to`.
+        dataclass: Unused, because converters have no flags.
+        defaults: Unused.
+    """
+    return CONVERTERS.register(name, dataclass=dataclass, defaults=defaults)
+
+
+def register_huggingface_family(
+    name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None
+) -> Callable[[T], T]:
+    """Return a decorator that registers a `Family` subclass, which imports and exports one Hugging Face model type.
+
+    Args:
+        name: The `model_type` in such a model's config.json, such as "bert".
+        dataclass: Unused, because families have no flags.
+        defaults: Unused.
+    """
+    return HUGGINGFACE_FAMILIES.register(name, dataclass=dataclass, defaults=defaults)
 
 
 def register_model(
-    name: str, *, dataclass: type | None = None, defaults: Mapping[str, Any] | None = None, base_arch: str | None = None
+    name: str, *, dataclass: type | None = None, defaults: Defaults | None = None, base_arch: str | None = None
 ) -> Callable[[T], T]:
-    """Return a decorator that registers a model class as `--arch NAME`.
+    """Return a decorator that registers a model class as `--arch NAME`. The model is built as `cls(cfg, task)`.
 
     Args:
         name: The name for `--arch`.
-        dataclass: The model's config. Its fields become flags. By default, it is that of `base_arch`.
-        defaults: Defaults for any option, by name.
+        dataclass: A dataclass whose fields become flags. By default, it is the config of `base_arch`.
+        defaults: Defaults for any other options of the run, as in `register_task`.
         base_arch: An architecture, such as "llama_small", whose sizes and learning rate are the defaults.
     """
     base = ARCHITECTURES[base_arch] if base_arch else None
     config = dataclass or (base.options() if base else NoOptions)
+    register = MODELS.register(name, dataclass=config, defaults=defaults)
 
-    def preset(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    def preset(given: Mapping[str, Any]) -> Defaults:
         return {**(base.defaults(given) if base else {}), **(defaults or {})}
 
     def decorate(target: T) -> T:
-        MODELS.register(name, dataclass=config, defaults=defaults)(target)
-        if not target.__module__.startswith("lmkit."):  # a built-in model is reached by its presets
-            ARCHITECTURES.add(dataclasses.replace(MODELS[name], target=name, defaults=preset), target.__module__)
+        register(target)
+        if not target.__module__.startswith("lmkit."):  # a built-in model is chosen through its architectures only
+            module, source = _origin(target)
+            ARCHITECTURES.add(Entry(name, name, lambda: config, preset, source), module)
         return target
 
     return decorate
 
 
 def register_model_architecture(model: str, name: str, *, dataclass: type | None = None) -> Callable[[Preset], Preset]:
-    """Register a preset of a model as `--arch NAME`.
+    """Return a decorator that registers a function as `--arch NAME`: a set of default sizes for a registered model.
 
-    The decorated function gets the model options that the user set and returns defaults, so that sizes can
-    follow one another. Naming the model's `dataclass` spares `--help` the import of the model.
+    The function receives a dict of the model options that the user has set, and returns a dict of defaults, as in
+    `register_task`. So one size can depend on another, such as the number of heads on the width.
+
+    Args:
+        model: The name of the registered model, such as "encoder" or "decoder".
+        name: The name for `--arch`.
+        dataclass: The model's config class. Giving it lets `--help` answer without importing the model.
     """
 
     def decorate(preset: Preset) -> Preset:
-        source = _source(preset)
-        if name == model and MODELS.is_loaded(model) and MODELS[model].source == source:
-            ARCHITECTURES.discard(name)  # the model's own name gets a preset
-        entry = Entry(name, model, lambda: dataclass or MODELS[model].options(), preset, source)
-        ARCHITECTURES.add(entry, preset.__module__)
+        module, source = _origin(preset)
+        if name == model and any(each.name == model and each.source == source for each in MODELS.plugin_entries()):
+            ARCHITECTURES.discard(name)  # this preset replaces the one that `register_model` has added
+        find_model = MODELS.built_in if module.startswith("lmkit.") else MODELS.__getitem__
+        ARCHITECTURES.add(Entry(name, model, lambda: dataclass or find_model(model).options(), preset, source), module)
         return preset
 
     return decorate
+
+
+def model_of(arch: str) -> Entry:
+    """Return the model that `--arch` builds. A built-in architecture always builds the built-in model."""
+    entry = ARCHITECTURES[arch]
+    return MODELS.built_in(entry.target) if entry.is_built_in else MODELS[entry.target]

@@ -15,23 +15,11 @@ import lmkit
 
 MAX_BYTES = 1 << 29
 MAX_UNITS = 60_000
-# What such a file may name. Each is read as a `_Husk`; none is imported.
+# The classes that a k-means file may name. Each is read as a `PickleStandIn`, and none is imported.
 _ALLOWED = re.compile(
     r"sklearn\.cluster\.\w+\.(MiniBatch)?KMeans|(sklearn\.externals\.)?joblib\.numpy_pickle\.NumpyArrayWrapper"
     r"|numpy\.(ndarray|dtype|_?core\.(multiarray\.(scalar|_reconstruct)|numeric\._frombuffer)|random\.[\w.]+)"
 )
-
-
-class _Husk:
-    name: ClassVar[str]
-    arguments: tuple[Any, ...] = ()
-    state: Any = None
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
 
 
 class _Reader(pickle._Unpickler):
@@ -50,11 +38,11 @@ class _Reader(pickle._Unpickler):
                 f"{self._path} names the Python object {module}.{name}, which is no part of a k-means model and "
                 "will not be loaded. Save the centroids with numpy.save."
             )
-        return type("Husk", (_Husk,), {"name": name})
+        return lmkit.PickleStandIn.named(name)
 
     def _load_build(self) -> None:
         state, built = self.stack.pop(), self.stack[-1]
-        if not isinstance(built, _Husk):
+        if not isinstance(built, lmkit.PickleStandIn):
             raise pickle.UnpicklingError("state for something that has none")
         built.state = state
         if built.name == "NumpyArrayWrapper":
@@ -66,13 +54,13 @@ class _Reader(pickle._Unpickler):
     dispatch[pickle.BUILD[0]] = _load_build
 
 
-def _dtype(husk: _Husk) -> np.dtype:
-    if not re.fullmatch("[fiub][1248]", husk.arguments[0]):
+def _dtype(pickled: lmkit.PickleStandIn) -> np.dtype:
+    if not re.fullmatch("[fiub][1248]", pickled.arguments[0]):
         raise ValueError("an array holds something other than numbers")
-    return np.dtype(husk.arguments[0]).newbyteorder(husk.state[1])
+    return np.dtype(pickled.arguments[0]).newbyteorder(pickled.state[1])
 
 
-def _array(raw: bytes, dtype: _Husk, shape: tuple[int, ...], order: Any) -> np.ndarray:
+def _array(raw: bytes, dtype: lmkit.PickleStandIn, shape: tuple[int, ...], order: Any) -> np.ndarray:
     return np.frombuffer(raw, _dtype(dtype)).reshape(shape, order=order)
 
 
@@ -82,7 +70,9 @@ def _unpickled_centroids(raw: bytes, path: Path) -> np.ndarray:
     elif raw.startswith(b"\xfd7zXZ"):
         raw = lzma.LZMADecompressor().decompress(raw, MAX_BYTES)
     found = _Reader(raw, path).load()
-    found = found.state["cluster_centers_"] if isinstance(found, _Husk) and "KMeans" in found.name else found
+    found = (
+        found.state["cluster_centers_"] if isinstance(found, lmkit.PickleStandIn) and "KMeans" in found.name else found
+    )
     if isinstance(found, np.ndarray):
         return found
     if found.name == "_frombuffer":

@@ -17,6 +17,7 @@ from lmkit.distributed.device import Device
 from lmkit.distributed.group import Group
 from lmkit.errors import UserError
 from lmkit.inference.handle import Handle
+from lmkit.interop.served_heads import require_served_head
 from lmkit.progress import progress_bar
 from lmkit.tasks.base import Split, Task
 from lmkit.training.loaded import LoadedModel
@@ -35,6 +36,7 @@ class RankPredictor:
         self, loaded: LoadedModel, reading: FilesConfig, source: str, subset: str, scratch: Path, group: Group
     ) -> None:
         """`source` is a raw file, or a data folder with that `subset`."""
+        require_served_head(loaded)
         if group.size > 1 and Path(source).exists() and not (Path(source).is_file() or Path(source).is_dir()):
             raise UserError(f"Every rank reads the input, and {source} is a pipe. Give a file.")
         self._loaded, self._source, self._subset, self._scratch, self._group = loaded, source, subset, scratch, group

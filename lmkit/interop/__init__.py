@@ -1,4 +1,4 @@
-"""Other toolkits' models, in and out. Each format is a registered `Converter`."""
+"""Importing and exporting models in other toolkits' formats. Each format is a registered `Converter`."""
 
 import os
 from pathlib import Path
@@ -13,24 +13,31 @@ from lmkit.registry import CONVERTERS
 if TYPE_CHECKING:
     from lmkit.checkpoint.format import Checkpoint
 
-_BUILT_IN = ("huggingface", "lmkit", "fairseq")  # in the order in which they are asked
+_BUILT_IN = ("huggingface", "lmkit", "fairseq")  # the formats, in the order in which they are tried
 _IN_A_FOLDER = ("model.pt", "checkpoint_best.pt", "checkpoint_last.pt")
 _MODEL_FILES = ("*.safetensors", "*.bin", "*.model", "*.jinja", "*config.json", "*index.json", "tokenizer*", "vocab.*")
 
 
 def open_model(source: str | os.PathLike[str], data: str | os.PathLike[str] | None = None) -> "Checkpoint":
-    """Whatever a command's MODEL names. `data` has the dictionary, for a format that keeps it apart."""
+    """Return the checkpoint that a command's MODEL argument names, whatever its format.
+
+    Args:
+        source: A checkpoint of lmkit or fairseq, a save folder, a Hugging Face folder, or `hf:NAME`.
+        data: The data folder with the model's dictionary, for a format that does not include one.
+    """
     import_installed()
     name = os.path.expanduser(source)  # noqa: PTH111
-    for kind in [*(kind for kind in CONVERTERS.names() if kind not in _BUILT_IN), *_BUILT_IN]:
+    from_plugins = [kind for kind in CONVERTERS.names() if kind not in _BUILT_IN]
+    for kind in [*from_plugins, *_BUILT_IN]:
         if CONVERTERS[kind].target.recognises(name):
             _note_files(Path(name))
             checkpoint: Checkpoint = CONVERTERS[kind].target.read(name, data and os.fspath(data))
             return checkpoint
-    for inside in (Path(name, file) for file in _IN_A_FOLDER if Path(name, file).is_file()):
-        if inside.name != _IN_A_FOLDER[0]:
-            notice(f"Using {inside}.")
-        return open_model(inside, data)
+    found = [Path(name, file) for file in _IN_A_FOLDER if Path(name, file).is_file()]
+    if found:
+        if found[0].name != "model.pt":
+            notice(f"Using {found[0]}.")
+        return open_model(found[0], data)
     if Path(name).is_dir():
         raise UserError(
             f"The folder {name} holds no model: it has no config.json, and none of {', '.join(_IN_A_FOLDER)}."

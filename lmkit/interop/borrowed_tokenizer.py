@@ -1,4 +1,4 @@
-"""`--tokenizer FOLDER` and `--tokenizer CHECKPOINT`: new text gets exactly the ids of existing data."""
+"""`--tokenizer FOLDER` and `--tokenizer CHECKPOINT`, which reuse the tokenizer of existing data or of a model."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +14,14 @@ from lmkit.registry import register_tokenizer
 
 @dataclass
 class BorrowedConfig:
-    tokenizer_source: str = option("", "a data folder or a checkpoint; the same as --tokenizer PATH")
+    tokenizer_source: str = option(
+        "", "the data folder or checkpoint whose tokenizer to reuse; --tokenizer PATH is short for this"
+    )
 
 
 @register_tokenizer("borrowed", dataclass=BorrowedConfig)
 class BorrowedTokenizer:
-    """No tokenizer of its own: it builds whichever the source holds."""
+    """Loads the tokenizer of a data folder or a checkpoint, so that new text gets the same ids."""
 
     @staticmethod
     def recognises(source: str) -> bool:

@@ -1,92 +1,158 @@
-"""Checking a written model against the original: the same ids for raw text, and the same outputs for those."""
+"""Checking an exported model against the original: raw text must give the same ids, and those the same outputs."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from lmkit.checkpoint.format import Checkpoint
 from lmkit.errors import RunError
+from lmkit.interop.plugin_layers import describe_plugin_layers, plugin_layers
 from lmkit.messages import excerpt, notice, warn
 from lmkit.models.base import hooks_of
 from lmkit.models.inherited import problem_type, stop_tokens
+from lmkit.registry import TASKS
 from lmkit.training.loaded import LoadedModel
 
-TOLERANCE = 1e-3  # of an output, and as much again for each unit of its size
+TOLERANCE = 1e-3  # both the absolute and the relative tolerance for outputs
+_LONG_PROBE = 256  # the number of tokens on which a model with a plugin's layers is also compared
+
+Encode = Callable[[str], Sequence[int]]
+Run = Callable[[Tensor], Tensor]  # maps ids, [1, length], to the output of a model
 
 
-def compare_read_back(loaded: LoadedModel, again: LoadedModel) -> None:
-    """Raise unless the model that lmkit reads back from an export behaves like the original."""
-    bare = _output_head(again) != _output_head(loaded)  # the format had no place for it
-    compare(loaded, again.task.encode, lambda ids: outputs(again, ids, bare), "read back by lmkit", bare)
-    if (classes := loaded.task.heads.classes) and not bare:
-        before, after = (problem_type(each.task.assets, classes) for each in (loaded, again))
+class IdMismatch(RunError):
+    """Raised when the exported tokenizer gives a text other ids than the task does."""
+
+
+def compare_read_back(loaded: LoadedModel, checkpoint: Checkpoint) -> None:
+    """Raise a `RunError` unless `checkpoint`, which lmkit has read from an export, behaves like the original model."""
+    again = LoadedModel.of(checkpoint)
+    features_only = _output_head(again) != _output_head(loaded)  # the format had no place for the head
+    added_mask = len(again.task.dictionary) > len(loaded.task.dictionary)  # see `add_mask_row`
+
+    def run_again(ids: Tensor) -> Tensor:
+        output = outputs(again, ids, features_only)
+        if added_mask and not features_only and _output_head(again) == "vocabulary":
+            return output[..., :-1]
+        return output
+
+    encode = again.task.encode
+    if not TASKS.is_built_in(loaded.cfg.names["task"]) and type(again.task) is not type(loaded.task):
+        # The export opens with a built-in task, which adds other special tokens than the plugin's task does.
+        encode = type(loaded.task)(loaded.cfg.task, checkpoint.tokenizer(), loaded.task.assets).encode
+    compare(loaded, encode, lambda ids: outputs(loaded, ids, features_only), run_again, "read back by lmkit")
+
+    if lost := [name for name in plugin_layers(loaded.model) if name not in plugin_layers(again.model)]:
+        warn(
+            f"{describe_plugin_layers(lost)}, and the result has the standard layers instead. The outputs agree on "
+            "the texts that were compared. Use the result only if the plugin's layers compute the same function."
+        )
+    if loaded.task.heads.classes and not features_only:
+        before = problem_type(loaded.task.assets, loaded.task.heads.classes)
+        after = problem_type(again.task.assets, loaded.task.heads.classes)
         if before != after:
             raise RunError(f"The model's problem_type is {before}, and the result's {after}. Nothing was written.")
     if loaded.task.objective == "causal" and loaded.checkpoint.knows_symbols:
-        stops, kept = (stop_tokens(each.task.assets, each.task.dictionary) for each in (loaded, again))
+        stops = stop_tokens(loaded.task.assets, loaded.task.dictionary)
+        kept = stop_tokens(again.task.assets, again.task.dictionary)
         if set(stops) != set(kept):
             warn(f"The model stops generating at the ids {stops}, and this format can only say {kept}.")
 
 
-def _output_head(loaded: LoadedModel) -> tuple[int, ...]:
+def _output_head(loaded: LoadedModel) -> str:
+    """Return a description of the head whose logits the model returns, by which two models can be compared."""
     heads = loaded.task.heads
-    return heads.classes, heads.token_classes
+    if heads.classes or heads.token_classes:
+        return f"{heads.classes} classes of a text, {heads.token_classes} of a token"
+    return "vocabulary" if heads.vocabulary else "none"
 
 
 @torch.no_grad()
-def outputs(loaded: LoadedModel, ids: Tensor, bare: bool = False) -> Tensor:
-    how = {"features_only": True} if bare else {}
-    output: Tensor = loaded.model(src_tokens=ids, src_lengths=torch.tensor([ids.size(1)]), **how)[0]
+def outputs(loaded: LoadedModel, ids: Tensor, features_only: bool = False) -> Tensor:
+    """Return the model's logits for ids of shape [1, length], or with `features_only` its last hidden states."""
+    options = {"features_only": True} if features_only else {}
+    output: Tensor = loaded.model(src_tokens=ids, src_lengths=torch.tensor([ids.size(1)]), **options)[0]
     return output
 
 
-def compare(
-    loaded: LoadedModel,
-    encode: Callable[[str], Sequence[int]],
-    run: Callable[[Tensor], Tensor],
-    reader: str,
-    bare: bool = False,
-) -> None:
-    """Raise unless a written model turns raw text into the same ids, and those into the same outputs.
+def compare(loaded: LoadedModel, encode: Encode, run_original: Run, run_exported: Run, reader: str) -> None:
+    """Raise a `RunError` unless an export gives some probe texts the same ids and outputs as the original does.
 
-    The outputs of a `bare` model are its features.
+    Args:
+        loaded: The original model.
+        encode: Turns a text into ids with the exported tokenizer.
+        run_original: Returns the original model's output for ids of shape [1, length].
+        run_exported: Does the same for the exported model.
+        reader: Says in messages who has loaded the export, as in "run by transformers".
     """
-    worst = 0.0
+    inputs = []
     for text in probe_texts(loaded):
         ids = loaded.task.encode(text)
-        if loaded.checkpoint.knows_symbols and _fused(encode(text), loaded) != _fused(ids, loaded):
-            raise RunError(f"The result, {reader}, gives other ids for {excerpt(text)}. Nothing was written.")
-        tokens = torch.tensor([_as_input(ids, loaded)])
-        ours, theirs = outputs(loaded, tokens, bare), run(tokens)
+        if loaded.checkpoint.knows_symbols:
+            _compare_ids(loaded, text, ids, list(encode(text)), reader)
+        inputs.append((excerpt(text), _as_input(ids, loaded)))
+    if plugin_layers(loaded.model):  # a custom attention may differ from the standard one only at long distances
+        repeated = (inputs[0][1] * _LONG_PROBE)[: min(_LONG_PROBE, _max_positions(loaded))]
+        inputs.append((f"an input of {len(repeated)} tokens", repeated))
+
+    largest_difference = 0.0
+    for description, ids in inputs:
+        ours, theirs = run_original(torch.tensor([ids])), run_exported(torch.tensor([ids]))
         if ours.shape != theirs.shape or not torch.allclose(ours, theirs, TOLERANCE, TOLERANCE):
-            raise RunError(f"The result, {reader}, gives other outputs for {excerpt(text)}. Nothing was written.")
-        worst = max(worst, float((ours - theirs).abs().max()))
-    notice(f"Checked the result, {reader}: the same ids, and outputs within {worst:.0e}.")
+            raise RunError(f"The result, {reader}, gives other outputs for {description}. Nothing was written.")
+        largest_difference = max(largest_difference, float((ours - theirs).abs().max()))
+    notice(f"Checked the result, {reader}: the same ids, and outputs within {largest_difference:.0e}.")
+
+
+def _compare_ids(loaded: LoadedModel, text: str, ours: list[int], theirs: list[int], reader: str) -> None:
+    if _merge_unknowns(ours, loaded) == _merge_unknowns(theirs, loaded):
+        return
+    task = type(loaded.task).__name__
+    if TASKS.is_built_in(loaded.cfg.names["task"]):
+        remedy = "This format cannot reproduce the model's tokenizer. --to lmkit keeps it as it is."
+    else:
+        remedy = (
+            f"An exported tokenizer can only put fixed tokens before and after a text. Name them in "
+            f"{task}.special_tokens_around, and make {task}.encode add no others. --to lmkit keeps any encode."
+        )
+    raise IdMismatch(
+        f"The result, {reader}, gives other ids for {excerpt(text)}. Nothing was written.\n"
+        f"  {task}.encode: {ours}\n  the result: {theirs}\n{remedy}"
+    )
+
+
+def _max_positions(loaded: LoadedModel) -> int:
+    return hooks_of(loaded.model).max_positions or 2**62
 
 
 def _as_input(ids: list[int], loaded: LoadedModel) -> list[int]:
-    """A model that answers questions gets the text as both the question and the passage."""
-    task, limit = loaded.task, hooks_of(loaded.model).max_positions or 2**62
-    if task.heads.token_classes != 2:
+    """Cut the ids to the model's length. A question-answering model gets the text as both question and passage."""
+    task, limit = loaded.task, _max_positions(loaded)
+    if not task.heads.predicts_spans:
         return ids[:limit]
     specials = set(task.dictionary.specials.values())
     words = [token for token in ids if token not in specials][: max(limit // 2 - 2, 0)]
-    return [*task.special_tokens_around[0], *words, *task.separator, *words, *task.special_tokens_around[1]][:limit]
+    opening, closing = task.special_tokens_around
+    return [*opening, *words, *task.separator, *words, *closing][:limit]
 
 
-def _fused(ids: Sequence[int], loaded: LoadedModel) -> list[int]:
-    """Tokenizers differ in whether unknown pieces side by side are one unknown token or several."""
+def _merge_unknowns(ids: Sequence[int], loaded: LoadedModel) -> list[int]:
+    """Replace each run of unknown tokens by one. Tokenizers differ in whether they do this themselves."""
     unk = loaded.task.dictionary.specials.get("unk")
-    return [
-        token for before, token in itertools.pairwise([None, *ids]) if token is not None and not before == token == unk
-    ]
+    merged: list[int] = []
+    for token in ids:
+        if token != unk or merged[-1:] != [unk]:
+            merged.append(token)
+    return merged
 
 
 def probe_texts(loaded: LoadedModel) -> list[str]:
-    """Return texts to compare on: the model's own symbols, then unusual characters and white space."""
+    """Return texts to compare on: the model's own symbols, then unusual characters, then unusual white space."""
     dictionary, tokenizer = loaded.task.dictionary, loaded.task.tokenizer
     ordinary = [index for index in range(len(dictionary)) if index not in dictionary.specials.values()]
     known = tokenizer.decode(ordinary[:: max(len(ordinary) // 24, 1)])
-    mask = dictionary[dictionary.specials["mask"]] if loaded.task.objective == "masked" else "a"
-    return [known, f"The naïve {mask}, of 1999.", " two  spaces\tand\n\nlines \U0001f600 "]
+    word = "a"
+    if loaded.task.objective == "masked" and "mask" in dictionary.specials:
+        word = dictionary[dictionary.specials["mask"]]
+    return [known, f"The naïve {word}, of 1999.", " two  spaces\tand\n\nlines \U0001f600 "]

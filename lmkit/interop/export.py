@@ -1,20 +1,30 @@
-"""Writing a model in another format: staged, checked against the original, and only then put in place."""
+"""Exporting a model: it is written to a temporary folder, checked against the original, and then moved in place."""
 
+import contextlib
 import filecmp
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from lmkit.errors import UserError
+from lmkit.errors import RunError, UserError
 from lmkit.interop.base import MODEL_FILE, Converter
-from lmkit.interop.comparison import compare_read_back
+from lmkit.interop.comparison import IdMismatch, compare_read_back
+from lmkit.interop.plugin_layers import describe_plugin_layers, plugin_layers
 from lmkit.ownership import refuse_input
 from lmkit.registry import CONVERTERS
 from lmkit.training.loaded import LoadedModel
 
 
 def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = False) -> None:
-    """`destination` is a folder, or for a format that is one file, a name that ends in .pt."""
+    """Write a model in another format. Nothing is written unless the result behaves like the original.
+
+    Args:
+        loaded: The model.
+        destination: A folder or, for a format that is a single file, a path that ends in `.pt`.
+        kind: The registered name of the format, such as "huggingface".
+        overwrite: Whether to replace existing files.
+    """
     converter = CONVERTERS[kind].target
     is_file = destination.suffix == ".pt"
     folder = destination.parent if is_file else destination
@@ -23,17 +33,19 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
         nearby.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".converting-", dir=nearby) as name:
             staging = Path(name)
-            _write(converter, loaded, staging)
+            with _explaining_plugin_layers(loaded, kind):
+                _write(converter, loaded, staging)
             result = staging / MODEL_FILE if (staging / MODEL_FILE).exists() else staging
             if is_file and result == staging:
                 raise UserError(f"--to {kind} writes a folder, and {destination} is named like a file. Drop the .pt.")
             moves = {old: destination if is_file and old == result else folder / old.name for old in staging.iterdir()}
             # A file that goes with the model, such as dict.txt, may be there already.
-            moves = {old: new for old, new in moves.items() if old == result or not _same(old, new)}
+            moves = {old: new for old, new in moves.items() if old == result or not _same_content(old, new)}
             for new in moves.values():
                 _check_free(new, overwrite)
             if converter.recognises(str(result)):
-                compare_read_back(loaded, LoadedModel.of(converter.read(str(result), None)))
+                with _explaining_plugin_layers(loaded, kind):
+                    compare_read_back(loaded, converter.read(str(result), None))
             folder.mkdir(exist_ok=True)
             for old, new in moves.items():
                 old.replace(new)
@@ -41,8 +53,26 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
         raise UserError(f"Cannot write {destination}: {error.strerror or error}.") from None
 
 
+@contextlib.contextmanager
+def _explaining_plugin_layers(loaded: LoadedModel, kind: str) -> Iterator[None]:
+    """If an export fails and the model has a plugin's own attention or feed-forward layer, name that as the cause."""
+    try:
+        yield
+    except IdMismatch:
+        raise
+    except (UserError, RunError) as error:
+        layers = plugin_layers(loaded.model)
+        if not layers or kind == "lmkit":
+            raise
+        error_class = UserError if isinstance(error, UserError) else RunError
+        raise error_class(
+            f"{error} {describe_plugin_layers(layers)}, and --to {kind} writes only standard layers. "
+            "Use --to lmkit, and load the result with the plugin."
+        ) from error
+
+
 def _write(converter: type[Converter], loaded: LoadedModel, folder: Path) -> None:
-    """Write the model. Libraries report a full disk by errors of their own, which become an OSError here."""
+    """Write the model, and raise an `OSError` if the disk is full, which libraries report in other ways."""
     try:
         converter.write(loaded, folder)
     except UserError as error:
@@ -58,6 +88,7 @@ def _write(converter: type[Converter], loaded: LoadedModel, folder: Path) -> Non
 
 
 def _check_free(path: Path, overwrite: bool) -> None:
+    """Raise a `UserError` unless the export may create or replace the file at `path`."""
     refuse_input(path, "destination")
     if path.exists() and not path.is_file():
         raise UserError(f"{path} exists and is not a regular file. Choose another destination.")
@@ -65,5 +96,5 @@ def _check_free(path: Path, overwrite: bool) -> None:
         raise UserError(f"{path} exists. Choose another destination, or add --overwrite.")
 
 
-def _same(first: Path, second: Path) -> bool:
+def _same_content(first: Path, second: Path) -> bool:
     return second.is_file() and filecmp.cmp(first, second, shallow=False)

@@ -1,4 +1,4 @@
-"""lmkit's own checkpoints, as one format among the others."""
+"""The `Converter` for lmkit's own checkpoints."""
 
 import dataclasses
 import zipfile
@@ -9,14 +9,16 @@ from lmkit.interop.base import MODEL_FILE, Converter
 from lmkit.registry import register_converter
 from lmkit.training.loaded import LoadedModel
 
-_MARK = b"lmkit_version"  # among the first keys of the pickle
+_MARK = b"lmkit_version"  # one of the first keys in the pickle of an lmkit checkpoint
 
 
 @register_converter("lmkit")
 class NativeConverter(Converter):
+    """Reads and writes lmkit's own checkpoints."""
+
     @classmethod
     def recognises(cls, source: str) -> bool:
-        """Also any file that is no other toolkit's, so that its damage gets a message."""
+        """Accept lmkit's checkpoints, and also files that are no checkpoint at all, so that `read` reports them."""
         if not Path(source).is_file():
             return False
         try:
@@ -26,7 +28,7 @@ class NativeConverter(Converter):
                     return _MARK in stream.read(256)
         except (zipfile.BadZipFile, ValueError, OSError, RuntimeError):
             with Path(source).open("rb") as raw:
-                return not raw.read(1).startswith(b"\x80")
+                return not raw.read(1).startswith(b"\x80")  # a bare pickle is an old fairseq checkpoint
 
     @classmethod
     def read(cls, source: str, data: str | None) -> Checkpoint:
@@ -34,7 +36,7 @@ class NativeConverter(Converter):
 
     @classmethod
     def write(cls, loaded: LoadedModel, folder: Path) -> None:
-        """The model alone, without the state of its training."""
+        """Write the model as a single file, without the optimizer's state or the progress of training."""
         checkpoint = dataclasses.replace(loaded.checkpoint, model=loaded.model.state_dict(), training={}, shards=None)
         with (folder / MODEL_FILE).open("wb") as stream:
             checkpoint.write(stream)

@@ -32,8 +32,12 @@ class LoadedModel:
         cfg = resolve(EVALUATION, user, for_evaluation(checkpoint, user)).config()
         check_architecture(checkpoint, cfg)
         task = TASKS[cfg.names["task"]].target(cfg.task, checkpoint.tokenizer(), checkpoint.assets)
-        found = Heads.of(checkpoint.model)  # a model may also point at spans in a way of its own
+        found = checkpoint.heads or Heads.of(checkpoint.model)  # a model may also point at spans in a way of its own
         task.heads = dataclasses.replace(found, token_classes=found.token_classes or task.heads.token_classes)
         model = new_model(cfg, task)
+        named = getattr(model, "heads", None)
+        if isinstance(named, nn.ModuleDict) and checkpoint.heads and cfg.names["task"] == checkpoint.name("task"):
+            for name in set(named) - set(checkpoint.heads.named):  # an export left it out, as only training needs it
+                del named[name]
         load_and_transform(model, cfg, task, checkpoint, exactly=True)
         return cls(checkpoint, cfg, task, model.eval())

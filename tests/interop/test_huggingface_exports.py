@@ -119,9 +119,9 @@ def test_the_check_catches_what_only_a_pipeline_shows(model_type, file, fault, m
     classifier(model_type, problem_type="multi_label_classification", id2label=NAMES)
     check = writing.check_export
 
-    def check_with_fault(loaded, folder, kind):
+    def check_with_fault(loaded, folder, *more):
         edit_json(folder / file, **fault)
-        check(loaded, folder, kind)
+        check(loaded, folder, *more)
 
     monkeypatch.setattr(writing, "check_export", check_with_fault)
     assert "pipeline, gives" in run("convert theirs out --to huggingface", status=1).err

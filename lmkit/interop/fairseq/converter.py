@@ -1,4 +1,4 @@
-"""The format of fairseq's `roberta` and `transformer_lm` checkpoints."""
+"""The `Converter` for fairseq's checkpoints."""
 
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from lmkit.training.loaded import LoadedModel
 
 @register_converter("fairseq")
 class FairseqConverter(Converter):
+    """Reads and writes fairseq's `roberta` and `transformer_lm` checkpoints. It is the last format to be tried."""
+
     @classmethod
     def recognises(cls, source: str) -> bool:
         return Path(source).is_file()

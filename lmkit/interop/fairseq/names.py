@@ -1,14 +1,11 @@
-"""What fairseq calls the options and the weights of `roberta` and `transformer_lm`."""
+"""fairseq's names for the options and the weights of its `roberta` and `transformer_lm` models."""
 
-from lmkit.interop.base import (
-    Link,
-    block_links,
-)
+from lmkit.interop.base import Link, block_links
 
 ENCODER, DECODER = "encoder.sentence_encoder", "decoder"
 TOKENS, POSITIONS = "stack.embeddings.tokens.weight", "stack.embeddings.positions.weight"
 
-# Options that have the same name and meaning on both sides.
+# Options that have the same name and meaning in fairseq and in lmkit.
 _SHARED = ("activation_fn", "dropout", "attention_dropout", "activation_dropout", "layernorm_embedding")
 _SIZES = ("layers", "embed_dim", "ffn_embed_dim", "attention_heads", "normalize_before")
 ENCODER_OPTIONS = (
@@ -39,6 +36,7 @@ TASK_OPTIONS = (
 
 
 def links_of(body: str, layers: int) -> list[Link]:
+    """Return the links of a model with `layers` blocks. `body` is `ENCODER` or `DECODER`, the prefix of its weights."""
     block = [
         Link("attention.qkv", [f"self_attn.{part}_proj" for part in "qkv"]),
         Link("attention.out", "self_attn.out_proj"),

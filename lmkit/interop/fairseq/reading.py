@@ -1,4 +1,4 @@
-"""A fairseq checkpoint as one of ours."""
+"""Reading a fairseq checkpoint into an lmkit `Checkpoint`."""
 
 import re
 from collections.abc import Mapping
@@ -13,10 +13,7 @@ from lmkit.data.dictionary import Dictionary
 from lmkit.data.storage.folder import DICTIONARY, DataFolder, shard_paths
 from lmkit.data.tokenizers import Tokenizer, restore_tokenizer
 from lmkit.errors import UserError
-from lmkit.interop.base import (
-    import_weights,
-    unknown_symbols,
-)
+from lmkit.interop.base import import_weights, unknown_symbols
 from lmkit.interop.fairseq.names import (
     CLASSIFIER,
     DECODER,
@@ -32,12 +29,15 @@ from lmkit.interop.fairseq.safe_pickle import as_plain, load_fairseq_file
 from lmkit.messages import notice
 from lmkit.models.decoder.config import DecoderConfig
 from lmkit.models.encoder.config import EncoderConfig
+from lmkit.models.heads import Heads
 from lmkit.registry import ARCHITECTURES, CRITERIONS, TASKS
 
+# A model that was trained with any of these options is refused.
 _WITHOUT_EQUIVALENT = (
     *("adaptive_input", "adaptive_softmax_cutoff", "character_embeddings", "base_layers"),
     *("scale_fc", "scale_attn", "scale_heads", "scale_resids", "spectral_norm_classification_head"),
 )
+# Patterns in the weight names of older fairseq versions, with their replacements.
 _OLD_NAMES = {
     r"^decoder\.(sentence_encoder|lm_head)": r"encoder.\1",
     r"emb_layer_norm": "layernorm_embedding",
@@ -49,15 +49,19 @@ _OLD_NAMES = {
 
 
 def read_checkpoint(source: str, data: str | None) -> Checkpoint:
+    """Return the fairseq checkpoint at `source`. `data` is the folder with its `dict.txt`, if the user named one."""
     content = load_fairseq_file(Path(source))
-    cfg = as_plain(content.get("cfg")) or dict.fromkeys(("model", "task"), as_plain(content["args"]))
+    cfg = as_plain(content.get("cfg"))
+    if not cfg:  # older versions save all options in one namespace
+        args = as_plain(content["args"])
+        cfg = {"model": args, "task": args}
     given = {name: value for name, value in cfg["model"].items() if value is not None}
     theirs = _with_current_names(content["model"])
     masked = f"{ENCODER}.embed_tokens.weight" in theirs
     arch = str(given.get("arch") or given.get("_name"))
     model_name = ARCHITECTURES[arch].target if arch in ARCHITECTURES and not ARCHITECTURES.is_built_in(arch) else None
     if model_name not in (None, "encoder", "decoder"):
-        return _of_a_plugin(source, arch, cfg, content["model"])
+        return _plugin_checkpoint(source, arch, cfg, content["model"])
     if not model_name and not arch.startswith(("roberta", "xlm", "transformer_lm")):
         raise UserError(
             f"{source} is a fairseq {arch} model. lmkit reads roberta, transformer_lm, and those of a --user-dir."
@@ -70,13 +74,17 @@ def read_checkpoint(source: str, data: str | None) -> Checkpoint:
         raise UserError(f"{source} has weights that lmkit's model lacks, such as {left[0]}.")
     if TOKENS not in weights:
         raise UserError(f"{source} has no token embeddings.")
-    model = (_encoder_options if masked else _decoder_options)(given, weights, layers)
+    model = _encoder_options(given, weights, layers) if masked else _decoder_options(given, weights, layers)
     task = {name: value for name in TASK_OPTIONS if (value := cfg["task"].get(name)) is not None}
     if POSITIONS in weights:
-        room = len(weights[POSITIONS]) - 2 - bool(task.get("add_bos_token"))
+        room = len(weights[POSITIONS]) - 2  # fairseq's positions start at row 2
+        if task.get("add_bos_token"):
+            room -= 1
         task["tokens_per_sample"] = min(task.get("tokens_per_sample", room), room)
-    size, name = len(weights[TOKENS]), "masked_lm" if masked else "language_modeling"
-    name = "sentence_prediction" if "classifier.weight" in weights else name
+    size, classes = len(weights[TOKENS]), len(weights.get("classifier.weight", ()))
+    name = "masked_lm" if masked else "language_modeling"
+    if classes:
+        name = "sentence_prediction"
     tokenizer = _find_tokenizer(Path(source), data, cfg["task"].get("data"), size, masked)
     return Checkpoint(
         source,
@@ -86,11 +94,12 @@ def read_checkpoint(source: str, data: str | None) -> Checkpoint:
         tokenizer.name if tokenizer else "whitespace",
         tokenizer.files() if tokenizer else {},
         knows_symbols=tokenizer is not None,
+        heads=Heads(classes=classes, vocabulary="head.weight" in weights, pooler=bool(classes)),
     )
 
 
-def _of_a_plugin(source: str, arch: str, cfg: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Checkpoint:
-    """The plugin's own model takes the weights as they are, and its task finds the dictionary."""
+def _plugin_checkpoint(source: str, arch: str, cfg: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Checkpoint:
+    """Return the checkpoint of a fairseq plugin's model. The weights keep their names, and no dictionary is read."""
     sections = {}
     for section, choices in (("task", TASKS), ("model", ARCHITECTURES), ("criterion", CRITERIONS)):
         given = cfg.get(section) or cfg["model"]
@@ -105,22 +114,27 @@ def _of_a_plugin(source: str, arch: str, cfg: Mapping[str, Any], weights: Mappin
 
 
 def _with_current_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Rename the weights of older fairseq versions, and split their joint query, key and value projection."""
     current: dict[str, Tensor] = {}
     for name, weight in weights.items():
         for old, new in _OLD_NAMES.items():
             name = re.sub(old, new, name)
         prefix, joined, leaf = name.partition("in_proj_")
-        parts = zip("qkv", weight.chunk(3), strict=True) if joined else ()
-        current |= {f"{prefix}{part}_proj.{leaf}": rows for part, rows in parts} or {name: weight}
+        if joined:
+            for part, rows in zip("qkv", weight.chunk(3), strict=True):
+                current[f"{prefix}{part}_proj.{leaf}"] = rows
+        else:
+            current[name] = weight
     return current
 
 
 def _refuse_without_equivalent(given: Mapping[str, Any], masked: bool, source: str) -> None:
     fixed = {"encoder_learned_pos": True, "no_scale_embedding": True, "no_token_positional_embeddings": False}
-    odd = [name for name in _WITHOUT_EQUIVALENT if given.get(name)]
-    odd += [name for name, value in fixed.items() if masked and given.get(name, value) != value]
-    if odd:
-        raise UserError(f"{source} was trained with {flag_of(odd[0])} {given[odd[0]]}, which lmkit does not have.")
+    unsupported = [name for name in _WITHOUT_EQUIVALENT if given.get(name)]
+    unsupported += [name for name, value in fixed.items() if masked and given.get(name, value) != value]
+    if unsupported:
+        name = unsupported[0]
+        raise UserError(f"{source} was trained with {flag_of(name)} {given[name]}, which lmkit does not have.")
 
 
 def _encoder_options(given: Mapping[str, Any], weights: Mapping[str, Tensor], layers: int) -> dict[str, Any]:
@@ -152,15 +166,21 @@ def _decoder_options(given: Mapping[str, Any], weights: dict[str, Tensor], layer
 
 
 def _find_tokenizer(path: Path, data: str | None, trained_on: Any, size: int, masked: bool) -> Tokenizer | None:
-    """From the folder that the caller names, that of the checkpoint, or that of its training."""
+    """Return the tokenizer whose dictionary has the model's `size`, or None if there is none.
+
+    It is taken from the folder `data` if that is given. Otherwise the checkpoint's own folder is tried, and then the
+    folder `trained_on` that its config names.
+    """
     first = shard_paths(str(trained_on))[0]
     folders = [Path(data)] if data else [path.parent, *(base / first for base in (path.parent.parent, Path()))]
-    for folder in (folder for folder in folders if data or (folder / DICTIONARY).is_file()):
+    for folder in folders:
+        if not data and not (folder / DICTIONARY).is_file():
+            continue
         tokenizer = DataFolder(folder).tokenizer()
-        files = {"sentencepiece": "sentencepiece.model", "huggingface": "tokenizer.json"}
-        for name, file in files.items() if folder == path.parent and not tokenizer.files() else ():
-            if (folder / file).is_file():  # as `write` leaves it
-                tokenizer = restore_tokenizer(name, tokenizer.dictionary, {file: (folder / file).read_bytes()})
+        if folder == path.parent and not tokenizer.files():  # lmkit's export puts the tokenizer beside the model
+            for name, file in (("sentencepiece", "sentencepiece.model"), ("huggingface", "tokenizer.json")):
+                if (folder / file).is_file():
+                    tokenizer = restore_tokenizer(name, tokenizer.dictionary, {file: (folder / file).read_bytes()})
         if masked:
             tokenizer.dictionary.add_special("mask", "<mask>")
         if len(tokenizer.dictionary) == size:

@@ -13,13 +13,14 @@ import torch
 
 from lmkit.checkpoint.format import verify
 from lmkit.errors import UserError
+from lmkit.interop.stand_in import PickleStandIn
 
-# Objects that checkpoints hold beside their tensors. Each is read as a `_Husk`; none is imported.
+# The classes that checkpoints hold beside their tensors. Each is read as a `PickleStandIn`, and none is imported.
 _HARMLESS = re.compile(
     r"(fairseq|omegaconf)\..*|numpy\.(dtype|_?core\.multiarray\.scalar)|typing\.Any|collections\.defaultdict"
     r"|(builtins|__builtin__)\.(dict|list|int|long|float|str|unicode|bool)"
 )
-# A file in the format before torch 1.6 cannot be asked which objects it holds.
+# torch cannot list the classes in a file from before torch 1.6, so these are assumed.
 _IN_OLD_FILES = [
     f"fairseq.{module}.{meter}Meter"
     for module in ("meters", "logging.meters")
@@ -27,20 +28,8 @@ _IN_OLD_FILES = [
 ]
 
 
-class _Husk:
-    """Keeps the arguments and the state that a pickle gives it, and does nothing."""
-
-    arguments: tuple[Any, ...] = ()
-    state: Any = None
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
 def load_fairseq_file(path: Path) -> dict[str, Any]:
+    """Return the dict in a fairseq checkpoint. Its config and meter objects are replaced by `PickleStandIn`s."""
     names = _IN_OLD_FILES
     if zipfile.is_zipfile(path):
         verify(path)
@@ -51,9 +40,9 @@ def load_fairseq_file(path: Path) -> dict[str, Any]:
         raise UserError(
             f"{path} names the Python object {unsafe[0]}, which lmkit will not load. Save only its weights."
         )
-    husks: list[Any] = [(type("Husk", (_Husk,), {}), name) for name in names]
+    allowed: list[Any] = [argparse.Namespace, *((PickleStandIn.named(name), name) for name in names)]
     try:
-        with torch.serialization.safe_globals([argparse.Namespace, *husks]), warnings.catch_warnings(action="ignore"):
+        with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(f"{path} is damaged, or is no checkpoint that can be loaded safely.") from error
@@ -69,12 +58,15 @@ def load_fairseq_file(path: Path) -> dict[str, Any]:
 
 
 def as_plain(value: Any, depth: int = 0) -> Any:
-    """A config as dicts, whether it was a Namespace or OmegaConf's nodes."""
-    if depth > 16:
+    """Return a checkpoint's config as nested dicts, whether it was saved as a Namespace or with OmegaConf."""
+    if depth > 16:  # a crafted pickle can contain a cycle
         return None
-    if isinstance(value, _Husk):
+    if isinstance(value, PickleStandIn):
         state = value.state if isinstance(value.state, dict) else {}
         inner = state.get("_content", state.get("_val", value.arguments[0] if value.arguments else None))
         return as_plain(inner, depth + 1)
-    value = vars(value) if isinstance(value, argparse.Namespace) else value
-    return {key: as_plain(item, depth + 1) for key, item in value.items()} if isinstance(value, dict) else value
+    if isinstance(value, argparse.Namespace):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: as_plain(item, depth + 1) for key, item in value.items()}
+    return value

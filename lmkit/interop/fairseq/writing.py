@@ -1,4 +1,4 @@
-"""One of our models as a fairseq checkpoint."""
+"""Writing an lmkit model as a fairseq checkpoint."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from lmkit.config.fields import plain
-from lmkit.data.dictionary import Dictionary
 from lmkit.data.storage.folder import DICTIONARY
 from lmkit.errors import UserError
 from lmkit.interop.base import (
     MODEL_FILE,
+    add_mask_row,
     export_weights,
     require_options,
 )
@@ -32,6 +32,7 @@ from lmkit.training.loaded import LoadedModel
 
 
 def write_checkpoint(loaded: LoadedModel, folder: Path) -> None:
+    """Write `model.pt`, `dict.txt` and the tokenizer's files into `folder`."""
     cfg, dictionary, masked = loaded.cfg.model, loaded.task.dictionary, type(loaded.model) is Encoder
     if type(loaded.model) not in (Encoder, Decoder):
         raise UserError(f"fairseq has no equivalent of --arch {loaded.cfg.names['model']}.")
@@ -41,7 +42,11 @@ def write_checkpoint(loaded: LoadedModel, folder: Path) -> None:
         raise UserError("fairseq needs <s>, <pad>, </s> and <unk> at the ids 0 to 3, and this --tokenizer has others.")
     body = ENCODER if masked else DECODER
     links = links_of(body, cfg.encoder_layers if masked else cfg.decoder_layers)
-    theirs = export_weights(weights, links + CLASSIFIER * ("classifier.weight" in weights), "fairseq")
+    if "classifier.weight" in weights:
+        links += CLASSIFIER
+    if masked and "<mask>" not in dictionary and "mask" not in dictionary.specials:
+        add_mask_row(weights, loaded.checkpoint.source)
+    theirs = export_weights(weights, links, "fairseq")
     theirs[f"{body}.version"] = torch.tensor([3.0])
     task = {name: plain(getattr(loaded.cfg.task, name)) for name in TASK_OPTIONS if hasattr(loaded.cfg.task, name)}
     task |= {"_name": "masked_lm" if masked else "language_modeling", "data": ".", "seed": 1}
@@ -61,18 +66,16 @@ def write_checkpoint(loaded: LoadedModel, folder: Path) -> None:
     }
     torch.save(content, folder / MODEL_FILE)
     if loaded.checkpoint.knows_symbols:
-        appended = masked and dictionary.specials["mask"] == len(dictionary) - 1  # fairseq's task does that too
-        (folder / DICTIONARY).write_text(_without_last(dictionary, appended), encoding="utf-8")
+        text = dictionary.to_text()
+        if masked and dictionary.specials.get("mask") == len(dictionary) - 1:
+            text = text[: text.rfind("\n", 0, -1) + 1]  # without the last line: fairseq's task appends <mask> itself
+        (folder / DICTIONARY).write_text(text, encoding="utf-8")
     for name, raw in loaded.task.tokenizer.files().items():
         (folder / name).write_bytes(raw)
 
 
-def _without_last(dictionary: Dictionary, drop: bool) -> str:
-    text = dictionary.to_text()
-    return text[: text.rfind("\n", 0, -1) + 1] if drop else text
-
-
 def _fairseq_encoder(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
+    """Return the model options of fairseq's `roberta`, and adapt `weights` to it in place."""
     cfg = loaded.cfg.model
     require_options(cfg, "fairseq", family="roberta", norm_eps=1e-5, attention_window=None, pooling="first")
     require_options(cfg, "fairseq", attention_windows=[], global_tokens=False)
@@ -89,6 +92,7 @@ def _fairseq_encoder(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[st
 
 
 def _fairseq_decoder(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
+    """Return the model options of fairseq's `transformer_lm`, and adapt `weights` to it in place."""
     cfg = loaded.cfg.model
     if cfg.family == "gpt2" and POSITIONS in weights:  # fairseq's positions start at row 2
         weights[POSITIONS] = torch.nn.functional.pad(weights[POSITIONS], (0, 0, 2, 0))
@@ -102,7 +106,8 @@ def _fairseq_decoder(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[st
 
 
 def _same_options(cfg: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    if cfg.activation_fn in ("silu", "swish"):  # fairseq has the name, but fails on it
+    """Return the values of the options in `names`, which mean the same in fairseq."""
+    if cfg.activation_fn in ("silu", "swish"):  # fairseq accepts this name, and then crashes
         require_options(cfg, "fairseq", activation_fn="gelu")
     if cfg.embedding_dropout not in (None, cfg.dropout):
         notice("fairseq has no --embedding-dropout, so training there drops the embeddings at the rate of --dropout.")

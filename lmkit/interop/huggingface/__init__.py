@@ -1,4 +1,7 @@
-"""Hugging Face folders and hub models. `transformers` reads and writes the files; a `Family` maps the model."""
+"""Importing and exporting Hugging Face models.
+
+transformers reads and writes the files, and a `Family` maps each model type's config and weight names.
+"""
 
 from pathlib import Path
 
@@ -13,6 +16,8 @@ from lmkit.training.loaded import LoadedModel
 
 @register_converter("huggingface")
 class HuggingFaceConverter(Converter):
+    """Reads a Hugging Face folder or a hub model, `hf:NAME`, and writes a Hugging Face folder."""
+
     @classmethod
     def recognises(cls, source: str) -> bool:
         return source.startswith(HUB_PREFIX) or Path(source, "config.json").is_file()

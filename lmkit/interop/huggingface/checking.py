@@ -10,7 +10,7 @@ from torch import Tensor
 from lmkit.data.tokenizers.huggingface import huggingface_location, quiet_transformers
 from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import RunError
-from lmkit.interop.comparison import TOLERANCE, compare, probe_texts
+from lmkit.interop.comparison import TOLERANCE, compare, outputs, probe_texts
 from lmkit.messages import notice, warn
 from lmkit.models.base import hooks_of
 from lmkit.models.heads import LABELS
@@ -20,8 +20,15 @@ from lmkit.training.loaded import LoadedModel
 _NAME = "the converted model"
 
 
-def check_export(loaded: LoadedModel, folder: Path, kind: str) -> None:
-    """Raise a RunError unless the folder gives what `loaded` does. `kind` follows `AutoModelFor` in its class."""
+def check_export(loaded: LoadedModel, folder: Path, kind: str, output_head: str | None = None) -> None:
+    """Raise a `RunError` unless transformers gets the same ids and outputs from the folder as lmkit does.
+
+    Args:
+        loaded: The original model.
+        folder: Its export.
+        kind: What follows `AutoModelFor` in the exported class, or "" if it has no head.
+        output_head: The module of `model.heads` that the exported head was made from, if it is a named head.
+    """
     location, tokenizer = huggingface_location(str(folder)), None
     with quiet_transformers(_NAME) as transformers:
         auto = getattr(transformers, f"AutoModelFor{kind}" if kind else "AutoModel")
@@ -29,7 +36,20 @@ def check_export(loaded: LoadedModel, folder: Path, kind: str) -> None:
         if loaded.checkpoint.knows_symbols:
             tokenizer = transformers.AutoTokenizer.from_pretrained(**location)
     encode = loaded.task.encode if tokenizer is None else tokenizer.encode
-    compare(loaded, encode, lambda ids: _outputs(model, ids), "run by transformers", bare=not kind)
+
+    @torch.no_grad()
+    def run_original(ids: Tensor) -> Tensor:
+        if output_head is None:
+            return outputs(loaded, ids, features_only=not kind)
+        features = outputs(loaded, ids, features_only=True)[0]
+        logits: Tensor = loaded.model.get_submodule(f"heads.{output_head}")(features)
+        return logits.reshape(1, len(features), -1)
+
+    def run_exported(ids: Tensor) -> Tensor:
+        output = _outputs(model, ids)
+        return output if output_head is None else output.reshape(*ids.shape, -1)  # one logit may have no axis
+
+    compare(loaded, encode, run_original, run_exported, "run by transformers")
     if kind == "CausalLM":
         _compare_stop_tokens(loaded, model)
     if kind == "SequenceClassification" and tokenizer is not None:
@@ -38,6 +58,7 @@ def check_export(loaded: LoadedModel, folder: Path, kind: str) -> None:
 
 @torch.no_grad()
 def _outputs(model: Any, ids: Tensor) -> Tensor:
+    """Return a transformers model's logits or hidden states. Start and end logits are stacked, as in lmkit."""
     output = model(input_ids=ids)
     return torch.stack([output.start_logits, output.end_logits], -1) if "start_logits" in output else output[0]
 
@@ -49,7 +70,7 @@ def _compare_stop_tokens(loaded: LoadedModel, model: Any) -> None:
 
 
 def _compare_pipeline(loaded: LoadedModel, model: Any, tokenizer: Any) -> None:
-    """Compare labels and scores, for texts and for a pair, in padded batches of 2."""
+    """Compare the labels and scores of transformers' pipeline with lmkit's, on texts and a pair, in batches of 2."""
     limit = hooks_of(loaded.model).max_positions
     cutting = {"truncation": True, "max_length": limit} if limit else {}
     texts = probe_texts(loaded)
@@ -101,7 +122,8 @@ def _pipeline_scores(loaded: LoadedModel, ids: list[int], second_segment: int | 
     problem = problem_type(assets, len(scores))
     if problem == SINGLE_LABEL:
         scores = scores.softmax(0)
-    elif problem == MULTI_LABEL or assets.get(PROBLEM_TYPE) == b"":  # one output of no named kind had a sigmoid there
+    elif problem == MULTI_LABEL or assets.get(PROBLEM_TYPE) == b"":
+        # The pipeline also applies a sigmoid to a single output if the config names no problem type.
         scores = scores.sigmoid()
     labels = json.loads(assets[LABELS]) if LABELS in assets else [f"LABEL_{index}" for index in range(len(scores))]
     pairs = sorted(zip(labels, scores.tolist(), strict=True), key=lambda pair: -pair[1])  # the pipeline's order

@@ -1,6 +1,6 @@
-"""The keys of a `config.json`: each is followed by its family, known to be harmless, or refused by name.
+"""Checking the keys of a `config.json`: each is converted by its `Family`, known to be harmless, or refused by name.
 
-A key that the config class does not declare, and that transformers' shared code does not look for, changes nothing.
+A key is harmless if the config class does not declare it and transformers' shared code does not read it.
 """
 
 import dataclasses
@@ -8,22 +8,22 @@ from typing import Any
 
 from lmkit.data.tokenizers import Tokenizer
 from lmkit.errors import UserError
-from lmkit.interop.huggingface.family import Family
+from lmkit.interop.huggingface.family import Family, is_causal
 from lmkit.messages import warn
 
-# The converter follows these for every family.
+# These keys are converted for every family.
 _FOLLOWED = (
     *("model_type", "architectures", "vocab_size", "dtype", "id2label", "label2id", "problem_type"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "is_encoder_decoder"),
 )
-# These say where the model came from, or how transformers runs it. An export leaves them at their defaults.
+# These keys say where the model came from, or how transformers runs it. An export leaves them at their defaults.
 _NOT_KEPT = (
     *("transformers_version", "_name_or_path", "auto_map", "custom_pipelines", "transformers_weights"),
     *("return_dict", "output_attentions", "output_hidden_states", "tie_last_hidden_states", "chunk_size_feed_forward"),
     *("gradient_checkpointing", "fusion_config", "distributed_config", "num_labels", "head_dim"),
 )
-_HARMLESS = ("initializer_range", "use_cache")  # lmkit draws new weights, and keeps a cache, in its own way
-# transformers looks for these in the config of any model. Each is listed with the value at which it does nothing.
+_HARMLESS = ("initializer_range", "use_cache")  # lmkit has its own initialization and key-value cache
+# transformers reads these keys from any model's config. Each is listed with the value at which it has no effect.
 _UNSUPPORTED: dict[str, Any] = {"quantization_config": None, "per_layer_config": {}, "pruned_heads": {}}
 _UNSUPPORTED_IF_CAUSAL: dict[str, Any] = {
     "is_encoder_decoder": False,
@@ -34,21 +34,21 @@ _CHECKED_BY_VALUE = ("is_causal", "sliding_window", "layer_types")
 
 
 def check_keys(family: Family, config: Any) -> None:
-    """Refuse the first key that makes transformers compute something else than lmkit's model would."""
-    found, is_causal = config.to_dict(), family.task == "language_modeling"
+    """Raise a `UserError` for the first config key that would make transformers' outputs differ from lmkit's."""
+    found, causal = config.to_dict(), is_causal(family)
     if found.get("auto_map"):
         warn(f"{family.name} names code of its own in auto_map. lmkit runs none, and reads it as {config.model_type}.")
-    neutral = _UNSUPPORTED | _UNSUPPORTED_IF_CAUSAL if is_causal else _UNSUPPORTED
+    neutral = _UNSUPPORTED | _UNSUPPORTED_IF_CAUSAL if causal else _UNSUPPORTED
     refused = [key for key, value in neutral.items() if found.get(key) not in (None, value)]
-    if "is_causal" in found and bool(found["is_causal"]) != is_causal:
+    if "is_causal" in found and bool(found["is_causal"]) != causal:
         refused.append("is_causal")
 
-    if not _lists_keys(family):  # such a plugin may follow any key, so none can be refused
+    if not _lists_keys(family):  # a plugin that lists no keys may convert any, so none can be refused
         for key in refused:
             warn(f"{family.name} has {key} = {found[key]!r} in its config. Check that its plugin follows that key.")
         return
 
-    if is_causal:  # these shorten transformers' key-value cache, even in a model type that has no windows
+    if causal:  # these two keys shorten transformers' key-value cache, even in a model type that has no windows
         window = found.get("sliding_window")
         if window is not None and window < config.max_position_embeddings:
             refused.append("sliding_window")
@@ -56,7 +56,7 @@ def check_keys(family: Family, config: Any) -> None:
             refused.append("layer_types")
     known = {*_FOLLOWED, *_NOT_KEPT, *_HARMLESS, *family.harmless_keys}
     defaults = type(config)().to_dict()
-    refused += [key for key in _declared(config) if key not in known and found.get(key) != defaults.get(key)]
+    refused += [key for key in _declared_keys(config) if key not in known and found.get(key) != defaults.get(key)]
     for key in refused:
         if key not in family.followed_keys:
             raise UserError(
@@ -65,10 +65,10 @@ def check_keys(family: Family, config: Any) -> None:
 
 
 def check_token_ids(family: Family, config: Any, kind: str, tokenizer: Tokenizer) -> None:
-    """Refuse a token id in the config that makes transformers treat a text's own special tokens in another way."""
+    """Raise a `UserError` if a token id in the config makes transformers treat special tokens unlike lmkit."""
     opening, closing = tokenizer.special_tokens_around or ([], [])
     specials, pad = tokenizer.dictionary.specials, getattr(config, "pad_token_id", None)
-    if family.task == "language_modeling" and kind == "SequenceClassification" and closing[-1:] == [pad]:
+    if is_causal(family) and kind == "SequenceClassification" and closing[-1:] == [pad]:
         raise UserError(
             f"{family.name} has pad_token_id = {pad} in its config, and its tokenizer ends each text with that token. "
             "transformers then classifies by the token before it, which lmkit has no equivalent of."
@@ -83,7 +83,7 @@ def check_token_ids(family: Family, config: Any, kind: str, tokenizer: Tokenizer
 
 
 def keys_to_keep(family: Family, config: Any) -> dict[str, Any]:
-    """Return the keys that mean nothing to lmkit, for an export to write again."""
+    """Return the config's keys that lmkit does not use, with their values, for an export to write again."""
     if not _lists_keys(family):
         return {}
     used = {*_FOLLOWED, *_NOT_KEPT, *_UNSUPPORTED, *_UNSUPPORTED_IF_CAUSAL, *_CHECKED_BY_VALUE, *family.followed_keys}
@@ -91,9 +91,9 @@ def keys_to_keep(family: Family, config: Any) -> dict[str, Any]:
 
 
 def _lists_keys(family: Family) -> bool:
-    """A subclass is another model type with other keys, so an inherited list does not count."""
+    """Return whether the family's own class sets `followed_keys`. An inherited list is another model type's."""
     return "followed_keys" in vars(type(family))
 
 
-def _declared(config: Any) -> list[str]:
+def _declared_keys(config: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(config)]

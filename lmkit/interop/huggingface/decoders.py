@@ -1,4 +1,4 @@
-"""GPT-2 and Llama."""
+"""Converting GPT-2 and Llama to and from Hugging Face."""
 
 from typing import Any
 
@@ -15,9 +15,17 @@ from lmkit.registry import register_huggingface_family
 from lmkit.training.loaded import LoadedModel
 
 _TOKENS, _POSITIONS = "stack.embeddings.tokens.weight", "stack.embeddings.positions.weight"
+# The parameters of each type of rotary scaling that lmkit implements.
+_ROPE_SCALING_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
 
 
 class _DecoderFamily(Family):
+    """The base of the Hugging Face model types that become lmkit's `Decoder`."""
+
     task, pretraining_kind = "language_modeling", "CausalLM"
 
     def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
@@ -26,7 +34,7 @@ class _DecoderFamily(Family):
             cfg, self.name, decoder_normalize_before=True, no_decoder_final_norm=False, layernorm_embedding=False
         )
         require_options(cfg, self.name, decoder_input_dim=None, decoder_output_dim=None)
-        if not cfg.no_scale_embedding:  # scaled once here, they are no longer those of the output
+        if not cfg.no_scale_embedding:  # the scale goes into the embeddings, which unties them from the output
             weights[_TOKENS] = weights[_TOKENS] * cfg.decoder_embed_dim**0.5
         return {
             "hidden_size": cfg.decoder_embed_dim,
@@ -38,6 +46,7 @@ class _DecoderFamily(Family):
 
     @staticmethod
     def base_options(config: Any) -> dict[str, Any]:
+        """Return the lmkit options that GPT-2's and Llama's configs give under the same keys."""
         return {
             "decoder_embed_dim": config.hidden_size,
             "decoder_layers": config.num_hidden_layers,
@@ -51,7 +60,7 @@ class _DecoderFamily(Family):
 
 @register_huggingface_family("gpt2")
 class Gpt2(_DecoderFamily):
-    """fairseq's pre-norm models go out as this too, with their sinusoids as a table."""
+    """Converts GPT-2. Pre-norm `transformer_lm` models are exported as GPT-2 too, with their sinusoids as a table."""
 
     arch = "gpt2"
     followed_keys = (
@@ -89,8 +98,12 @@ class Gpt2(_DecoderFamily):
         assert isinstance(loaded.model, Decoder)
         spec = loaded.model.stack.spec
         places = torch.arange(spec.max_positions) + spec.position_offset
-        table = sinusoids(places, spec.width) * (spec.positions == "sinusoidal")
-        weights[_POSITIONS] = weights[_POSITIONS][places] if spec.positions == "learned" else table
+        if spec.positions == "learned":
+            weights[_POSITIONS] = weights[_POSITIONS][places]
+        elif spec.positions == "sinusoidal":
+            weights[_POSITIONS] = sinusoids(places, spec.width)
+        else:
+            weights[_POSITIONS] = torch.zeros(len(places), spec.width)
         return super().config(loaded, weights) | {
             "n_inner": cfg.decoder_ffn_embed_dim,
             "activation_function": self.their_activation(cfg.activation_fn),
@@ -120,13 +133,15 @@ class Gpt2(_DecoderFamily):
 
 @register_huggingface_family("llama")
 class Llama(_DecoderFamily):
+    """Converts Llama: pre-norm blocks with RMSNorm, rotary positions and a gated feed-forward layer."""
+
     arch = "llama_base"
     followed_keys = (
         *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
         *("head_dim", "hidden_act", "max_position_embeddings", "rms_norm_eps", "rope_parameters"),
         *("attention_dropout", "tie_word_embeddings", "attention_bias", "mlp_bias", "token_classification_bias"),
     )
-    harmless_keys = ("pretraining_tp",)  # the number of slices in which its matrix products were once computed
+    harmless_keys = ("pretraining_tp",)  # the degree of tensor parallelism during pretraining
 
     @classmethod
     def accepts(cls, loaded: LoadedModel) -> bool:
@@ -135,12 +150,11 @@ class Llama(_DecoderFamily):
     def options(self, config: Any) -> DecoderConfig:
         self.require(config, attention_bias=False, mlp_bias=False, token_classification_bias=True)
         rope = dict(config.rope_parameters)
-        if rope["rope_type"] not in ("default", "linear", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
+        if rope["rope_type"] not in _ROPE_SCALING_KEYS or rope.get("partial_rotary_factor", 1) != 1:
             raise UserError(
                 f"{self.name} has rope_parameters, or rope_scaling, of {rope} in its config. lmkit follows only the "
                 "types default, linear and llama3, on whole heads."
             )
-        scaling = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
         heads = config.num_attention_heads
         return DecoderConfig(
             "llama",
@@ -150,9 +164,7 @@ class Llama(_DecoderFamily):
             activation_fn=self.our_activation(config, "hidden_act"),
             norm_eps=config.rms_norm_eps,
             rotary_theta=rope["rope_theta"],
-            rotary_scaling={
-                name: rope[name] for name in scaling[: {"linear": 1, "llama3": 4}.get(rope["rope_type"], 0)]
-            },
+            rotary_scaling={name: rope[name] for name in _ROPE_SCALING_KEYS[rope["rope_type"]]},
             dropout=0.0,
             attention_dropout=config.attention_dropout,
             **self.base_options(config),
@@ -175,16 +187,14 @@ class Llama(_DecoderFamily):
 
     def links(self, options: DecoderConfig, kind: str) -> list[Link]:
         heads = options.decoder_attention_heads
-        dim, kv_heads = (
-            options.decoder_head_dim or options.decoder_embed_dim // heads,
-            options.decoder_kv_heads or heads,
-        )
+        kv_heads = options.decoder_kv_heads or heads
+        dim = options.decoder_head_dim or options.decoder_embed_dim // heads
         block = [
             Link("attention_norm", "input_layernorm"),
             Link(
                 "attention.qkv",
                 [f"self_attn.{part}_proj" for part in "qkv"],
-                sizes=[heads * dim, *[kv_heads * dim] * 2],
+                sizes=[heads * dim, kv_heads * dim, kv_heads * dim],
             ),
             Link("attention.out", "self_attn.o_proj"),
             Link("ffn_norm", "post_attention_layernorm"),
@@ -201,6 +211,7 @@ class Llama(_DecoderFamily):
 
 
 def _head_link(kind: str, for_tokens: str) -> Link:
+    """Return the link of the head of `AutoModelFor{kind}`. `for_tokens` is the name of its token classifier."""
     return {
         "SequenceClassification": Link("classifier", "score"),
         "TokenClassification": Link("token_classifier", for_tokens),

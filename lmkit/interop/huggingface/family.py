@@ -1,4 +1,4 @@
-"""What lmkit must know of one Hugging Face `model_type`."""
+"""The base class that maps one Hugging Face `model_type` to an lmkit model, for import and for export."""
 
 from typing import Any, ClassVar
 
@@ -7,9 +7,10 @@ from torch import Tensor
 from lmkit.errors import UserError
 from lmkit.interop.base import Link
 from lmkit.models.heads import LABELS
+from lmkit.registry import TASKS
 from lmkit.training.loaded import LoadedModel
 
-# Ours for each of theirs. On the way out, the first that fits is taken.
+# Maps Hugging Face's name of an activation to lmkit's. An export takes the first entry that fits.
 _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_new": "gelu_accurate",
@@ -26,62 +27,131 @@ _ACTIVATIONS = {
 
 
 class Family:
-    """The config and the names of the weights of one Hugging Face model type."""
+    """Maps the config and the weight names of one Hugging Face model type to an lmkit model, in both directions.
 
-    arch: ClassVar[str]  # an architecture of the lmkit model
+    Register a subclass with `@lmkit.register_huggingface_family(MODEL_TYPE)`. An import calls `options`, `links`
+    and `imported`. An export calls `accepts`, `config`, `kind` and `links`. A "kind" is what follows `AutoModelFor`
+    in the name of a transformers class, such as "MaskedLM".
+
+    Args:
+        name: What messages call the Hugging Face model.
+
+    Attributes:
+        arch: The `--arch` of an imported model.
+        task: The `--task` of an imported model that has its pretraining head. It may be a plugin's task.
+        pretraining_kind: The kind of the class that has the pretraining head.
+        kinds: The kinds of the classes whose fine-tuning heads can be converted.
+        aliases: Maps a second name that Hugging Face has for a weight to the name that `links` gives.
+        followed_keys: The config keys that `options` converts or refuses. If a class lists them itself, an import
+            refuses any other key of the config class that is not harmless and not at its default.
+        harmless_keys: The config keys that change no output. An export writes them again.
+        output_head: The name of the module in `model.heads` that is the pretraining head in Hugging Face's model.
+            The export is checked by calling it on the hidden states, [tokens, width].
+        training_only: The modules that an export leaves out, with a notice, as in `("heads.generator",)`.
+    """
+
+    arch: ClassVar[str]
     task: ClassVar[str] = "masked_lm"
-    pretraining_kind: ClassVar[str] = "MaskedLM"  # what follows `AutoModelFor` in its pretraining class
+    pretraining_kind: ClassVar[str] = "MaskedLM"
     kinds: ClassVar[tuple[str, ...]] = ("SequenceClassification", "QuestionAnswering", "TokenClassification")
-    aliases: ClassVar[dict[str, str]] = {}  # second names of weights there, with the names that have links
-    # If a class lists these itself, an import refuses any other key of its config class that is not at its default.
-    followed_keys: ClassVar[tuple[str, ...]] = ()  # the keys that `options` follows or refuses
-    harmless_keys: ClassVar[tuple[str, ...]] = ()  # those that change no output; an export writes them again
+    aliases: ClassVar[dict[str, str]] = {}
+    followed_keys: ClassVar[tuple[str, ...]] = ()
+    harmless_keys: ClassVar[tuple[str, ...]] = ()
+    output_head: ClassVar[str | None] = None
+    training_only: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, name: str) -> None:
-        self.name = name  # of the Hugging Face side, for messages
+        self.name = name
 
     def options(self, config: Any) -> Any:
-        """The lmkit model's config dataclass for a transformers config."""
+        """For an import: return the lmkit model's config dataclass for `config`, which is a transformers config."""
         raise NotImplementedError
 
     def links(self, options: Any, kind: str) -> list[Link]:
-        """The names of the weights, in the class `AutoModelFor{kind}`."""
+        """Return a `Link` for each module, which pairs its name in lmkit with its name in Hugging Face's model.
+
+        Args:
+            options: The lmkit model's config dataclass.
+            kind: What follows `AutoModelFor` in the name of the transformers class, such as "MaskedLM".
+        """
         raise NotImplementedError
 
     def imported(self, weights: dict[str, Tensor], config: Any) -> None:
-        """Change, in place, the weights that need more than a new name."""
+        """For an import: edit, in place, the weights that need more than a new name.
+
+        Args:
+            weights: The state dict, which already has lmkit's names.
+            config: The transformers config.
+        """
 
     @classmethod
     def accepts(cls, loaded: LoadedModel) -> bool:
-        """Whether an export of this model is of this type."""
-        return False
+        """Return whether the model should be exported as this Hugging Face model type.
+
+        By default, a family whose `task` is a plugin's takes the models of that task, and any other takes none.
+        If a plugin's family and a built-in one both accept a model, the plugin's is used.
+        """
+        return has_plugin_task(cls) and loaded.cfg.names["task"] == cls.task
 
     def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
-        """The arguments of the transformers config. It may change `weights`, which are about to be renamed."""
+        """For an export: return the keyword arguments of the transformers config.
+
+        Args:
+            loaded: The model to export, with its task and config.
+            weights: Its state dict, still with lmkit's names. The method may add, replace or remove entries.
+        """
         raise NotImplementedError
 
     def kind(self, loaded: LoadedModel) -> str:
-        """What follows `AutoModelFor` in the class for the model's heads, or nothing for a bare model."""
+        """For an export: return what follows `AutoModelFor` in the class that has the model's head.
+
+        Return "" to export the model without a head.
+        """
         heads = loaded.task.heads
-        if heads.classes or heads.token_classes:
-            for_tokens = "TokenClassification" if LABELS in loaded.task.assets else "QuestionAnswering"
-            wanted = "SequenceClassification" if heads.classes else for_tokens
-            return wanted if wanted in self.kinds else ""
-        if heads.vocabulary:
-            return "MaskedLM" if self.pretraining_kind == "PreTraining" and not heads.pair else self.pretraining_kind
-        return ""
+        if self.output_head in heads.named:
+            return self.pretraining_kind
+        if heads.classes:
+            wanted = "SequenceClassification"
+        elif heads.span or (heads.predicts_spans and LABELS not in loaded.task.assets):
+            wanted = "QuestionAnswering"
+        elif heads.token_classes:
+            wanted = "TokenClassification"
+        elif not heads.vocabulary:
+            return ""
+        elif self.pretraining_kind == "PreTraining" and not heads.pair:
+            return "MaskedLM"
+        else:
+            return self.pretraining_kind
+        return wanted if wanted in self.kinds else ""
 
     def require(self, config: Any, **required: Any) -> None:
-        """For an import: refuse, by its key, the first option that lmkit's model cannot follow."""
+        """For an import: raise a `UserError` that names the first config key with a value that lmkit cannot follow.
+
+        Args:
+            config: The transformers config.
+            **required: The value that each key must have. A key may also be absent or None.
+        """
         for name, value in required.items():
             if (found := getattr(config, name, None)) not in (None, value):
                 raise UserError(f"{self.name} has {name} = {found!r} in its config, which lmkit has no equivalent of.")
 
     def our_activation(self, config: Any, key: str) -> Any:
+        """Return lmkit's name for the activation under `key` in a transformers config, or raise a `UserError`."""
         if getattr(config, key) not in _ACTIVATIONS:
             self.require(config, **{key: "gelu"})
         return _ACTIVATIONS[getattr(config, key)]
 
     @staticmethod
     def their_activation(name: str) -> str:
+        """Return Hugging Face's name for the activation that lmkit's `--activation-fn` calls `name`."""
         return next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == name)
+
+
+def has_plugin_task(family: type[Family]) -> bool:
+    """Return whether the family's `task` comes from a plugin."""
+    return not TASKS[family.task].target.__module__.startswith("lmkit.")
+
+
+def is_causal(family: Family) -> bool:
+    """Return whether the family's models are causal, which means that a token sees only those before it."""
+    return family.pretraining_kind == "CausalLM" or TASKS[family.task].target.objective == "causal"

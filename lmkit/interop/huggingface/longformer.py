@@ -1,4 +1,4 @@
-"""Longformer: RoBERTa with a window, whose size there counts both sides, and with projections for global tokens."""
+"""Converting Longformer to and from Hugging Face."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lmkit.errors import UserError
 from lmkit.interop.base import Link, block_links, require_options
-from lmkit.interop.huggingface.encoders import Roberta
+from lmkit.interop.huggingface.bert import Roberta
 from lmkit.models.encoder.config import EncoderConfig
 from lmkit.models.heads import copy_global_projections
 from lmkit.registry import register_huggingface_family
@@ -15,9 +15,14 @@ from lmkit.training.loaded import LoadedModel
 
 @register_huggingface_family("longformer")
 class Longformer(Roberta):
+    """Converts Longformer: RoBERTa with an attention window, and separate projections for global tokens.
+
+    Hugging Face's window counts the tokens on both sides, and lmkit's those on one side.
+    """
+
     arch, body, is_long = "longformer", "longformer", True
     followed_keys = (*Roberta.followed_keys, "attention_window", "sep_token_id")
-    harmless_keys = ("onnx_export",)  # computes the same with other operators
+    harmless_keys = ("onnx_export",)  # it selects other operators, which compute the same
 
     def options(self, config: Any) -> EncoderConfig:
         options, given = super().options(config), config.attention_window

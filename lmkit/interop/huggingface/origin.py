@@ -1,4 +1,4 @@
-"""What a Hugging Face model came with that only its export needs."""
+"""The details of an imported Hugging Face model that lmkit keeps only so that an export can write them again."""
 
 import dataclasses
 import json
@@ -12,19 +12,29 @@ CHAT_TEMPLATE_FILE = "chat_template.jinja"
 
 @dataclasses.dataclass
 class Origin:
-    """Stored as the asset `HUGGINGFACE_ORIGIN`. The defaults describe a model that was made in lmkit."""
+    """The details of an imported model that only an export needs. The defaults describe a model made in lmkit.
 
-    kind: str = ""  # what follows `AutoModelFor` in its class, if it has a head for labels or answers
+    A checkpoint stores them as the asset `HUGGINGFACE_ORIGIN`.
+
+    Attributes:
+        kind: What follows `AutoModelFor` in the model's class, if it has a fine-tuning head.
+        labels: The names of its classes.
+        dtype: The dtype of its weights.
+        token_ids: The `bos_token_id`, `eos_token_id` and `pad_token_id` of its config.
+        other_keys: The config keys that lmkit does not use.
+        chat_template: Its tokenizer's Jinja template for conversations.
+    """
+
+    kind: str = ""
     labels: list[str] = dataclasses.field(default_factory=list)
     dtype: str = "float32"
-    token_ids: dict[str, Any] = dataclasses.field(default_factory=dict)  # bos_token_id, eos_token_id and pad_token_id
-    other_keys: dict[str, Any] = dataclasses.field(
-        default_factory=dict
-    )  # those of the config that lmkit has no use for
+    token_ids: dict[str, Any] = dataclasses.field(default_factory=dict)
+    other_keys: dict[str, Any] = dataclasses.field(default_factory=dict)
     chat_template: str = ""
 
     @classmethod
     def of(cls, assets: Mapping[str, bytes]) -> Self:
+        """Return the details that a checkpoint's assets hold, or the defaults if the model was not imported."""
         return cls(**json.loads(assets.get(HUGGINGFACE_ORIGIN, b"{}")))
 
     def to_bytes(self) -> bytes:

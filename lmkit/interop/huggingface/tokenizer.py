@@ -1,41 +1,74 @@
-"""lmkit's tokenizers in the terms of `tokenizers`, so that raw text gets the same ids without custom code."""
+"""Rebuilding lmkit's tokenizers with Hugging Face's `tokenizers` library, so that an export needs no custom code."""
 
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lmkit.data.dictionary import Dictionary, storable
+from lmkit.data.tokenizers import Tokenizer
 from lmkit.data.tokenizers.character import CharacterTokenizer
-from lmkit.data.tokenizers.huggingface import HuggingFaceTokenizer
+from lmkit.data.tokenizers.huggingface import HuggingFaceTokenizer, quiet_transformers
 from lmkit.data.tokenizers.sentencepiece import MODEL_FILE, SPACE, SentencePieceTokenizer
 from lmkit.data.tokenizers.whitespace import WhitespaceTokenizer
 from lmkit.errors import UserError, import_extra
+from lmkit.models.base import hooks_of
 from lmkit.training.loaded import LoadedModel
 
 
-def save_tokenizer(transformers: Any, loaded: LoadedModel, folder: Path) -> None:
+class _Encoding(NamedTuple):
+    """What a task adds to its tokenizer's ids."""
+
+    opening: list[int]  # the special ids before a text
+    separator: list[int]  # the special ids between the two texts of a pair
+    closing: list[int]  # the special ids after a text
+    joins_lines: bool  # whether a newline counts as a space, and not as the end token
+
+
+def save_tokenizer(loaded: LoadedModel, folder: Path) -> None:
+    """Write the files of a Hugging Face tokenizer that gives a text the same ids as the model's task does."""
+    # The task may be a plugin's, so it is asked outside `quiet_transformers`, which would take the blame.
+    task = loaded.task
+    opening, closing = task.special_tokens_around
+    encoding = _Encoding(opening, task.separator, closing, task.encode("a\nb") == task.encode("a b"))
+    if isinstance(task.tokenizer, HuggingFaceTokenizer) and _is_unchanged(task.tokenizer, encoding):
+        for name, content in task.tokenizer.files().items():
+            (folder / name).write_bytes(content)
+        return
+    max_length = hooks_of(loaded.model).max_positions
+    with quiet_transformers("the converted tokenizer") as transformers:
+        backend, roles = _build(task.tokenizer, encoding)
+        wrapper = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=max_length, **roles)
+        wrapper.save_pretrained(folder)
+
+
+def _is_unchanged(tokenizer: HuggingFaceTokenizer, encoding: _Encoding) -> bool:
+    """Return whether the files that a Hugging Face tokenizer came with still give the task's ids."""
+    return (
+        _has_all_specials(tokenizer)
+        and tokenizer.special_tokens_around == (encoding.opening, encoding.closing)
+        and "tokenizer_config.json" in tokenizer.files()
+    )
+
+
+def _has_all_specials(tokenizer: HuggingFaceTokenizer) -> bool:
+    """Return False if a task has added a special token, such as `<mask>`, to the dictionary."""
+    dictionary = tokenizer.dictionary
+    return all(tokenizer.backend.token_to_id(dictionary[index]) is not None for index in dictionary.specials.values())
+
+
+def _build(tokenizer: Tokenizer, encoding: _Encoding) -> tuple[Any, dict[str, Any]]:
+    """Return a `tokenizers.Tokenizer`, and its special tokens under transformers' names, such as `eos_token`."""
     import tokenizers
 
-    tokenizer, dictionary, (opening, closing) = (
-        loaded.task.tokenizer,
-        loaded.task.dictionary,
-        loaded.task.special_tokens_around,
-    )
+    dictionary = tokenizer.dictionary
     names = {role: dictionary[index] for role, index in dictionary.specials.items()}
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        is_whole = all(tokenizer.backend.token_to_id(name) is not None for name in names.values())
-        if (
-            is_whole
-            and tokenizer.special_tokens_around == (opening, closing)
-            and "tokenizer_config.json" in tokenizer.files()
-        ):
-            for name, content in tokenizer.files().items():
-                (folder / name).write_bytes(content)
-            return
         backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-        backend.add_tokens([] if is_whole else dictionary.symbols[backend.get_vocab_size() : -1])  # the filler
-        late = set()
+        if not _has_all_specials(tokenizer):  # filler symbols stand between its own and the added special token
+            backend.add_tokens(dictionary.symbols[backend.get_vocab_size() : -1])
+        matched_after_normalizing = set()
+        mask_takes_space = tokenizer.backend.token_to_id(names.get("mask", "")) is None
     else:
         builders: dict[type, Any] = {
             WhitespaceTokenizer: _words,
@@ -45,34 +78,34 @@ def save_tokenizer(transformers: Any, loaded: LoadedModel, folder: Path) -> None
         if type(tokenizer) not in builders:
             raise UserError(f"Hugging Face has no equivalent of --tokenizer {tokenizer.name}.")
         backend = builders[type(tokenizer)](tokenizers, tokenizer)
-        if loaded.task.encode("a\nb") == loaded.task.encode("a b"):
+        if encoding.joins_lines:
             _join_lines(tokenizers, backend)
         else:
-            _end_lines(tokenizers, backend, names["eos"], drops_last=bool(closing))
-        if not closing:
+            _end_lines(tokenizers, backend, names["eos"], drops_last=bool(encoding.closing))
+        if not encoding.closing:
             _keep_first_space(tokenizers, backend, tokenizer)
-        # These are found after normalisation, which so sees the whole text and not the parts between them.
-        late = {names["eos"], names.get("mask")}
-    absorbs = (
-        isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.backend.token_to_id(names.get("mask", "")) is None
-    )
+        # The normalizer must see the whole text, not only the parts between these tokens.
+        matched_after_normalizing = {names["eos"], names.get("mask")}
+        mask_takes_space = False
     added = {
-        role: tokenizers.AddedToken(name, special=True, normalized=name in late, lstrip=absorbs and role == "mask")
+        role: tokenizers.AddedToken(
+            name, special=True, normalized=name in matched_after_normalizing, lstrip=mask_takes_space and role == "mask"
+        )
         for role, name in names.items()
     }
     backend.add_special_tokens(list(added.values()))
-    backend.post_processor = _template(tokenizers, loaded)
+    backend.post_processor = _template(tokenizers, dictionary, encoding)
     roles = {f"{role}_token": token for role, token in added.items()}
-    roles |= {"cls_token": added["bos"], "sep_token": added["eos"]} if opening and closing else {}
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, model_max_length=loaded.model.max_positions, **roles
-    ).save_pretrained(folder)
+    if encoding.opening and encoding.closing:
+        roles |= {"cls_token": added["bos"], "sep_token": added["eos"]}
+    return backend, roles
 
 
-def _template(tokenizers: Any, loaded: LoadedModel) -> Any:
-    dictionary = loaded.task.dictionary
-    opening, closing = ([dictionary[index] for index in ids] for ids in loaded.task.special_tokens_around)
-    between = [dictionary[index] for index in loaded.task.separator]
+def _template(tokenizers: Any, dictionary: Dictionary, encoding: _Encoding) -> Any:
+    """Return the post-processor that puts the special tokens around a text, or around a pair of texts."""
+    opening = [dictionary[index] for index in encoding.opening]
+    between = [dictionary[index] for index in encoding.separator]
+    closing = [dictionary[index] for index in encoding.closing]
     return tokenizers.processors.TemplateProcessing(
         single=[*opening, "$A", *closing],
         pair=[*opening, "$A", *between, "$B:1", *(f"{name}:1" for name in closing)],
@@ -81,22 +114,26 @@ def _template(tokenizers: Any, loaded: LoadedModel) -> Any:
 
 
 def _end_lines(tokenizers: Any, backend: Any, eos: str, drops_last: bool) -> None:
-    """A newline is the end token, as in the data."""
+    """Make the tokenizer turn a newline into the end token. With `drops_last`, a final newline is removed."""
     replace = tokenizers.normalizers.Replace
     steps = [replace(tokenizers.Regex("\r\n?"), "\n")]
-    steps += [replace(tokenizers.Regex(r"\n\z"), "")] if drops_last else []
-    steps += [backend.normalizer] if backend.normalizer else []
+    if drops_last:
+        steps.append(replace(tokenizers.Regex(r"\n\z"), ""))
+    if backend.normalizer:
+        steps.append(backend.normalizer)
     backend.normalizer = tokenizers.normalizers.Sequence([*steps, replace("\n", eos)])
 
 
 def _join_lines(tokenizers: Any, backend: Any) -> None:
-    """A newline is a space, as for a classifier."""
-    joining = tokenizers.normalizers.Replace(tokenizers.Regex("[\r\n]"), " ")
-    backend.normalizer = tokenizers.normalizers.Sequence([joining, *filter(None, [backend.normalizer])])
+    """Make the tokenizer turn a newline into a space, as lmkit does for a classifier."""
+    steps = [tokenizers.normalizers.Replace(tokenizers.Regex("[\r\n]"), " ")]
+    if backend.normalizer:
+        steps.append(backend.normalizer)
+    backend.normalizer = tokenizers.normalizers.Sequence(steps)
 
 
 def _keep_first_space(tokenizers: Any, backend: Any, tokenizer: Any) -> None:
-    """A pipeline decodes a continuation alone and appends it to the prompt, so it must start with its space."""
+    """Make decoding keep a leading space, since a pipeline appends the decoded continuation to the prompt."""
     decoders = tokenizers.decoders
     if isinstance(tokenizer, SentencePieceTokenizer):
         backend.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
@@ -109,6 +146,7 @@ def _word_level(tokenizers: Any, dictionary: Dictionary) -> Any:
 
 
 def _words(tokenizers: Any, tokenizer: WhitespaceTokenizer) -> Any:
+    """Return the equivalent of `--tokenizer whitespace`."""
     backend = _word_level(tokenizers, tokenizer.dictionary)
     spaces = "".join(char for char in map(chr, range(sys.maxunicode)) if char.isspace())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(f"[{spaces}]+"), "removed")
@@ -116,6 +154,7 @@ def _words(tokenizers: Any, tokenizer: WhitespaceTokenizer) -> Any:
 
 
 def _characters(tokenizers: Any, tokenizer: CharacterTokenizer) -> Any:
+    """Return the equivalent of `--tokenizer char`."""
     backend = _word_level(tokenizers, tokenizer.dictionary)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"[\s\S]"), "isolated")
     backend.decoder = tokenizers.decoders.Fuse()
@@ -123,6 +162,7 @@ def _characters(tokenizers: Any, tokenizer: CharacterTokenizer) -> Any:
 
 
 def _pieces(tokenizers: Any, tokenizer: SentencePieceTokenizer) -> Any:
+    """Return the equivalent of a SentencePiece model of the BPE or unigram type."""
     proto = import_extra("sentencepiece.sentencepiece_model_pb2", "huggingface", "Converting a SentencePiece model")
     model, dictionary = proto.ModelProto.FromString(tokenizer.files()[MODEL_FILE]), tokenizer.dictionary
     trainer, unk = model.trainer_spec, dictionary.special("unk")
@@ -146,16 +186,19 @@ def _pieces(tokenizers: Any, tokenizer: SentencePieceTokenizer) -> Any:
         ranked = sorted(scores, key=lambda piece: -scores[piece])
         halves = [(piece[:cut], piece[cut:]) for piece in ranked for cut in range(1, len(piece))]
         merges = [(left, right) for left, right in halves if left in scores and right in scores]
-        how = {"unk_token": dictionary[unk], "fuse_unk": True, "byte_fallback": trainer.byte_fallback}
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(dictionary.indices, merges, **how))
+        options = {"unk_token": dictionary[unk], "fuse_unk": True, "byte_fallback": trainer.byte_fallback}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(dictionary.indices, merges, **options))
     backend.normalizer = _normalizer(tokenizers, model.normalizer_spec, dictionary)
     decoders = tokenizers.decoders
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * model.normalizer_spec.add_dummy_prefix)
+    if model.normalizer_spec.add_dummy_prefix:
+        steps.append(decoders.Strip(" ", 1, 0))
+    backend.decoder = decoders.Sequence(steps)
     return backend
 
 
 def _normalizer(tokenizers: Any, spec: Any, dictionary: Dictionary) -> Any:
+    """Return the normalizer that changes a text as SentencePiece's `spec` does, line by line."""
     normalizers, eos = tokenizers.normalizers, re.escape(dictionary[dictionary.special("eos")])
 
     def replace(pattern: str, content: str) -> Any:
@@ -167,7 +210,7 @@ def _normalizer(tokenizers: Any, spec: Any, dictionary: Dictionary) -> Any:
         steps += [replace("\n", line), normalizers.Precompiled(spec.precompiled_charsmap), replace(line, "\n")]
     if spec.remove_extra_whitespaces:
         steps += [replace("^ +| +$", ""), replace(" +", " ")]
-    if spec.add_dummy_prefix:  # before each line that has text, but not before the end token's own name
+    if spec.add_dummy_prefix:  # a space starts each line that has text, but not the end token's own name
         steps += [normalizers.Prepend(" "), replace("\n", "\n "), replace(rf"^ $|\A (?={eos}\z)", "")]
     if "mask" in dictionary.specials:
         mask = dictionary[dictionary.specials["mask"]]

@@ -1,4 +1,4 @@
-"""One of our models as a Hugging Face folder."""
+"""Writing an lmkit model as a Hugging Face folder."""
 
 import json
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from lmkit.data.tokenizers.huggingface import quiet_transformers
 from lmkit.errors import UserError
 from lmkit.interop.base import export_weights
 from lmkit.interop.huggingface.checking import check_export
-from lmkit.interop.huggingface.family import Family
+from lmkit.interop.huggingface.family import Family, has_plugin_task, is_causal
 from lmkit.interop.huggingface.origin import CHAT_TEMPLATE_FILE, Origin
 from lmkit.interop.huggingface.tokenizer import save_tokenizer
 from lmkit.messages import notice
@@ -21,20 +21,16 @@ from lmkit.models.inherited import GENERATION_CONFIG, PROBLEM_TYPE, generation_c
 from lmkit.registry import HUGGINGFACE_FAMILIES
 from lmkit.training.loaded import LoadedModel
 
-# transformers 5 saves these under other names, and version 4 would silently take its defaults for them.
+# transformers 5 saves these keys under other names, so version 4 would silently use its defaults for them.
 _FOR_VERSION_4 = ("global_attn_every_n_layers", "global_rope_theta", "local_rope_theta", "rope_theta", "rope_scaling")
 
 
 def write_model(loaded: LoadedModel, folder: Path) -> None:
-    """Write the model and its tokenizer into an empty folder, and check what transformers makes of them."""
-    types = [name for name in HUGGINGFACE_FAMILIES.names() if HUGGINGFACE_FAMILIES[name].target.accepts(loaded)]
-    if not types:
-        raise UserError(
-            f"Hugging Face has no equivalent of --arch {loaded.cfg.names['model']}. "
-            "A plugin can add one with lmkit.register_huggingface_family."
-        )
-    family: Family = HUGGINGFACE_FAMILIES[types[0]].target(f"Hugging Face's {types[0]}")
+    """Write the model and its tokenizer into an empty folder, and check that transformers gives the same outputs."""
+    model_type = _model_type_for(loaded)
+    family: Family = HUGGINGFACE_FAMILIES[model_type].target(f"Hugging Face's {model_type}")
     weights, assets = dict(loaded.model.state_dict()), loaded.task.assets
+    _drop_training_only(weights, family)
     options = family.config(loaded, weights)
     kind, origin = family.kind(loaded), Origin.of(assets)
     theirs = export_weights(weights, family.links(loaded.cfg.model, kind or family.pretraining_kind), family.name)
@@ -42,10 +38,10 @@ def write_model(loaded: LoadedModel, folder: Path) -> None:
     options |= _token_ids(loaded, family, kind, origin) | _head_options(loaded, kind)
     labels = list(options.get("id2label", {}).values())
     if origin.kind == (kind if kind in family.kinds else "") and origin.labels == labels:
-        options = origin.other_keys | options  # some of them describe the head, so a new head drops them
+        options = origin.other_keys | options  # a new head drops these keys, as some describe the old one
     with quiet_transformers("the converted model") as transformers:
         auto = getattr(transformers, f"AutoModelFor{kind}" if kind else "AutoModel")
-        config = transformers.AutoConfig.for_model(types[0], vocab_size=len(loaded.task.dictionary), **options)
+        config = transformers.AutoConfig.for_model(model_type, vocab_size=len(loaded.task.dictionary), **options)
         model = auto.from_config(config, dtype=_lossless_dtype(theirs.values(), origin.dtype))
         if not kind:
             theirs = {name.removeprefix(f"{model.base_model_prefix}."): weight for name, weight in theirs.items()}
@@ -54,22 +50,55 @@ def write_model(loaded: LoadedModel, folder: Path) -> None:
         model.load_state_dict(theirs)
         model.save_pretrained(folder)
         del model
-        if loaded.checkpoint.knows_symbols:
-            save_tokenizer(transformers, loaded, folder)
-            _complete_tokenizer(loaded, folder, family, kind, options["pad_token_id"])
+    if loaded.checkpoint.knows_symbols:
+        save_tokenizer(loaded, folder)
+        _complete_tokenizer(loaded, folder, family, kind, options["pad_token_id"])
     path = folder / "config.json"
     _write_json(path, json.loads(path.read_bytes()) | {key: options[key] for key in _FOR_VERSION_4 if key in options})
     if kind == "CausalLM" and GENERATION_CONFIG in assets:
         _write_json(folder / GENERATION_CONFIG, generation_config(assets))
     if loaded.checkpoint.knows_symbols and origin.chat_template and not (folder / CHAT_TEMPLATE_FILE).exists():
         (folder / CHAT_TEMPLATE_FILE).write_bytes(origin.chat_template.encode())
-    check_export(loaded, folder, kind)
+    check_export(loaded, folder, kind, family.output_head if kind == family.pretraining_kind else None)
+
+
+def _model_type_for(loaded: LoadedModel) -> str:
+    """Return the Hugging Face model type to export the model as. A plugin's family comes before the built-in ones."""
+    families = {name: HUGGINGFACE_FAMILIES[name].target for name in HUGGINGFACE_FAMILIES.names()}
+    fitting = [name for name, family in families.items() if family.accepts(loaded)]
+    if not fitting:
+        raise UserError(
+            f"Hugging Face has no equivalent of --arch {loaded.cfg.names['model']}. "
+            "A plugin can add one with lmkit.register_huggingface_family."
+        )
+    from_plugins = [name for name in fitting if _chooses_its_models(families[name])]
+    return (from_plugins or fitting)[0]
+
+
+def _chooses_its_models(family: type[Family]) -> bool:
+    """Return whether a plugin's family says which models are its own.
+
+    One that only inherits BERT's `accepts`, to import another model type, must not take over the export of every BERT.
+    """
+    has_own_accepts = not family.accepts.__module__.startswith("lmkit.")
+    return has_own_accepts or has_plugin_task(family) or family.output_head is not None
+
+
+def _drop_training_only(weights: dict[str, Tensor], family: Family) -> None:
+    """Remove the weights of the family's `training_only` modules, with a notice."""
+    for module in family.training_only:
+        names = [name for name in weights if name == module or name.startswith(f"{module}.")]
+        for name in names:
+            del weights[name]
+        if names:
+            notice(f"Left out {module}, which only training needs.")
 
 
 def _token_ids(loaded: LoadedModel, family: Family, kind: str, origin: Origin) -> dict[str, Any]:
+    """Return the config's `bos_token_id`, `eos_token_id` and `pad_token_id`."""
     specials = loaded.task.dictionary.specials
     ids: dict[str, Any] = {f"{role}_token_id": specials.get(role) for role in ("bos", "eos", "pad")}
-    if family.task != "language_modeling":
+    if not is_causal(family):
         return ids
     ids |= {key: value for key, value in origin.token_ids.items() if value is not None}
     if kind not in ("CausalLM", "") and loaded.checkpoint.knows_symbols:
@@ -81,7 +110,7 @@ def _token_ids(loaded: LoadedModel, family: Family, kind: str, origin: Origin) -
 
 
 def _head_options(loaded: LoadedModel, kind: str) -> dict[str, Any]:
-    """Return the label names and the problem type, which decide what a pipeline makes of the logits."""
+    """Return a classifier's label names and problem type, which decide how a pipeline reads the logits."""
     if not kind.endswith("Classification"):
         return {}
     assets, heads = loaded.task.assets, loaded.task.heads
@@ -91,14 +120,14 @@ def _head_options(loaded: LoadedModel, kind: str) -> dict[str, Any]:
         "id2label": dict(enumerate(labels)),
         "label2id": {label: index for index, label in enumerate(labels)},
     }
-    came_without_one = assets.get(PROBLEM_TYPE) == b""
-    if kind == "SequenceClassification" and not came_without_one:
+    imported_without_problem_type = assets.get(PROBLEM_TYPE) == b""
+    if kind == "SequenceClassification" and not imported_without_problem_type:
         options["problem_type"] = problem_type(assets, count)
     return options
 
 
 def _lossless_dtype(weights: Iterable[Tensor], original: str) -> torch.dtype:
-    """Return the dtype that the model came in, unless training has given its weights more digits than that holds."""
+    """Return the `original` dtype of an imported model if it holds the weights exactly, and otherwise float32."""
     if original not in ("bfloat16", "float16"):
         return torch.float32
     dtype: torch.dtype = getattr(torch, original)
@@ -109,24 +138,24 @@ def _lossless_dtype(weights: Iterable[Tensor], original: str) -> torch.dtype:
 
 
 def _complete_tokenizer(loaded: LoadedModel, folder: Path, family: Family, kind: str, pad: int | None) -> None:
-    """Make `tokenizer_config.json` give the model the inputs that it gets in lmkit, in transformers 4 as in 5."""
+    """Edit `tokenizer_config.json` so that transformers 4 and 5 give the model the inputs that it gets in lmkit."""
     path = folder / "tokenizer_config.json"
     config, dictionary = json.loads(path.read_bytes()), loaded.task.dictionary
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(config.get("extra_special_tokens"), list):  # version 4 takes only a dict under this name
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
-    is_causal = family.task == "language_modeling"
-    segments = 0 if is_causal else getattr(loaded.cfg.model, "num_segments", None)
+    causal = is_causal(family)
+    segments = 0 if causal else getattr(loaded.cfg.model, "num_segments", None)
     if segments is not None:
         segment_ids = ["token_type_ids"] if segments > 1 else []
         config["model_input_names"] = ["input_ids", *segment_ids, "attention_mask"]
     if kind not in ("CausalLM", ""):
         config["padding_side"] = "right"  # padding on the left would shift the positions
-        if is_causal and pad is not None:
+        if causal and pad is not None:
             config["pad_token"] = dictionary[pad]
-        elif not is_causal and "pad" not in dictionary.specials and "eos" in dictionary.specials:
-            config["pad_token"] = dictionary[dictionary.special("eos")]  # the attention mask hides whatever pads
+        elif not causal and "pad" not in dictionary.specials and "eos" in dictionary.specials:
+            config["pad_token"] = dictionary[dictionary.special("eos")]  # the attention mask hides any padding
     _write_json(path, config)
 
 

@@ -10,7 +10,7 @@ from lmkit.data.datasets.base import Dataset
 from lmkit.data.datasets.blocks import BreakMode, ShortenMethod, TokenBlocks
 from lmkit.errors import UserError
 from lmkit.messages import notice
-from lmkit.tasks.base import Split
+from lmkit.tasks.base import Split, lines_of
 from lmkit.tasks.common.corpus import CorpusConfig, CorpusTask
 
 
@@ -61,6 +61,25 @@ class TextTask(CorpusTask):
                 fate = f"{method} leaves out {blocks.cut_tokens:,} of their {blocks.long_tokens:,} tokens"
             notice(f"{split.name}: {blocks.long_lines:,} lines are longer than {size} tokens; {fate}.")
         return blocks
+
+    def encode(self, text: str) -> list[int]:
+        """Return the ids of a text as the model takes it, with `special_tokens_around` at its ends.
+
+        The end token stands between lines, unless the tokenizer is a pretrained one, which encodes newlines itself.
+        If the dictionary has a mask token, `<mask>` in the text is that token.
+        """
+        opening, closing = self.special_tokens_around
+        mask = self.dictionary.specials.get("mask")
+        lines = lines_of(text) if self.tokenizer.special_tokens_around is None else [text]
+        ids = list(opening)
+        for number, line in enumerate(lines):
+            if number > 0:
+                ids.append(self.dictionary.special("eos"))
+            if mask is None:
+                ids += self.tokenizer.encode(line)
+            else:
+                ids += self.tokenizer.encode_around(line.replace(self.dictionary[mask], "<mask>").split("<mask>"), mask)
+        return ids + closing
 
     def fingerprint(self, split: str) -> dict[str, Any]:
         cutting = ("sample_break_mode", "shorten_method", "shorten_data_split_list")
