@@ -1,7 +1,5 @@
-"""The commands. Each is a module with `run(argv)`; this one turns their errors into exit statuses."""
+"""The commands. Each is a module with `run(argv)`. `main` calls it, and turns its errors into exit statuses."""
 
-import atexit
-import contextlib
 import functools
 import importlib
 import io
@@ -10,8 +8,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from lmkit.distributed.launcher import follow_launcher
-from lmkit.errors import RunError, UserError, suggestion
+from lmkit.distributed.launcher import exit_rank, follow_launcher
+from lmkit.errors import RunError, UserError, describe_file_error, suggestion
 from lmkit.memory import collect_as_usual, collect_rarely
 from lmkit.messages import discard_output, emit, print_error, print_notices, printable, reserved_output
 from lmkit.ownership import tracking_inputs
@@ -20,20 +18,20 @@ from lmkit.version import VERSION
 COMMANDS = {
     "preprocess": "turn raw files into a data folder",
     "train": "train a model, or resume its training",
-    "hydra-train": "the same, configured through Hydra",
+    "hydra-train": "train a model, with options from Hydra configs and overrides",
     "validate": "score a model on a split",
     "eval-lm": "measure a causal model's perplexity",
-    "generate": "continue prompts",
+    "generate": "continue prompts with a causal model",
     "predict": "write a model's predictions for raw files",
-    "convert": "write a model for Hugging Face, fairseq or lmkit",
-    "plot": "draw the curves of runs",
+    "convert": "write a model in the format of Hugging Face, fairseq or lmkit",
+    "plot": "plot the loss and other metrics of runs",
     "inspect": "describe a data folder, a checkpoint or a task's samples",
     "plugin": "write, list or check plugins",
 }
 
 
 def main(argv: Sequence[str]) -> int:
-    """Run `COMMAND ...`, and return the exit status."""
+    """Run the command that `argv[0]` names with the arguments after it, and return the exit status."""
     print_notices()
     follow_launcher()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -52,10 +50,10 @@ def main(argv: Sequence[str]) -> int:
     except BrokenPipeError:  # the reader has left, as `head` does
         discard_output(sys.stdout)
         return 128 + signal.SIGPIPE
-    except OSError as error:  # a path that is too long, or not ours to read
+    except OSError as error:  # a path that is too long, or that the user may not read
         if error.filename is None or os.environ.get("LMKIT_TRACEBACK"):
             raise
-        print_error(f"error: {printable(str(error.filename))}: {error.strerror}.")
+        print_error(f"error: {printable(describe_file_error(error))}")
         return 2
 
 
@@ -74,17 +72,12 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 
 def run_process(argv: Sequence[str]) -> int:
-    """`main`, for a process that ends with it."""
+    """Call `main` in a process that exits afterwards, with settings that make its start and its exit faster."""
     collect_rarely()
     status = main(argv)
-    collect_as_usual()  # which spares the exit a last look at everything
+    collect_as_usual()  # freezes all objects, so that the exit skips a last garbage collection
     if "torch.distributed" in sys.modules and {"RANK", "SLURM_PROCID"} & os.environ.keys():
-        # torch's network threads may still want the interpreter while it shuts down, and would then abort the rank.
-        atexit._run_exitfuncs()
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError):
-                stream.flush()
-        os._exit(status)
+        exit_rank(status)
     return status
 
 

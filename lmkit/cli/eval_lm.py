@@ -1,11 +1,16 @@
-"""`lmkit-eval-lm`"""
+"""The command `lmkit-eval-lm`."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+from lmkit.api.evaluation import Evaluation, evaluation_schema
+from lmkit.api.ranks import on_ranks
+from lmkit.api.request import Outcome, Request
 from lmkit.cli.arguments import Arguments
-from lmkit.cli.evaluation import Evaluation, evaluation_schema
-from lmkit.cli.ranks import on_ranks
+from lmkit.cli.request import CommandRequest
 from lmkit.config import option
 from lmkit.config.flags import CommandLine
 from lmkit.config.settings import Setting
@@ -15,12 +20,15 @@ from lmkit.progress import progress_bar
 from lmkit.tasks.base import Split
 from lmkit.tasks.language_modeling import LanguageModelingTask
 
+if TYPE_CHECKING:
+    from lmkit.distributed.group import Group
+
 
 @dataclasses.dataclass
 class EvalLMConfig:
     """Perplexity"""
 
-    gen_subset: str = option("test", "the split to score")
+    gen_subset: str = option("test", "the split whose perplexity is measured")
 
 
 LINE = CommandLine(
@@ -33,52 +41,54 @@ LINE = CommandLine(
 
 
 def run(argv: Sequence[str]) -> int:
+    """Run the command with these arguments, and return its exit status."""
     arguments = Arguments(LINE, argv)
     if arguments.answer_help(default_task="language_modeling"):
         return 0
-    fixed = [Setting("task.shorten_method", "none", "lmkit-eval-lm", optional=True)]
-    return on_ranks(
-        ["eval-lm", *argv], arguments.early, lambda group: _score(Evaluation.set_up(arguments, group, fixed))
-    )
+    request = CommandRequest(["eval-lm", *argv], arguments)
+    return on_ranks(request, functools.partial(_score_as_rank, request)).status
 
 
-def _score(job: Evaluation) -> int:
+def _score_as_rank(request: Request, group: "Group") -> Outcome:
     from lmkit.training.validation import Validation
 
-    task, name = job.task, job.sections["eval_lm"].gen_subset
+    keep_all_tokens = Setting("task.shorten_method", "none", "lmkit-eval-lm", optional=True)
+    evaluation = Evaluation.set_up(request, LINE.command_schema, group, [keep_all_tokens])
+    task, split = evaluation.task, evaluation.sections["eval_lm"].gen_subset
     if not isinstance(task, LanguageModelingTask):
-        source = job.checkpoint.source
-        raise UserError(f"{source} is for --task {job.cfg.names['task']}, which has no perplexity. Use lmkit-validate.")
+        source, task_name = evaluation.checkpoint.source, evaluation.cfg.names["task"]
+        raise UserError(f"{source} is for --task {task_name}, which has no perplexity. Use lmkit-validate.")
     task.scores_bos = False
-    validation = Validation(job.cfg, task, name, job.replica.objective.max_positions)
-    cfg = task.cfg
+    validation = Validation(evaluation.cfg, task, split, evaluation.replica.objective.max_positions)
+    cfg, end_token = task.cfg, task.dictionary[task.dictionary.special("eos")]
     notice(
-        f"Protocol: samples of {cfg.tokens_per_sample} tokens, cut by --sample-break-mode "
-        f"{cfg.sample_break_mode}, of which "
-        f"up to {cfg.context_window} are earlier context. Each token is scored once, end tokens included, "
-        "and the first "
-        f"follows {task.dictionary[task.dictionary.special('eos')]}. The perplexity is for each token; the "
-        "loss is in bits."
+        f"Protocol: samples of {cfg.tokens_per_sample} tokens, cut by --sample-break-mode {cfg.sample_break_mode}, of "
+        f"which up to {cfg.context_window} are earlier context. Each token is scored once, end tokens included, and "
+        f"the first follows {end_token}. The perplexity is for each token; the loss is in bits."
     )
-    with job.log() as log:
-        with progress_bar(name, len(validation.dataset)) as advance:
-            figures = validation.run(job.replica, advance)
-        protocol = {"tokens_per_sample": cfg.tokens_per_sample, "context_window": cfg.context_window}
-        row = {"split": name, "num_updates": job.checkpoint.updates} | figures | {"tokens": figures["sample_size"]}
-        log.write(row | protocol | _bits_per_byte(task, name, figures))
-    return 0
+    with evaluation.log() as log:
+        with progress_bar(split, len(validation.dataset)) as advance:
+            metrics = validation.run(evaluation.replica, advance)
+        row = {"split": split, "num_updates": evaluation.checkpoint.updates} | metrics
+        row |= {"tokens": metrics["sample_size"]}
+        row |= {"tokens_per_sample": cfg.tokens_per_sample, "context_window": cfg.context_window}
+        log.write(row | _bits_per_byte(task, split, metrics))
+    return Outcome()
 
 
-def _bits_per_byte(task: LanguageModelingTask, name: str, figures: dict[str, float]) -> dict[str, float]:
-    """Only if the scored tokens spell out the whole text."""
-    recorded = (task.folder(Split(name)).manifest or {}).get("splits", {}).get(name, {})
-    if not task.tokenizer.is_lossless or recorded.get("unknown") or "bytes" not in recorded:
+def _bits_per_byte(task: LanguageModelingTask, split: str, metrics: dict[str, float]) -> dict[str, float]:
+    """Return {"bits_per_byte": ...} if the scored tokens spell out the whole text, or else say why not and return {}.
+
+    It comes from the perplexity, because `loss` may include other terms than the loss on the tokens.
+    """
+    recorded = (task.folder(Split(split)).manifest or {}).get("splits", {}).get(split, {})
+    scored = metrics["sample_size"]
+    if "ppl" not in metrics:
+        notice("There are no bits per byte, since the criterion has no loss on the tokens.")
+    elif not task.tokenizer.is_lossless or recorded.get("unknown") or "bytes" not in recorded:
         notice("There are no bits per byte, since the tokens do not give back the text exactly.")
-    elif recorded["tokens"] != figures["sample_size"]:
-        notice(
-            f"There are no bits per byte, since {figures['sample_size']:,} of {recorded['tokens']:,} tokens "
-            "were scored."
-        )
+    elif recorded["tokens"] != scored:
+        notice(f"There are no bits per byte, since {scored:,} of {recorded['tokens']:,} tokens were scored.")
     else:
-        return {"bits_per_byte": figures["loss"] * figures["sample_size"] / recorded["bytes"]}
+        return {"bits_per_byte": math.log2(metrics["ppl"]) * scored / recorded["bytes"]}
     return {}

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from lmkit.cli.arguments import Arguments, required_model
+from lmkit.api.evaluation import required_model
+from lmkit.cli.arguments import Arguments
 from lmkit.config import option
 from lmkit.config.flags import CommandLine
 from lmkit.config.resolve import Schema, resolve

@@ -1,12 +1,13 @@
-"""`lmkit-hydra-train`"""
+"""The command `lmkit-hydra-train`."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from lmkit.api.keywords import import_plugins
+from lmkit.api.training import checkpoint_options, run_training
 from lmkit.bundled import locate
-from lmkit.cli.arguments import import_plugins
-from lmkit.cli.train import checkpoint_options, launch
+from lmkit.cli.request import CommandRequest
 from lmkit.config.flags import Parser
 from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.settings import Setting, last_value
@@ -21,18 +22,23 @@ def _parser() -> Parser:
         "--max-update 100 is optimization.max_update=100, or just max_update=100.",
         add_help=False,
     )
-    parser.add_argument("overrides", nargs="*", metavar="section.option=value")
-    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", type=locate, help="the folder of YAML files")
-    parser.add_argument("--config-name", "-cn", help="the file to start from, without .yaml")
-    parser.add_argument("--multirun", "-m", action="store_true", help="one run for each of option=a,b,c")
-    parser.add_argument("--user-dir", action="append", help="a plugin's folder or .py file")
+    parser.add_argument("overrides", nargs="*", metavar="section.option=value", help="set an option")
+    parser.add_argument(
+        "--config-dir", "-cd", "--config-path", "-cp", type=locate, help="the folder of the YAML config files"
+    )
+    parser.add_argument("--config-name", "-cn", help="the name of the main config file, without .yaml")
+    parser.add_argument(
+        "--multirun", "-m", action="store_true", help="sweep: with option=a,b,c, train once for each value"
+    )
+    parser.add_argument("--user-dir", action="append", help="import a plugin from this folder or .py file")
     parser.add_argument("--cfg", "-c", nargs="?", const="job", help="print the resolved config, and stop")
     parser.add_argument("--job", type=int, help="run only this job of a sweep, counted from 1")
-    parser.add_argument("--help", "-h", action="store_true", help="print this")
+    parser.add_argument("--help", "-h", action="store_true", help="print this help")
     return parser
 
 
 def run(argv: Sequence[str]) -> int:
+    """Run the command with these arguments, and return its exit status."""
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
     if arguments.help:
@@ -58,17 +64,15 @@ def run(argv: Sequence[str]) -> int:
             settings += _own_folders(settings, job.label)
         if arguments.cfg:
             emit(yaml.safe_dump(resolve(TRAINING, settings).config().to_dict(), sort_keys=False), end="")
-        elif status := _launch(["hydra-train", *argv, "--job", str(number)], settings):
-            return status
+            continue
+        outcome = run_training(CommandRequest(["hydra-train", *argv, "--job", str(number)], settings))
+        if outcome.status:
+            return outcome.status
     return 0
 
 
-def _launch(argv: Sequence[str], settings: Sequence[Setting]) -> int:
-    return launch(argv, settings, lambda inherited: settings)
-
-
 def _own_folders(settings: Sequence[Setting], label: str) -> list[Setting]:
-    """A job of a sweep writes into a sub-folder that is named after its values."""
+    """Return the settings that give a sweep's job its own sub-folders, named after its `label` such as "lr=0.1"."""
     if re.search(r"\bsave_dir=", label):
         return []
     name = re.sub(r"[^\w.,=+-]", lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), label)

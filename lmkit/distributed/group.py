@@ -77,6 +77,11 @@ class Group:
 @contextlib.contextmanager
 def joined(job: Job, cfg: DistributedConfig, device: torch.device) -> Iterator[Group]:
     """Join the job as one of its ranks, and yield the group. An error in the block ends the process."""
+    if dist.is_initialized():
+        raise UserError(
+            "torch.distributed already has a process group, and lmkit must create its own. Remove the call of "
+            "init_process_group, or call destroy_process_group() first."
+        )
     if job.rank:
         silence()
     store, heartbeat_store = _rendezvous(job)

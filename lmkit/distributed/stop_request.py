@@ -1,8 +1,11 @@
 """Signals that ask a run to save and stop."""
 
+import contextlib
+import contextvars
 import os
 import signal
 import threading
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Self
 
@@ -10,6 +13,18 @@ from lmkit.distributed.job import LAUNCHER_FOLDER
 
 # A terminal sends Ctrl-C to the launcher and to its ranks alike. Ranks ignore it, and get this from the launcher.
 PASSED_ON_INTERRUPT = signal.SIGUSR2
+
+_recorded: contextvars.ContextVar[list[signal.Signals]] = contextvars.ContextVar("recorded_signals")
+
+
+@contextlib.contextmanager
+def recording_signals() -> Iterator[list[signal.Signals]]:
+    """Yield a list that gets the signal of each `StopRequest` in the block, even one that came too late to matter."""
+    token = _recorded.set([])
+    try:
+        yield _recorded.get()
+    finally:
+        _recorded.reset(token)
 
 
 class StopRequest:
@@ -35,6 +50,8 @@ class StopRequest:
     def __exit__(self, *error: object) -> None:
         for number, handler in self._before.items():
             signal.signal(number, handler)
+        if self.signal:
+            _recorded.get([]).append(self.signal)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.signal and number == signal.SIGINT:

@@ -1,4 +1,4 @@
-"""From the settings of a training command to a run that is fresh, fine-tuned or resumed."""
+"""Sets up a training from its settings, as a new run, a fine-tuning or a resumed run, and runs it."""
 
 import contextlib
 import dataclasses
@@ -6,6 +6,7 @@ import functools
 import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from lmkit.checkpoint.compatibility import (
     changed_settings,
@@ -16,7 +17,7 @@ from lmkit.checkpoint.compatibility import (
 )
 from lmkit.checkpoint.format import Checkpoint
 from lmkit.checkpoint.inheritance import for_fine_tuning, for_resuming
-from lmkit.checkpoint.own_checkpoints import LAST
+from lmkit.checkpoint.own_checkpoints import BEST, LAST
 from lmkit.checkpoint.run_record import RunRecord
 from lmkit.checkpoint.save_folder import SaveFolder, newest_checkpoint
 from lmkit.config import Config
@@ -30,7 +31,7 @@ from lmkit.files import exclusive
 from lmkit.messages import notice, warn
 from lmkit.ownership import output_path
 from lmkit.tasks.base import Task
-from lmkit.training.log import Log, claim_logs
+from lmkit.training.log import METRICS, Log, claim_logs
 from lmkit.training.objective import Objective
 from lmkit.training.parallelize import build_for_ranks, is_sharded, parallelize
 from lmkit.training.setup import build_objective, set_up_task
@@ -41,14 +42,15 @@ DEFAULT_MAX_UPDATE = 2000
 
 @dataclasses.dataclass
 class Origin:
-    """The checkpoints that a command starts from. They are read first, since they decide its flags."""
+    """The checkpoints that a training starts from. They are read first, since they decide which options exist."""
 
-    in_folder: Checkpoint | None  # the save folder's newest
-    resumed: Checkpoint | None
-    pretrained: Checkpoint | None  # only its weights are taken
+    in_folder: Checkpoint | None  # the newest checkpoint in the save folder
+    resumed: Checkpoint | None  # the checkpoint whose training goes on; usually `in_folder`
+    pretrained: Checkpoint | None  # the model to fine-tune, of which only the weights and the architecture are taken
 
     @classmethod
     def find(cls, options: CheckpointConfig, open_model: Callable[[str], Checkpoint], group: Group) -> "Origin":
+        """Open the checkpoints that the save folder, `--restore-file` and `--finetune-from-model` lead to."""
         folder = Path(options.save_dir).expanduser()
         newest = _newest_for_all(folder, group, not options.no_last_checkpoints)
         if options.restore_file == LAST:
@@ -68,17 +70,19 @@ class Origin:
 
     @classmethod
     def fresh(cls, options: CheckpointConfig, open_model: Callable[[str], Checkpoint]) -> "Origin":
-        """Whatever the save folder holds."""
+        """Return the origin of a new run with these options, ignoring any checkpoint in the save folder."""
         start = options.finetune_from_model if options.restore_file == LAST else options.restore_file
         return cls(None, None, open_model(start) if start else None)
 
     def inherited(self, user: Sequence[Setting]) -> list[Setting]:
+        """Return the settings that the run takes from its checkpoint, such as the architecture."""
         if self.resumed:
             return for_resuming(self.resumed, user)
         return for_fine_tuning(self.pretrained, user) if self.pretrained else []
 
 
 def _newest_for_all(folder: Path, group: Group, trust_last: bool) -> Checkpoint | None:
+    """Return the folder's newest checkpoint. The first rank chooses it, so that all ranks read the same file."""
     newest = newest_checkpoint(folder, trust_last) if group.is_first else None
     source = group.from_first(lambda: newest.source if newest else None)
     if group.is_first or source is None:
@@ -89,6 +93,7 @@ def _newest_for_all(folder: Path, group: Group, trust_last: bool) -> Checkpoint 
 
 
 def prepare(user: Sequence[Setting], origin: Origin) -> tuple[Config, Task, Device]:
+    """Return the run's complete config, its task and its device, after checking that they fit the checkpoints."""
     cfg = resolve(TRAINING, user, origin.inherited(user)).config()
     device = Device.choose(cfg.common)
     task = set_up_task(cfg, origin.resumed or origin.pretrained, exactly=origin.pretrained is None)
@@ -98,14 +103,20 @@ def prepare(user: Sequence[Setting], origin: Origin) -> tuple[Config, Task, Devi
 
 
 def starting_objective(cfg: Config, task: Task, origin: Origin) -> Objective:
+    """Return the model and the criterion, with the weights that the training starts from."""
     objective = build_objective(cfg, task, origin.resumed or origin.pretrained, exactly=origin.resumed is not None)
     if not any(parameter.requires_grad for parameter in objective.parameters()):
         raise UserError(f"--arch {cfg.names['model']} has no parameters to train.")
     return objective
 
 
-def train(user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: bool = True) -> signal.Signals | None:
-    """Run a training whose save folder the caller has locked. Returns the signal that stopped it, if any."""
+def train(
+    user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: bool = True
+) -> tuple[signal.Signals | None, dict[str, Any]]:
+    """Run a training whose save folder the caller has locked. With `keeps_metrics`, it writes metrics.jsonl there.
+
+    Returns the signal that stopped the run, if any, and what `_run_files` says about its results.
+    """
     cfg, task, device = prepare(user, origin)
     cfg.distributed_training.distributed_world_size = group.size
     record = _open_record(cfg, origin) if keeps_metrics else None
@@ -117,9 +128,7 @@ def train(user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: 
     trainer = Trainer(cfg, task, parallelize(objective, cfg.distributed_training, device, group, training=True), folder)
     if len(set(map(repr, group.gather(trainer.fingerprint)))) > 1:
         raise UserError("The ranks see different training data under one path. Give every machine the same copy.")
-    size, samples = sum(parameter.numel() for parameter in objective.parameters()), len(trainer.train_loader.dataset(1))
-    ranks = f"{group.size} {'sharded ' * trainer.replica.is_sharded}ranks of " * (group.size > 1)
-    notice(f"{cfg.names['model']} has {size:,} parameters. Training on {samples:,} samples, on {ranks}{device}.")
+    _announce(trainer)
     if origin.pretrained and group.is_first:  # which writes the checkpoints
         trainer.start_weights = weights_fingerprint(origin.pretrained)
     if origin.resumed:
@@ -135,7 +144,34 @@ def train(user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: 
         notice(f"Stopped by {stopped_by.name} after update {trainer.progress.updates}. {saved}.")
     elif not cfg.checkpoint.no_save:
         notice(f"Done after update {trainer.progress.updates}. The checkpoints are in {folder.path}.")
-    return stopped_by
+    return stopped_by, _run_files(cfg, log)
+
+
+def _announce(trainer: Trainer) -> None:
+    """Print the size of the model and of the data, and where the training runs."""
+    size = sum(parameter.numel() for parameter in trainer.objective.parameters())
+    samples = len(trainer.train_loader.dataset(1))
+    where = str(trainer.replica.device)
+    if trainer.group.size > 1:
+        ranks = "sharded ranks" if trainer.replica.is_sharded else "ranks"
+        where = f"{trainer.group.size} {ranks} of {where}"
+    notice(f"{trainer.cfg.names['model']} has {size:,} parameters. Training on {samples:,} samples, on {where}.")
+
+
+def _run_files(cfg: Config, log: Log) -> dict[str, Any]:
+    """Return the paths of the run's folder, checkpoints and metrics.jsonl, or the "metrics" if it has no such file."""
+    options = cfg.checkpoint
+    folder = Path(options.save_dir).expanduser()
+    files: dict[str, Any] = {"save_dir": str(folder)}
+    if not options.no_save and (folder / BEST).exists():
+        files["best_checkpoint"] = str(folder / BEST)
+    if not options.no_save and not options.no_last_checkpoints and (folder / LAST).exists():
+        files["last_checkpoint"] = str(folder / LAST)
+    if log.unrecorded_rows is None:
+        files["metrics_file"] = str(folder / METRICS)
+    else:
+        files["metrics"] = log.unrecorded_rows
+    return files
 
 
 def _open_record(cfg: Config, origin: Origin) -> RunRecord | None:
@@ -152,7 +188,10 @@ def _open_record(cfg: Config, origin: Origin) -> RunRecord | None:
 
 
 def lock_save_folder(options: CheckpointConfig, stack: contextlib.ExitStack) -> bool:
-    """Hold the folder until `stack` closes. A run that saves nothing goes on without it, and gives False."""
+    """Lock the save folder until `stack` closes, and return True.
+
+    If that fails, a run with `--no-save` gets a warning and False, and any other run a `UserError`.
+    """
     folder = output_path(options.save_dir, "--save-dir")
     try:
         stack.enter_context(exclusive(folder, "--save-dir"))
@@ -172,6 +211,7 @@ def _another_run(checkpoint: Checkpoint, difference: str) -> UserError:
 
 
 def _check_origin(origin: Origin, cfg: Config, task: Task) -> None:
+    """Raise a `UserError` if a checkpoint to resume or fine-tune does not fit this run's task, model or data."""
     options = cfg.checkpoint
     if origin.in_folder and (difference := run_difference(origin.in_folder, cfg, task)):
         raise _another_run(origin.in_folder, difference)
@@ -189,7 +229,7 @@ def _check_origin(origin: Origin, cfg: Config, task: Task) -> None:
 
 
 def _fill_defaults(cfg: Config, origin: Origin, task: Task) -> None:
-    """The defaults that depend on more than one section."""
+    """Set the defaults that depend on several sections: the rate, the run's length and the best checkpoint's metric."""
     limits, saving = cfg.optimization, cfg.checkpoint
     if origin.resumed and not saving.finetune_from_model:
         saving.finetune_from_model = origin.resumed.config["checkpoint"]["finetune_from_model"]

@@ -1,4 +1,4 @@
-"""A run's rows, on their way to `metrics.jsonl` and to every reporter."""
+"""The log of a run: it writes rows of metrics into `metrics.jsonl`, and passes them to every reporter."""
 
 import contextlib
 import json
@@ -14,6 +14,7 @@ from lmkit.errors import RunError, UserError, suggestion
 from lmkit.files import atomic_write
 from lmkit.messages import STANDARD_OUTPUT, notice, warn
 from lmkit.ownership import not_ours, refuse_input
+from lmkit.progress import in_notebook
 from lmkit.registry import REPORTERS
 from lmkit.training.reporters.base import Reporter, Row, Status, to_json
 from lmkit.training.reporters.services import WANDB_ID
@@ -25,11 +26,19 @@ _FORMATS = {"json": "json", "simple": "simple", "progress": "progress", "tqdm": 
 
 
 class Log:
+    """Sends rows of metrics to the log files and the reporters. Use it in a `with` block, which closes the reporters.
+
+    Args:
+        cfg: The run's config, which chooses the reporters.
+        record: The save folder's run.json. With it, rows also go into that folder's metrics.jsonl.
+        is_first: Whether this is rank 0. The log of any other rank writes nothing.
+    """
+
     def __init__(self, cfg: Config, record: RunRecord | None = None, is_first: bool = True) -> None:
-        """With `record`, rows also go to its folder's metrics.jsonl. Only the first rank's log does anything."""
         self._cfg, self._record = cfg, record
         self._files = [record.folder / METRICS] if record else []
         self._is_training = False
+        self.unrecorded_rows: list[Row] | None = None if record else []  # kept only if there is no metrics.jsonl
         # In training, a failure to log must not cost a save. So it is only noted, and the trainer saves and stops.
         self.failure: RunError | None = None
         self.reader_has_left = False  # standard output is a pipe that was closed, as by `head`
@@ -55,7 +64,7 @@ class Log:
         self._tell_reporters(lambda reporter: reporter.close())
 
     def start(self, updates: int, fingerprint: dict[str, Any]) -> None:
-        """Training goes on after this update, on the data of that fingerprint."""
+        """Record that training starts after `updates` updates, on the data with this fingerprint."""
         if self._record:
             with self._writing(self._record.folder):
                 self._record.add_launch(self._cfg.to_dict(), updates, fingerprint)
@@ -64,6 +73,7 @@ class Log:
         self._tell_reporters(lambda reporter: reporter.start(updates))
 
     def status(self, status: Status) -> None:
+        """Pass the state after an update to the reporters, for their live displays."""
         self._tell_reporters(lambda reporter: reporter.status(status))
 
     def show(self, row: Row) -> None:
@@ -72,6 +82,9 @@ class Log:
             reporter.row(row)
 
     def write(self, row: Row) -> None:
+        """Append a row to the log files, and pass it to every reporter."""
+        if self.unrecorded_rows is not None and self._reporters:
+            self.unrecorded_rows.append(json.loads(to_json(row)))
         if self._cfg.common.log_file and self._files:
             refuse_input(self._files[-1], "--log-file")  # more inputs may have been opened by now
         for path in self._files:
@@ -80,7 +93,7 @@ class Log:
         self._tell_reporters(lambda reporter: reporter.row(row))
 
     def keep_results(self, row: Row, results: list[dict[str, Any]] | None, is_best: bool) -> None:
-        """Write a validation's metrics and predictions, and a copy if it is that of the best checkpoint."""
+        """Write a validation's metrics and predictions to results_SPLIT.json, and if `is_best` to a second file."""
         if results is None or not self._record:
             return
         content = json.dumps(json.loads(to_json(row)) | {"predictions": results}, indent=1).encode()
@@ -94,6 +107,7 @@ class Log:
                     stream.write(content + b"\n")
 
     def _tell_reporters(self, call: Callable[[Reporter], None]) -> None:
+        """Apply `call` to each reporter. In training, a reporter that cannot write is dropped and the run goes on."""
         for reporter in list(self._reporters):
             try:
                 call(reporter)
@@ -110,6 +124,7 @@ class Log:
 
     @contextlib.contextmanager
     def _writing(self, path: Path) -> Iterator[None]:
+        """Turn an OSError in the block into `self.failure`, which is raised at once only outside of training."""
         try:
             yield
         except OSError as error:
@@ -130,7 +145,7 @@ def claim_logs(record: RunRecord, cfg: Config, is_resumed: bool) -> None:
 
 
 def _is_log(path: Path) -> bool:
-    """Recognise a log by its name and its content, in a run's folder whose record lists no files."""
+    """Return whether the file's name and first bytes are a log's. It is for a folder whose run.json lists no files."""
     if not path.is_file():
         return False
     starts = {METRICS: b'{"split": ', SUPERSEDED: b'{"'}
@@ -143,14 +158,15 @@ def _is_log(path: Path) -> bool:
 
 
 def _reporter_names(cfg: Config) -> list[str]:
-    """The one for the console comes first."""
+    """Return the names of the reporters that the options turn on. The reporter for the console comes first."""
     common = cfg.common
     chosen = (common.log_format or "progress").lower()
     if chosen not in _FORMATS:
         hint = suggestion(chosen, _FORMATS) or f" It takes: {', '.join(_FORMATS)}."
         raise UserError(f"There is no --log-format {common.log_format}.{hint}")
     console = _FORMATS[chosen]
-    if console == "progress" and (common.no_progress_bar or not sys.stderr.isatty()):
+    can_redraw = sys.stderr.isatty() or in_notebook()
+    if console == "progress" and (common.no_progress_bar or not can_redraw):
         console = "simple"
     services = {"tensorboard": common.tensorboard_logdir, "wandb": common.wandb_project}
     names = [console, *(name for name, is_on in services.items() if is_on), cfg.names.get("reporter")]
@@ -158,7 +174,7 @@ def _reporter_names(cfg: Config) -> list[str]:
 
 
 def _set_aside_rows_after(updates: int, record: RunRecord) -> None:
-    """Rows that a crash has torn, or whose updates will be made again, move to a file of their own."""
+    """Move the rows after update `updates`, and lines that a crash has cut short, to metrics.superseded.jsonl."""
     path = record.folder / METRICS
     if not path.exists():
         return
@@ -166,10 +182,13 @@ def _set_aside_rows_after(updates: int, record: RunRecord) -> None:
     superseded: list[bytes] = []
     for line in path.read_bytes().splitlines():
         try:
-            stands = 0 < json.loads(line)["num_updates"] <= updates
+            is_kept = 0 < json.loads(line)["num_updates"] <= updates
         except (ValueError, LookupError, TypeError, RecursionError):
-            stands = False
-        (kept if stands else superseded).append(line + b"\n")
+            is_kept = False
+        if is_kept:
+            kept.append(line + b"\n")
+        else:
+            superseded.append(line + b"\n")
     if superseded:
         record.claim(SUPERSEDED)  # `claim_logs` has seen that the name is free
         with path.with_name(SUPERSEDED).open("ab") as stream:

@@ -1,8 +1,11 @@
 """The training data as a stream of updates, epoch after epoch and shard after shard."""
 
+import contextlib
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Generator, Iterator
+from importlib.machinery import ModuleSpec
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +24,10 @@ DEFAULT_MAX_TOKENS = 4096
 
 
 def load_checked(task: Task, split: Split, longest: int | None, skip_long: bool = False) -> Dataset:
-    """A split that has samples, all of which fit a model of `longest` positions."""
+    """Return the split's dataset, after checking that it has samples and that each has at most `longest` tokens.
+
+    With `skip_long`, longer samples are left out with a warning. Without it, they raise a `UserError`.
+    """
     dataset = task.dataset(split)
     if longest and dataset.max_size() > longest:
         sizes = np.asarray(dataset.sizes(np.arange(len(dataset))))
@@ -41,6 +47,7 @@ def load_checked(task: Task, split: Split, longest: int | None, skip_long: bool 
 
 
 def batch_limits(dataset: Dataset, max_tokens: int | None, batch_size: int | None, multiple: int = 1) -> Limits:
+    """Return the limits on a batch's size, which is 4,096 tokens if neither limit is given."""
     if not max_tokens and not batch_size:
         max_tokens = DEFAULT_MAX_TOKENS
     elif max_tokens and dataset.max_size() > max_tokens:
@@ -49,19 +56,25 @@ def batch_limits(dataset: Dataset, max_tokens: int | None, batch_size: int | Non
 
 
 class Step(NamedTuple):
-    """This rank's batches of one update. At an epoch's end it may have none."""
+    """This rank's micro-batches for one update. At the end of an epoch, a rank may have none."""
 
     micro_batches: list[MicroBatch]
-    filler: Callable[[], MicroBatch]  # one sample of the update, for a pass that does not count
+    filler: Callable[[], MicroBatch]  # makes a batch of one sample, for a dummy pass that keeps the ranks in step
     epoch: int
-    position: Position  # after them; after an epoch's last, the start of the next
+    position: Position  # in the data, after this update; after an epoch's last update, the start of the next epoch
 
     @property
     def ends_epoch(self) -> bool:
+        """Whether this is the last update of its epoch."""
         return self.position.epoch > self.epoch
 
 
 class TrainLoader:
+    """Loads the training split, and yields this rank's micro-batches for each update.
+
+    `longest` is the most tokens that the model takes in a sample, and `watch` notices data that changes on disk.
+    """
+
     def __init__(self, cfg: Config, task: Task, longest: int | None, group: Group, watch: DataWatch) -> None:
         self._watch = watch
         self._cfg, self._task, self._longest, self._group = cfg, task, longest, group
@@ -77,13 +90,14 @@ class TrainLoader:
             self._load(self._split(epoch, cfg.common.seed))
 
     def dataset(self, epoch: int, seed: int | None = None) -> Dataset:
+        """Return the dataset of an epoch, counted from 1. It is loaded again only if it differs from the last one."""
         split = self._split(epoch, self._cfg.common.seed if seed is None else seed)
         if split != self._loaded:
             self._loaded, self._dataset = split, self._load(split)
         return self._dataset
 
     def count_updates(self, epochs: int) -> int:
-        """Return the number of updates in that many epochs, taking each shard's number of batches from its first."""
+        """Return the number of updates in `epochs` epochs. A shard's batches are counted once, in its first epoch."""
         shards = min(self._task.shards, epochs)
         batches = [
             count_batches(self.dataset(epoch), self.limits, Position(self._cfg.common.seed, epoch))
@@ -102,30 +116,37 @@ class TrainLoader:
         return total
 
     def steps(self, position: Position, stage: Callable[[Batch], Batch]) -> Generator[Step, None, None]:
-        """Without end. Close the generator to stop the workers."""
+        """Yield the updates from `position` on, without end. Close the generator to stop the data workers.
+
+        `stage` is applied to each batch ahead of its use, as to move it into pinned memory.
+        """
         options = self._cfg.dataset
         while True:
             dataset = self.dataset(position.epoch, position.seed)
-            with Loader(dataset, options.num_workers, options.data_buffer_size, stage) as loader:
+            with (
+                _hiding_main_script() if options.num_workers else contextlib.nullcontext(),
+                Loader(dataset, options.num_workers, options.data_buffer_size, stage) as loader,
+            ):
                 while self.dataset(position.epoch, position.seed) is dataset:
                     following = Position(self._cfg.common.seed, position.epoch + 1)
                     yield from self._epoch(loader, position, following)
                     position = following
 
     def _epoch(self, loader: Loader, start: Position, following: Position) -> Iterator[Step]:
-        """All ranks make the same plan, and take turns with its batches."""
+        """Yield one epoch's updates. All ranks plan the same batches, which are sharded round-robin across them."""
         rank, ranks = self._group.rank, self._group.size
         to_load, to_pair = itertools.tee(self._updates(loader.dataset, start, following))
         micro_batches = loader.load(
             (own, start.seed, start.epoch) for batches, _ in to_load for own in batches[rank::ranks]
         )
         for batches, position in to_pair:
-            filler = functools.partial(MicroBatch.of, loader.dataset, (batches[0][:1], start.seed, start.epoch))
+            filler = functools.partial(MicroBatch.of, loader.dataset, (batches[0][:2], start.seed, start.epoch))
             yield Step(list(itertools.islice(micro_batches, len(batches[rank::ranks]))), filler, start.epoch, position)
 
     def _updates(
         self, dataset: Dataset, start: Position, following: Position
     ) -> Iterator[tuple[list[np.ndarray], Position]]:
+        """Yield each update's batches over all ranks, as arrays of sample indices, with the position after it."""
         size = self._batches_of_update(start.epoch)
         least = size if self._cfg.optimization.skip_remainder_batch else 1
         plan = epoch_batches(dataset, self.limits, start)
@@ -142,7 +163,7 @@ class TrainLoader:
         return sizes[min(epoch, len(sizes)) - 1] * self._group.size
 
     def _split(self, epoch: int, seed: int) -> Split:
-        """Equal for epochs that have the same dataset."""
+        """Return the `Split` to load for an epoch. Epochs that have the same dataset get equal values."""
         epoch = epoch if self._task.changes_each_epoch else (epoch - 1) % self._task.shards + 1
         return Split(self._cfg.dataset.train_subset, training=True, epoch=epoch, combine=True, seed=seed)
 
@@ -152,3 +173,18 @@ class TrainLoader:
         with unless_repeated(shard in self._seen):
             self._seen.add(shard)
             return load_checked(self._task, split, self._longest)
+
+
+@contextlib.contextmanager
+def _hiding_main_script() -> Iterator[None]:
+    """Keep the worker processes that start in the block from running the user's script, which would train again.
+
+    multiprocessing runs the main module in each new process, unless that module's spec has the name "__main__".
+    """
+    main = sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    main.__spec__ = ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = spec

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import lmkit
-from lmkit.cli import ranks as cli_ranks
+from lmkit.api import ranks as api_ranks
 from lmkit.distributed.group import Group, common_local_size
 from lmkit.distributed.job import Job, find_job
 from support import ROOT, TINY, saved, words
@@ -149,17 +149,17 @@ def test_the_script_requeues_only_what_a_restart_can_cure(restarts, requeued):
 
 def test_no_gpu_is_left_idle_silently(monkeypatch):
     warnings = []
-    monkeypatch.setattr(cli_ranks, "_accelerators", lambda: 8)
-    monkeypatch.setattr(cli_ranks, "warn", warnings.append)
+    monkeypatch.setattr(api_ranks, "_accelerators", lambda: 8)
+    monkeypatch.setattr(api_ranks, "warn", warnings.append)
     one_a_node = find_job(env=step(3, "1(x3)"))
-    assert [cli_ranks.ranks_to_start(one_a_node, size, True) for size in (None, 3, 12)] == [8, 1, 4]
-    assert cli_ranks.ranks_to_start(one_a_node, None, all_devices=False) == 1
+    assert [api_ranks.ranks_to_start(one_a_node, size, True) for size in (None, 3, 12)] == [8, 1, 4]
+    assert api_ranks.ranks_to_start(one_a_node, None, all_devices=False) == 1
     with pytest.raises(lmkit.UserError, match="Give a multiple of 3"):
-        cli_ranks.ranks_to_start(one_a_node, 8, True)
-    assert cli_ranks.ranks_to_start(find_job(env=step(16, "8(x2)")), None, True) == 1
+        api_ranks.ranks_to_start(one_a_node, 8, True)
+    assert api_ranks.ranks_to_start(find_job(env=step(16, "8(x2)")), None, True) == 1
     assert not warnings
     for job in (find_job(env=step(4, "2(x2)")), Job(0, 2, 0, "env://", local_size=1)):
-        assert cli_ranks.ranks_to_start(job, None, True) == 1
+        assert api_ranks.ranks_to_start(job, None, True) == 1
         assert f"uses {job.local_size} of this machine's 8 GPUs" in warnings.pop()
 
 

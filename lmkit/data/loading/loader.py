@@ -51,6 +51,8 @@ class Loader:
         self._broken = False
         try:
             setup = (imported_user_dirs(), pickle.dumps(dataset)) if workers else None
+            if setup and b"\x8c\x08__main__" in setup[1]:  # how pickle writes that module's name
+                raise pickle.PicklingError("it uses code of the calling script or notebook; move that to a module")
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             warn(f"The dataset cannot be sent to a worker process ({error}), so a thread makes its batches.")
             setup = None

@@ -1,14 +1,13 @@
-"""Where a command runs: in this process, as a rank of the job that it finds, or on ranks that it starts."""
+"""Where a request runs: in this process, as a rank of the job that it finds, or on ranks that it starts."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from lmkit.config.fields import options_of
-from lmkit.config.resolve import Schema, resolve
+from lmkit.api.request import Outcome, Request
+from lmkit.config.resolve import Schema, early_settings, resolve
 from lmkit.config.schema import CommonConfig, DistributedConfig
 from lmkit.config.settings import Setting
 from lmkit.distributed.job import Job, find_job
-from lmkit.distributed.launcher import launch_ranks
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn
 
@@ -18,15 +17,16 @@ if TYPE_CHECKING:
 _SCHEMA = Schema({"common": CommonConfig, "distributed_training": DistributedConfig}, {})
 
 
-def on_ranks(
-    argv: Sequence[str], early: Sequence[Setting], work: Callable[["Group"], int], all_devices: bool = True
-) -> int:
-    """`argv` is the command with its arguments. `all_devices`: without a number, there is a rank for each."""
-    common, cfg = _options(early)
+def on_ranks(request: Request, work: Callable[["Group"], Outcome], all_devices: bool = True) -> Outcome:
+    """Call `work` with this process's group of ranks, or start ranks that each repeat the request.
+
+    With `all_devices`, there is a rank for each GPU unless `--distributed-world-size` gives another number.
+    """
+    common, cfg = _options(request.early)
     job = find_job(cfg.distributed_port)
     count = ranks_to_start(job, cfg.distributed_world_size, all_devices and not common.cpu)
     if count > 1:
-        return launch_ranks(count, ["-m", "lmkit", *argv], job, cfg.heartbeat_timeout)
+        return request.start_ranks(count, job, cfg.heartbeat_timeout)
 
     from lmkit.distributed.device import default_device
     from lmkit.distributed.group import Group, joined
@@ -50,13 +50,13 @@ def planned_ranks(early: Sequence[Setting]) -> Job:
 
 
 def _options(early: Sequence[Setting]) -> tuple[CommonConfig, DistributedConfig]:
-    own = [setting for setting in early if setting.name in ("cpu", *options_of(DistributedConfig))]
+    own = [setting for setting in early if setting.name == "cpu"] + early_settings("distributed_training", early)
     sections = resolve(_SCHEMA, own).sections
     return sections["common"], sections["distributed_training"]
 
 
 def ranks_to_start(job: Job | None, world_size: int | None, all_devices: bool) -> int:
-    """Return how many ranks this process stands for. With 1, it is a rank itself."""
+    """Return how many ranks this process must start. With 1, it starts none, and is a rank itself."""
     if not job or job.is_one_slurm_task_a_node:
         nodes = job.size if job else 1
         if world_size is None:

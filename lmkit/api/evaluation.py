@@ -1,0 +1,143 @@
+"""`lmkit.validate`, and the set-up that `lmkit-validate` and `lmkit-eval-lm` share."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lmkit.api.isolation import call_isolated
+from lmkit.api.keywords import KeywordRequest
+from lmkit.api.ranks import on_ranks
+from lmkit.api.request import Outcome, Request
+from lmkit.config import Config, option
+from lmkit.config.resolve import EVALUATION, Schema, resolve
+from lmkit.config.settings import Setting, last_value, settings_from
+from lmkit.errors import UserError
+from lmkit.progress import progress_bar
+from lmkit.tasks.base import Task
+
+if TYPE_CHECKING:
+    from lmkit.checkpoint.format import Checkpoint
+    from lmkit.distributed.group import Group
+    from lmkit.distributed.replicas import Replica
+    from lmkit.training.log import Log
+
+
+def validate(data: str | os.PathLike[str] | None = None, **options: Any) -> dict[str, Any]:
+    """Score a model on the validation split of a data folder, and return the metrics as a dict.
+
+    The dict has keys such as "split", "loss" (in bits) and "accuracy". If `valid_subset` names several splits, it is
+    that of the first, and its key "other_splits" holds the dicts of the others by name.
+
+    Args:
+        data: The data folder that `lmkit.preprocess` has written.
+        **options: The flags of `lmkit-validate`, with underscores. `path` is the model, and is required. The task and
+            its options default to those of the model's training.
+
+    Raises:
+        UserError: An option, the model or the data is wrong.
+    """
+    if data is not None:
+        options["data"] = data
+    first, *others = call_isolated(lambda: run_validation(KeywordRequest("validate", options)))
+    result: dict[str, Any] = first
+    if others:
+        result["other_splits"] = {row["split"]: row for row in others}
+    return result
+
+
+def run_validation(request: Request) -> Outcome:
+    """Score each split of `--valid-subset`, and log its row. The outcome's value is the list of the rows."""
+    return on_ranks(request, functools.partial(_validate_as_rank, request))
+
+
+def _validate_as_rank(request: Request, group: "Group") -> Outcome:
+    from lmkit.training.validation import validations
+
+    evaluation = Evaluation.set_up(request, evaluation_schema(), group)
+    rows = []
+    with evaluation.log() as log:
+        for validation in validations(evaluation.cfg, evaluation.task, evaluation.replica.objective.max_positions):
+            with progress_bar(validation.split.name, len(validation.dataset)) as advance:
+                metrics = validation.run(evaluation.replica, advance)
+            rows.append({"split": validation.split.name, "num_updates": evaluation.checkpoint.updates} | metrics)
+            log.write(rows[-1])
+    return Outcome(value=rows)
+
+
+@dataclasses.dataclass
+class ModelSource:
+    """The model"""
+
+    path: str = option(
+        "", "the model: a checkpoint, a Hugging Face folder or hf:NAME; the task's options default to its training's"
+    )
+    model_overrides: dict[str, Any] = option(
+        {}, "change options of the model's training, given as a Python dict; giving them as flags does the same"
+    )
+
+
+def evaluation_schema(**sections: type) -> Schema:
+    """Return the options of a command that runs a trained model, with the dataclasses of its own `sections`."""
+    return dataclasses.replace(EVALUATION, sections={"common_eval": ModelSource, **sections, **EVALUATION.sections})
+
+
+def model_path(request: Request) -> str:
+    """Return the value of `--path`, which is required."""
+    return required_model(last_value(request.early, "common_eval.path"))
+
+
+def required_model(path: str | None) -> str:
+    """Return the path, or raise the `UserError` for a missing `--path`."""
+    if not path:
+        raise UserError("--path MODEL is required, as in --path checkpoints/checkpoint_best.pt.")
+    return str(path)
+
+
+@dataclasses.dataclass
+class Evaluation:
+    """A trained model on this rank's device, with its task set up on the data to score."""
+
+    cfg: Config
+    sections: Mapping[str, Any]  # the options by section, including the command's own sections
+    checkpoint: "Checkpoint"
+    task: Task
+    replica: "Replica"
+
+    @classmethod
+    def set_up(cls, request: Request, schema: Schema, group: "Group", implied: Sequence[Setting] = ()) -> "Evaluation":
+        """Load the model of `--path` and open the data. `implied` are settings that the command adds to the user's."""
+        source = model_path(request)
+        from lmkit.checkpoint.compatibility import check_architecture, dictionary_difference
+        from lmkit.checkpoint.inheritance import for_evaluation
+        from lmkit.checkpoint.shards import deferring_reads
+        from lmkit.distributed.device import Device
+        from lmkit.interop import open_model
+        from lmkit.training.parallelize import build_for_ranks, is_sharded, parallelize
+        from lmkit.training.setup import build_objective, set_up_task
+
+        with deferring_reads():
+            checkpoint = open_model(source)
+        user = [*implied, *request.settings(schema, for_evaluation(checkpoint, request.early))]
+        own = [setting for setting in user if setting.name == "model_overrides"]
+        overrides = resolve(Schema({"common_eval": ModelSource}, {}), own).sections["common_eval"].model_overrides
+        user = [*settings_from(overrides, "--model-overrides"), *user]
+        resolved = resolve(schema, user, for_evaluation(checkpoint, user))
+        cfg = resolved.config()
+        check_architecture(checkpoint, cfg)
+        device = Device.choose(cfg.common)
+        task = set_up_task(cfg, checkpoint, exactly=True)
+        if difference := dictionary_difference(checkpoint, task.dictionary):
+            raise UserError(f"{source}: {difference}. Preprocess with its own: --tokenizer {source}")
+
+        build = functools.partial(build_objective, cfg, task, checkpoint, exactly=True)
+        objective = build_for_ranks(build, checkpoint, is_deferred=is_sharded(cfg.distributed_training, group))
+        replica = parallelize(objective, cfg.distributed_training, device, group, training=False)
+        return cls(cfg, resolved.sections, checkpoint, task, replica)
+
+    def log(self) -> "Log":
+        """Return a log that prints rows as `--log-format` asks."""
+        from lmkit.training.log import Log
+
+        return Log(self.cfg, is_first=self.replica.group.is_first)

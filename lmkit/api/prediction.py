@@ -1,0 +1,144 @@
+"""`lmkit.predict`, and the work of `lmkit-predict`."""
+
+import dataclasses
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lmkit.api.evaluation import evaluation_schema, model_path
+from lmkit.api.isolation import call_isolated
+from lmkit.api.keywords import KeywordRequest
+from lmkit.api.ranks import on_ranks
+from lmkit.api.request import Outcome, Request
+from lmkit.config import option
+from lmkit.config.clashes import newer_names, plugin_options
+from lmkit.config.fields import options_of
+from lmkit.config.resolve import EVALUATION, resolve
+from lmkit.config.settings import Setting, last_value, settings_from
+from lmkit.errors import UserError
+from lmkit.files import write_output
+from lmkit.messages import notice
+from lmkit.ownership import note_input, output_path, refuse_input
+from lmkit.registry import TASKS
+
+if TYPE_CHECKING:
+    from lmkit.distributed.group import Group
+
+_ONLY_FOR_PREPROCESSING = ("trainpref", "validpref", "testpref", "destdir")
+
+
+@dataclasses.dataclass
+class PredictConfig:
+    """Input and output"""
+
+    input: str = option(
+        "", "the raw file to predict for, as lmkit-preprocess reads it, or a data folder; the word --input is optional"
+    )
+    output: str | None = option(None, "write the predictions into this file (default: standard output)")
+    gen_subset: str = option("test", "the split to predict for, if the input is a data folder")
+
+
+def predict(input: str | os.PathLike[str] | None = None, **options: Any) -> Iterable[dict[str, Any]]:
+    """Run a model on a raw file, and return its predictions as dicts, in the order of the file.
+
+    The result is a list. With `output`, the predictions are written into that file as JSON Lines, and the result is an
+    iterator that reads them back, so that they need not all be in memory.
+
+    Args:
+        input: A raw file, in the format that the model's task preprocesses, or a data folder.
+        **options: The flags of `lmkit-predict`, with underscores. `path` is the model, and is required.
+
+    Raises:
+        UserError: An option, the model or the input is wrong.
+    """
+    if input is not None:
+        options["input"] = input
+    result = call_isolated(lambda: run_prediction(KeywordRequest("predict", options)))
+    if result["output"]:
+        return _read_rows(Path(result["output"]))
+    return [json.loads(line) for line in result["lines"]]
+
+
+def _read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as stream:
+        yield from map(json.loads, stream)
+
+
+def run_prediction(request: Request, take_line: Callable[[str], None] | None = None) -> Outcome:
+    """Predict. Each row becomes a line of JSON, which goes into `--output`, or else to `take_line` if that is given.
+
+    The outcome's value is a dict of the "output" file that was written, and of the "lines" that went nowhere else.
+    """
+    return on_ranks(request, functools.partial(_predict_as_rank, request, take_line), all_devices=False)
+
+
+def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, group: "Group") -> Outcome:
+    source = model_path(request)
+    from lmkit.checkpoint.inheritance import for_evaluation
+    from lmkit.inference.predictor import RankPredictor
+    from lmkit.interop import open_model
+    from lmkit.training.loaded import LoadedModel
+
+    checkpoint = open_model(source)
+    inherited = for_evaluation(checkpoint, request.early)
+    preprocess_config = TASKS[last_value([*inherited, *request.early], "task._name")].target.preprocess_config
+    schema = evaluation_schema(predict=PredictConfig, preprocess=preprocess_config)
+    user = request.settings(schema, inherited)
+    sections = resolve(schema, user, inherited).sections
+    options: PredictConfig = sections["predict"]
+    output = _checked_output(options, user)
+    user = [*settings_from(sections["common_eval"].model_overrides, "--model-overrides"), *user]
+    loaded = LoadedModel.of(checkpoint, _model_settings(user, sections))
+    kept: list[str] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        predictor = RankPredictor(
+            loaded, sections["preprocess"], options.input, options.gen_subset, Path(scratch), group
+        )
+        # Only the first rank gets rows. Arrays and tensors in them become lists.
+        lines = (json.dumps(row, default=lambda array: array.tolist()) for row in predictor.rows())
+        if output and group.is_first:
+            _write(lines, output)
+            return Outcome(value={"output": str(output.absolute()), "lines": []})
+        take_line = take_line or kept.append
+        for line in lines:
+            take_line(line)
+    return Outcome(value={"output": None, "lines": kept})
+
+
+def _checked_output(options: PredictConfig, user: Sequence[Setting]) -> Path | None:
+    """Check the options for input and output, and return the path of `--output` if there is one."""
+    if not options.input:
+        raise UserError("Name the file to predict for. See --help.")
+    output = None if options.output is None else output_path(options.output, "--output")
+    if not Path(options.input).is_dir():  # the files of a folder are noted as they are read
+        note_input(options.input)
+    if output:
+        refuse_input(output, "--output")
+    for setting in user:
+        if setting.name in _ONLY_FOR_PREPROCESSING:
+            raise UserError(f"{setting.origin} is for lmkit-preprocess. Here, use --input and --output.")
+    return output
+
+
+def _model_settings(user: Sequence[Setting], sections: dict[str, Any]) -> list[Setting]:
+    """Return the settings for the model and its task, without those that say what to read and write."""
+    others = {"path", "model_overrides"}
+    for_plugins = plugin_options({part: type(sections[part]) for part in EVALUATION.components if part in sections})
+    for config in (PredictConfig, type(sections["preprocess"])):
+        names = {name for field in options_of(config).values() for name in field.names}
+        others |= names - (newer_names(config) & for_plugins.keys())
+    others.discard("seed")  # preprocessing and the model both have one
+    return [setting for setting in user if setting.name not in others]
+
+
+def _write(lines: Iterable[str], output: Path) -> None:
+    count = 0
+    with write_output(output, "--output") as stream:
+        for line in lines:
+            stream.write(line.encode() + b"\n")
+            count += 1
+    notice(f"Wrote {count:,} predictions to {output}.")

@@ -1,0 +1,89 @@
+"""`lmkit.preprocess`, and the work of `lmkit-preprocess`."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lmkit.api.isolation import call_isolated
+from lmkit.api.keywords import KeywordRequest
+from lmkit.api.request import Outcome, Request
+from lmkit.config.fields import plain
+from lmkit.config.resolve import Schema, resolve
+from lmkit.config.settings import Setting, last_value
+from lmkit.data.readers.corpus import Corpus
+from lmkit.data.storage.folder_writer import write_folder
+from lmkit.data.tokenizers import Tokenizer, tokenizer_name_for
+from lmkit.messages import notice
+from lmkit.ownership import output_path
+from lmkit.registry import TASKS, TOKENIZERS
+from lmkit.tasks.base import Task
+
+
+def preprocess(**options: Any) -> Path:
+    """Turn raw files into a data folder for `lmkit.train`, and return the folder's path.
+
+    Args:
+        **options: The flags of `lmkit-preprocess`, with underscores. The usual ones are `trainpref` and `validpref`
+            (the raw files), `destdir` (the folder to write), `tokenizer`, `vocab_size`, and `task` for a task that
+            reads files of its own.
+
+    Raises:
+        UserError: An option or an input file is wrong.
+    """
+    return Path(call_isolated(lambda: run_preprocessing(KeywordRequest("preprocess", options)), uses_torch=False))
+
+
+def run_preprocessing(request: Request) -> Outcome:
+    """Write the data folder. The outcome's value is its path."""
+    start = time.monotonic()
+    task = preprocessing_task(request.early)
+    schema = preprocessing_schema(task)
+    from_tokenizer_file = tokenizer_file_settings(request.early)
+    request.early.extend(from_tokenizer_file)
+    user = [setting for setting in request.settings(schema) if setting.key != "task._name"]
+    resolved = resolve(schema, [*user, *from_tokenizer_file])
+    cfg, tokenizer_cfg = resolved.sections["preprocess"], resolved.sections["tokenizer"]
+
+    tokenizers: list[Tokenizer] = []
+
+    def make_tokenizer(corpus: Corpus | None) -> Tokenizer:
+        tokenizers.append(TOKENIZERS[resolved.names["tokenizer"]].target.build(tokenizer_cfg, corpus, cfg.threads))
+        return tokenizers[-1]
+
+    recipe = {
+        "task": last_value(request.early, "task._name"),
+        # The number of workers and the destination are left out, because they change nothing in the folder.
+        "preprocess": plain(dataclasses.replace(cfg, workers=None, destdir="")),
+        "tokenizer": plain(tokenizer_cfg),
+    }
+    destination = output_path(cfg.destdir, "--destdir")
+    with write_folder(destination, recipe, cfg.overwrite) as out:
+        task.preprocess(cfg, make_tokenizer, out)
+    if not tokenizers and any(name.startswith("tokenizer.") for name in resolved.given):
+        notice("--tokenizer and its options change nothing: this data brings its own symbols.")
+    notice(f"Wrote {cfg.destdir} in {time.monotonic() - start:.1f} s.")
+    return Outcome(value=str(destination))
+
+
+def preprocessing_task(settings: Sequence[Setting]) -> type[Task]:
+    """Return the class of `--task`, or the base class, which reads plain text."""
+    name = last_value(settings, "task._name")
+    if name is None or (name == "translation" and name not in TASKS):  # translation is fairseq's default
+        return Task
+    task: type[Task] = TASKS[name].target
+    return task
+
+
+def preprocessing_schema(task: type[Task]) -> Schema:
+    """Return the options for preprocessing with this task."""
+    return Schema({"preprocess": task.preprocess_config}, {"tokenizer": TOKENIZERS}, {"tokenizer": "whitespace"})
+
+
+def tokenizer_file_settings(settings: Sequence[Setting]) -> list[Setting]:
+    """Translate `--tokenizer FILE` into the name of the tokenizer that reads the file, and the file as its option."""
+    source = last_value(settings, "tokenizer._name")
+    if source is None or (name := tokenizer_name_for(str(source))) == source:
+        return []
+    return [Setting("tokenizer", name, "--tokenizer"), Setting("tokenizer_source", source, "--tokenizer")]
