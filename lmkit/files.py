@@ -2,19 +2,20 @@
 
 import contextlib
 import errno
-import fcntl
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from lmkit.errors import UserError
 from lmkit.messages import warn
 from lmkit.ownership import refuse_input
 
+if TYPE_CHECKING:
+    import filelock
+
 PARTIAL_SUFFIX = ".lmkit.partial"  # of a file that is being written; no other program names its files so
-_LOCK_TRIES = 20
+_LOCK_WAIT = 1.0  # seconds; the ranks of a run that was just killed may still hold the lock for a moment
 
 
 def sync(path: Path) -> None:
@@ -75,37 +76,47 @@ def _is_stream(path: Path) -> bool:
 
 @contextlib.contextmanager
 def exclusive(folder: Path, flag: str) -> Iterator[None]:
-    """Create the output folder that `flag` names, and be its only writer. The lock dies with the process."""
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    """Create an output folder and lock it, so that no other lmkit command writes there during the block.
+
+    Args:
+        folder: The folder. If this call creates it and nothing is written into it, it is removed again.
+        flag: The option that named the folder, such as "--destdir", for error messages.
+    """
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    lock_file = folder / ".lock"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("ab")
+        lock_file.open("ab").close()  # tells a folder that cannot be written from a file system without locks
     except OSError as error:
         reason = "it is a file" if folder.is_file() else error.strerror
         raise UserError(f"Cannot write into {folder}: {reason}. Choose another {flag}.") from None
-    with lock:
+    lock = file_lock(lock_file)
+    try:
+        lock.acquire(timeout=_LOCK_WAIT)
+    except TimeoutError:
+        raise UserError(
+            f"Another lmkit command is writing into {folder}. Wait for it, or choose another {flag}."
+        ) from None
+    except OSError:
+        warn(f"The file system of {folder} has no locks. Make sure that only one command writes there.")
+    try:
+        yield
+    finally:
         try:
-            _lock(lock)
-        except BlockingIOError:
-            raise UserError(
-                f"Another lmkit command is writing into {folder}. Wait for it, or choose another {flag}."
-            ) from None
-        except OSError:
-            warn(f"The file system of {folder} has no locks. Make sure that only one command writes there.")
-        try:
-            yield
-        finally:
-            if made and [path.name for path in folder.glob("*")] == [".lock"]:  # a mistake leaves nothing behind
-                (folder / ".lock").unlink()
+            if created and list(folder.glob("*")) == [lock_file]:
+                lock_file.unlink()
                 with contextlib.suppress(OSError):
-                    for path in made:
+                    for path in created:
                         path.rmdir()
+        finally:
+            lock.release()
 
 
-def _lock(stream: BinaryIO) -> None:
-    """It waits a moment, since the ranks of a run that was just killed may still be dying."""
-    for _ in range(_LOCK_TRIES):
-        with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.05)
-    raise BlockingIOError
+def file_lock(path: Path) -> "filelock.BaseFileLock":
+    """Return a lock on a file, not yet acquired. The system releases the lock if the process dies.
+
+    Locking neither empties nor removes the file. On a file system without locks, acquiring raises `OSError`.
+    """
+    import filelock  # slow to import, and `--help` does not need it
+
+    return filelock.FileLock(path, thread_local=False, fallback_to_soft=False, preserve_lock_file=True)

@@ -12,13 +12,16 @@ from lmkit.errors import UserError
         ("{2..0}", "2 1 0"),
         ("{a,b}-{0..1}{,x}", "a-0 a-0x a-1 a-1x b-0 b-0x b-1 b-1x"),
         ("a{b}{}{c", "a{b}{}{c"),
+        ("x{a..c}", "xa xb xc"),
+        ("{0..2000000..1000000}", "0 1000000 2000000"),
+        ("a\\{b,c}}", "a\\b} a\\c}"),
     ],
 )
 def test_braces_expand_as_in_a_shell(pattern, names):
     assert expand_braces(pattern) == names.split()
 
 
-@pytest.mark.parametrize("pattern", ["{0..999999999999999999}", "{a,b}" * 40])
+@pytest.mark.parametrize("pattern", ["{0..999999999999999999}", "{-999999999999..0..2}", "{a,b}" * 40])
 def test_too_many_names_are_refused(pattern):
     with pytest.raises(UserError, match="limit of 100,000"):
         expand_braces(pattern)

@@ -1,41 +1,45 @@
-"""Brace patterns, as shards are named: `part-{000..127}.tar` and `{news,books}.txt`."""
+"""Expanding brace patterns in file names, such as `part-{000..127}.tar` and `{news,books}.txt`."""
 
 import itertools
 import math
 import re
-from collections.abc import Sequence
+
+from braceexpand import braceexpand
 
 from lmkit.errors import UserError
 from lmkit.messages import excerpt
 
 MAX_NAMES = 100_000
-_LONGEST = 1024
-_GROUP = re.compile(r"\{([^{}]*)\}")
-_RANGE = re.compile(r"([0-9]{1,18})\.\.([0-9]{1,18})")
+_MAX_PATTERN_LENGTH = 1024
+_GROUP = re.compile(r"(\{[^{}]*\})")
+_NUMBER_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\s*\}")
 
 
 def expand_braces(pattern: str) -> list[str]:
-    """Braces that hold neither a range nor a comma are part of the name. Groups do not nest."""
-    if len(pattern) > _LONGEST:
-        raise UserError(f"The pattern {excerpt(pattern)} is over the limit of {_LONGEST:,} characters.")
-    parts = _GROUP.split(pattern)
-    choices: list[Sequence[str]] = []
-    for place, part in enumerate(parts):
-        choices.append(_choices(part, pattern) if place % 2 else [part])
-        _check(math.prod(map(len, choices)), pattern)
+    """Return the names that a shell's brace expansion gives, or raise a `UserError` if they are over `MAX_NAMES`.
+
+    Braces that hold neither a range nor a comma are part of the name. Groups do not nest.
+    """
+    if len(pattern) > _MAX_PATTERN_LENGTH:
+        raise UserError(f"The pattern {excerpt(pattern)} is over the limit of {_MAX_PATTERN_LENGTH:,} characters.")
+    # braceexpand holds whole ranges in memory and refuses a lone brace, so it gets one checked group at a time.
+    choices: list[list[str]] = []
+    for part in _GROUP.split(pattern):
+        _check_count(_range_size(part), pattern)
+        choices.append(list(braceexpand(part, escape=False)) if _GROUP.fullmatch(part) else [part])
+        _check_count(math.prod(map(len, choices)), pattern)
     return ["".join(chosen) for chosen in itertools.product(*choices)]
 
 
-def _choices(group: str, pattern: str) -> Sequence[str]:
-    if not (bounds := _RANGE.fullmatch(group)):
-        return group.split(",") if "," in group else [f"{{{group}}}"]
-    first, last = map(int, bounds.groups())
-    _check(abs(last - first) + 1, pattern)
-    width = max(map(len, bounds.groups())) if any(len(n) > 1 and n[0] == "0" for n in bounds.groups()) else 0
-    step = 1 if first <= last else -1
-    return [str(number).zfill(width) for number in range(first, last + step, step)]
+def _range_size(part: str) -> int:
+    """Return how many numbers `{FIRST..LAST}` or `{FIRST..LAST..STEP}` stands for, or 1 for any other text."""
+    found = _NUMBER_RANGE.fullmatch(part)
+    if not found:
+        return 1
+    step = max(int(found[3] or 1), 1)
+    return abs(int(found[2]) - int(found[1])) // step + 1
 
 
-def _check(count: int, pattern: str) -> None:
+def _check_count(count: int, pattern: str) -> None:
     if count > MAX_NAMES:
         raise UserError(f"The pattern {excerpt(pattern)} is over the limit of {MAX_NAMES:,} files. Narrow it.")

@@ -1,7 +1,6 @@
 """What is computed from a large corpus's index is computed once, and mapped by every rank, worker and later run."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from lmkit.files import PARTIAL_SUFFIX, atomic_write
+from lmkit.files import PARTIAL_SUFFIX, atomic_write, file_lock
 from lmkit.messages import notice
 from lmkit.version import VERSION
 
@@ -52,12 +51,12 @@ def shared_index(files: Sequence[Source], what: Any, build: Callable[[], np.ndar
     try:
         path = cache_folder() / f"{key}.npy"
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not os.fstat(lock.fileno()).st_size:
-                lock.write(_RECORD)
-                lock.flush()
-            os.utime(lock.fileno())
+        lock_file = path.with_suffix(".lock")
+        with file_lock(lock_file):
+            with lock_file.open("ab") as stream:
+                if not stream.tell():
+                    stream.write(_RECORD)
+            os.utime(lock_file)  # `_prune` reads from this time when the index was last used
             with contextlib.suppress(FileNotFoundError, ValueError, EOFError):  # one that is cut short is built again
                 return _mapped(path)
             built = build()
