@@ -16,6 +16,13 @@ _FAIRSEQ_SYMBOLS = ["<s>", "<pad>", "</s>", "<unk>"]
 _OVERWRITE = " #fairseq:overwrite"
 
 
+class SpecialId(int):
+    """The id of a special token. It is an int that can also be called, as in fairseq's `dictionary.pad()`."""
+
+    def __call__(self) -> int:
+        return int(self)
+
+
 class Dictionary:
     """A new dictionary holds fairseq's four special symbols. Another may have them at any id, or lack them.
 
@@ -39,15 +46,42 @@ class Dictionary:
         return self.symbols[index]
 
     def special(self, role: str) -> int:
-        """The id of a special symbol that the caller cannot do without."""
+        """Return the id of a special token, or raise a `UserError` if the dictionary has no such token.
+
+        Args:
+            role: "bos", "pad", "eos", "unk", "mask", or a role that was given to `add_special`.
+        """
         if role not in self.specials:
-            raise UserError(f"This needs a `{role}` token, and the tokenizer has none. Use another tokenizer.")
+            raise UserError(
+                f"This needs a `{role}` token, and the tokenizer has none. Use another tokenizer. "
+                f'A plugin can add the token in its task\'s __init__: self.dictionary.add_special("{role}", "<{role}>")'
+            )
         return self.specials[role]
 
     @property
-    def pad(self) -> int:
-        """What to fill short rows with. Any id does, since lengths travel with every batch."""
-        return self.specials.get("pad", 0)
+    def pad(self) -> SpecialId:
+        """The id of the padding token, or 0 if there is none. Any id can pad, since a batch has its lengths."""
+        return SpecialId(self.specials.get("pad", 0))
+
+    @property
+    def bos(self) -> SpecialId:
+        """The id of the beginning-of-sentence token. Raises a `UserError` if the dictionary has none."""
+        return SpecialId(self.special("bos"))
+
+    @property
+    def eos(self) -> SpecialId:
+        """The id of the end-of-sentence token. Raises a `UserError` if the dictionary has none."""
+        return SpecialId(self.special("eos"))
+
+    @property
+    def unk(self) -> SpecialId:
+        """The id of the token for unknown symbols. Raises a `UserError` if the dictionary has none."""
+        return SpecialId(self.special("unk"))
+
+    @property
+    def mask(self) -> SpecialId:
+        """The id of the mask token. Raises a `UserError` if the dictionary has none; a `MaskingTask` adds it."""
+        return SpecialId(self.special("mask"))
 
     def index(self, symbol: str) -> int:
         """The symbol's id, or that of the unknown symbol."""

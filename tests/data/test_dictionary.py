@@ -1,6 +1,9 @@
+import json
+import pickle
 from pathlib import Path
 
 import pytest
+import torch
 
 from lmkit import Dictionary, UserError
 
@@ -40,3 +43,21 @@ def test_overwrite_adds_a_row_and_survives_saving():
     dictionary = load(text)
     assert (dictionary.special("unk"), dictionary.index("<unk>"), len(dictionary)) == (3, 4, 6)
     assert dictionary.to_text() == text
+
+
+@pytest.mark.parametrize(("role", "index"), [("bos", 0), ("pad", 1), ("eos", 2), ("unk", 3), ("mask", 4)])
+def test_a_special_id_is_a_number_and_can_be_called_as_in_fairseq(role, index):
+    dictionary = Dictionary()
+    dictionary.add_special("mask", "<mask>")
+    special = getattr(dictionary, role)
+    assert (special, special(), type(special())) == (index, index, int)
+    assert torch.zeros(2).long().masked_fill(torch.tensor([True, True]), special).eq(special).all()
+    assert pickle.loads(pickle.dumps(special)) == json.loads(json.dumps(special)) == index
+
+
+def test_a_missing_special_token_says_how_to_add_it():
+    dictionary = Dictionary(["a", "b"], {"eos": 1})
+    with pytest.raises(UserError, match=r'add_special\("bos", "<bos>"\)'):
+        dictionary.bos()
+    dictionary.add_special("bos", "<bos>")
+    assert (dictionary.bos, dictionary.pad()) == (2, 0)
