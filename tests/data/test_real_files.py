@@ -83,3 +83,18 @@ def test_separators_at_the_ends_of_rows_make_no_column():
 def test_a_spreadsheet_that_is_read_as_lines_says_so():
     Path("a.csv").write_text("id,body\n1,the cat\n")
     assert "no column `text`" in run("preprocess --trainpref a.csv").err
+
+
+@pytest.mark.parametrize(
+    ("task", "good"),
+    [
+        ("masked_lm", {"text": "a"}),
+        ("sentence_prediction", {"text": "a", "label": 1}),
+        ("sentence_ranking", {"text": "a", "choices": ["b", "c"], "label": 0}),
+        ("span_qa", {"text": "", "question": "a", "context": "b", "answers": [{"text": "b", "answer_start": 0}]}),
+    ],
+)
+def test_a_mistake_in_a_parquet_file_is_named_by_its_row(task, good):
+    bad = good | {"question" if task == "span_qa" else "text": None}
+    Path("a.parquet").write_bytes(parquet([good, bad]))
+    assert "a.parquet, row 2" in refusal("preprocess --trainpref a.parquet --task", task)

@@ -96,7 +96,7 @@ class Corpus:
         """A record is a document: its lines, with a blank line between it and the next."""
         separator, empty, chunk = b"", 0, io.BytesIO()
         for number, record in self._each_record(file, advance):
-            document = self._field(record, f"{file.name}, line {number}").replace("\r\n", "\n").replace("\r", "\n")
+            document = self._field(record, file.place(number)).replace("\r\n", "\n").replace("\r", "\n")
             if not document or document.isspace():
                 empty += 1
             elif len(document) > CHUNK and not SURROGATE.search(document):  # in parts, to make no copies of it

@@ -176,7 +176,7 @@ class TableFile:
             for written in value if isinstance(value, list) else [value]:
                 if not isinstance(written, dict):
                     raise UserError(
-                        f"{self.name}, line {line}: a record must be a JSON object, with a key for each column."
+                        f"{self.file.place(line)}: a record must be a JSON object, with a key for each column."
                     )
                 yield line, written
 

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import dataclasses
+import functools
 import io
 import itertools
 import re
@@ -61,6 +62,18 @@ class TextFile:
     @property
     def is_json(self) -> bool:
         return self.suffix in (".json", ".jsonl", ".ndjson")
+
+    def place(self, number: int) -> str:
+        """Return "FILE, line N" for an error message, or "FILE, row N" for a Parquet file.
+
+        Args:
+            number: The number of the line or row, from 1, as `lines` and `lmkit.read_json` give it.
+        """
+        return f"{self.name}, {self._line_or_row} {number}"
+
+    @functools.cached_property
+    def _line_or_row(self) -> str:
+        return "row" if self.is_parquet else "line"
 
     def chunks(self, advance: Callable[[float], None] = lambda _: None) -> Iterator[tuple[int, str]]:
         """Whole lines, each ending in LF, with the number of the first. `advance` gets the bytes read."""
@@ -170,7 +183,7 @@ class TextFile:
     def _invalid(self, line: int, text: str, place: int) -> UserError:
         before = text[max(0, place - 30) : place].rpartition("\n")[2]
         where = f"after {before!r}" if before else "at its start"
-        return UserError(f"{self.name}, line {line}: invalid {self.encoding or 'UTF-8'} {where}. {self.cure}")
+        return UserError(f"{self.place(line)}: invalid {self.encoding or 'UTF-8'} {where}. {self.cure}")
 
     def _decoder(self, raw: io.BufferedReader) -> io.TextIOWrapper:
         stream = decompressed(raw)

@@ -84,7 +84,7 @@ class _Split:
         for table, text_columns, label_column, id_column in self.sources:
             for (line, record), number in zip(table.records(), numbers, strict=False):
                 name = str(record.get(id_column or "", number))
-                where = f"{table.name}, line {line} (id {name})"
+                where = f"{table.file.place(line)} (id {name})"
                 label = label_text(record.get(label_column or ""), where)
                 if self._skipped and label_column and class_name(label) in self._skipped:
                     self.left_out.add(f"the label {label!r}", where)

@@ -95,7 +95,7 @@ class _Source:
     def examples(self, numbers: Iterator[int]) -> Iterator[ChoiceExample]:
         """Make one pass. `numbers` gives the ids of rows that have none."""
         for (line, record), number in zip(self.table.records(), numbers, strict=False):
-            example = self._example(record, f"{self.table.name}, line {line}", number)
+            example = self._example(record, self.table.file.place(line), number)
             self.counts.add(len(example.choices))
             yield example
 

@@ -135,11 +135,11 @@ def preprocess_questions(cfg: SpanDataConfig, make_tokenizer: TokenizerFactory, 
 def read_questions(file: TextFile) -> Iterator[Question]:
     count = 0
     for line, value in json_records(file):
-        where = f"{file.name}, line {line}"
+        where = file.place(line)
         try:
             for record, context in _records(value):
                 name = record.get("id", record.get("qid", count))
-                where = f"{file.name}, line {line}, question {name}" if line > 1 else f"{file.name}, question {name}"
+                where = f"{file.place(line)}, question {name}" if line > 1 else f"{file.name}, question {name}"
                 count += 1
                 yield _question(record, context, str(name), where)
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
