@@ -1,13 +1,14 @@
 """Causal language modelling: each token is predicted from those before it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.datasets.base import IGNORE, Batch, Item
+from lmkit.data.datasets.base import IGNORE, Batch, Item, SeededDataset
 from lmkit.data.datasets.blocks import TokenBlocks
 from lmkit.data.dictionary import Dictionary
 from lmkit.errors import UserError
@@ -37,7 +38,7 @@ class LanguageModelingConfig(TextConfig):
             )
 
 
-class ShiftedBlocks(BlockDataset):
+class ShiftedBlocks(BlockDataset, SeededDataset):
     """The target is a block. The input is the same stretch of the stream, one token earlier."""
 
     def __init__(
@@ -49,11 +50,15 @@ class ShiftedBlocks(BlockDataset):
         self.context, self.restarts, self.scores_bos = context, restarts, True
         self.start_token: int | None = None  # replaces the first input of a sample, and each end token among them
 
-    def batch(self, indices: np.ndarray, seed: int, epoch: int) -> Batch:
-        batch = self.collate(
-            [self._item(start, end, seed, epoch) for start, end in self.blocks.bounds(indices).tolist()]
-        )
-        return batch | {"ntokens": int((batch["target"] != IGNORE).sum())}
+    def items(self, indices: np.ndarray, seed: int, epoch: int) -> list[Item]:
+        return [self._item(start, end, seed, epoch) for start, end in self.blocks.bounds(indices).tolist()]
+
+    def collate(self, items: Sequence[Item]) -> Batch:
+        """Pad the samples. `ntokens` counts the targets that are scored, and so leaves out the context."""
+        batch = super().collate(items)
+        if "target" in batch:
+            batch["ntokens"] = int((batch["target"] != IGNORE).sum())
+        return batch
 
     def _item(self, start: int, end: int, seed: int, epoch: int) -> Item:
         first = max(start - self.context, 0)

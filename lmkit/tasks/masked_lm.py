@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lmkit.data.datasets.base import Batch
+from lmkit.data.datasets.base import Item, SeededDataset
 from lmkit.data.datasets.blocks import TokenBlocks
 from lmkit.data.datasets.masking import Masker, MaskingConfig
 from lmkit.data.dictionary import Dictionary
@@ -24,21 +24,20 @@ class MaskedLMConfig(MaskingConfig, TextConfig):
     pass
 
 
-class MaskedLMDataset(BlockDataset):
+class MaskedLMDataset(BlockDataset, SeededDataset):
     def __init__(self, blocks: TokenBlocks, dictionary: Dictionary, masker: Masker, training: bool) -> None:
         super().__init__(blocks, dictionary.pad, extra=1)
         self.bos, self.masker, self.training = [dictionary.special("bos")], masker, training
 
-    def batch(self, indices: np.ndarray, seed: int, epoch: int) -> Batch:
-        items = []
-        for index, (start, end), key in zip(
-            indices.tolist(), self.blocks.bounds(indices).tolist(), keys(seed, epoch, indices).tolist(), strict=True
-        ):
+    def items(self, indices: np.ndarray, seed: int, epoch: int) -> list[Item]:
+        bounds, mask_keys = self.blocks.bounds(indices).tolist(), keys(seed, epoch, indices).tolist()
+        items: list[Item] = []
+        for index, (start, end), key in zip(indices.tolist(), bounds, mask_keys, strict=True):
             tokens = np.concatenate([self.bos, self.blocks.read(start, end, seed, epoch)])
-            # However small a validation set is, it must have something to score.
+            # The first validation sample always has a target, so that even a tiny validation set has a loss.
             source, target = self.masker(tokens, key, at_least_one=index == 0 and not self.training)
             items.append({"src_tokens": source, "target": target})
-        return self.collate(items)
+        return items
 
 
 class MaskingTask(Task):

@@ -145,7 +145,7 @@ def test_both_losses_are_those_of_bert_for_pretraining():
     assert (theirs.config.architectures, theirs.config.layer_norm_eps) == (["BertForPreTraining"], 1e-5)
     batch = HOST.put(setup(tokens_per_sample=40).load_dataset(lmkit.Split("train")).batch(np.arange(8), 1, 1))
     losses = BertPretrainingCriterion(None, ours.task)(ours.model, batch).losses
-    tokens, lengths, segments = batch["net_input"].values()
+    tokens, lengths, segments = (batch["net_input"][key] for key in ("src_tokens", "src_lengths", "src_segments"))
     real = torch.arange(tokens.size(1)) < lengths[:, None]
     output = theirs(tokens, real, segments, labels=batch["target"], next_sentence_label=batch["pair_target"])
     order = F.cross_entropy(output.seq_relationship_logits, batch["pair_target"]).item()

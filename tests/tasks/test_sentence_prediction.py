@@ -212,7 +212,7 @@ def test_a_pair_gets_the_ids_and_segments_of_the_pretrained_tokenizer():
             .item(0, None)
         )
         theirs = transformers.AutoTokenizer.from_pretrained(name)("A man, tall.", "He isn't.")
-        assert item["src_tokens"] == theirs["input_ids"]
+        assert item["src_tokens"].tolist() == theirs["input_ids"]
         assert torch.tensor(item["src_segments"]).tolist() == theirs.get(
             "token_type_ids", item["src_segments"].tolist()
         )

@@ -51,3 +51,12 @@ def test_fairseqs_folders_give_fairseqs_loss(data):
         theirs, abs=1e-3
     )
     assert abs(theirs - 1) > 0.01
+
+
+def test_truncation_is_reported_once_and_counts_only_real_choices():
+    rows = [{"context": "a " * 10, "choices": ["b", "c"]}, {"context": "a", "choices": ["b", "c", "d"]}]
+    write_lines("a.jsonl", [row | {"label": 0} for row in rows])
+    run(PREPROCESS, "--trainpref a.jsonl --destdir a")
+    said = run("inspect a --task sentence_ranking --tokens-per-sample 12").err
+    assert said.count("truncating") == 1
+    assert "train: 1 samples are longer than 12 tokens; truncating leaves out 6 of all 28 tokens" in said

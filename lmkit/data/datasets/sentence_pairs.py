@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from lmkit.data.datasets._sentences import index_runs
-from lmkit.data.datasets.base import IGNORE, Batch, Dataset
+from lmkit.data.datasets.base import Item, SeededDataset
 from lmkit.data.datasets.masking import Masker
 from lmkit.data.dictionary import Dictionary
 from lmkit.data.randomness import keys
@@ -15,7 +15,7 @@ from lmkit.data.storage.indexed import IndexedArrays
 BinaryHead = Literal["sop", "nsp", "none"]
 
 
-class SentencePairs(Dataset):
+class SentencePairs(SeededDataset):
     def __init__(
         self,
         file: IndexedArrays,
@@ -58,24 +58,22 @@ class SentencePairs(Dataset):
         lengths = np.full(len(indices), self.room) if self.head == "nsp" else self.runs[indices, 2]
         return np.minimum(lengths, self.room) + self.specials
 
-    def batch(self, indices: np.ndarray, seed: int, epoch: int) -> Batch:
-        draws = keys(seed, epoch, indices[:, None], np.arange(5)).tolist()
-        pairs = [self._segments(index, *row[1:]) for index, row in zip(indices.tolist(), draws, strict=True)]
-        lengths = np.array([len(first) + len(second) + self.specials for first, second, _ in pairs])
-        shape = (len(pairs), lengths.max())
-        tokens, target, segments = np.full(shape, self.pad), np.full(shape, IGNORE), np.zeros(shape, np.int64)
-        for row, ((first, second, _), length) in enumerate(zip(pairs, lengths.tolist(), strict=True)):
-            middle, sample, protected = len(first) + 1, tokens[row, :length], np.zeros(length, bool)
-            sample[1:middle], sample[middle + 1 : -1] = first, second
-            sample[0], sample[middle], sample[-1] = self.bos, self.eos, self.eos
-            protected[0] = protected[middle] = protected[-1] = True
-            segments[row, middle + 1 : length] = 1
-            sample[:], target[row, :length] = self.masker(sample, draws[row][0], protected, at_least_one=True)
-        batch = {
-            "net_input": {"src_tokens": tokens, "src_lengths": lengths, "src_segments": segments},
-            "target": target,
-        }
-        return batch if self.head == "none" else batch | {"pair_target": np.array([label for *_, label in pairs])}
+    def items(self, indices: np.ndarray, seed: int, epoch: int) -> list[Item]:
+        draws = keys(seed, epoch, indices[:, None], np.arange(5)).tolist()  # five random numbers for each sample
+        items: list[Item] = []
+        for index, (mask_key, *segment_draws) in zip(indices.tolist(), draws, strict=True):
+            first, second, label = self._segments(index, *segment_draws)
+            length, middle = len(first) + len(second) + self.specials, len(first) + 1  # `middle` is the first [SEP]
+            tokens, is_special = np.empty(length, np.int64), np.zeros(length, bool)
+            tokens[1:middle], tokens[middle + 1 : -1] = first, second
+            tokens[0], tokens[middle], tokens[-1] = self.bos, self.eos, self.eos
+            is_special[0] = is_special[middle] = is_special[-1] = True
+            segments = np.zeros(length, np.int64)
+            segments[middle + 1 :] = 1
+            source, target = self.masker(tokens, mask_key, is_special, at_least_one=True)
+            item = {"src_tokens": source, "src_segments": segments, "target": target}
+            items.append(item if self.head == "none" else item | {"pair_target": label})
+        return items
 
     def _segments(self, index: int, pivot: int, coin: int, other: int, cut: int) -> tuple[np.ndarray, np.ndarray, int]:
         """A, B, and 1 if B does not follow A. The arguments after `index` are random numbers."""

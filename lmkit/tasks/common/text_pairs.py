@@ -40,26 +40,39 @@ class PairTemplate(NamedTuple):
 
 
 class LabelledTexts(Dataset):
+    """One sample for each labelled text or pair of texts, with special tokens, and truncated to fit.
+
+    Args:
+        texts: The token ids of the first texts, and for pairs also those of the second texts.
+        labels: Each sample's class or number, [samples].
+        template: The special tokens to put around and between the texts.
+        max_length: The most tokens of a sample, special tokens included.
+        trailing: The number of tokens to drop from the end of each stored text, such as fairseq's end token.
+        max_first_length: The most tokens of the first text, or None for no limit of its own.
+
+    Attributes:
+        lengths: Each text's tokens before truncation, [samples, texts].
+        kept: Each text's tokens after truncation, [samples, texts].
+    """
+
     def __init__(
         self,
         texts: list[IndexedArrays],
         labels: np.ndarray,
-        special_tokens_around: PairTemplate,
-        longest: int,
+        template: PairTemplate,
+        max_length: int,
         trailing: int,
-        most_of_first: int | None,
+        max_first_length: int | None,
     ) -> None:
-        """`trailing` tokens at the end of each stored text are not part of it."""
-        self.texts, self.labels, self.special_tokens_around = texts, labels, special_tokens_around
-        self._specials = (
-            len(special_tokens_around.opening)
-            + len(special_tokens_around.closing)
-            + len(special_tokens_around.separator) * (len(texts) - 1)
-        )
+        self.texts, self.labels, self.template = texts, labels, template
+        self._specials = len(template.opening) + len(template.closing)
+        if len(texts) == 2:
+            self._specials += len(template.separator)
         self.lengths = np.stack([text.sizes - trailing for text in texts], axis=1).astype(np.int64)
-        room, first, second = longest - self._specials, self.lengths[:, 0], self.lengths[:, 1:].sum(1)
-        first = np.minimum(first, most_of_first) if most_of_first else first
-        first = np.minimum(first, np.maximum(room - second, (room + 1) // 2))  # the longer text gives way
+        room, first, second = max_length - self._specials, self.lengths[:, 0], self.lengths[:, 1:].sum(1)
+        if max_first_length:
+            first = np.minimum(first, max_first_length)
+        first = np.minimum(first, np.maximum(room - second, (room + 1) // 2))  # the longer text is truncated first
         self.kept = np.stack([first, np.minimum(second, room - first)], axis=1)[:, : len(texts)]
 
     def __len__(self) -> int:
@@ -69,14 +82,14 @@ class LabelledTexts(Dataset):
         return np.maximum(self.kept[indices].sum(1) + self._specials, 1)
 
     def item(self, index: int, rng: np.random.Generator) -> Item:
-        first, *second = (text[index][:kept].tolist() for text, kept in zip(self.texts, self.kept[index], strict=True))
-        opening = (
-            self.special_tokens_around.opening
-            + first
-            + (self.special_tokens_around.separator if second else self.special_tokens_around.closing)
-        )
-        tokens = (opening + second[0] + self.special_tokens_around.closing if second else opening) or [self.pad]
-        segments = (np.arange(len(tokens)) >= len(opening)).astype(np.int64)
+        texts = [text[index][:kept].tolist() for text, kept in zip(self.texts, self.kept[index], strict=True)]
+        opening, separator, closing = self.template
+        if len(texts) == 2:
+            first_segment, second_segment = opening + texts[0] + separator, texts[1] + closing
+        else:
+            first_segment, second_segment = opening + texts[0] + closing, []
+        tokens = np.array(first_segment + second_segment or [self.pad], np.int64)  # a sample is never empty
+        segments = (np.arange(len(tokens)) >= len(first_segment)).astype(np.int64)
         return {"src_tokens": tokens, "src_segments": segments, "target": self.labels[index]}
 
 
@@ -111,28 +124,38 @@ class TextPairsTask(SupervisedTask):
         )
 
     def labelled(
-        self, split: Split, texts: list[IndexedArrays], labels: np.ndarray, most_of_first: int | None = None
+        self, split: Split, texts: list[IndexedArrays], labels: np.ndarray, max_first_length: int | None = None
     ) -> LabelledTexts:
-        cfg, special_tokens_around = (
-            self.cfg,
-            PairTemplate(self.special_tokens_around[0], self.separator, self.special_tokens_around[1]),
-        )
+        """Return the dataset of these texts and labels, with this task's special tokens. See `LabelledTexts`."""
         if {len(text) for text in texts} != {len(labels)}:
             counts = ", ".join(f"{len(text):,} in {text.prefix}" for text in texts)
             raise UserError(f"{split.name} has {len(labels):,} labels, and as texts {counts}. They must be as many.")
-        dataset = LabelledTexts(
-            texts, labels, special_tokens_around, cfg.tokens_per_sample, int(cfg.is_fairseqs), most_of_first
-        )
-        dataset.pad, cut = self.dictionary.pad, (dataset.lengths - dataset.kept).sum(1)
-        if cut.any():
-            found = f"{split.name}: {np.count_nonzero(cut):,} samples are longer than {cfg.tokens_per_sample} tokens"
-            if cfg.shorten_method != "truncate":
-                raise UserError(f"{found}. Raise --tokens-per-sample, or use --shorten-method truncate.")
-            notice(
-                f"{found}; truncating leaves out {cut.sum():,} of all "
-                f"{dataset.lengths.sum():,} tokens. See --tokens-per-sample."
-            )
+        opening, closing = self.special_tokens_around
+        template = PairTemplate(opening, self.separator, closing)
+        trailing = 1 if self.cfg.is_fairseqs else 0  # fairseq stores an end token after each text
+        dataset = LabelledTexts(texts, labels, template, self.cfg.tokens_per_sample, trailing, max_first_length)
+        dataset.pad = self.dictionary.pad
         return dataset
+
+    def report_truncation(self, split: Split, lengths: np.ndarray, kept: np.ndarray, other_limit: str = "") -> None:
+        """Say how many samples and tokens are truncated, or raise a `UserError` if --shorten-method forbids that.
+
+        Args:
+            split: The split, for its name.
+            lengths: Each sample's tokens before truncation, [samples].
+            kept: Each sample's tokens after truncation, [samples].
+            other_limit: Words that name a limit besides --tokens-per-sample, for the message.
+        """
+        cfg, cut = self.cfg, lengths - kept
+        if not cut.any():
+            return
+        found = f"{split.name}: {np.count_nonzero(cut):,} samples are longer than {cfg.tokens_per_sample} tokens"
+        found += other_limit
+        if cfg.shorten_method != "truncate":
+            raise UserError(f"{found}. Raise --tokens-per-sample, or use --shorten-method truncate.")
+        notice(
+            f"{found}; truncating leaves out {cut.sum():,} of all {lengths.sum():,} tokens. See --tokens-per-sample."
+        )
 
     def named(self, split: Split, predictions: Mapping[int, Any]) -> Iterator[tuple[str, Any]]:
         """Each prediction with its example's id."""

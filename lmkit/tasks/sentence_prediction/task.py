@@ -98,6 +98,7 @@ class SentencePredictionTask(TextPairsTask):
                 if name == split.name or folder.has(name)
             ]
         dataset = self.labelled(split, texts, self._labels(split, len(texts[0])))
+        self.report_truncation(split, dataset.lengths.sum(1), dataset.kept.sum(1))
         chosen = self.chosen_examples(len(dataset), split)
         return dataset if len(chosen) == len(dataset) else Subset(dataset, chosen)
 

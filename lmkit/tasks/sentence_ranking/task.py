@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.datasets.base import IGNORE, Batch, Dataset, Subset
+from lmkit.data.datasets.base import IGNORE, Batch, Dataset, Item, Subset
 from lmkit.data.storage.folder import DataFolder
 from lmkit.data.storage.folder_writer import FolderWriter
 from lmkit.data.tokenizers import TokenizerFactory
@@ -30,27 +30,56 @@ class SentenceRankingConfig(TextPairsConfig):
 
 
 class Choices(Dataset):
+    """One sample for each multiple-choice question. Its inputs `net_input1`, `net_input2`, ... are its choices.
+
+    Args:
+        pairs: For each choice, the dataset that pairs every question's text with that choice.
+        counts: Each question's number of choices, [samples], or None if all questions have as many. A question with
+            fewer than the most is filled up with empty choices.
+    """
+
     def __init__(self, pairs: Sequence[LabelledTexts], counts: np.ndarray | None) -> None:
-        """`pairs` has a dataset for each choice. `counts` are the samples' numbers of real choices, if they differ."""
-        self.pairs, self.counts = pairs, counts
+        self.pairs, self.counts, self.pad = pairs, counts, pairs[0].pad
 
     def __len__(self) -> int:
         return len(self.pairs[0])
 
     def sizes(self, indices: np.ndarray) -> np.ndarray:
-        """Those of the longest choice, as in fairseq."""
-        return np.max([each.sizes(indices) for each in self.pairs], axis=0)
+        """Return each sample's length with its longest choice, as fairseq does."""
+        return np.max([pair.sizes(indices) for pair in self.pairs], axis=0)
 
-    def batch(self, indices: np.ndarray, seed: int, epoch: int) -> Batch:
-        counts = np.full(len(indices), len(self.pairs)) if self.counts is None else self.counts[indices]
-        batch: Batch = {"ntokens": 0}
-        for number, pair in enumerate(self.pairs[: counts.max()], 1):
-            own = pair.batch(indices, seed, epoch)
-            batch[f"net_input{number}"], batch["target"] = own["net_input"], own["target"]
-            batch["ntokens"] += int(own["net_input"]["src_lengths"][counts >= number].sum())
+    def item(self, index: int, rng: np.random.Generator) -> Item:
+        item: dict[str, Any] = {}
+        for number, pair in enumerate(self.pairs, 1):
+            inputs = dict(pair.item(index, rng))
+            item["target"] = inputs.pop("target")
+            item[f"net_input{number}"] = inputs
         if self.counts is not None:
-            batch["choice_count"] = counts
+            item["choice_count"] = self.counts[index]
+        return item
+
+    def collate(self, items: Sequence[Item]) -> Batch:
+        """Pad the samples, without the empty choices that all of them have. `ntokens` counts only real choices."""
+        batch = super().collate(items)
+        inputs = sum(key.startswith("net_input") for key in batch)
+        counts = batch.get("choice_count", np.full(len(items), inputs))
+        batch["ntokens"] = 0
+        for number in range(1, inputs + 1):
+            is_real = counts >= number
+            if is_real.any():
+                batch["ntokens"] += int(batch[f"net_input{number}"]["src_lengths"][is_real].sum())
+            else:
+                del batch[f"net_input{number}"]
         return batch
+
+    def token_counts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each sample's tokens before and after truncation, summed over its real choices: two of [samples]."""
+        before, after = np.zeros(len(self), np.int64), np.zeros(len(self), np.int64)
+        for number, pair in enumerate(self.pairs, 1):
+            is_real = True if self.counts is None else self.counts >= number
+            before += np.where(is_real, pair.lengths.sum(1), 0)
+            after += np.where(is_real, pair.kept.sum(1), 0)
+        return before, after
 
 
 @register_task(
@@ -87,6 +116,8 @@ class SentenceRankingTask(TextPairsTask):
                 "lmkit-preprocess --task sentence_ranking."
             )
         dataset = Choices([self.labelled(split, texts, labels, cfg.max_option_length) for texts in pairs], counts)
+        other_limit = ", or exceed --max-option-length" if cfg.max_option_length else ""
+        self.report_truncation(split, *dataset.token_counts(), other_limit)
         chosen = self.chosen_examples(len(dataset), split)
         return dataset if len(chosen) == len(dataset) else Subset(dataset, chosen)
 
