@@ -73,7 +73,7 @@ class SpanQATask(SupervisedTask):
 
     cfg: SpanQAConfig
     preprocess_config: ClassVar[type[FilesConfig]] = SpanDataConfig
-    heads = Heads(token_classes=2, vocabulary=False)
+    heads = Heads(token_classes=2, vocabulary=False, span=True)
     goal = ("f1", True)
     trailing = 0  # tokens at the end of each stored passage that are not part of it
 
