@@ -1,4 +1,4 @@
-"""Each kernel on the device against its plain version in float64 on the CPU, values and gradients."""
+"""Checks each kernel's values and gradients on the device against its plain version in float64 on the CPU."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ TOLERANCES = {"bf16": 2e-2, "fp16": 4e-3, "fp32": 2e-4}  # of the norm of the er
 HEAD_WIDTH = 64 if HAS_GPU else 16
 
 _UNEVEN = np.array([0, 300, 300, 341])  # one of the three sequences is empty
-_PATTERNS = {
+_MASKS = {
     "causal, of one round length": AttentionMask(np.array([0, 256, 512]), 4, 4, causal=True),
     "grouped, of one round length": AttentionMask(np.array([0, 128, 256]), 4, 2, causal=True),
     "of one odd length": AttentionMask(np.array([0, 75, 150]), 4, 2),
@@ -42,7 +42,7 @@ Function = Callable[..., Tensor]
 
 
 class Comparison:
-    """Compares results in one precision, and reports all that are wrong together."""
+    """Collects the relative errors of results in one precision, and reports all that are too large together."""
 
     def __init__(self, precision: str) -> None:
         machine.require_precision(precision)
@@ -51,16 +51,18 @@ class Comparison:
         self._errors: dict[str, float] = {}
 
     def random(self, *shape: int, std: float = 1.0) -> Tensor:
+        """Return normal random numbers on the CPU, in this comparison's dtype."""
         return (torch.randn(shape) * std).to(self.dtype)
 
     def values(self, name: str, found: Tensor, exact: Tensor) -> None:
+        """Record the relative error of `found` against `exact`, under this name."""
         if found.shape != exact.shape:
             raise AssertionError(f"{name} has the shape {list(found.shape)}, not {list(exact.shape)}")
         found, exact = found.detach().cpu().double(), exact.detach().cpu().double()
         self._errors[name] = float((found - exact).norm() / exact.norm())
 
     def functions(self, name: str, fast: Function, plain: Function, inputs: Sequence[Tensor]) -> None:
-        """Compare the results of two functions, and their gradients by every input."""
+        """Compare the results of two functions, and their gradients with respect to every input."""
         ours = [x.to(DEVICE, copy=True).requires_grad_() for x in inputs]
         theirs = [x.double().requires_grad_() for x in inputs]
         found, exact = fast(*ours), plain(*theirs)
@@ -72,6 +74,7 @@ class Comparison:
             self.values(f"{name}, gradient {number}", one.grad, other.grad)
 
     def finding(self) -> Finding:
+        """Return a summary of the errors, or raise an `AssertionError` if any is above the tolerance."""
         wrong = [
             f"{name} ({error:.1e})"
             for name, error in self._errors.items()
@@ -82,61 +85,63 @@ class Comparison:
         return Finding(f"{len(self._errors)} tensors are within {max(self._errors.values()):.1e}.")
 
 
-def _attend(qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
-    """On a CPU in half precision, `attend` would be the plain version itself."""
+def _attend(qkv: Tensor, mask: AttentionMask, dropout: DropoutState | None = None) -> Tensor:
+    """Run the fast attention. On a CPU in half precision that is the GPU's code, as `attend` would be the plain one."""
     if qkv.is_cpu and qkv.dtype != torch.float32:
-        return gpu_attend(qkv, pattern, noise)
-    return kernels.attend(qkv, pattern, noise)
+        return gpu_attend(qkv, mask, dropout)
+    return kernels.attend(qkv, mask, dropout)
 
 
-def _qkv(comparison: Comparison, pattern: AttentionMask) -> Tensor:
-    return comparison.random(int(pattern.offsets[-1]), (pattern.heads + 2 * pattern.kv_heads) * HEAD_WIDTH)
+def _qkv(comparison: Comparison, mask: AttentionMask) -> Tensor:
+    return comparison.random(int(mask.offsets[-1]), (mask.heads + 2 * mask.kv_heads) * HEAD_WIDTH)
 
 
-def _compare_attention(comparison: Comparison, name: str, attend: Function, pattern: AttentionMask) -> None:
-    fast, plain = (functools.partial(function, pattern=pattern) for function in (attend, plain_attend))
-    comparison.functions(name, fast, plain, [_qkv(comparison, pattern)])
+def _compare_attention(comparison: Comparison, name: str, attend: Function, mask: AttentionMask) -> None:
+    fast, plain = (functools.partial(function, mask=mask) for function in (attend, plain_attend))
+    comparison.functions(name, fast, plain, [_qkv(comparison, mask)])
 
 
 def attention(precision: str) -> Finding:
+    """Check attention on sequences of equal and unequal lengths, and that of global tokens."""
     comparison = Comparison(precision)
-    for name, pattern in _PATTERNS.items():
-        _compare_attention(comparison, name, _attend, pattern)
-    pattern, width = AttentionMask(np.array([0, 300, 341]), 4, 4, shared=np.array([3, 1])), 4 * HEAD_WIDTH
+    for name, mask in _MASKS.items():
+        _compare_attention(comparison, name, _attend, mask)
+    mask, width = AttentionMask(np.array([0, 300, 341]), 4, 4, shared=np.array([3, 1])), 4 * HEAD_WIDTH
     rows = [0, 1, 2, 300]
     comparison.functions(
         "the global tokens' own",
-        lambda qkv: kernels.attend_globally(qkv[rows, :width], qkv[:, width:], pattern),
-        lambda qkv: plain_attend(qkv, pattern)[rows],
-        [_qkv(comparison, pattern)],
+        lambda qkv: kernels.attend_globally(qkv[rows, :width], qkv[:, width:], mask),
+        lambda qkv: plain_attend(qkv, mask)[rows],
+        [_qkv(comparison, mask)],
     )
     return comparison.finding()
 
 
 def window_attention(precision: str) -> Finding:
+    """Check sliding-window attention, in both of its implementations."""
     comparison = Comparison(precision)
     machine.forget_compiled_graphs()  # flex attention is always compiled
-    for name, pattern in _WINDOWS.items():
-        _compare_attention(comparison, name, _attend, pattern)
-        _compare_attention(comparison, f"{name}, in blocks", fused_attend, pattern)
+    for name, mask in _WINDOWS.items():
+        _compare_attention(comparison, name, _attend, mask)
+        _compare_attention(comparison, f"{name}, in blocks", fused_attend, mask)
     return comparison.finding()
 
 
-def _noise(rows: int, p: float) -> DropoutState:
+def _dropout_state(rows: int, p: float) -> DropoutState:
     return DropoutState(p, np.random.default_rng(0).integers(2**32, size=rows, dtype=np.uint32), 1)
 
 
 def attention_dropout(precision: str) -> Finding:
-    """A GPU draws its own mask, so this checks what holds for any mask.
+    """Check attention's dropout. A GPU draws its own dropout mask, so this checks what holds for any such mask.
 
     If all values are 1, each output is the sum of the kept weights, whose mean is 1. The output is also linear in
     the values, so `out . grad_out` equals the sum of their gradient if both passes use the same mask.
     """
     comparison = Comparison(precision)
-    for name, pattern in (_PATTERNS | _WINDOWS).items():
-        qkv, values = _qkv(comparison, pattern).to(DEVICE), slice(-pattern.kv_heads * HEAD_WIDTH, None)
+    for name, mask in (_MASKS | _WINDOWS).items():
+        qkv, values = _qkv(comparison, mask).to(DEVICE), slice(-mask.kv_heads * HEAD_WIDTH, None)
         qkv[:, values] = 1
-        out = _attend(qkv.requires_grad_(), pattern, _noise(len(qkv), 0.5))
+        out = _attend(qkv.requires_grad_(), mask, _dropout_state(len(qkv), 0.5))
         deviations = out.detach() - 1
         out.backward(deviations)
         mean, spread = float(deviations.float().mean()), float(deviations.float().std())
@@ -147,6 +152,7 @@ def attention_dropout(precision: str) -> Finding:
 
 
 def products(precision: str) -> Finding:
+    """Check the linear layer, and matrix products that write or add into a float32 tensor."""
     comparison = Comparison(precision)
     inputs = [comparison.random(70, 96), comparison.random(40, 96), comparison.random(40)]
     comparison.functions("linear", kernels.linear, torch.nn.functional.linear, inputs)
@@ -161,6 +167,7 @@ def products(precision: str) -> Finding:
 
 @contextlib.contextmanager
 def _compiler(is_on: bool, precision: str) -> Iterator[None]:
+    """If `is_on`, run the block with `torch.compile`, and raise an error if nothing gets compiled."""
     if not is_on:
         yield
         return
@@ -174,7 +181,7 @@ def _compiler(is_on: bool, precision: str) -> Iterator[None]:
 
 
 def vocabulary_loss(precision: str, compiled: bool) -> Finding:
-    """As in training: float32 inputs under autocast, and several chunks of a vocabulary that needs padding."""
+    """Check the vocabulary loss as training uses it: under autocast, in chunks, with a padded vocabulary."""
     comparison = Comparison(precision)
     rows, symbols = 601, 50_257 if HAS_GPU else 1_003
     targets = torch.randint(symbols, (rows,))
@@ -199,7 +206,7 @@ def vocabulary_loss(precision: str, compiled: bool) -> Finding:
 
 
 def small_kernels(precision: str, compiled: bool) -> Finding:
-    """Rotary positions, RMSNorm, the activations and dropout. In float64 each function is its own plain version."""
+    """Check rotary positions, RMSNorm, the activations and dropout against the same functions in float64."""
     comparison = Comparison(precision)
 
     def layers(x: Tensor, gain: Tensor, angles: Tensor) -> Tensor:
@@ -219,7 +226,7 @@ def small_kernels(precision: str, compiled: bool) -> Finding:
             lambda *given: _uncompiled(layers, *given, angles(torch.device("cpu"))),
             inputs,
         )
-        out = kernels.fusable(kernels.dropout_add)(x.requires_grad_(), residual, _noise(200, 0.25))
+        out = kernels.fusable(kernels.dropout_add)(x.requires_grad_(), residual, _dropout_state(200, 0.25))
         out.sum().backward()
     kept = (out > 2).double()
     if abs(float(kept.mean()) - 0.75) > 0.02:

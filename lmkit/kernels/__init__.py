@@ -1,6 +1,6 @@
-"""The operations that decide speed. Each file has a plain version that defines it, and the fast ones.
+"""The operations that decide speed. Each has a plain reference implementation, with the fast kernels beside it.
 
-Tensors are packed: a row for each real token, and no padding.
+Tensors are packed: they have a row for each real token, and no padding.
 """
 
 from lmkit.kernels.activation import Activation, activate

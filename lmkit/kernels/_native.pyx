@@ -1,4 +1,4 @@
-"""The C kernels of csrc/, behind checks of every shape and index. `native.py` is the only caller."""
+"""Wrappers for the C kernels of csrc/ that check every shape and index. `native.py` is the only caller."""
 
 cimport cython
 from libc.stdint cimport int64_t, uint32_t
@@ -24,6 +24,9 @@ cdef extern from "kernels.h" nogil:
         int64_t window
         const int64_t* shared
         Dropout dropout
+        const float* bias
+        float* grad_bias
+        int64_t reach
 
     ctypedef struct Strided:
         const float* at
@@ -56,7 +59,7 @@ ACTIVATIONS = {"gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU, "silu": SILU}
 
 
 def instruction_sets():
-    """Those that this CPU can run, the widest first."""
+    """Return the names of the kernel builds that this CPU can run, the widest vectors first."""
     return [name for name in ("avx512", "avx2", "baseline") if kernels_for(name.encode()) != NULL]
 
 
@@ -70,14 +73,14 @@ cdef bint shaped(Input array, int64_t rows, int64_t width):
     return array is not None and array.shape[0] == rows and array.shape[1] == width
 
 
-cdef Dropout dropout_of(noise, int64_t rows) except *:
-    """`noise` is None or (keys, site, threshold, scale), and keeps the keys alive."""
+cdef Dropout dropout_of(state, int64_t rows) except *:
+    """`state` is None or (keys, site, threshold, scale), and keeps the keys alive."""
     cdef const uint32_t[::1] keys
-    if noise is None:
+    if state is None:
         return Dropout(NULL, 0, 0, 1)
-    keys = noise[0]
+    keys = state[0]
     require(keys.shape[0] == rows)
-    return Dropout(&keys[0], noise[1], noise[2], noise[3])
+    return Dropout(&keys[0], state[1], state[2], state[3])
 
 
 cdef Strided strided(Input x, bint turned):
@@ -111,8 +114,8 @@ cdef class Native:
 
     def attention(
         self, Input qkv not None, Output out, Output log_sums, Input grad_out, Output grad_qkv,
-        const int64_t[::1] offsets not None, int64_t heads, int64_t kv_heads, bint causal, noise,
-        int64_t window, const int64_t[::1] shared not None, int threads
+        Input bias, Output grad_bias, const int64_t[::1] offsets not None, int64_t heads, int64_t kv_heads,
+        bint causal, state, int64_t window, const int64_t[::1] shared not None, int threads
     ):
         cdef int64_t rows = qkv.shape[0], sequences = offsets.shape[0] - 1, index, dim
         cdef int failed
@@ -124,10 +127,17 @@ cdef class Native:
         require(sequences >= 0 and offsets[0] == 0 and offsets[sequences] == rows and shared.shape[0] == sequences)
         for index in range(sequences):
             require(0 <= shared[index] <= offsets[index + 1] - offsets[index] and not (causal and shared[index]))
+            require(bias is None or (not shared[index] and offsets[index + 1] - offsets[index] <= bias.shape[1] // 2 + 1))
         cdef Attention job = Attention(
             &qkv[0, 0], &out[0, 0], &log_sums[0, 0], NULL, NULL, &offsets[0],
-            sequences, heads, kv_heads, dim, causal, window, &shared[0], dropout_of(noise, rows),
+            sequences, heads, kv_heads, dim, causal, window, &shared[0], dropout_of(state, rows), NULL, NULL, 0,
         )
+        if bias is not None:
+            require(bias.shape[0] == heads and bias.shape[1] % 2 == 1)
+            job.bias, job.reach = &bias[0, 0], bias.shape[1] // 2
+        if grad_bias is not None:
+            require(bias is not None and shaped(grad_bias, sequences * heads, bias.shape[1]))
+            job.grad_bias = &grad_bias[0, 0]
         if grad_out is not None:
             job.grad_out, job.grad_qkv = &grad_out[0, 0], &grad_qkv[0, 0]
         with nogil:
@@ -141,13 +151,13 @@ cdef class Native:
         with nogil:
             self.kernels.rotate(&x[0, 0], &out[0, 0], &angles[0, 0], rows, width, heads, dim, sign, threads)
 
-    def dropout_add(self, Input x not None, Input residual, Output out, tuple noise not None, int threads):
+    def dropout_add(self, Input x not None, Input residual, Output out, tuple state not None, int threads):
         cdef int64_t rows = x.shape[0], width = x.shape[1]
         require(shaped(out, rows, width) and (residual is None or shaped(residual, rows, width)))
         cdef const float* added = NULL
         if residual is not None:
             added = &residual[0, 0]
-        cdef Dropout dropout = dropout_of(noise, rows)
+        cdef Dropout dropout = dropout_of(state, rows)
         with nogil:
             self.kernels.dropout_add(&x[0, 0], added, &out[0, 0], rows, width, dropout, threads)
 

@@ -26,6 +26,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def plain_activate(x: Tensor, name: Activation, gated: bool = False) -> Tensor:
+    """The reference implementation of `activate`."""
     if not gated:
         return _FUNCTIONS[name](x)
     gate, value = x.chunk(2, dim=-1)
@@ -36,8 +37,8 @@ class _NativeActivate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, name: Activation, gated: bool) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.how = (name, gated)
-        out = x.new_empty(x.size(0), x.size(1) // (1 + gated))
+        ctx.options = (name, gated)
+        out = x.new_empty(x.size(0), x.size(1) // 2 if gated else x.size(1))
         native.call("activate", x, None, out, name, gated)
         return out
 
@@ -46,11 +47,11 @@ class _NativeActivate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
         grad_x = x.new_empty(x.shape)
-        native.call("activate", x, grad, grad_x, *ctx.how)
+        native.call("activate", x, grad, grad_x, *ctx.options)
         return grad_x, None, None
 
 
 def activate(x: Tensor, name: Activation, gated: bool = False) -> Tensor:
-    """`f(x)` for [rows, width]; gated, `f(first half) * second half`."""
-    is_compiled = name in _COMPILED and native.applies(x)
+    """Return the activation `f(x)`, or if `gated`, `f(first half) * second half` of the last dimension."""
+    is_compiled = name in _COMPILED and x.ndim == 2 and native.applies(x)
     return _NativeActivate.apply(x, name, gated) if is_compiled else plain_activate(x, name, gated)

@@ -1,6 +1,6 @@
-"""`--compile`. Only stretches of plain tensor code are compiled, and for any number of rows.
+"""The implementation of `--compile`, which compiles only functions of plain tensor code, for any number of rows.
 
-So the layout of a batch, which is NumPy and differs every time, can neither break a graph nor cause a new one.
+The layout of a batch is NumPy code and differs every time. Left outside, it causes no graph break or recompilation.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ _backend: Any = None
 
 @contextlib.contextmanager
 def use_compiler(backend: Any = "inductor") -> Iterator[None]:
-    """Run a block, backward passes included, with a backend of `torch.compile`, or with None."""
+    """Within the block, compile `fusable` functions with this backend of `torch.compile`. None turns that off."""
     global _backend
     before, _backend = _backend, backend
     try:
@@ -32,7 +32,7 @@ def is_compiler_on() -> bool:
 
 
 def fusable(function: Function) -> Function:
-    """Marks a function whose tensor arguments have a row for each token."""
+    """Mark a function for `--compile`. Its tensor arguments must have a row for each token."""
     compiled = functools.cache(lambda backend: torch.compile(function, backend=backend))
 
     @functools.wraps(function)

@@ -39,7 +39,7 @@ def cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> Cross
 
 @fusable
 def _compiled_cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
-    """The textbook formula. It has no scatter and changes no input, so a compiler stores only the gradient."""
+    """Compute `cross_entropy` with no scatter and no in-place change, so that a compiler stores only the gradient."""
     log_probs = logits.log_softmax(1, torch.float32)
     losses = -log_probs.gather(1, targets[:, None])[:, 0]
     if not with_gradient:
@@ -50,7 +50,7 @@ def _compiled_cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool
 
 
 def _eager_cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> CrossEntropy:
-    """The same from a maximum and a softmax, with no float32 copy of bfloat16 logits.
+    """Compute `cross_entropy` from a maximum and a softmax, with no float32 copy of bfloat16 logits.
 
     bfloat16 cannot tell a probability of 0.999 from 1, so the softmax leaves out the target. With `odds` the log-odds
     against the target, the loss is `softplus(odds)`, and its gradient is `sigmoid(odds) * (softmax - one_hot)`.

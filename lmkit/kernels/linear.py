@@ -1,4 +1,4 @@
-"""A linear layer. Matrix libraries are built for many rows, and generation has one for each prompt."""
+"""A linear layer with two CPU kernels: one for training, and one for the few rows of a generation step."""
 
 from typing import Any
 
@@ -22,7 +22,8 @@ class _NativeLinear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needed, grad = ctx.saved_tensors, ctx.needs_input_grad, grad.contiguous()
+        x, weight = ctx.saved_tensors
+        needed, grad = ctx.needs_input_grad, grad.contiguous()
         return (
             product(grad, weight) if needed[0] else None,
             product(grad.T, x) if needed[1] else None,
@@ -31,15 +32,18 @@ class _NativeLinear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `F.linear(x, weight, bias)`, computed by the fastest kernel for the device and the number of rows."""
     if x.ndim != 2 or not native.applies(x):
         return F.linear(x, weight, bias)
     if len(x) > _FEW_ROWS or not torch.is_inference_mode_enabled():
-        return (_NativeLinear.apply if is_own(x, weight) else F.linear)(x, weight, bias)
+        return _NativeLinear.apply(x, weight, bias) if is_own(x, weight) else F.linear(x, weight, bias)
     out = x.new_empty(x.size(0), weight.size(0))
     native.call("linear", x, weight, bias, out)
     return out
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` that uses lmkit's CPU kernels where they are faster than torch's."""
+
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)

@@ -12,7 +12,10 @@ from lmkit.kernels.hardware import has_float32_products
 
 
 def _prefers_own() -> bool:
-    """torch's library, MKL, keeps its best code for Intel. Nothing is timed, so a resumed run chooses the same."""
+    """Return whether to use lmkit's matrix product: on AMD CPUs, since torch's MKL keeps its best code for Intel.
+
+    The choice is not made by timing, so a resumed run makes the same one.
+    """
     chosen, cpu = os.environ.get("LMKIT_MATMUL"), Path("/proc/cpuinfo")
     if chosen not in (None, "", "lmkit", "torch"):
         raise UserError(f"LMKIT_MATMUL is {chosen!r}. It takes lmkit or torch.")
@@ -26,6 +29,7 @@ IS_OWN = _prefers_own()
 
 
 def is_own(a: Tensor, b: Tensor) -> bool:
+    """Return whether lmkit's kernel, and not torch's, multiplies these two matrices."""
     return IS_OWN and native.applies(a) and b.dtype == a.dtype and a.numel() > 0 and b.numel() > 0
 
 
@@ -62,5 +66,6 @@ def _float32_product(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
 
 
 def _as_stored(x: Tensor) -> tuple[Tensor, bool]:
-    is_turned = not x.is_contiguous() and x.stride(0) == 1
-    return x.T if is_turned else x, is_turned
+    """Return the matrix in the order in which it lies in memory, and whether that is its transpose."""
+    is_transposed = not x.is_contiguous() and x.stride(0) == 1
+    return x.T if is_transposed else x, is_transposed

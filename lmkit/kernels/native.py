@@ -1,4 +1,4 @@
-"""The way to the compiled CPU kernels, and the choice of when to take it."""
+"""Calls the compiled CPU kernels, and decides which tensors they can take."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _kernels: Native | None = None
 
 
 def choices() -> list[str]:
-    """The builds that this CPU can run, the fastest first, and `plain` for torch's operations alone."""
+    """Return the kernel builds that this CPU can run, fastest first, and "plain", which uses only torch."""
     return [*instruction_sets(), "plain"]
 
 
@@ -30,7 +30,7 @@ def _select(name: str) -> None:
 
 @contextlib.contextmanager
 def use_kernels(name: str) -> Iterator[None]:
-    """Run a block, backward passes included, with one of `choices()`."""
+    """Within the block, use the kernel build `name`, one of `choices()`, for forward and backward passes."""
     global _kernels
     before = _kernels
     _select(name)
@@ -41,11 +41,13 @@ def use_kernels(name: str) -> Iterator[None]:
 
 
 def applies(tensor: torch.Tensor) -> bool:
+    """Return whether the compiled kernels take this tensor: float32, on the CPU, outside autocast and compilation."""
     usable = not torch.compiler.is_compiling() and is_on() and tensor.is_cpu and tensor.dtype == torch.float32
     return usable and not torch.is_autocast_enabled("cpu")
 
 
 def is_on() -> bool:
+    """Return whether a compiled build is selected, and not "plain"."""
     return _kernels is not None
 
 
@@ -58,7 +60,10 @@ def call(kernel: str, *arguments: Any) -> None:
 
 
 class _Memory:
-    """A tensor's, for NumPy. `numpy()` would pin its storage for good, and FSDP must be able to free a parameter's."""
+    """A view of a tensor's memory for NumPy.
+
+    `Tensor.numpy()` would forbid resizing the storage for good, and FSDP frees a parameter by resizing its storage.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor = tensor.cpu().contiguous()

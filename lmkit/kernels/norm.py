@@ -1,5 +1,6 @@
-"""RMSNorm. On a CPU, torch's is a chain of small operations; its LayerNorm is fused already."""
+"""A fused CPU kernel for RMSNorm, which torch computes as a chain of small operations. Its LayerNorm is fused."""
 
+import math
 from typing import Any
 
 import torch
@@ -23,11 +24,13 @@ class _NativeRmsNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, gain = ctx.saved_tensors
-        grad_x, parts = x.new_empty(x.shape), x.new_empty(-(-len(x) // ROWS_OF_A_GAIN_GRADIENT), len(gain))
+        grad_x, parts = x.new_empty(x.shape), x.new_empty(math.ceil(len(x) / ROWS_OF_A_GAIN_GRADIENT), len(gain))
         native.call("rms_norm", x, gain, grad, grad_x, parts, ctx.epsilon)
         return grad_x, parts.sum(0), None
 
 
 def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    """For [rows, width]."""
-    return _NativeRmsNorm.apply(x, gain, epsilon) if native.applies(x) else F.rms_norm(x, gain.shape, gain, epsilon)
+    """Divide the last dimension of `x` by its root mean square, and multiply it by `gain`."""
+    if x.ndim == 2 and native.applies(x):
+        return _NativeRmsNorm.apply(x, gain, epsilon)
+    return F.rms_norm(x, gain.shape, gain, epsilon)

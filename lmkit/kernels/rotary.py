@@ -13,9 +13,9 @@ from lmkit.kernels.compiling import fusable
 
 
 def rotary_angles(positions: Tensor, dim: int, theta: float, scaling: Mapping[str, float] | None = None) -> Tensor:
-    """[rows, dim]: the cosines, then the sines.
+    """Return the rotation of each position as [rows, dim]: the cosines, then the sines.
 
-    `scaling` slows the rotation by its `factor`: all of it, or as in Llama 3 only that of long wavelengths.
+    `scaling` divides the frequencies by its `factor`: all of them, or as in Llama 3 only the low ones.
     """
     frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, device=positions.device).float() / dim)
     if scaling:
@@ -31,6 +31,7 @@ def rotary_angles(positions: Tensor, dim: int, theta: float, scaling: Mapping[st
 
 @fusable
 def plain_rotate(x: Tensor, angles: Tensor, heads: int) -> Tensor:
+    """The reference implementation of `rotate`."""
     dim = angles.size(1)
     cos, sin = angles[:, None, :].chunk(2, dim=-1)
     first, second = x[:, : heads * dim].unflatten(1, (heads, dim)).chunk(2, dim=-1)
@@ -55,5 +56,5 @@ class _NativeRotate(torch.autograd.Function):
 
 
 def rotate(x: Tensor, angles: Tensor, heads: int) -> Tensor:
-    """Turn the first `heads` heads of each row of x, which are the queries and keys of a joint projection."""
+    """Apply rotary positions to the first `heads` heads of [rows, width], which are the queries and the keys."""
     return _NativeRotate.apply(x, angles, heads) if native.applies(x) else plain_rotate(x, angles, heads)

@@ -8,7 +8,7 @@ _ORIGINAL = "lmkit_original"
 
 
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:
-    """In memory that the device can read by itself."""
+    """Return the tensor in page-locked host memory, which the device can copy without the host waiting."""
     if device.type not in ("cuda", "xpu") or not tensor.is_cpu:
         return tensor
     with torch.accelerator.device_index(device.index):  # another thread would take the first device
@@ -16,6 +16,7 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Copy host values to the device without waiting. The copy remembers its original, for `on_host`."""
     tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
     if device.type == "cpu" or not tensor.is_cpu:
         return tensor.to(device)
@@ -25,6 +26,10 @@ def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """At once for a batch's tensor that nothing has changed. For any other, the device must first finish its work."""
+    """Return the tensor's values on the CPU.
+
+    For an unchanged tensor of the batch, this returns the CPU original, and so never waits for a GPU.
+    For any other tensor it is `tensor.cpu()`, which waits until the GPU has finished its queued work.
+    """
     is_as_sent = hasattr(tensor, _ORIGINAL) and not tensor.is_inference() and tensor._version == 0
     return getattr(tensor, _ORIGINAL) if is_as_sent else tensor.cpu()

@@ -1,5 +1,6 @@
-"""The output projection and its summed cross-entropy, a chunk of rows at a time: the logits never all exist."""
+"""The output projection and its summed cross-entropy, in chunks of rows, so that few logits exist at once."""
 
+import math
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ _ALIGNED = 64  # tensor cores are several times slower on a vocabulary such as 5
 
 
 def plain_vocabulary_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    """The reference implementation of `vocabulary_loss`."""
     logits = F.linear(hidden, weight, bias)
     return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), targets, reduction="sum")
 
@@ -26,7 +28,7 @@ def plain_vocabulary_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, t
 def recomputed_vocabulary_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rows: int
 ) -> Tensor:
-    """For any device and precision: each chunk is computed again in the backward pass, under the loss scale."""
+    """Compute `vocabulary_loss` on any device and in any precision, by recomputing each chunk in the backward pass."""
     if len(targets) <= rows:
         return plain_vocabulary_loss(hidden, weight, bias, targets)
     losses = [
@@ -47,7 +49,7 @@ def _aligned(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None
 
 
 class _OnePassLoss(torch.autograd.Function):
-    """Takes the gradients while a chunk's logits are at hand; the backward pass only scales them.
+    """Computes the gradients in the forward pass, while a chunk's logits exist. The backward pass only scales them.
 
     The inputs are cast in here, so that their float32 gradients are not rounded to `dtype` on the way out.
     """
@@ -71,7 +73,8 @@ class _OnePassLoss(torch.autograd.Function):
             x.new_empty(x.shape, dtype=torch.float32) if x is not None and training and needed else None
             for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )
-        rows = -(-len(targets) // -(-len(targets) // rows))  # equal chunks, so that none is tiny
+        chunks = math.ceil(len(targets) / rows)
+        rows = math.ceil(len(targets) / chunks)  # equal chunks, so that none is tiny
         buffer, losses = hidden.new_empty(rows, len(weight)), []
         for start in range(0, len(targets), rows):
             chunk = slice(start, start + rows)
@@ -118,8 +121,9 @@ def one_pass_vocabulary_loss(
 
 
 def vocabulary_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    """The sum over [rows, width] of `-log softmax(hidden @ weight.T + bias)[target]`, in nats."""
-    rows, kind = _CPU_ROWS if hidden.is_cpu else max(_ACCELERATOR_LOGITS // len(weight), 1), hidden.device.type
+    """Return the sum of `-log softmax(hidden @ weight.T + bias)[target]` over the rows of `hidden`, in nats."""
+    rows = _CPU_ROWS if hidden.is_cpu else max(_ACCELERATOR_LOGITS // len(weight), 1)
+    kind = hidden.device.type
     is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     dtype = torch.get_autocast_dtype(kind) if is_cast else hidden.dtype
     if len(targets) and _suits_one_pass(hidden.device, dtype):

@@ -1,8 +1,4 @@
-"""Self-attention within each of many packed sequences.
-
-`qkv` is [tokens, (heads + 2 kv_heads) * dim]: the queries, the keys, then the values. The result is
-[tokens, heads * dim].
-"""
+"""Self-attention within each of many packed sequences: the plain version, and the choice of a fast one."""
 
 import itertools
 from typing import Any
@@ -13,49 +9,76 @@ from torch.autograd.function import once_differentiable
 
 from lmkit.kernels import native
 from lmkit.kernels.attention.gpu import gpu_attend
-from lmkit.kernels.attention.mask import AttentionMask
-from lmkit.kernels.attention.padded import split_heads
+from lmkit.kernels.attention.mask import AttentionMask, bias_at
+from lmkit.kernels.attention.padded import biased_attend, split_heads
 from lmkit.kernels.dropout import DropoutState, keep_mask
 
 
-def plain_attend(qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
-    results, heads = [], pattern.heads
-    for (start, end), shared in zip(itertools.pairwise(pattern.offsets.tolist()), pattern.shared_keys, strict=True):
-        q, k, v = split_heads(qkv[start:end], pattern)
-        k, v = (x.repeat_interleave(heads // pattern.kv_heads, dim=0) for x in (k, v))
+def attend(qkv: Tensor, mask: AttentionMask, dropout: DropoutState | None = None, bias: Tensor | None = None) -> Tensor:
+    """Compute self-attention with the fastest kernel that suits the device.
+
+    Args:
+        qkv: [tokens, (heads + 2 * kv_heads) * dim], each token's queries, then its keys, then its values.
+        mask: Which keys each query attends to.
+        dropout: The dropout of the attention weights.
+        bias: [heads, 2 * reach + 1], added to the scaled scores. Column `reach + d` is for a key that is `d`
+            positions after the query. It cannot be combined with global tokens.
+
+    Returns:
+        [tokens, heads * dim].
+    """
+    if native.applies(qkv):
+        return _NativeAttend.apply(qkv, None if bias is None else bias.float(), mask, dropout)
+    if qkv.is_cpu:
+        return plain_attend(qkv, mask, dropout, bias)
+    return gpu_attend(qkv, mask, dropout) if bias is None else biased_attend(qkv, mask, dropout, bias)
+
+
+def plain_attend(
+    qkv: Tensor, mask: AttentionMask, dropout: DropoutState | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """The reference implementation of `attend`, which the fast kernels are tested against."""
+    results, heads = [], mask.heads
+    for (start, end), shared in zip(itertools.pairwise(mask.offsets.tolist()), mask.shared_keys, strict=True):
+        q, k, v = split_heads(qkv[start:end], mask)
+        k, v = (x.repeat_interleave(heads // mask.kv_heads, dim=0) for x in (k, v))
         scores = q @ k.mT / q.size(-1) ** 0.5  # [heads, queries, keys]
-        places = torch.arange(end - start, device=qkv.device)
-        visible = pattern.is_near(places[:, None], places) | (places < shared)
+        positions = torch.arange(end - start, device=qkv.device)
+        if bias is not None:
+            scores = scores + bias_at(bias, positions - positions[:, None])
+        visible = mask.is_near(positions[:, None], positions) | (positions < shared)
         weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-        if noise is not None:
-            keep = keep_mask(noise._replace(keys=noise.keys[start:end]), heads, end - start)
-            weights = weights * keep.transpose(0, 1) * noise.scale
+        if dropout is not None:
+            keep = keep_mask(dropout._replace(keys=dropout.keys[start:end]), heads, end - start)
+            weights = weights * keep.transpose(0, 1) * dropout.scale
         results.append((weights.to(v.dtype) @ v).transpose(0, 1).flatten(1))
     return torch.cat(results)
 
 
 class _NativeAttend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None) -> Tensor:
-        offsets, heads, kv_heads, causal, window, _ = pattern
-        reach = len(qkv) if window is None else min(window, len(qkv))
-        ctx.how = (offsets, heads, kv_heads, causal, noise.for_kernel() if noise else None, reach, pattern.shared_keys)
+    def forward(
+        ctx: Any, qkv: Tensor, bias: Tensor | None, mask: AttentionMask, dropout: DropoutState | None
+    ) -> Tensor:
+        offsets, heads, kv_heads, causal, window, _ = mask
+        window = len(qkv) if window is None else min(window, len(qkv))
+        state = dropout.for_kernel() if dropout else None
+        ctx.options = (offsets, heads, kv_heads, causal, state, window, mask.shared_keys)
+        ctx.sequences = len(offsets) - 1
         out = qkv.new_empty(qkv.size(0), qkv.size(1) // (heads + 2 * kv_heads) * heads)
         log_sums = qkv.new_empty(qkv.size(0), heads)
-        native.call("attention", qkv, out, log_sums, None, None, *ctx.how)
-        ctx.save_for_backward(qkv, out, log_sums)
+        native.call("attention", qkv, out, log_sums, None, None, bias, None, *ctx.options)
+        ctx.save_for_backward(qkv, bias, out, log_sums)
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        qkv, out, log_sums = ctx.saved_tensors
-        grad_qkv = qkv.new_empty(qkv.shape)
-        native.call("attention", qkv, out, log_sums, grad, grad_qkv, *ctx.how)
-        return grad_qkv, None, None
-
-
-def attend(qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
-    if native.applies(qkv):
-        return _NativeAttend.apply(qkv, pattern, noise)
-    return (plain_attend if qkv.is_cpu else gpu_attend)(qkv, pattern, noise)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        qkv, bias, out, log_sums = ctx.saved_tensors
+        grad_qkv, grad_bias = qkv.new_empty(qkv.shape), None
+        if ctx.needs_input_grad[1]:  # each sequence has rows of its own, so that threads never share one
+            grad_bias = bias.new_zeros(ctx.sequences * bias.size(0), bias.size(1))
+        native.call("attention", qkv, out, log_sums, grad, grad_qkv, bias, grad_bias, *ctx.options)
+        if grad_bias is not None:
+            grad_bias = grad_bias.unflatten(0, (ctx.sequences, -1)).sum(0)
+        return grad_qkv, grad_bias, None, None

@@ -15,51 +15,53 @@ from lmkit.kernels.dropout import DropoutState
 from lmkit.kernels.hardware import HALF_PRECISIONS, cuda_generation
 from lmkit.kernels.transfer import to_device
 
-_BLOCK = 128  # of flex attention's table
+_BLOCK = 128  # the size of the blocks in flex attention's mask
 
 
 def choose_kernel(
-    pattern: AttentionMask, dtype: torch.dtype, head_width: int, has_dropout: bool, generation: int
+    mask: AttentionMask, dtype: torch.dtype, head_width: int, has_dropout: bool, generation: int
 ) -> Literal["flash", "flex", "padded"]:
-    """`generation` is CUDA's major compute capability. `padded` pads nothing if the lengths are equal."""
-    lengths = np.diff(pattern.offsets)
-    has_window = pattern.window is not None and pattern.window < lengths.max() - 1
+    """Return the name of the fastest attention kernel for this input. `generation` is CUDA's major compute capability.
+
+    "padded" is torch's ordinary fused attention, which needs no padding if the lengths are equal.
+    """
+    lengths = np.diff(mask.offsets)
+    has_window = mask.window is not None and mask.window < lengths.max() - 1
     if generation < 8 or (not has_window and lengths.min() == lengths.max()):
         return "padded"
     fits_flash = dtype in HALF_PRECISIONS and head_width % 8 == 0 and head_width <= 128
-    if fits_flash and not (has_window and pattern.shared_keys.any()):
+    if fits_flash and not (has_window and mask.shared_keys.any()):
         return "flash"
     return "flex" if has_window and not has_dropout and head_width in (16, 32, 64, 128) else "padded"
 
 
-def gpu_attend(qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
-    width = qkv.size(1) // (pattern.heads + 2 * pattern.kv_heads)
-    kernel = choose_kernel(pattern, qkv.dtype, width, noise is not None, cuda_generation(qkv.device))
+def gpu_attend(qkv: Tensor, mask: AttentionMask, dropout: DropoutState | None = None) -> Tensor:
+    """Compute `attend` on an accelerator, with the kernel that `choose_kernel` picks."""
+    width = qkv.size(1) // (mask.heads + 2 * mask.kv_heads)
+    kernel = choose_kernel(mask, qkv.dtype, width, dropout is not None, cuda_generation(qkv.device))
     if kernel == "flex":
-        return flex_attend(qkv, pattern, _compiled_flex())
-    return (flash_attend if kernel == "flash" else fused_attend)(qkv, pattern, noise)
+        return flex_attend(qkv, mask, _compiled_flex())
+    return (flash_attend if kernel == "flash" else fused_attend)(qkv, mask, dropout)
 
 
-def flash_attend(qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
-    """The operator behind torch's `varlen_attn`, which itself has no dropout."""
-    q, k, v = (x.transpose(0, 1) for x in split_heads(qkv, pattern))
-    starts, longest = np.unique(pattern.offsets).astype(np.int32), int(np.diff(pattern.offsets).max())
+def flash_attend(qkv: Tensor, mask: AttentionMask, dropout: DropoutState | None = None) -> Tensor:
+    """Compute `attend` with flash attention. This calls the operator behind torch's `varlen_attn`, to get dropout."""
+    q, k, v = (x.transpose(0, 1) for x in split_heads(qkv, mask))
+    starts, longest = np.unique(mask.offsets).astype(np.int32), int(np.diff(mask.offsets).max())
     offsets, reach = to_device(starts, qkv.device), {}
-    if pattern.window is not None and pattern.window < longest - 1:
-        reach = {"window_size_left": pattern.window, "window_size_right": 0 if pattern.causal else pattern.window}
-    how = (offsets, offsets, longest, longest, noise.p if noise else 0.0, pattern.causal, False)
-    out: Tensor = torch.ops.aten._flash_attention_forward(q, k, v, *how, **reach)[0]
+    if mask.window is not None and mask.window < longest - 1:
+        reach = {"window_size_left": mask.window, "window_size_right": 0 if mask.causal else mask.window}
+    options = (offsets, offsets, longest, longest, dropout.p if dropout else 0.0, mask.causal, False)
+    out: Tensor = torch.ops.aten._flash_attention_forward(q, k, v, *options, **reach)[0]
     return out.flatten(1)
 
 
-def flex_attend(qkv: Tensor, pattern: AttentionMask, kernel: Callable[..., Any]) -> Tensor:
-    """All sequences as one, filled up to whole blocks by one more."""
+def flex_attend(qkv: Tensor, mask: AttentionMask, kernel: Callable[..., Any]) -> Tensor:
+    """Compute `attend` with flex attention, on all sequences as one row. A dummy sequence fills the last block."""
     from torch.nn.attention.flex_attention import BlockMask
 
     spare = -len(qkv) % _BLOCK
-    whole = pattern._replace(
-        offsets=np.append(pattern.offsets, len(qkv) + spare), shared=np.append(pattern.shared_keys, 0)
-    )
+    whole = mask._replace(offsets=np.append(mask.offsets, len(qkv) + spare), shared=np.append(mask.shared_keys, 0))
     ranges = visible_ranges(whole)
     start, shared_end, first, end = (to_device(column.astype(np.int32), qkv.device) for column in ranges)
 
@@ -69,25 +71,23 @@ def flex_attend(qkv: Tensor, pattern: AttentionMask, kernel: Callable[..., Any])
     table = block_table(ranges, _BLOCK)
     lists = (table.sum(1), np.argsort(~table, axis=1, kind="stable"))
     counts, blocks = (to_device(each.astype(np.int32)[None, None], qkv.device) for each in lists)
-    mask = BlockMask.from_kv_blocks(counts, blocks, BLOCK_SIZE=_BLOCK, mask_mod=sees)
-    q, k, v = split_heads(F.pad(qkv, (0, 0, 0, spare))[None], pattern)
-    out: Tensor = kernel(q, k, v, block_mask=mask, enable_gqa=pattern.heads != pattern.kv_heads)
+    block_mask = BlockMask.from_kv_blocks(counts, blocks, BLOCK_SIZE=_BLOCK, mask_mod=sees)
+    q, k, v = split_heads(F.pad(qkv, (0, 0, 0, spare))[None], mask)
+    out: Tensor = kernel(q, k, v, block_mask=block_mask, enable_gqa=mask.heads != mask.kv_heads)
     return out[0, :, : len(qkv)].transpose(0, 1).flatten(1)
 
 
-def visible_ranges(pattern: AttentionMask) -> np.ndarray:
-    """[4, tokens]: the start and the end of the shared keys that each query sees, and those of the near ones."""
-    lengths, rows = np.diff(pattern.offsets), np.arange(pattern.offsets[-1])
-    start, end, shared = (
-        np.repeat(x, lengths) for x in (pattern.offsets[:-1], pattern.offsets[1:], pattern.shared_keys)
-    )
-    reach = len(rows) if pattern.window is None else pattern.window
-    last = rows if pattern.causal else rows + reach
+def visible_ranges(mask: AttentionMask) -> np.ndarray:
+    """Return [4, tokens]: the start and end of the global keys that each query sees, then those of its window."""
+    lengths, rows = np.diff(mask.offsets), np.arange(mask.offsets[-1])
+    start, end, shared = (np.repeat(x, lengths) for x in (mask.offsets[:-1], mask.offsets[1:], mask.shared_keys))
+    reach = len(rows) if mask.window is None else mask.window
+    last = rows if mask.causal else rows + reach
     return np.stack([start, start + shared, np.maximum(rows - reach, start), np.minimum(last + 1, end)])
 
 
 def block_table(ranges: np.ndarray, size: int) -> np.ndarray:
-    """[blocks, blocks]: whether any query of the one sees any key of the other."""
+    """Return [query blocks, key blocks]: whether any query of a block sees any key of the other block."""
     blocks = ranges.shape[1] // size
     steps = np.zeros((blocks, blocks + 1), np.int64)
     for first, end in (ranges[:2], ranges[2:]):

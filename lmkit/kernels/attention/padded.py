@@ -1,5 +1,6 @@
-"""Attention through torch's own operations, for any device. Uneven sequences are padded for this one step."""
+"""Attention through torch's own operations, for any device. Sequences are padded for this one step."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,9 +10,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lmkit.data.randomness import keys
-from lmkit.kernels.attention.mask import AttentionMask
+from lmkit.kernels.attention.mask import AttentionMask, bias_at
 from lmkit.kernels.dropout import DropoutState, dropout_add
 from lmkit.kernels.hardware import HALF_PRECISIONS, cuda_generation
+from lmkit.kernels.padding import Padding
 from lmkit.kernels.transfer import to_device
 
 _SMALLEST_BLOCK = 32
@@ -19,9 +21,9 @@ _ROUND_LENGTH = 128  # a batch whose sequences all have one multiple of this len
 _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 
 
-def split_heads(qkv: Tensor, pattern: AttentionMask) -> tuple[Tensor, ...]:
-    """[..., length, width] to three of [..., heads or kv_heads, length, dim]."""
-    return _split(qkv, [pattern.heads, pattern.kv_heads, pattern.kv_heads])
+def split_heads(qkv: Tensor, mask: AttentionMask) -> tuple[Tensor, ...]:
+    """Split [..., length, width] into queries, keys and values, each [..., heads or kv_heads, length, dim]."""
+    return _split(qkv, [mask.heads, mask.kv_heads, mask.kv_heads])
 
 
 def _split(joined: Tensor, heads: Sequence[int]) -> tuple[Tensor, ...]:
@@ -44,8 +46,8 @@ def torch_attention(
     Grouped keys and values are repeated unless flash attention applies. The memory-efficient kernel takes no groups,
     so torch would fall back to the one whose memory is quadratic in the length.
 
-    cuDNN's kernel, torch's first choice on an H100, builds a graph for each new shape. It is left to the calls whose
-    `shape_recurs`.
+    cuDNN's kernel, torch's first choice on an H100, builds a graph for each new shape. So it is allowed only if
+    `shape_recurs`, which says that later calls will have the same shape.
     """
     group = q.size(1) // k.size(1)
     fits_flash = mask is None and q.dtype in HALF_PRECISIONS and q.size(-1) <= 128
@@ -58,73 +60,83 @@ def torch_attention(
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, enable_gqa=is_grouped)
 
 
-class _Padding:
-    def __init__(self, lengths: np.ndarray, device: torch.device, multiple: int = 1) -> None:
-        self._real = np.arange(-(-lengths.max() // multiple) * multiple) < lengths[:, None]
-        self.is_even, self._device = bool(self._real.all()), device
-        self._places = None if self.is_even else self.put(np.flatnonzero(self._real))
-
-    def put(self, array: np.ndarray) -> Tensor:
-        return to_device(array, self._device)
-
-    @property
-    def real(self) -> Tensor:
-        """[sequences, length]"""
-        return self.put(self._real)
-
-    def pad(self, rows: Tensor) -> Tensor:
-        if self._places is not None:
-            rows = rows.new_zeros(self._real.size, *rows.shape[1:]).index_copy_(0, self._places, rows)
-        return rows.unflatten(0, self._real.shape)
-
-    def pack(self, by_head: Tensor) -> Tensor:
-        """From [sequences or blocks, heads, length, dim]."""
-        rows = by_head.transpose(1, 2).reshape(self._real.size, -1)
-        return rows if self._places is None else rows.index_select(0, self._places)
-
-
-def fused_attend(qkv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
-    lengths, dropout = np.diff(pattern.offsets), noise.p if noise else 0.0
-    if pattern.window is not None and pattern.window < lengths.max() - 1:
-        return _attend_in_blocks(qkv, pattern, dropout)
-    padding = _Padding(lengths[lengths > 0], qkv.device)
+def fused_attend(qkv: Tensor, mask: AttentionMask, dropout: DropoutState | None = None) -> Tensor:
+    """Compute `attend` with torch's fused attention, on padded sequences."""
+    lengths, p = np.diff(mask.offsets), dropout.p if dropout else 0.0
+    if mask.window is not None and mask.window < lengths.max() - 1:
+        return _attend_in_blocks(qkv, mask, p)
+    padding = Padding(lengths[lengths > 0], qkv.device)
     # A causal query never reaches the padding to its right.
-    mask = None if padding.is_even or pattern.causal else padding.real[:, None, None]
-    q, k, v = split_heads(padding.pad(qkv), pattern)
+    visible = padding.is_real[:, None, None] if padding.is_needed and not mask.causal else None
+    q, k, v = split_heads(padding.pad(qkv), mask)
     # The choice depends on the batch alone, so a recomputed block and a resumed run take the same kernel.
-    shape_recurs = padding.is_even and q.size(2) % _ROUND_LENGTH == 0
-    return padding.pack(torch_attention(q, k, v, mask, dropout, pattern.causal, shape_recurs))
+    shape_recurs = not padding.is_needed and q.size(2) % _ROUND_LENGTH == 0
+    return padding.pack_heads(torch_attention(q, k, v, visible, p, mask.causal, shape_recurs))
 
 
-def _attend_in_blocks(qkv: Tensor, pattern: AttentionMask, dropout: float) -> Tensor:
-    """Each block of queries gets the shared keys, its own and its neighbours', so the cost is linear in the length."""
-    size, lengths = max(pattern.window or 0, _SMALLEST_BLOCK), np.diff(pattern.offsets)
-    padding, most_shared = _Padding(lengths, qkv.device, size), int(pattern.shared_keys.max())
+def biased_attend(qkv: Tensor, mask: AttentionMask, dropout: DropoutState | None, bias: Tensor) -> Tensor:
+    """Compute `attend` with a score bias, which torch's fused attention takes as an additive mask."""
+    lengths = np.diff(mask.offsets)
+    padding = Padding(lengths[lengths > 0], qkv.device)
+    q, k, v = split_heads(padding.pad(qkv), mask)
+    distances, visible = distances_and_visibility(mask, padding)
+    additive = torch.where(visible, bias_at(bias.to(q.dtype), distances), -torch.inf)
+    return padding.pack_heads(torch_attention(q, k, v, additive, dropout.p if dropout else 0.0))
+
+
+def distances_and_visibility(mask: AttentionMask, padding: Padding) -> tuple[Tensor, Tensor]:
+    """Return key position minus query position, [1, queries, keys], and which keys each query sees.
+
+    The second tensor is [sequences or 1, 1, queries, keys]. A padding query sees itself, so that no softmax is empty.
+    """
+    positions = torch.arange(padding.length, device=padding.device)
+    distances = positions - positions[:, None]
+    visible = mask.is_near(positions[:, None], positions)[None, None]
+    if padding.is_needed and not mask.causal:
+        visible = visible & (padding.is_real[:, None, None] | (distances == 0))
+    return distances[None], visible
+
+
+def _attend_in_blocks(qkv: Tensor, mask: AttentionMask, p: float) -> Tensor:
+    """Compute sliding-window attention at a cost that is linear in the length.
+
+    Each block of queries gets the global keys, the keys of its own block, and those of the neighbouring blocks.
+    """
+    size, lengths, device = max(mask.window or 0, _SMALLEST_BLOCK), np.diff(mask.offsets), qkv.device
+    padding = Padding(lengths, device, math.ceil(lengths.max() / size) * size)
     padded = padding.pad(qkv)
-    queries = torch.arange(padded.size(1), device=qkv.device).view(-1, size)  # [blocks, size]
-    near = queries[:, :1] + torch.arange(-size, size if pattern.causal else 2 * size, device=qkv.device)
-    shared, ends = (padding.put(counts)[:, None, None, None] for counts in (pattern.shared_keys, lengths))
-    first = torch.arange(most_shared, device=qkv.device)
-    seen = pattern.is_near(queries[..., None], near[:, None]) & (near[:, None] >= shared) & (near[:, None] < ends)
-    seen |= (near[:, None] == queries[..., None]) & (queries[..., None] >= ends)  # padding must see something
-    mask = torch.cat([(first < shared).expand(-1, *queries.shape, -1), seen], dim=-1).flatten(0, 1)[:, None]
-    gathered = torch.cat([first.expand(len(near), -1), near.clamp(0, padded.size(1) - 1)], dim=1)
-    q = split_heads(padded.unflatten(1, queries.shape).flatten(0, 1), pattern)[0]
-    kv = padded[..., q.size(1) * q.size(3) :][:, gathered].flatten(0, 1)
-    k, v = _split(kv, [pattern.kv_heads, pattern.kv_heads])
-    return padding.pack(torch_attention(q, k, v, mask, dropout))
+    queries = torch.arange(padded.size(1), device=device).view(-1, size)  # [blocks, size]
+    near = queries[:, :1] + torch.arange(-size, size if mask.causal else 2 * size, device=device)  # [blocks, keys]
+    first = torch.arange(int(mask.shared_keys.max()), device=device)
+    shared, ends = (to_device(counts, device)[:, None, None, None] for counts in (mask.shared_keys, lengths))
+
+    sees_near = mask.is_near(queries[..., None], near[:, None]) & (near[:, None] >= shared) & (near[:, None] < ends)
+    sees_near |= (near[:, None] == queries[..., None]) & (queries[..., None] >= ends)  # padding must see something
+    sees_first = (first < shared).expand(-1, *queries.shape, -1)
+    visible = torch.cat([sees_first, sees_near], dim=-1).flatten(0, 1)[:, None]
+
+    key_positions = torch.cat([first.expand(len(near), -1), near.clamp(0, padded.size(1) - 1)], dim=1)
+    q = split_heads(padded.unflatten(1, queries.shape).flatten(0, 1), mask)[0]
+    kv = padded[..., q.size(1) * q.size(3) :][:, key_positions].flatten(0, 1)
+    k, v = _split(kv, [mask.kv_heads, mask.kv_heads])
+    return padding.pack_heads(torch_attention(q, k, v, visible, p))
 
 
-def attend_globally(q: Tensor, kv: Tensor, pattern: AttentionMask, noise: DropoutState | None = None) -> Tensor:
-    """The shared tokens' own attention, to all of their sequence. `q` and `noise` have a row for each of them."""
-    asking, whole = _Padding(pattern.shared_keys, q.device), _Padding(np.diff(pattern.offsets), q.device)
-    q = asking.pad(q).unflatten(-1, (pattern.heads, -1)).transpose(1, 2)
-    k, v = _split(whole.pad(kv), [pattern.heads, pattern.heads])
-    mask = None if whole.is_even else whole.real[:, None, None]
-    if noise is None or not q.is_cpu:
-        return asking.pack(torch_attention(q, k, v, mask, noise.p if noise else 0.0))
-    scores = q * q.size(-1) ** -0.5 @ k.mT  # [sequences, heads, shared, length]
-    weights = (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1)
-    tokens = asking.pad(torch.from_numpy(noise.keys.astype(np.int64))).numpy()
-    rows = keys(tokens[:, None], np.arange(pattern.heads)[:, None]).astype(np.uint32).ravel()
-    return asking.pack(dropout_add(weights.flatten(0, 2), None, noise._replace(keys=rows)).view_as(weights) @ v)
+def attend_globally(q: Tensor, kv: Tensor, mask: AttentionMask, dropout: DropoutState | None = None) -> Tensor:
+    """Compute the attention of the global tokens to their whole sequence.
+
+    `q`, `dropout` and the result have a row for each global token. `kv` has a row for every token.
+    """
+    query_padding, key_padding = Padding(mask.shared_keys, q.device), Padding(np.diff(mask.offsets), q.device)
+    q = query_padding.pad(q).unflatten(-1, (mask.heads, -1)).transpose(1, 2)
+    k, v = _split(key_padding.pad(kv), [mask.heads, mask.heads])
+    visible = key_padding.is_real[:, None, None] if key_padding.is_needed else None
+    if dropout is None or not q.is_cpu:
+        return query_padding.pack_heads(torch_attention(q, k, v, visible, dropout.p if dropout else 0.0))
+    scores = q * q.size(-1) ** -0.5 @ k.mT  # [sequences, heads, global tokens, length]
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -torch.inf)
+    token_keys = query_padding.pad(torch.from_numpy(dropout.keys.astype(np.int64))).numpy()
+    row_keys = keys(token_keys[:, None], np.arange(mask.heads)[:, None]).astype(np.uint32).ravel()
+    weights = dropout_add(scores.softmax(-1).flatten(0, 2), None, dropout._replace(keys=row_keys))
+    return query_padding.pack_heads(weights.view_as(scores) @ v)

@@ -6,7 +6,7 @@
 enum { TILE = 48 };
 
 typedef struct {
-    int64_t start, length, shared, kv_head; /* the job */
+    int64_t sequence, start, length, shared, kv_head; /* the job */
     int64_t wide, narrow;           /* the row steps of buffers with a column for each key, or each dimension */
     int64_t qkv_step, key_at, value_at;
     float scale;
@@ -58,10 +58,33 @@ static void into_keys(const Job *job, Tile t, float *c, const float *a, const fl
     multiply(later, job->narrow, after, b, job->narrow, t.keys - t.prefix, dim, t.count, 1);
 }
 
-/* The tile's scores, with -inf where a query does not see a key. */
+/* Where the bias of a query's first column is, in its head's table. A bias excludes shared keys, so prefix is 0. */
+INLINE int64_t bias_start(const Attention *a, Tile t, int64_t query) { return a->reach + t.skip - (t.first + query); }
+
+static void add_bias(const Attention *a, const Job *job, Tile t) {
+    const float unscale = 1 / job->scale; /* the softmax scales the sum */
+    for (int64_t i = 0; i < t.count; i++) {
+        const float *restrict bias = a->bias + t.head * (2 * a->reach + 1) + bias_start(a, t, i);
+        float *restrict row = job->scores + i * job->wide;
+        for (int64_t j = 0; j < t.keys; j++) row[j] += bias[j] * unscale;
+    }
+}
+
+static void add_to_grad_bias(const Attention *a, const Job *job, Tile t) {
+    const float unscale = 1 / job->scale;
+    float *table = a->grad_bias + (job->sequence * a->heads + t.head) * (2 * a->reach + 1);
+    for (int64_t i = 0; i < t.count; i++) {
+        float *restrict sums = table + bias_start(a, t, i);
+        const float *restrict grad = job->grad_scores + i * job->wide;
+        for (int64_t j = 0; j < t.keys; j++) sums[j] += grad[j] * unscale;
+    }
+}
+
+/* The tile's scores before scaling, with -inf where a query does not see a key. */
 static void score_tile(const Attention *a, const Job *job, Tile t) {
     Strided queries = {a->qkv + (job->start + t.first) * job->qkv_step + t.head * a->dim, job->qkv_step, 1};
     onto_keys(job, t, job->scores, queries, job->keys_t, a->dim);
+    if (a->bias) add_bias(a, job, t);
     for (int64_t i = 0; i < t.count; i++) {
         float *row = job->scores + i * job->wide;
         int64_t own = t.first + i - t.skip, end = smaller(own + (a->causal ? 0 : a->window) + 1, t.keys);
@@ -125,6 +148,7 @@ static void backward_tile(const Attention *a, const Job *job, Tile t) {
             store(row + j, p * factors);
         }
     }
+    if (a->grad_bias) add_to_grad_bias(a, job, t);
     over_keys(job, t, job->grad_scores, dim);
     copy_rows(a->grad_qkv + query_at, job->qkv_step, job->tile_result, narrow, count, dim, 0);
     into_keys(job, t, job->grad_keys, job->grad_scores, job->queries, dim);
@@ -179,9 +203,10 @@ static int attention(const Attention *a, int threads) {
         PRAGMA(omp for schedule(dynamic))
         for (int64_t index = 0; index < a->sequences * a->kv_heads; index++) {
             job.kv_head = index % a->kv_heads;
-            job.start = a->offsets[index / a->kv_heads];
-            job.length = a->offsets[index / a->kv_heads + 1] - job.start;
-            job.shared = a->shared[index / a->kv_heads];
+            job.sequence = index / a->kv_heads;
+            job.start = a->offsets[job.sequence];
+            job.length = a->offsets[job.sequence + 1] - job.start;
+            job.shared = a->shared[job.sequence];
             job.key_at = job.start * job.qkv_step + (a->heads + job.kv_head) * a->dim;
             job.value_at = job.key_at + a->kv_heads * a->dim;
             if (!failed) run_job(a, &job);

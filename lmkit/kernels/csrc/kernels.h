@@ -26,6 +26,9 @@ typedef struct {
     int64_t window; /* a query sees keys at most this far away */
     const int64_t *shared; /* [sequences]: it also sees this many first keys of its sequence */
     Dropout dropout;
+    const float *bias; /* [heads, 2 reach + 1], added to the scores by key position - query position; or NULL */
+    float *grad_bias;  /* [sequences, heads, 2 reach + 1], which the backward pass adds to; or NULL */
+    int64_t reach;     /* at least the longest distance in a sequence */
 } Attention;
 
 typedef struct {
