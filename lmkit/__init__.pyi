@@ -38,9 +38,9 @@ from .data.readers.inputs import input_files as input_files
 from .data.readers.inputs import named_files as named_files
 from .data.readers.json_records import read_json as read_json
 from .data.readers.json_records import whole_text as whole_text
-from .data.readers.table import TableConfig as TableConfig
 from .data.readers.table import read_grid as read_grid
 from .data.readers.table import read_table as read_table
+from .data.readers.table_format import TableConfig as TableConfig
 from .data.readers.text import TextFile as TextFile
 from .data.storage.folder import DataFolder as DataFolder
 from .data.storage.folder_writer import FolderWriter as FolderWriter

@@ -1,4 +1,4 @@
-"""Putting a checkpoint's weights into a model: all of them exactly, or what fits, for fine-tuning."""
+"""Loading a checkpoint's weights into a model: all of them, or for fine-tuning, those that fit."""
 
 from collections.abc import Iterable, Mapping
 
@@ -17,7 +17,7 @@ _BY_SYMBOL = ("stack.embeddings.tokens.weight", "head.weight", "head.bias")
 
 
 def load_exactly(module: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
-    """Every weight must be there and fit. Only heads that the task has no use for may be left over."""
+    """Load all of the module's weights, which must exist and fit. Only the weights of heads may be left over."""
     own = module.state_dict()
     if missing := [name for name in own if name not in weights]:
         raise UserError(f"{source} has no weights for {_listed(missing)}. Use --finetune-from-model to add them.")
@@ -32,8 +32,8 @@ def load_exactly(module: nn.Module, weights: Mapping[str, Tensor], source: str) 
 def load_pretrained(model: nn.Module, checkpoint: Checkpoint, task: Task) -> None:
     """Load every weight that the model has a place for, and report the others.
 
-    The vocabulary may have grown. A model whose other tables can change size has a method `fit_weight`,
-    and one that adds to the saved weights, or wants some of them anew, has `adapt_pretrained`.
+    The vocabulary may have grown. The model's `fit_weight` resizes other weights, and its `adapt_pretrained` can
+    edit the saved weights first.
     """
     own, weights = model.state_dict(), dict(checkpoint.model)
     hooks = hooks_of(model)
@@ -52,9 +52,10 @@ def load_pretrained(model: nn.Module, checkpoint: Checkpoint, task: Task) -> Non
                 # A new symbol starts as the average one, which leaves the other predictions almost unchanged.
                 saved = saved.mean(0).expand_as(fresh).index_copy(0, rows, saved)
             else:
-                saved = hooks.fit_weight(name, saved)
-                if saved is None:
+                fitted = hooks.fit_weight(name, saved)
+                if fitted is None:
                     continue
+                saved = fitted
             if saved.shape != fresh.shape:
                 raise UserError(_misfit(name, saved, fresh, checkpoint.source))
             resized.append(f"{name} ({before} to {len(fresh)})")
@@ -65,7 +66,8 @@ def load_pretrained(model: nn.Module, checkpoint: Checkpoint, task: Task) -> Non
     tensors = model.state_dict(keep_vars=True)  # in which tied weights are one object
     shared = {id(tensors[name]) for name in loaded}
     added = [name for name in own if id(tensors[name]) not in shared]
-    left_out = [name for name in checkpoint.model if name not in loaded]
+    renamed = {id(weights[name]) for name in loaded if name not in checkpoint.model}
+    left_out = [name for name, saved in checkpoint.model.items() if name not in loaded and id(saved) not in renamed]
     notice(f"Loaded {len(loaded)} weights from {checkpoint.source}.")
     for title, names in (("Resized", resized), ("Added, at random", added), ("Left out", left_out)):
         if names:
@@ -73,7 +75,7 @@ def load_pretrained(model: nn.Module, checkpoint: Checkpoint, task: Task) -> Non
 
 
 def _rows_in(dictionary: Dictionary, checkpoint: Checkpoint) -> Tensor:
-    """The new id of each saved one. Only special symbols that a task has appended may have moved."""
+    """Return the new id of each of the checkpoint's symbols. Only special symbols that a task appended may move."""
     saved = checkpoint.dictionary if len(checkpoint.dictionary) else dictionary
     rows = list(range(len(saved)))
     if not checkpoint.knows_symbols and len(saved) != len(dictionary):

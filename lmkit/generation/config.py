@@ -1,4 +1,4 @@
-"""The generation config of an imported model: each key is followed, has no effect on the text, or is refused."""
+"""Applying a Hugging Face model's generation_config.json. Each key is followed, known to be harmless, or refused."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -15,9 +15,9 @@ _DEFAULT_TOP_K = 50  # what transformers samples from when a config names no top
 
 FOLLOWED = ("eos_token_id", "do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "repetition_penalty")
 HARMLESS = (
-    # lmkit always has a number of new tokens, which takes the place of these limits, and --num-samples.
+    # --max-new-tokens and --num-samples, which always have a value, take the place of these.
     *("max_length", "max_time", "num_return_sequences"),
-    # The tokenizer starts a prompt, and lmkit pads with no token.
+    # The tokenizer adds a prompt's start token, and lmkit needs no padding token.
     *("bos_token_id", "pad_token_id", "decoder_start_token_id"),
     # These choose how transformers computes a text, or what it returns with it.
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size", "low_memory"),
@@ -31,7 +31,7 @@ HARMLESS = (
     *("early_stopping", "length_penalty", "diversity_penalty", "num_beam_groups"),
     *("_from_model_config", "transformers_version"),
 )
-# Each key that lmkit cannot follow, with the value at which it does nothing.
+# Each key that lmkit cannot follow, with the value at which it has no effect.
 UNSUPPORTED: dict[str, Any] = {
     "num_beams": 1, "min_length": 0, "min_new_tokens": 0, "stop_strings": [], "penalty_alpha": 0, "dola_layers": None,
     "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1,
@@ -45,7 +45,7 @@ UNSUPPORTED_IN_SAMPLING: dict[str, Any] = {
 
 
 def sampling_for(config: Mapping[str, Any], user: Sequence[Setting]) -> Sampling:
-    """Return the options of generation: the `user`'s, and where they give none, those of the model's `config`."""
+    """Return the generation options: the `user`'s, and where they give none, those of the model's `config`."""
     return with_model_defaults(resolve(_SCHEMA, user), config)
 
 

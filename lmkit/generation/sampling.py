@@ -1,4 +1,4 @@
-"""The options of generation. This file needs no torch, so that `--help` answers at once."""
+"""The options for generating text. This module does not import torch, so that `--help` answers at once."""
 
 import dataclasses
 
@@ -8,25 +8,41 @@ from lmkit.errors import UserError
 
 @dataclasses.dataclass
 class Sampling:
-    """Generation (greedy, unless a temperature, top-k or top-p is given, or the model's generation config samples)"""
+    """Options for decoding, which is greedy unless these options or the model's generation config ask for sampling"""
 
-    max_new_tokens: int = option(64, "stop after N tokens", min=0, max=10**6, aliases=("max_len_b", "max_length"))
-    temperature: float | None = option(None, "sample, from sharper (below 1) or flatter odds; 0 is greedy", min=0)
-    top_k: int | None = option(None, "sample from the N likeliest tokens", min=0, aliases=("topk", "sampling_topk"))
+    max_new_tokens: int = option(
+        64, "generate at most N tokens after the prompt", min=0, max=10**6, aliases=("max_len_b", "max_length")
+    )
+    temperature: float | None = option(
+        None, "sample at this temperature: below 1 favours likely tokens more, above 1 less, and 0 is greedy", min=0
+    )
+    top_k: int | None = option(
+        None, "sample from only the N most likely tokens", min=0, aliases=("topk", "sampling_topk")
+    )
     top_p: float | None = option(
         None,
-        "sample from the likeliest tokens that hold this share",
+        "nucleus sampling: sample from only the most likely tokens whose probabilities add up to this",
         min=1e-9,
         max=1,
         aliases=("topp", "sampling_topp"),
     )
-    sampling: bool = option(False, "sample, at temperature 1 unless another is given", aliases=("do_sample",))
-    greedy: bool = option(False, "always take the likeliest token")
-    seed: int | None = option(None, "makes sampling repeatable", min=0)
-    ignore_eos: bool = option(False, "go on past the end token, which in most data ends every line")
-    repetition_penalty: float = option(1.0, "above 1, tokens that the text already has become less likely", min=1e-9)
+    sampling: bool = option(
+        False,
+        "sample each token instead of taking the most likely one, at temperature 1 unless another is given",
+        aliases=("do_sample",),
+    )
+    greedy: bool = option(
+        False, "always take the most likely token, even if the model's generation config asks for sampling"
+    )
+    seed: int | None = option(None, "the random seed for sampling (default: a new one each time)", min=0)
+    ignore_eos: bool = option(
+        False, "keep generating after the end-of-sequence token, which in most data ends every line"
+    )
+    repetition_penalty: float = option(
+        1.0, "above 1, make tokens that are already in the prompt or the output less likely", min=1e-9
+    )
     ignore_generation_config: bool = option(
-        False, "take only the stop tokens from an imported model's generation config"
+        False, "ignore a Hugging Face model's generation_config.json, except for its stop tokens"
     )
 
     def __post_init__(self) -> None:
@@ -39,4 +55,5 @@ class Sampling:
 
     @property
     def is_greedy(self) -> bool:
+        """Whether each step takes the most likely token instead of sampling."""
         return not self._samples

@@ -2,23 +2,26 @@
 
 import dataclasses
 import secrets
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lmkit.data.datasets.base import pad_rows
 from lmkit.data.randomness import keys
 from lmkit.distributed.device import Device
 from lmkit.errors import UserError
+from lmkit.generation.cache_use import reason_against_cache
+from lmkit.generation.next_logits import NextLogits
 from lmkit.generation.sampling import Sampling
 from lmkit.kernels import Linear
 from lmkit.messages import notice
-from lmkit.models.base import defines_shortcut, hooks_of
-from lmkit.modules import KeyValueCache
+from lmkit.models.base import hooks_of
+from lmkit.models.language_model import LanguageModel
 
 _KEPT_SHARE = 0.75  # of the model's positions, when a text outgrows them
+_known_to_be_slow: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the models that have had their notice
 
 
 def next_tokens(
@@ -38,25 +41,29 @@ def next_tokens(
         raise UserError(f"A prompt has {longest} tokens, and the model takes at most {limit}. Shorten it.")
     seed = secrets.randbits(52) if how.seed is None else how.seed
     texts = {number: list(prompt) for number, prompt in enumerate(prompts)}  # what the model sees of each
-    reader = _Reader(model, device, min(limit, longest + how.max_new_tokens))
+    reason = reason_against_cache(model, device, prompts[0])
+    if reason and isinstance(model, LanguageModel) and model not in _known_to_be_slow:
+        _known_to_be_slow.add(model)
+        notice(f"Generation makes a full pass for each token, which is slow, because {reason}.")
+    next_logits = NextLogits(model, device, min(limit, longest + how.max_new_tokens), uses_cache=reason is None)
     penalty = _RepetitionPenalty(how.repetition_penalty, prompts)
     told = False
     for step in range(how.max_new_tokens):
         for number in [number for number, text in texts.items() if len(text) > limit]:
             texts[number] = texts[number][-max(int(limit * _KEPT_SHARE), 1) :]
-            reader.cache = None
+            next_logits.cache = None
             if not told:
                 notice(f"The text has outgrown the model's {limit} positions, so it goes on from the end of it.")
             told = True
         draws = (keys(seed, first_number + np.array(list(texts)), step) >> np.uint64(11)) / 2.0**53
-        logits = penalty.applied(reader.logits(list(texts.values())), texts)
+        logits = penalty.applied(next_logits(list(texts.values())), texts)
         chosen = dict(zip(texts, _choose(logits, how, draws), strict=True))
         yield chosen
         going_on = [row for row, token in enumerate(chosen.values()) if token not in stops or how.ignore_eos]
         if not going_on:
             return
-        if reader.cache and len(going_on) < len(texts):
-            reader.cache.keep(going_on)
+        if next_logits.cache and len(going_on) < len(texts):
+            next_logits.cache.keep(going_on)
         for number, token in chosen.items():
             texts[number].append(token)
         texts = {number: texts[number] for number in np.array(list(texts))[going_on].tolist()}
@@ -88,28 +95,6 @@ class _RepetitionPenalty:
         self.seen[list(texts), [text[-1] for text in texts.values()]] = True
         lowered = torch.where(logits < 0, logits * self.factor, logits / self.factor)
         return torch.where(self.seen[list(texts)], lowered, logits)
-
-
-@dataclasses.dataclass
-class _Reader:
-    """Runs the model on texts that have each grown by one token, through a cache if the model has one."""
-
-    model: nn.Module
-    device: Device
-    capacity: int
-    cache: KeyValueCache | None = None
-
-    def logits(self, texts: list[list[int]]) -> Tensor:
-        """Return the [texts, vocabulary] logits of the next tokens, in float32."""
-        new = texts if self.cache is None else [text[-1:] for text in texts]
-        # Outside inference mode, the copies remember their originals, so reading the lengths costs no wait.
-        tokens, lengths = self.device.put([pad_rows(new, 0), np.array([len(text) for text in new])])
-        with torch.inference_mode(), self.device.precision():
-            if not defines_shortcut(self.model, "next_logits"):
-                output, _ = self.model(src_tokens=tokens, src_lengths=lengths)
-                return output[torch.arange(len(texts), device=lengths.device), lengths - 1].float()
-            self.cache = self.cache or KeyValueCache(len(texts), self.capacity)
-            return self.model.next_logits(tokens, lengths, self.cache).float()  # type: ignore[operator]
 
 
 def _choose(logits: Tensor, how: Sampling, draws: np.ndarray) -> list[int]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-_WINDOW = 8  # tokens; when this many are shown, they become the only context of the next ones
-_PATIENCE = 32  # a window that cannot be closed is decoded again each time it has grown by one part in this many
+_WINDOW = 8  # once this many tokens are yielded, they become the context for decoding the next ones
+_REDECODE_SHARE = 32  # a longer window is decoded again only after growing by 1/32, which keeps the work linear
 
 
 def stream_text(
@@ -30,6 +30,6 @@ def stream_text(
         # The text leaves out a final stop token, and a blank context would make the next word lose its space.
         if len(window) >= _WINDOW and text == complete and text.strip() and token not in stops:
             context, window, shown = window, [], 0
-        next_length = len(window) + 1 + len(window) // _PATIENCE
+        next_length = len(window) + 1 + len(window) // _REDECODE_SHARE
     if rest := continuation(context, window)[shown:]:
         yield rest

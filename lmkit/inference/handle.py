@@ -16,8 +16,9 @@ from lmkit.generation.sampling import Sampling
 from lmkit.generation.search import next_tokens
 from lmkit.generation.streaming import stream_text
 from lmkit.interop import open_model
-from lmkit.models.base import LanguageModel, hooks_of
+from lmkit.models.base import hooks_of
 from lmkit.models.inherited import MULTI_LABEL, REGRESSION, generation_config, problem_type, stop_tokens
+from lmkit.models.language_model import LanguageModel
 from lmkit.plugins import import_user_dir
 from lmkit.tasks.base import Task
 from lmkit.training.loaded import LoadedModel
@@ -26,7 +27,7 @@ Ids = Tensor | Sequence[int]
 
 
 class Filling(NamedTuple):
-    """As in fairseq: the text with one mask filled, the filling's probability, and the filling."""
+    """One guess of `Handle.fill_mask`: the text with the mask filled in, the guess's probability, and its token."""
 
     text: str
     probability: float
@@ -47,7 +48,7 @@ class Handle:
 
     @property
     def device(self) -> torch.device:
-        """Where the model is. The methods take ids from anywhere, but `model` itself needs its inputs there."""
+        """The model's device. The handle's methods move their inputs there, but `model` itself does not."""
         return next(self.model.parameters()).device
 
     @property
@@ -55,22 +56,22 @@ class Handle:
         return Device.at(self.device, self.cfg.common)
 
     def encode(self, text: str) -> Tensor:
-        """The ids as the model takes them, special tokens included."""
+        """Return the token ids of a text, [T], with the special tokens that the model expects."""
         if not isinstance(text, str):
             raise UserError(f"encode takes one text, not a {type(text).__name__}. Call it for each text.")
         return torch.tensor(self.task.encode(text), dtype=torch.long)
 
     def decode(self, ids: Ids) -> str:
-        """The text of the ids. Special tokens are left out, but for masks and the ends of inner lines."""
+        """Return the text of token ids. Masks stay, inner ends of sentences become newlines, and other specials go."""
         if (checked := self._checked(ids)).ndim != 1:
             raise UserError("decode takes the ids of one text.")
         return self.task.decode(checked.tolist())
 
     def log_probs(self, ids: Ids | str) -> Tensor:
-        """[T, V] for T ids, or [B, T, V] for B rows of equal length: the model's output at each position.
+        """Return the model's log-probabilities at each position: [T, V] for a text or T ids, [B, T, V] for [B, T] ids.
 
-        With a classifier, classes take the place of the vocabulary; those of a whole text have no T.
-        Each label of a multi-label classifier has a probability of its own, so theirs need not sum to 1.
+        A token classifier has classes in place of the vocabulary V, and a text classifier also lacks the dimension T.
+        The labels of a multi-label classifier are independent, so their probabilities need not sum to 1.
         """
         heads = self.task.heads
         if isinstance(self.model, LanguageModel) and not (heads.vocabulary or heads.classes or heads.token_classes):
@@ -82,15 +83,18 @@ class Handle:
         return nn.functional.logsigmoid(logits) if problem == MULTI_LABEL else logits.log_softmax(-1)
 
     def extract_features(self, ids: Ids | str, return_all_hiddens: bool = False) -> Any:
-        """The last layer's [T, width], or a list of that for the embeddings and for each layer."""
+        """Return the last layer's features for a text or T ids, as [T, width].
+
+        With `return_all_hiddens`, return a list: the output of the embeddings, and then that of each block.
+        """
         if return_all_hiddens:
             return self._run(ids, features_only=True, return_all_hiddens=True)[1]
         return self._run(ids, features_only=True)[0]
 
     def fill_mask(self, text: str | Sequence[str], topk: int = 5) -> list[Any]:
-        """The likeliest `Filling`s of the `<mask>` in the text. With several masks, a list for each.
+        """Return the `topk` likeliest tokens for the `<mask>` in a text, each as `(text, probability, token)`.
 
-        For a list of texts, the result is a list of what each text gives alone.
+        With several masks, return such a list for each mask. For a list of texts, return a list of their results.
         """
         if not isinstance(text, str):
             if not isinstance(text, Sequence) or not all(isinstance(each, str) for each in text):
@@ -113,43 +117,57 @@ class Handle:
         return fillings[0] if len(places) == 1 else list(fillings)
 
     def generate(self, prompt: Any = "", **options: Any) -> Any:
-        """The prompt with its continuation; for a list of prompts, a list. See `Sampling` for the options.
+        """Continue a prompt, and return it together with its continuation. For a list of prompts, return a list.
 
-        A prompt is a text or ids, and the result is of the same kind.
+        Args:
+            prompt: A text or token ids. The result is of the same kind.
+            **options: The flags of `lmkit-generate`, such as `max_new_tokens`, `temperature`, `top_p` and `seed`.
         """
-        is_batch = not isinstance(prompt, str | Tensor) and not (len(prompt) and isinstance(prompt[0], int))
-        prompts = list(prompt) if is_batch or getattr(prompt, "ndim", 1) == 2 else [prompt]
+        if isinstance(prompt, str | Tensor):
+            is_batch = getattr(prompt, "ndim", 1) == 2
+        else:
+            is_batch = not len(prompt) or not isinstance(prompt[0], int)
+        prompts = list(prompt) if is_batch else [prompt]
         ids = [self.prompt_ids(each) for each in prompts]
         results = [
             each + self.continuation(before, new) if isinstance(each, str) else torch.tensor(before + new)
             for each, before, new in zip(prompts, ids, self.generate_ids(ids, self._sampling(options)), strict=True)
         ]
-        return results if is_batch or getattr(prompt, "ndim", 1) == 2 else results[0]
+        return results if is_batch else results[0]
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
-        """The continuation, in pieces of text as they are made."""
+        """Yield the continuation of a prompt in pieces of text, as they are made. It takes `generate`'s options."""
         return self.stream_ids(self.prompt_ids(prompt), self._sampling(options))
 
     def prompt_ids(self, prompt: Ids | str) -> list[int]:
+        """Return the token ids from which generation starts, for a prompt that is a text or ids."""
         if not self._predicts_tokens("causal"):
             raise UserError("Only a causal language model can generate. For a masked one, use fill_mask.")
         return self._checked(prompt).tolist() or [self.dictionary.special("eos")]
 
     def generate_ids(self, prompts: list[list[int]], how: Sampling, first_number: int = 0) -> list[list[int]]:
-        """The new ids of each prompt, with the stop token if one was reached."""
+        """Return the generated ids for each prompt's ids, including the stop token if one was reached.
+
+        Args:
+            prompts: The token ids of each prompt.
+            how: The sampling options.
+            first_number: The number of the first prompt among all prompts. A prompt's draws depend on its number.
+        """
         new: list[list[int]] = [[] for _ in prompts]
-        for step in next_tokens(self.model, self._device, prompts, how, self._stops, first_number) if prompts else ():
+        if not prompts:
+            return new
+        for step in next_tokens(self.model, self._device, prompts, how, self._stops, first_number):
             for number, token in step.items():
                 new[number].append(token)
         return new
 
     def stream_ids(self, prompt: list[int], how: Sampling, number: int = 0) -> Iterator[str]:
-        """The continuation of a prompt's ids, in pieces of text as they are made."""
+        """Yield the continuation of a prompt's ids in pieces of text. The arguments are those of `generate_ids`."""
         tokens = (step[0] for step in next_tokens(self.model, self._device, [prompt], how, self._stops, number))
         yield from stream_text(tokens, prompt, self.continuation, self._stops)
 
     def continuation(self, prompt: list[int], new: list[int]) -> str:
-        """The text that `new` adds, without a final stop token. The prompt decides on a space between the two."""
+        """Return the text that the ids `new` add to the ids `prompt`, with any leading space and no stop token."""
         eos = self.dictionary.special("eos")
         if new and new[-1] in self._stops:
             new = new[:-1]
@@ -216,9 +234,14 @@ def load(
     data: str | os.PathLike[str] | None = None,
     **overrides: Any,
 ) -> Handle:
-    """Open a model, on the CPU unless `device` is given. `overrides` are options, as in `dropout=0.0`.
+    """Load a model with its tokenizer, for inference, and return it as a `Handle`.
 
-    `data` is the folder with the dictionary of a fairseq checkpoint, which has none inside it.
+    Args:
+        model: An lmkit or fairseq checkpoint, a Hugging Face folder, or `hf:NAME` for a model of the hub.
+        user_dir: The plugin, or a list of the plugins, that the model needs.
+        device: Where to put the model. By default it is on the CPU.
+        data: The folder with the dictionary of a fairseq checkpoint, which does not contain it.
+        **overrides: Options that replace the checkpoint's, as in `dropout=0.0`.
     """
     if device is not None:
         _check_device(device)

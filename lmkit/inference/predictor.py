@@ -1,4 +1,4 @@
-"""What a task's `predict` works with. Each rank reads the whole input, and runs the model on its share."""
+"""The object that `Task.predict` gets. Each rank reads the whole input, and runs the model on its share."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,7 @@ from typing import Any
 from lmkit.checkpoint.compatibility import dictionary_difference
 from lmkit.data.readers.corpus import Corpus
 from lmkit.data.readers.inputs import FilesConfig, input_files
-from lmkit.data.readers.table import TableConfig
+from lmkit.data.readers.table_format import TableConfig
 from lmkit.data.storage.folder import DICTIONARY
 from lmkit.data.storage.folder_writer import write_folder
 from lmkit.distributed.device import Device
@@ -28,14 +28,24 @@ from lmkit.training.validation import Validation
 
 
 class _NothingLeft(Exception):
-    """Ends `predict` on a rank that has done its share. The first rank makes the rows."""
+    """Raised to end `Task.predict` on a rank that has done its share. The first rank makes the rows."""
 
 
 class RankPredictor:
+    """This rank's `Predictor`, which gives a task the input and the model.
+
+    Args:
+        loaded: The model and its task.
+        reading: The values of the task's `preprocess_config`, which say how to read a raw file.
+        source: A raw file, or a data folder.
+        subset: The split to predict for, if `source` is a data folder.
+        scratch: An empty folder for temporary files.
+        group: The ranks that share the work.
+    """
+
     def __init__(
         self, loaded: LoadedModel, reading: FilesConfig, source: str, subset: str, scratch: Path, group: Group
     ) -> None:
-        """`source` is a raw file, or a data folder with that `subset`."""
         require_served_head(loaded)
         if group.size > 1 and Path(source).exists() and not (Path(source).is_file() or Path(source).is_dir()):
             raise UserError(f"Every rank reads the input, and {source} is a pipe. Give a file.")
@@ -47,7 +57,7 @@ class RankPredictor:
         self._by_line = kind.predict is Task.predict and kind.predict_line is not Task.predict_line
 
     def rows(self) -> Iterable[dict[str, Any]]:
-        """All of them on the first rank."""
+        """Run the task's `predict`. Returns all its rows on the first rank; other ranks must ignore theirs."""
         task, group = self._loaded.task, self._group
         if self._by_line and group.size > 1:
             turns = itertools.zip_longest(*group.gather(list(task.predict(self))))
@@ -59,10 +69,12 @@ class RankPredictor:
         return []
 
     def lines(self) -> Iterator[tuple[str, int, str]]:
-        """As preprocessing finds them, so that JSON Lines gives the lines of its texts."""
+        """Yield the file name, the line number and the text of each line that this rank must handle.
+
+        The input is read as preprocessing reads it, so a JSON Lines file gives the lines of its texts.
+        """
         if not self._by_line and not self._group.is_first:
             raise _NothingLeft
-        share = (self._group.rank, None, self._group.size) if self._by_line else (None,)
         key, by_sentence = getattr(self.options, "json_key", None), getattr(self.options, "split_sentences", False)
         table_format = self.options if isinstance(self.options, TableConfig) else None
         lines = (
@@ -70,13 +82,17 @@ class RankPredictor:
             for file in input_files(self.options, self._scratch)["test"]
             for number, text in enumerate(_lines_of(Corpus([file], key, by_sentence, table_format)), 1)
         )
-        return itertools.islice(lines, *share)
+        if self._by_line:  # lines are sharded round-robin across the ranks
+            return itertools.islice(lines, self._group.rank, None, self._group.size)
+        return lines
 
     def run(self) -> tuple[Split, dict[int, Any]]:
+        """Run the model on the whole input. Returns the split, and the criterion's predictions by sample id."""
         parts = list(self.run_in_parts())
         return parts[0][0], {index: found for _, predictions in parts for index, found in predictions.items()}
 
     def run_in_parts(self) -> Iterator[tuple[Split, dict[int, Any]]]:
+        """Yield what `run` returns, for one range of consecutive samples after another."""
         cfg, task, checkpoint = self._loaded.cfg, self._loaded.task, self._loaded.checkpoint
         if any(Path(self._source).expanduser().rglob("*.idx")) or Path(self._source, DICTIONARY).expanduser().exists():
             task.cfg.data, name = self._source, self._subset

@@ -1,7 +1,7 @@
 """Refusing to predict with a model whose head is not the one that its task reads."""
 
 from lmkit.errors import UserError
-from lmkit.models.base import LanguageModel
+from lmkit.models.language_model import LanguageModel
 from lmkit.tasks.base import Task
 from lmkit.tasks.language_modeling import LanguageModelingTask
 from lmkit.tasks.masked_lm import MaskingTask

@@ -1,4 +1,4 @@
-"""fairseq's names for activations, and the kernels' names for them."""
+"""The activation functions that `--activation-fn` takes, under fairseq's names."""
 
 from typing import TYPE_CHECKING, Literal, cast
 
@@ -11,4 +11,5 @@ ActivationName = Literal[
 
 
 def kernel_activation(name: str) -> "Activation":
+    """Return the name that `lmkit.kernels` uses for one of fairseq's activation functions."""
     return cast("Activation", {"gelu_accurate": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}.get(name, name))

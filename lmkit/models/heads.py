@@ -1,4 +1,4 @@
-"""What a task wants a built-in model to predict."""
+"""The description of a model's output layers."""
 
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
@@ -60,12 +60,21 @@ def named_heads(weights: Iterable[str]) -> tuple[str, ...]:
 
 
 def is_optional(name: str) -> bool:
-    """Whether a task may have no use for this weight."""
+    """Return whether the named weight belongs to a head, which a task or an export may leave out."""
     return name.startswith(HEAD_PREFIXES) or _GLOBAL in name
 
 
 def copy_global_projections(weights: dict[str, Any], wanted: Iterable[str]) -> None:
-    """A model that has never had global tokens starts their projections as copies of the others."""
-    for name in (name for name in wanted if _GLOBAL in name and name not in weights):
-        if (local := name.replace(_GLOBAL, ".qkv.")) in weights:
+    """Add the `wanted` projections for global tokens that `weights` lacks, as copies of the ordinary projections."""
+    for name in wanted:
+        local = name.replace(_GLOBAL, ".qkv.")
+        if name not in weights and local in weights:
             weights[name] = weights[local].clone()
+
+
+def copy_feed_forward_weights(weights: dict[str, Any], wanted: Iterable[str]) -> None:
+    """Give a plugin's subclass of `FeedForward` the pretrained `up` and `down` of the built-in layer."""
+    for name in wanted:
+        built_in = name.replace(".feed_forward.", ".")
+        if name not in weights and built_in in weights:
+            weights[name] = weights[built_in]

@@ -1,4 +1,4 @@
-"""What an imported model came with besides its weights. It is stored among the assets of its checkpoint."""
+"""The settings of a Hugging Face model besides its weights, such as stop tokens. A checkpoint's assets keep them."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from lmkit.data.dictionary import Dictionary
 
 GENERATION_CONFIG = "generation_config.json"  # as Hugging Face writes it
 HUGGINGFACE_ORIGIN = "huggingface_origin.json"  # the dtype, the chat template, and config keys that only exports need
-PROBLEM_TYPE = "problem_type.txt"  # that of an imported classifier; empty if its config named none
+PROBLEM_TYPE = "problem_type.txt"  # an imported classifier's `problem_type`; empty if its config had none
 
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 
@@ -34,9 +34,9 @@ def stop_tokens(assets: Mapping[str, bytes], dictionary: Dictionary) -> list[int
 
 
 def assets_after_training(assets: Mapping[str, bytes], dictionary: Dictionary) -> dict[str, bytes]:
-    """Return those of an imported model's assets that still hold once it has been trained on data of `dictionary`.
+    """Return the assets of an imported model that remain valid after training on data with this `dictionary`.
 
-    The problem type does not, since the data decides it. The data's end token becomes a stop token.
+    The problem type is dropped, since the new data decides it. The data's end token becomes a stop token.
     """
     kept = {name: assets[name] for name in (HUGGINGFACE_ORIGIN, GENERATION_CONFIG) if name in assets}
     stops, eos = stop_tokens(assets, dictionary), dictionary.specials.get("eos")

@@ -7,4 +7,4 @@ from lmkit.registry import register_model_transform
 
 @register_model_transform("none")
 def leave_unchanged(cfg: Any, model: Any) -> None:
-    """Switch off the transform that a checkpoint would otherwise hand down."""
+    """Change nothing. `--model-transform none` turns off the transform that a checkpoint was trained with."""

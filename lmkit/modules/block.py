@@ -1,97 +1,96 @@
 """The transformer block."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
-from lmkit.kernels import (
-    AttentionMask,
-    DropoutState,
-    Linear,
-    activate,
-    attend,
-    attend_globally,
-    dropout_add,
-    fusable,
-    linear,
-    rotate,
-)
+from lmkit.errors import UserError
+from lmkit.kernels import DropoutState, activate, dropout_add, fusable
+from lmkit.modules.attention import Attention
+from lmkit.modules.feed_forward import feed_forward_layers, first_dropout_site
 from lmkit.modules.layout import Layout
 from lmkit.modules.spec import StackSpec
 
-
-class SelfAttention(nn.Module):
-    """Everything up to the output projection. Another attention pattern overrides `forward`."""
-
-    def __init__(self, spec: StackSpec, index: int) -> None:
-        super().__init__()
-        self.heads, self.kv_heads, self.causal = spec.heads, spec.kv_heads or spec.heads, spec.causal
-        self.window = spec.window_of(index)
-        self.qkv = Linear(spec.width, (self.heads + 2 * self.kv_heads) * spec.head_width, spec.bias)
-        self.out = Linear(self.heads * spec.head_width, spec.width, spec.bias)
-        self.global_qkv = Linear(spec.width, self.qkv.out_features, spec.bias) if spec.global_projections else None
-
-    def forward(self, x: Tensor, layout: Layout, angles: Tensor | None, noise: DropoutState | None) -> Tensor:
-        qkv = self.qkv(x)
-        if angles is not None:
-            qkv = rotate(qkv, angles, self.heads + self.kv_heads)
-        if layout.cache is not None:
-            layout.cache.store(self, qkv, layout.places_in_cache, self.heads, self.kv_heads)
-            if layout.cache.lengths.any():
-                return layout.cache.attend(self, qkv, self.heads, self.window)
-        pattern = AttentionMask(
-            layout.offsets, self.heads, self.kv_heads, self.causal, self.window, layout.global_counts
-        )
-        out = attend(qkv, pattern, noise)
-        if layout.global_counts is None:
-            return out
-        rows, projection = layout.global_rows, self.global_qkv or self.qkv
-        parts = [slice(out.size(1)), slice(out.size(1), None)]
-        q, kv = (
-            linear(tokens, projection.weight[part], None if projection.bias is None else projection.bias[part])
-            for tokens, part in zip((x[rows], x), parts, strict=True)
-        )
-        if angles is not None:
-            q, kv = rotate(q, angles[rows], self.heads), rotate(kv, angles, self.heads)
-        noise = noise and layout.noise(noise.p, noise.site, rows)
-        return out.index_copy(0, rows, attend_globally(q, kv, pattern, noise))
+AttentionFactory = Callable[[StackSpec, int], Attention]
+FeedForwardFactory = Callable[[StackSpec, int], nn.Module]
+SelfAttention = Attention  # the only way to this class in the first release, so plugins import it from here
 
 
 class Block(nn.Module):
-    def __init__(self, spec: StackSpec, index: int, attention: type[SelfAttention] = SelfAttention) -> None:
+    """Self-attention and a feed-forward layer, each with its norm, dropout and residual connection.
+
+    The built-in feed-forward layer is `up` and `down` of the block itself. A plugin's is `feed_forward`.
+    """
+
+    def __init__(
+        self,
+        spec: StackSpec,
+        index: int,
+        attention: AttentionFactory = Attention,
+        feed_forward: FeedForwardFactory | None = None,
+    ) -> None:
         super().__init__()
         self.spec = spec
-        self.first_site = 1 + 4 * index  # of its four dropouts; the embeddings have site 0
+        self.first_site = first_dropout_site(index)
         self.attention_norm = spec.make_norm() if index or spec.first_norm else nn.Identity()
         self.attention = attention(spec, index)
         self.ffn_norm = spec.make_norm()
-        self.up = Linear(spec.width, spec.ffn_width * (1 + spec.gated), spec.bias)
-        self.down = Linear(spec.ffn_width, spec.width, spec.bias)
+        self.feed_forward = feed_forward(spec, index) if feed_forward else None
+        if self.feed_forward is None:
+            self.up, self.down = feed_forward_layers(spec)
 
     def forward(self, x: Tensor, layout: Layout, angles: Tensor | None, rows: Tensor | None = None) -> Tensor:
-        """[tokens, width] to the same, or to `rows` of it: nothing after attention mixes tokens."""
+        """Map packed tokens, [tokens, width], to the same shape. With `rows`, return only those rows."""
         spec, site = self.spec, self.first_site
-
         y = _normed(self.attention_norm, x) if spec.pre_norm else x
-        y = self.attention(y, layout, angles, layout.noise(spec.attention_dropout, site))
-        if rows is not None:
+        y = self.attention(y, layout, angles, layout.dropout_state(spec.attention_dropout, site))
+        if self.feed_forward is not None:  # it may mix tokens or report a loss on them, so it gets them all
+            x = self._with_custom_feed_forward(x, y, layout, self.feed_forward)
+            return x if rows is None else x.index_select(0, rows)
+        if rows is not None:  # nothing after attention mixes tokens
             x, y = x.index_select(0, rows), y.index_select(0, rows)
-        rates = (spec.attention_output_dropout, spec.activation_dropout, spec.ffn_output_dropout)
-        return self._after_attention(x, y, *(layout.noise(p, site + n, rows) for n, p in enumerate(rates, 1)))
+        return self._after_attention(
+            x,
+            y,
+            layout.dropout_state(spec.attention_output_dropout, site + 1, rows),
+            layout.dropout_state(spec.activation_dropout, site + 2, rows),
+            layout.dropout_state(spec.ffn_output_dropout, site + 3, rows),
+        )
 
     @fusable
-    def _after_attention(self, x: Tensor, y: Tensor, *noises: DropoutState | None) -> Tensor:
+    def _after_attention(self, x: Tensor, attended: Tensor, *dropouts: DropoutState | None) -> Tensor:
         spec = self.spec
-        x = dropout_add(self.attention.out(y), x, noises[0])
-        x = x if spec.pre_norm else self.attention_norm(x)
+        x, y = self._add_attention(x, attended, dropouts[0])
+        y = dropout_add(activate(self.up(y), spec.activation, spec.gated), None, dropouts[1])
+        return self._add_feed_forward(x, self.down(y), dropouts[2])
 
-        y = self.ffn_norm(x) if spec.pre_norm else x
-        y = dropout_add(activate(self.up(y), spec.activation, spec.gated), None, noises[1])
-        x = dropout_add(self.down(y), x, noises[2])
-        return x if spec.pre_norm else self.ffn_norm(x)
+    def _with_custom_feed_forward(self, x: Tensor, attended: Tensor, layout: Layout, layer: nn.Module) -> Tensor:
+        spec, site = self.spec, self.first_site
+        x, y = self._add_attention(x, attended, layout.dropout_state(spec.attention_output_dropout, site + 1))
+        y = layer(y, layout)
+        if not isinstance(y, Tensor) or y.shape != x.shape:
+            raise UserError(
+                f"{type(layer).__name__}.forward must return one tensor of the shape of its input, {list(x.shape)}. "
+                "To report a loss as well, use lmkit.AuxiliaryLoss."
+            )
+        return self._add_feed_forward(x, y, layout.dropout_state(spec.ffn_output_dropout, site + 3))
+
+    def _add_attention(self, x: Tensor, attended: Tensor, dropout: DropoutState | None) -> tuple[Tensor, Tensor]:
+        """Return the residual stream after attention, and the input of the feed-forward layer."""
+        x = dropout_add(self.attention.out(attended), x, dropout)
+        if self.spec.pre_norm:
+            return x, self.ffn_norm(x)
+        x = self.attention_norm(x)
+        return x, x
+
+    def _add_feed_forward(self, x: Tensor, y: Tensor, dropout: DropoutState | None) -> Tensor:
+        x = dropout_add(y, x, dropout)
+        return x if self.spec.pre_norm else self.ffn_norm(x)
 
 
 @fusable
 def _normed(norm: nn.Module, x: Tensor) -> Tensor:
-    """With the cast that the next layer would make, so that a compiler can fuse the two."""
+    """Apply the norm, and then the cast that autocast would make next, so that a compiler can fuse the two."""
     y: Tensor = norm(x)
     return y.to(torch.get_autocast_dtype("cuda")) if x.is_cuda and torch.is_autocast_enabled("cuda") else y

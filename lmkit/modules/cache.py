@@ -1,46 +1,82 @@
-"""The keys and values of earlier tokens, for generation."""
+"""The key-value cache, which spares generation from recomputing earlier tokens."""
+
+from typing import NamedTuple
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmkit.kernels import to_device
+from lmkit.kernels.attention.mask import bias_at
 
 
 class KeyValueCache:
-    """The first forward pass takes whole prompts, of any lengths. Each later one takes one token a row."""
+    """The keys and values of the tokens so far, for each attention layer.
+
+    The first forward pass takes whole prompts, of any lengths. Each later pass takes one token for each row.
+
+    Args:
+        rows: The number of prompts.
+        capacity: The most tokens that a row will have.
+    """
 
     def __init__(self, rows: int, capacity: int) -> None:
         self.lengths, self.capacity = np.zeros(rows, np.int64), capacity
         self._stored: dict[nn.Module, Tensor] = {}  # for each layer: [rows, 2 kv_heads, capacity, dim]
         self._masks_at = self.lengths
-        self._masks: dict[int | None, tuple[int, Tensor | None]] = {}
+        self._masks: dict[int | None, _StepMask] = {}  # by window, for the step at `_masks_at`
 
     def store(self, layer: nn.Module, qkv: Tensor, places: tuple[Tensor, Tensor], heads: int, kv_heads: int) -> None:
-        """`places` are the row and the position of each packed token."""
+        """Store a layer's new keys and values. `places` are the row and the position of each packed token."""
         new = qkv.unflatten(1, (heads + 2 * kv_heads, -1))[:, heads:]
         if layer not in self._stored:
             self._stored[layer] = new.new_zeros(len(self.lengths), 2 * kv_heads, self.capacity, new.size(2))
         self._stored[layer][places[0], :, places[1]] = new
 
-    def attend(self, layer: nn.Module, qkv: Tensor, heads: int, window: int | None) -> Tensor:
-        """[rows, heads * dim] for each row's newest token, which has been stored."""
-        if len(qkv) != len(self.lengths):
+    def read(self, layer: nn.Module, new_tokens: int) -> tuple[Tensor, Tensor]:
+        """Return a layer's keys and values, each [rows, kv_heads, length, dim], including those just stored."""
+        if new_tokens != len(self.lengths):
             raise ValueError("after the prompts, a cache takes one token a row")
+        keys, values = self._stored[layer][:, :, : int(self.lengths.max()) + 1].chunk(2, dim=1)
+        return keys, values
+
+    def attend(
+        self, layer: nn.Module, qkv: Tensor, heads: int, window: int | None, bias: Tensor | None = None
+    ) -> Tensor:
+        """Return the attention output, [rows, heads * dim], of each row's newest token, which has been stored."""
+        keys, values = self.read(layer, len(qkv))
+        rows, kv_heads, length, dim = keys.shape
+        queries = qkv[:, : heads * dim].reshape(rows, kv_heads, -1, dim)  # a group's heads stand as its queries
+        mask = self._step_mask(window, qkv.device).visible
+        if bias is not None:
+            distances, visible = self.distances_and_visibility(window, qkv.device)
+            mask = torch.where(visible, bias_at(bias.to(qkv.dtype), distances), -torch.inf)
+            mask = mask.reshape(rows, kv_heads, -1, length)
+        return F.scaled_dot_product_attention(queries, keys, values, mask).reshape(rows, -1)
+
+    def distances_and_visibility(self, window: int | None, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return each key's position minus the newest token's, [rows, 1, keys], and the mask, [rows, 1, 1, keys]."""
+        distances, visible = self._step_mask(window, device)
+        on_device = to_device(distances[:, None], device)
+        return on_device, torch.ones_like(on_device[:, None], dtype=torch.bool) if visible is None else visible
+
+    def _step_mask(self, window: int | None, device: torch.device) -> "_StepMask":
         if self._masks_at is not self.lengths:
             self._masks_at, self._masks = self.lengths, {}
         if window not in self._masks:  # the layers of a step share it
-            distances = self.lengths[:, None] - np.arange(self.lengths.max() + 1)
-            visible = (distances >= 0) & (distances <= (self.capacity if window is None else window))
-            mask = None if visible.all() else to_device(visible[:, None, None], qkv.device)
-            self._masks[window] = (visible.shape[1], mask)
-        length, mask = self._masks[window]
-        keys, values = self._stored[layer][:, :, :length].chunk(2, dim=1)
-        rows, kv_heads, _, dim = keys.shape
-        queries = qkv[:, : heads * dim].reshape(rows, kv_heads, -1, dim)  # a group's heads stand as its queries
-        return F.scaled_dot_product_attention(queries, keys, values, mask).reshape(rows, -1)
+            distances = np.arange(self.lengths.max() + 1) - self.lengths[:, None]
+            visible = (distances <= 0) & (-distances <= (self.capacity if window is None else window))
+            mask = None if visible.all() else to_device(visible[:, None, None], device)
+            self._masks[window] = _StepMask(distances, mask)
+        return self._masks[window]
 
     def keep(self, rows: list[int]) -> None:
-        """Forget the other rows."""
+        """Keep only these rows, in this order."""
         self.lengths = self.lengths[rows]
         self._stored = {layer: stored[rows] for layer, stored in self._stored.items()}
+
+
+class _StepMask(NamedTuple):
+    distances: np.ndarray  # [rows, keys]: the position of each key minus that of the newest token
+    visible: Tensor | None  # [rows, 1, 1, keys]; None if every key is visible

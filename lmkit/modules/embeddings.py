@@ -1,4 +1,4 @@
-"""From token ids to the first layer's input."""
+"""The embeddings, which turn token ids into the input of the first block."""
 
 import math
 
@@ -11,7 +11,7 @@ from lmkit.modules.spec import StackSpec
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
-    """fairseq's table: all sines, then all cosines, then a zero if the width is odd."""
+    """Return sinusoidal position embeddings as fairseq has them: sines, cosines, and a zero if the width is odd."""
     half = width // 2
     frequencies = torch.exp(torch.arange(half, device=positions.device) * (-math.log(10000) / max(half - 1, 1)))
     angles = positions[:, None] * frequencies
@@ -19,7 +19,13 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 
 
 class Embeddings(nn.Module):
-    """Tokens and positions. To add other kinds of input, override `embed` and give the result to `Stack`."""
+    """The token, position and segment embeddings of a `Stack`.
+
+    To embed other kinds of input, override `embed`, and give an instance to `Stack(spec, embeddings=...)`.
+
+    Args:
+        spec: The sizes and options of the stack.
+    """
 
     def __init__(self, spec: StackSpec) -> None:
         super().__init__()
@@ -33,18 +39,24 @@ class Embeddings(nn.Module):
         self.norm = spec.make_norm() if spec.embedding_norm else nn.Identity()
 
     def embed(self, tokens: Tensor, layout: Layout, src_segments: Tensor | None = None, **inputs: Tensor) -> Tensor:
-        """[tokens, width] from the packed ids and any other packed inputs. `src_positions` replace the usual ones."""
+        """Return the sum of the embeddings, [tokens, width], before the norm and the dropout.
+
+        Args:
+            tokens: [tokens], the packed ids.
+            layout: The batch's layout, which gives each token's position.
+            src_segments: [tokens], the segment of each token, as in BERT. By default all are in segment 0.
+            **inputs: The model's other inputs, packed. `src_positions` replaces the layout's positions.
+        """
         positions = inputs.pop("src_positions", layout.positions) + self.spec.position_offset
         if inputs:
             raise TypeError(f"these embeddings have no use for {', '.join(inputs)}")
         x = self.tokens(tokens)
         x = self.projection(x if self.spec.embedding_scale == 1 else x * self.spec.embedding_scale)
-        if self.segments is not None:  # with one kind, as in RoBERTa, segments are not told apart
-            x = x + (
-                self.segments(src_segments)
-                if src_segments is not None and self.spec.segments > 1
-                else self.segments.weight[0]
-            )
+        if self.segments is not None:
+            if src_segments is None or self.spec.segments == 1:  # RoBERTa has one embedding for all segments
+                x = x + self.segments.weight[0]
+            else:
+                x = x + self.segments(src_segments)
         if self.spec.positions == "learned":
             x = x + self.positions(positions)
         elif self.spec.positions == "sinusoidal":
@@ -52,5 +64,6 @@ class Embeddings(nn.Module):
         return x
 
     def forward(self, tokens: Tensor, layout: Layout, **inputs: Tensor) -> Tensor:
+        """Return the input of the first block, [tokens, width]: the result of `embed`, after norm and dropout."""
         x = self.norm(self.embed(tokens, layout, **inputs))
-        return dropout_add(x, None, layout.noise(self.spec.embedding_dropout, site=0))
+        return dropout_add(x, None, layout.dropout_state(self.spec.embedding_dropout, site=0))

@@ -17,7 +17,7 @@ _counted: contextvars.ContextVar[list[float] | None] = contextvars.ContextVar("c
 
 @contextlib.contextmanager
 def counting_flops() -> Iterator[list[float]]:
-    """The list gets the FLOPs of each stack and head that runs within the block."""
+    """Yield a list that receives the FLOPs of each stack and head that runs within the block."""
     counted: list[float] = []
     token = _counted.set(counted)
     try:
@@ -27,14 +27,16 @@ def counting_flops() -> Iterator[list[float]]:
 
 
 def count_flops(flops: Callable[[], float]) -> None:
+    """Add `flops()` to the list of `counting_flops`. Outside that block, the function is not called."""
     if (counted := _counted.get()) is not None:
         counted.append(flops())
 
 
 def stack_flops(spec: StackSpec, layout: Layout) -> float:
+    """Return the FLOPs of a forward pass. A plugin's attention or feed-forward layer counts as the standard one."""
     lengths, inner = np.diff(layout.offsets), spec.heads * spec.head_width
     keys_and_values = 2 * (spec.kv_heads or spec.heads) * spec.head_width
-    weights = spec.width * (2 * inner + keys_and_values + (2 + spec.gated) * spec.ffn_width)
+    weights = spec.width * (2 * inner + keys_and_values + (3 if spec.gated else 2) * spec.ffn_width)
     with_global = 0
     if layout.global_counts is not None:
         weights, with_global = weights + spec.width * keys_and_values, 2 * int(layout.global_counts @ layout.lengths)
@@ -44,6 +46,7 @@ def stack_flops(spec: StackSpec, layout: Layout) -> float:
 
 
 def _pairs(lengths: np.ndarray, window: int | None, causal: bool) -> int:
+    """Return the number of query-key pairs in sequences of these lengths."""
     reach = lengths - 1 if window is None else np.minimum(window, lengths - 1)
     behind = reach * lengths - reach * (reach + 1) // 2
     return int((lengths + behind * (1 if causal else 2)).sum())

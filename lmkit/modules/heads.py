@@ -1,4 +1,4 @@
-"""From features to the vocabulary, or to classes."""
+"""The layers on top of a stack: the vocabulary head, and the pooler before a classifier."""
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,15 @@ from lmkit.modules.spec import StackSpec
 
 
 class VocabularyHead(nn.Module):
-    """From features to logits, or straight to their loss."""
+    """The output layer of a language model, which turns features into logits over the vocabulary.
+
+    Args:
+        spec: The sizes and options of the stack.
+        tied_to: The embedding whose weight the projection shares, or None for a weight of its own.
+        transform: Whether BERT's dense layer, activation and norm come before the projection.
+        bias: Whether the projection has a bias.
+        activation: The activation after the dense layer. By default it is the stack's.
+    """
 
     def __init__(
         self,
@@ -19,7 +27,6 @@ class VocabularyHead(nn.Module):
         bias: bool,
         activation: Activation | None = None,
     ) -> None:
-        """`transform` adds BERT's dense layer, activation and norm before the projection."""
         super().__init__()
         self.activation = activation or spec.activation
         self.dense = Linear(spec.width, spec.width, spec.bias) if transform else None
@@ -36,11 +43,11 @@ class VocabularyHead(nn.Module):
         return features if self.dense is None else self.norm(activate(self.dense(features), self.activation))
 
     def forward(self, features: Tensor) -> Tensor:
-        """Logits, [rows, vocabulary]."""
+        """Return the logits, [..., vocabulary], of features of shape [..., width]."""
         return linear(self._transformed(features), self.weight, self.bias)
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
-        """The summed cross-entropy of one target a row, without the memory of the logits."""
+        """Return the summed cross-entropy of `targets`, [rows], given [rows, width] features. It stores no logits."""
         return vocabulary_loss(self._transformed(features), self.weight, self.bias, targets)
 
 

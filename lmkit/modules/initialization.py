@@ -1,4 +1,4 @@
-"""The first weights of a stack."""
+"""The initial weights of a stack."""
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ _SHARPNESS = 9  # by how much a head first prefers its neighbour to a far token,
 
 
 def initialize_normal(module: nn.Module, std: float = 0.02) -> None:
-    """BERT's initial weights, for every linear layer and embedding in `module`."""
+    """Draw the weights of every linear layer and embedding in `module` from N(0, std²), and zero the biases."""
     for part in module.modules():
         if isinstance(part, nn.Linear | nn.Embedding):
             nn.init.normal_(part.weight, std=std)
@@ -20,18 +20,18 @@ def initialize_normal(module: nn.Module, std: float = 0.02) -> None:
 
 @torch.no_grad()
 def initialize_local(stack: Stack) -> None:
-    """After `initialize_normal`: attention starts out on near tokens.
+    """Change the weights from `initialize_normal` so that attention starts out looking at nearby tokens.
 
     From random weights a masked model learns little but word frequencies until it has found out what "next" means.
     """
     if stack.spec.positions == "rotary":
         _aim_at_neighbours(stack)
     else:
-        _attend_to_the_like(stack)
+        _attend_to_similar_positions(stack)
 
 
-def _attend_to_the_like(stack: Stack) -> None:
-    """Learned positions start as waves, and keys as copies of the queries (Trockman and Kolter, 2023)."""
+def _attend_to_similar_positions(stack: Stack) -> None:
+    """Make learned positions sinusoids, and key weights copies of the query weights (Trockman and Kolter, 2023)."""
     scale, width = 0.2, stack.spec.width
     stack.embeddings.tokens.weight.normal_(std=scale)
     if stack.spec.positions == "learned":
@@ -44,10 +44,10 @@ def _attend_to_the_like(stack: Stack) -> None:
 
 
 def _aim_at_neighbours(stack: Stack) -> None:
-    """The first layer's heads look at the tokens at -1, +1, -2, +2 and so on.
+    """Make the first layer's heads attend to the offsets -1, +1, -2, +2 and so on, under rotary positions.
 
-    All embeddings get one more vector, as long as their own. Queries and keys read it into the dimensions that turn
-    fastest, where a query is its key turned by the head's offset.
+    One shared vector is added to every embedding. The query and key weights map it into the dimensions that rotate
+    fastest, so that a head's query equals its key rotated by the head's offset.
     """
     spec, table = stack.spec, stack.embeddings.tokens.weight
     drawn = torch.randn(spec.width)

@@ -1,11 +1,7 @@
-"""Where the real tokens of a right-padded batch are, and the keys of their dropout."""
+"""The mapping between a right-padded batch and its packed tokens."""
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -13,43 +9,35 @@ from torch import Tensor
 
 from lmkit.data.randomness import keys
 from lmkit.kernels import DropoutState, on_host, to_device
+from lmkit.kernels.padding import Padding
 from lmkit.modules.cache import KeyValueCache
-
-_sample_keys: contextvars.ContextVar[tuple[np.ndarray, Iterator[int]]] = contextvars.ContextVar("sample_keys")
-
-
-@contextlib.contextmanager
-def keyed_dropout(seed: int, update: int, sample_ids: np.ndarray) -> Iterator[None]:
-    """Within the block, a sample's dropout depends on these three alone, and not on its batch.
-
-    Outside, or for a batch with other rows than samples, the keys come from torch's generator.
-    """
-    token = _sample_keys.set((keys(seed, update, sample_ids), itertools.count()))
-    try:
-        yield
-    finally:
-        _sample_keys.reset(token)
-
-
-def _draw_sample_keys(rows: int) -> np.ndarray:
-    samples, passes = _sample_keys.get((np.empty(0, np.uint64), itertools.count()))
-    if not len(samples) or rows % len(samples):
-        return keys(torch.randint(2**62, (rows,)).numpy())
-    # Each forward pass gets new keys. A sample may have several rows, as with multiple choices.
-    return keys(samples[:, None], next(passes), np.arange(rows // len(samples))).reshape(-1)
+from lmkit.modules.sample_keys import draw_sample_keys, unit_interval
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The packed order of a [batch, length] tensor: row after row, without the padding."""
+    """Says where the real tokens of a right-padded [batch, length] tensor are. Make one with `Layout.of`.
 
-    lengths: np.ndarray  # [batch]
+    A `Stack` computes on packed tensors, [tokens, ...]: the real tokens of the first sample, then those of the
+    second, and so on, without padding. `pack` and `unpack` convert between the two forms.
+
+    Attributes:
+        lengths: [batch], the number of real tokens of each sample, as a NumPy array.
+        padded_length: The second dimension of the padded tensors.
+        device: Where the batch is.
+        sample_keys: [batch], the random keys for dropout, or None outside training.
+        restarts: [batch, length], true where a new document starts inside a sample, or None.
+        cache: The keys and values of earlier tokens, in generation.
+        global_counts: [batch], how many first tokens of each sample have global attention, or None.
+    """
+
+    lengths: np.ndarray
     padded_length: int
     device: torch.device
-    sample_keys: np.ndarray | None = None  # [batch]; None when not training
-    restarts: np.ndarray | None = None  # [batch, length]: where a new sequence starts inside a row
-    cache: KeyValueCache | None = None  # of the tokens before these
-    global_counts: np.ndarray | None = None  # [batch]: so many first tokens see, and are seen by, all of their row
+    sample_keys: np.ndarray | None = None
+    restarts: np.ndarray | None = None
+    cache: KeyValueCache | None = None
+    global_counts: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -60,7 +48,16 @@ class Layout:
         restarts: Tensor | None = None,
         cache: KeyValueCache | None = None,
     ) -> "Layout":
-        """Without `lengths`, every position is real. At a restart, attention and positions begin anew."""
+        """Return the layout of a batch.
+
+        Args:
+            tokens: [batch, length], the right-padded ids.
+            lengths: [batch], the number of real tokens in each row. None means that there is no padding.
+            training: Whether dropout is on. Pass the model's `self.training`.
+            restarts: [batch, length], true where a new document starts. Positions start again there, and
+                attention does not cross it.
+            cache: The cache whose tokens these continue, in generation.
+        """
         if tokens.ndim != 2:
             raise ValueError(f"tokens must be [batch, length], not {list(tokens.shape)}")
         rows, longest = tokens.shape
@@ -68,93 +65,115 @@ class Layout:
         if sizes.shape != (rows,) or not sizes.any() or sizes.min() < 0 or sizes.max() > longest:
             raise ValueError(f"the lengths {sizes.tolist()} do not fit tokens of shape {[rows, longest]}")
         starts = None if restarts is None else on_host(restarts).numpy().astype(bool)
-        return cls(sizes, longest, tokens.device, _draw_sample_keys(rows) if training else None, starts, cache)
+        return cls(sizes, longest, tokens.device, draw_sample_keys(rows) if training else None, starts, cache)
+
+    def pack(self, padded: Tensor) -> Tensor:
+        """Convert [batch, length, ...] to [tokens, ...] by leaving out the padding."""
+        return self._padding.pack(padded)
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        """Convert [tokens, ...] to [batch, length, ...], with zeros for padding."""
+        return self._padding.pad(packed)
+
+    def mean(self, packed: Tensor) -> Tensor:
+        """Average [tokens, ...] over the tokens of each sample, which gives [batch, ...]."""
+        counts = np.maximum(self.lengths, 1).reshape(-1, *[1] * (packed.ndim - 1))
+        return self.unpack(packed).sum(1) / self._on_device(counts)
+
+    @functools.cached_property
+    def positions(self) -> Tensor:
+        """[tokens]: the position of each token in its sequence, from 0. Cached tokens count too."""
+        return self._on_device(self._positions)
+
+    @functools.cached_property
+    def longest(self) -> int:
+        """The length of the longest sequence, including its cached tokens."""
+        return int(self._positions.max()) + 1
+
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        """[sequences + 1]: the packed row at which each sequence starts. A restart begins a new sequence."""
+        if self.restarts is None:
+            return self._sample_offsets
+        return np.union1d(self._sample_offsets, np.flatnonzero(self.restarts[self._padding.is_real_on_host]))
+
+    @property
+    def first_rows(self) -> Tensor:
+        """[batch]: the packed row of each sample's first token."""
+        return self._on_device(self._sample_offsets[:-1])
+
+    @property
+    def last_rows(self) -> Tensor:
+        """[batch]: the packed row of each sample's last token."""
+        return self._on_device(self._sample_offsets[1:] - 1)
+
+    def rows_where(self, chosen: Tensor) -> Tensor:
+        """Return the packed rows of the tokens at which `chosen`, a boolean [batch, length] CPU tensor, is true."""
+        return self._on_device(np.flatnonzero(chosen.numpy()[self._padding.is_real_on_host]))
 
     def with_global_tokens(self, counts: Tensor) -> "Layout":
+        """Return a copy in which the first `counts[i]` tokens of sample i have global attention, as in Longformer."""
         limited = np.minimum(on_host(counts).numpy().astype(np.int64), self.lengths)
         return dataclasses.replace(self, global_counts=limited if limited.any() else None)
 
     @functools.cached_property
     def global_rows(self) -> Tensor:
+        """The packed rows of the tokens that have global attention."""
         assert self.global_counts is not None
         return self._on_device(np.flatnonzero(self._positions < np.repeat(self.global_counts, self.lengths)))
 
     @functools.cached_property
-    def _row_offsets(self) -> np.ndarray:
+    def places_in_cache(self) -> tuple[Tensor, Tensor]:
+        """The row of the cache and the position in it at which each packed token is stored, each [tokens]."""
+        return self._on_device(np.repeat(np.arange(len(self.lengths)), self.lengths)), self.positions
+
+    def uniform(self, width: int, site: int) -> Tensor:
+        """Return [tokens, width] uniform random numbers in [0, 1), for noise inside a block during training.
+
+        They do not depend on the batching, and activation checkpointing gets the same ones again.
+
+        Args:
+            width: How many numbers each token gets.
+            site: Any integer that tells this draw from the others of a forward pass, such as the block's index.
+        """
+        if self.sample_keys is None:
+            raise ValueError("a layout has random numbers only in training, so draw them under `if self.training`")
+        return self._on_device(unit_interval(keys(self._token_keys[:, None], site, np.arange(width))))
+
+    def dropout_state(self, p: float, site: int, rows: Tensor | None = None) -> DropoutState | None:
+        """Return the random state of one of the stack's dropout layers, or None if dropout is off.
+
+        Args:
+            p: The probability of dropping an element.
+            site: The number of the dropout layer in the model.
+            rows: The packed rows that the layer gets. By default it gets all.
+        """
+        if not p or self.sample_keys is None:
+            return None
+        if rows is not None and rows.is_cpu:  # an accelerator's dropout does not read the keys
+            return DropoutState(p, self._token_keys[rows.numpy()], site)
+        return DropoutState(p, self._token_keys, site)
+
+    noise = dropout_state  # its earlier name
+
+    @functools.cached_property
+    def _padding(self) -> Padding:
+        return Padding(self.lengths, self.device, self.padded_length)
+
+    @functools.cached_property
+    def _sample_offsets(self) -> np.ndarray:
         return np.concatenate([[0], np.cumsum(self.lengths)])
 
     @functools.cached_property
-    def offsets(self) -> np.ndarray:
-        """[sequences + 1]: where each sequence's tokens start."""
-        if self.restarts is None:
-            return self._row_offsets
-        return np.union1d(self._row_offsets, np.flatnonzero(self.restarts[self._real]))
-
-    @property
-    def first_rows(self) -> Tensor:
-        """[batch]: the packed row of each sample's first token."""
-        return self._on_device(self._row_offsets[:-1])
-
-    @property
-    def last_rows(self) -> Tensor:
-        return self._on_device(self._row_offsets[1:] - 1)
-
-    @functools.cached_property
-    def longest(self) -> int:
-        """One more than the highest position."""
-        return int(self._positions.max()) + 1
-
-    @functools.cached_property
     def _positions(self) -> np.ndarray:
-        earlier = 0 if self.cache is None else np.repeat(self.cache.lengths, self.lengths)
-        return np.arange(self.offsets[-1]) - np.repeat(self.offsets[:-1], np.diff(self.offsets)) + earlier
-
-    @functools.cached_property
-    def positions(self) -> Tensor:
-        """[tokens]: each token's place in its sequence."""
-        return self._on_device(self._positions)
-
-    @functools.cached_property
-    def places_in_cache(self) -> tuple[Tensor, Tensor]:
-        return self._on_device(np.repeat(np.arange(len(self.lengths)), self.lengths)), self.positions
-
-    @property
-    def _real(self) -> np.ndarray:
-        return np.arange(self.padded_length) < self.lengths[:, None]
-
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        return to_device(array, self.device)
-
-    @functools.cached_property
-    def _places(self) -> Tensor | None:
-        return None if self.lengths.min() == self.padded_length else self._on_device(np.flatnonzero(self._real))
+        cached = 0 if self.cache is None else np.repeat(self.cache.lengths, self.lengths)
+        return np.arange(self.offsets[-1]) - np.repeat(self.offsets[:-1], np.diff(self.offsets)) + cached
 
     @functools.cached_property
     def _token_keys(self) -> np.ndarray:
         assert self.sample_keys is not None
-        return keys(np.repeat(self.sample_keys, self.lengths), np.nonzero(self._real)[1]).astype(np.uint32)
+        columns = np.nonzero(self._padding.is_real_on_host)[1]
+        return keys(np.repeat(self.sample_keys, self.lengths), columns).astype(np.uint32)
 
-    def rows_where(self, chosen: Tensor) -> Tensor:
-        """The packed rows that are true in [batch, length], which is on the host."""
-        return self._on_device(np.flatnonzero(chosen.numpy()[self._real]))
-
-    def pack(self, padded: Tensor) -> Tensor:
-        """[batch, length, ...] to [tokens, ...]."""
-        flat = padded.flatten(0, 1)
-        return flat if self._places is None else flat.index_select(0, self._places)
-
-    def unpack(self, packed: Tensor) -> Tensor:
-        """[tokens, ...] to [batch, length, ...], with zeros for padding."""
-        shape = (len(self.lengths), self.padded_length)
-        if self._places is not None:
-            packed = packed.new_zeros(shape[0] * shape[1], *packed.shape[1:]).index_copy(0, self._places, packed)
-        return packed.unflatten(0, shape)
-
-    def noise(self, p: float, site: int, rows: Tensor | None = None) -> DropoutState | None:
-        """Dropout for all tokens, or for the packed `rows`. None if it is off."""
-        if not p or self.sample_keys is None:
-            return None
-        on_cpu = rows is not None and rows.is_cpu  # an accelerator's dropout does not read the keys
-        return DropoutState(
-            p, self._token_keys[rows.numpy()] if rows is not None and on_cpu else self._token_keys, site
-        )
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return to_device(array, self.device)

@@ -8,12 +8,16 @@ from lmkit.kernels.norm import rms_norm
 
 
 class LayerNorm(nn.LayerNorm):
+    """An `nn.LayerNorm` that also takes float32 input when its weights are in half precision."""
+
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else _as_wide_as(x, self.bias)
         return F.layer_norm(x, self.normalized_shape, _as_wide_as(x, self.weight), bias, self.eps)
 
 
 class RMSNorm(nn.RMSNorm):
+    """An `nn.RMSNorm` that uses lmkit's fused CPU kernel."""
+
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, _as_wide_as(x, self.weight), self.eps or 0.0)
 

@@ -1,4 +1,4 @@
-"""Embeddings, blocks and a last norm."""
+"""The transformer stack: embeddings, blocks and a final norm."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,8 @@ from torch.utils.checkpoint import checkpoint
 from lmkit.errors import UserError
 from lmkit.kernels import rotary_angles
 from lmkit.modules.allocation import require_memory
-from lmkit.modules.block import Block, SelfAttention
+from lmkit.modules.attention import Attention
+from lmkit.modules.block import AttentionFactory, Block, FeedForwardFactory
 from lmkit.modules.embeddings import Embeddings
 from lmkit.modules.flops import count_flops, stack_flops
 from lmkit.modules.layout import Layout
@@ -24,10 +25,22 @@ def _matrix_parameters(spec: StackSpec) -> int:
 
 
 class Stack(nn.Module):
-    """The transformer that every built-in model is made of."""
+    """The transformer that every built-in model is made of: embeddings, blocks and a final norm.
+
+    Args:
+        spec: The sizes and options.
+        embeddings: The module that embeds the inputs. By default it is `Embeddings(spec)`.
+        attention: A subclass of `Attention`, or a function that returns an instance. Each block calls it with
+            `(spec, index)`. Use `functools.partial` to pass options of your own.
+        feed_forward: The same for the feed-forward layer, such as a subclass of `FeedForward`.
+    """
 
     def __init__(
-        self, spec: StackSpec, embeddings: Embeddings | None = None, attention: type[SelfAttention] = SelfAttention
+        self,
+        spec: StackSpec,
+        embeddings: Embeddings | None = None,
+        attention: AttentionFactory = Attention,
+        feed_forward: FeedForwardFactory | None = None,
     ) -> None:
         super().__init__()
         if torch.get_default_device().type == "cpu":
@@ -35,7 +48,7 @@ class Stack(nn.Module):
             require_memory(count * torch.get_default_dtype().itemsize, f"The model's {count:,} parameters")
         self.spec = spec
         self.embeddings = embeddings or Embeddings(spec)
-        self.blocks = nn.ModuleList(Block(spec, index, attention) for index in range(spec.layers))
+        self.blocks = nn.ModuleList(Block(spec, index, attention, feed_forward) for index in range(spec.layers))
         self.norm = spec.make_norm() if spec.final_norm else nn.Identity()
         projects = spec.output_width not in (None, spec.width)
         self.projection = nn.Linear(spec.width, spec.output_width or 0, bias=False) if projects else nn.Identity()
@@ -48,10 +61,14 @@ class Stack(nn.Module):
         states: list[Tensor] | None = None,
         **inputs: Tensor,
     ) -> Tensor:
-        """The packed features, [tokens, width], of [batch, length] ids and of other inputs of that shape.
+        """Return the packed features, [tokens, width]. `layout.unpack` makes them [batch, length, width].
 
-        With `rows`, only those packed rows are returned, and the last block computes no others.
-        `states` collects the output of the embeddings and of each block.
+        Args:
+            tokens: [batch, length], the right-padded ids.
+            layout: The batch's layout, from `Layout.of`.
+            rows: The packed rows to return. The last block then skips the others. By default all are returned.
+            states: A list to which the packed output of the embeddings and of each block is appended.
+            **inputs: Other [batch, length] inputs of the embeddings, such as `src_segments`.
         """
         spec = self.spec
         if layout.longest > spec.max_positions:

@@ -1,6 +1,7 @@
-"""The task contract."""
+"""The base class of tasks."""
 
 import abc
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,66 +26,134 @@ from lmkit.renamed import KeepsOldNames
 
 @dataclass
 class TaskConfig:
-    data: str = option("", "the data folder; a:b:c gives one shard for each epoch")
+    """The options that every task has. Subclass it to add your task's own."""
+
+    data: str = option(
+        "", "the folder that lmkit-preprocess wrote; with several, as in a:b:c, each epoch trains on the next one"
+    )
 
 
 @dataclass(frozen=True)
 class Split:
-    """What `Task.load_dataset` is asked for."""
+    """The request for a dataset that `Task.load_dataset` gets.
+
+    Attributes:
+        name: The name of the split, such as "train" or "valid".
+        training: Whether the dataset is for training.
+        epoch: The epoch, from 1, which picks the data folder if there are several. It is 1 outside training.
+        combine: Whether the numbered splits `name1`, `name2`, ... are to be appended.
+        seed: The seed, for a dataset that is drawn anew in each epoch.
+        source: The index of the corpus, when several are blended.
+    """
 
     name: str
     training: bool = False
-    epoch: int = 1  # picks the shard; always 1 outside training
-    combine: bool = False  # take name1, name2, ... too
-    seed: int = 1  # for a dataset that is drawn anew in each epoch
-    source: int = 0  # which corpus of a blend
+    epoch: int = 1
+    combine: bool = False
+    seed: int = 1
+    source: int = 0
 
 
 class Predictor(Protocol):
-    """What `Task.predict` works with."""
+    """The input and the model of `lmkit-predict`, as `Task.predict` gets them.
 
-    handle: Any  # as from `lmkit.load`
-    options: Any  # the command's values of the task's `preprocess_config`
+    Attributes:
+        handle: The model with its tokenizer, as `lmkit.load` returns it.
+        options: The command's values of the task's `preprocess_config`.
+    """
+
+    handle: Any
+    options: Any
 
     def lines(self) -> Iterator[tuple[str, int, str]]:
-        """The file, the number and the text of each line of the input."""
+        """Yield the file name, the line number and the text of each line of the input."""
 
     def run(self) -> tuple[Split, dict[int, Any]]:
-        """Preprocess the input as a split, and give the criterion's predictions for it by sample id."""
+        """Preprocess the input and run the model. Return the split, and the criterion's predictions by sample id."""
 
     def run_in_parts(self) -> Iterator[tuple[Split, dict[int, Any]]]:
-        """Do what `run` does for some thousand consecutive samples at a time, so that memory stays flat."""
+        """Yield what `run` returns, for a few thousand consecutive samples at a time, so that memory stays flat."""
+
+
+class _ComputedUnlessSet:
+    """A property without a setter, whose value an assignment to the instance replaces."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return self if instance is None else self._compute(instance)
 
 
 class Task(KeepsOldNames, abc.ABC):
-    """The base of objectives. Implement `load_dataset(split)`."""
+    """The base class of tasks. A task turns data into samples; the one required method is `load_dataset(split)`.
 
-    objective: ClassVar[str | None] = None  # "masked" or "causal" if it suits only such models and criterions
-    preprocess_config: ClassVar[type[FilesConfig]] = PreprocessConfig  # its fields become flags
-    heads = Heads()  # what a built-in model gets on top of its stack
-    changes_each_epoch = False  # whether `load_dataset` must be called again for every epoch
-    default_epochs = 0  # the length of a run without a limit, if it is counted in epochs
-    pretrained_arch: ClassVar[str | None] = None  # as if typed with --finetune-from-model: it may make a model long
-    fine_tuning_rate = 0.1  # the default --lr from a pretrained model, as a share of that from scratch
-    goal: tuple[str, bool] = ("loss", False)  # the default --best-checkpoint-metric, and whether higher is better
-    higher_is_better: tuple[str, ...] = (  # the ends of the names of other such figures
-        *("accuracy", "f1", "exact_match", "mcc", "pearson", "spearman", "precision", "recall"),
+    Do not read data in `__init__`, because `lmkit.load` builds the task from a checkpoint alone.
+
+    Args:
+        cfg: The values of the task's options.
+        tokenizer: The tokenizer of the data folder or of the checkpoint. Its dictionary is `self.dictionary`.
+        assets: Small files, such as the list of labels, that go from the data folder into every checkpoint.
+
+    Attributes:
+        heads: The output layers that a built-in model gets, as `Heads`. It may be set in `__init__`, or be a property.
+        objective: "masked" or "causal" if the task suits only such models and criterions.
+        preprocess_config: The dataclass whose fields are the flags of `lmkit-preprocess --task`.
+        changes_each_epoch: Whether `load_dataset` must be called again for every epoch.
+        default_epochs: How many epochs a run has if no limit is given. With 0, the limit is counted in updates.
+        pretrained_arch: The default `--arch` under `--finetune-from-model`, such as one that makes a model longer.
+        fine_tuning_rate: The default `--lr` when starting from a pretrained model, as a share of the usual default.
+        goal: The default `--best-checkpoint-metric`, and whether a higher value is better.
+        higher_is_better: The endings of the names of other metrics for which a higher value is better.
+    """
+
+    objective: ClassVar[str | None] = None
+    preprocess_config: ClassVar[type[FilesConfig]] = PreprocessConfig
+    heads = Heads()
+    changes_each_epoch = False
+    default_epochs = 0
+    pretrained_arch: ClassVar[str | None] = None
+    fine_tuning_rate = 0.1
+    goal: tuple[str, bool] = ("loss", False)
+    higher_is_better: tuple[str, ...] = (
+        "accuracy",
+        "f1",
+        "exact_match",
+        "mcc",
+        "pearson",
+        "spearman",
+        "precision",
+        "recall",
     )
     _renamed: ClassVar = {"frame": "special_tokens_around"}
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Loading a checkpoint assigns `heads`, so a plugin's method or read-only property must allow that.
+        heads = vars(cls).get("heads")
+        if isinstance(heads, property) and heads.fset is None:
+            heads = heads.fget
+        if inspect.isfunction(heads):
+            cls.heads = _ComputedUnlessSet(heads)  # type: ignore[assignment]
+
     def __init__(self, cfg: Any, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
-        """Read no data here: a task is also made from a checkpoint, which has the tokenizer and assets."""
         self.cfg, self.tokenizer, self.assets = cfg, tokenizer, dict(assets)
         self.dictionary = tokenizer.dictionary
 
     @classmethod
     def preprocess(cls, cfg: Any, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
-        """Write the data folder. By default, each line of text becomes one sequence of ids."""
+        """Turn raw files into a data folder, for `lmkit-preprocess`. By default, each line becomes a sequence of ids.
+
+        Args:
+            cfg: The values of the task's `preprocess_config`.
+            make_tokenizer: A function that builds the tokenizer from the training texts, or loads the given one.
+            out: The writer of the data folder.
+        """
         binarize(cfg, make_tokenizer, out)
 
     @classmethod
     def setup(cls, cfg: Any) -> Self:
-        """The task for the folder `cfg.data`."""
+        """Return the task, with the tokenizer and the assets of the data folder `cfg.data`."""
         first, *others = cls.open_folders(cfg)
         for folder in (first, *others):
             note_input(folder.path / DICTIONARY)
@@ -101,65 +170,81 @@ class Task(KeepsOldNames, abc.ABC):
 
     @classmethod
     def open_folders(cls, cfg: Any) -> list[DataFolder]:
+        """Open the data folders that `cfg.data` names, separated by colons."""
         if not cfg.data:
             raise UserError("DATA is required: name a folder that lmkit-preprocess or fairseq-preprocess wrote.")
         return [DataFolder(path) for path in shard_paths(cfg.data)]
 
     @classmethod
     def offer_tokenizer(cls, cfg: Any, source: str) -> None:
-        """Before `setup`: the command has a model, whose tokenizer may serve data that has none."""
+        """Called before `setup` with the path of the command's model, so that data without a tokenizer can use its."""
 
     def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:
-        """After `setup`: the assets of the command's model, which is evaluated `exactly` or trained further."""
+        """Called after `setup` if the command starts from a model, so that the task can take over its labels.
+
+        Args:
+            assets: The assets in the model's checkpoint.
+            source: The model's path, for messages.
+            exactly: True if the model is evaluated or resumed as it is, and False if it is fine-tuned.
+        """
 
     def pretrained_ids(self, dictionary: Dictionary) -> Sequence[int] | None:
-        """To fine-tune a model of another dictionary: for each of our ids, the id whose embedding it takes there."""
+        """Map this task's token ids to those of a pretrained model whose `dictionary` is another.
+
+        Return, for each of the task's ids, the pretrained id whose embedding it starts with. With None, which is
+        the default, the two dictionaries must agree.
+        """
         return None
 
     @property
     def folders(self) -> list[DataFolder]:
+        """The task's data folders. There are several if DATA is given as a:b:c."""
         return self.open_folders(self.cfg)
 
     @property
     def shards(self) -> int:
-        """How many training sets take turns, one in each epoch."""
+        """The number of data folders. Each epoch trains on the next one."""
         return len(shard_paths(self.cfg.data))
 
     def parts(self, split: str) -> list[str]:
-        """The names that `Split.combine` joins: `split`, `split1`, `split2`, ..."""
+        """Return those of the names `split`, `split1`, `split2`, ... that the data folder has."""
         return self.folders[0].parts(split)
 
     def folder(self, split: Split) -> DataFolder:
-        """The shard of this split. Validation always reads the first."""
+        """Return the data folder to read this split from. Validation always reads the first folder."""
         folders = self.folders
         return folders[(split.epoch - 1) % len(folders)]
 
     @property
     def max_positions(self) -> int | None:
-        """The most tokens of a sample, if the task limits them."""
+        """The most tokens that a sample can have, or None if the task sets no limit."""
         return None
 
     def build_model(self, build: Callable[[], Any]) -> Any:
-        """`build` makes the model of `--arch`. A task may change or wrap it."""
+        """Return the model. `build()` makes that of `--arch`; override this to add heads to it, or to wrap it."""
         return build()
 
     def begin_update(self, updates: int) -> None:
         """Called before each update, with the number of updates so far."""
 
     def score(self, criterion: Any, model: Any, batch: Batch) -> Scores:
-        """One pass over a batch, in training and in evaluation."""
+        """Return `criterion(model, batch)`. Every forward pass, in training and in evaluation, goes through this."""
         scores: Scores = criterion(model, batch)
         return scores
 
     @abc.abstractmethod
-    def load_dataset(self, split: Split) -> Dataset: ...
+    def load_dataset(self, split: Split) -> Dataset:
+        """Return the dataset of a split. `self.folder(split)` is the data folder to read it from."""
 
     def dataset(self, split: Split) -> Dataset:
-        """What the framework asks for."""
+        """Return the dataset that the trainer uses. It is that of `load_dataset`, unless a subclass blends several."""
         return self.load_dataset(split)
 
     def fingerprint(self, split: str) -> dict[str, Any]:
-        """What decides which samples a split has. A run resumes only if this is unchanged."""
+        """Return the data's checksums and the options that decide which samples a split has.
+
+        A run resumes at its position in the data only if this is unchanged. Add your own such options to it.
+        """
         return {
             "data": [
                 folder.open(name).fingerprint
@@ -171,21 +256,21 @@ class Task(KeepsOldNames, abc.ABC):
         }
 
     def evaluate(self, split: Split, predictions: Mapping[int, Any]) -> Mapping[str, float]:
-        """Figures that are no means, such as F1, from the criterion's predictions by sample id."""
+        """Return metrics of a whole split that are no means, such as F1, from `Scores.predictions` by sample id."""
         return {}
 
     def results(self, split: Split, predictions: Mapping[int, Any]) -> list[dict[str, Any]] | None:
-        """Rows for `SAVE_DIR/results_SPLIT.json`, which then holds the latest validation with its figures."""
+        """Return rows to save in `SAVE_DIR/results_SPLIT.json` after each validation, or None to save nothing."""
         return None
 
     def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
-        """The rows of `lmkit-predict`. By default, the criterion's prediction for each sample."""
+        """Yield the rows that `lmkit-predict` prints. By default, each is the criterion's prediction for a sample."""
         if type(self).predict_line is not Task.predict_line:
             return self._predict_lines(predictor)
         return self._predict_samples(predictor)
 
     def predict_line(self, text: str, handle: Any) -> dict[str, Any]:
-        """Implement this if each line of `lmkit-predict`'s input is to get a row of its own."""
+        """Optional: return the row that `lmkit-predict` prints for one line of text. `handle` is the loaded model."""
         raise NotImplementedError
 
     def _predict_samples(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
@@ -205,32 +290,38 @@ class Task(KeepsOldNames, abc.ABC):
 
     @property
     def special_tokens_around(self) -> tuple[list[int], list[int]]:
-        """The special ids that `encode` puts before and after a text."""
+        """The ids of the special tokens that `encode` puts before a text, and those that it puts after it."""
         return [], [self.dictionary.special("eos")]
 
     @property
     def separator(self) -> list[int]:
-        """The special ids between the two texts of a pair."""
+        """The ids of the special tokens between the two texts of a pair."""
         return [self.dictionary.special("eos")] if self.tokenizer.separator is None else self.tokenizer.separator
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a text as the model takes it. The end-of-sentence token stands between its lines."""
+        """Return the ids of a text with its special tokens. An end-of-sentence token stands between its lines."""
         eos = self.dictionary.special("eos")
+        before, after = self.special_tokens_around
         lines = [token for line in lines_of(text) for token in (eos, *self.tokenizer.encode(line))]
-        return self.special_tokens_around[0] + lines[1:] + self.special_tokens_around[1]
+        return before + lines[1:] + after
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The inverse of `encode`."""
+        """Return the text of the ids, without special tokens. It is the inverse of `encode`."""
         specials, opening = self.dictionary.specials, self.special_tokens_around[0]
-        ids = ids[len(opening) :] if list(ids[: len(opening)]) == opening else ids
-        silent = {specials.get(role) for role in ("bos", "pad")} - {specials.get("eos")}
-        lines = itertools.groupby((token for token in ids if token not in silent), lambda t: t == specials.get("eos"))
-        parts = [[None] * len(list(run)) if ends else [self.tokenizer.decode(list(run))] for ends, run in lines]
-        texts = list(itertools.chain(*parts))
-        return "".join("\n" if text is None else text for text in texts[: len(texts) - (texts[-1:] == [None])])
+        if list(ids[: len(opening)]) == opening:
+            ids = ids[len(opening) :]
+        eos = specials.get("eos")
+        left_out = {specials.get("bos"), specials.get("pad")} - {eos}
+        kept = [token for token in ids if token not in left_out]
+        if kept[-1:] == [eos]:
+            kept.pop()
+        return "".join(
+            "\n" * len(list(run)) if is_eos else self.tokenizer.decode(list(run))
+            for is_eos, run in itertools.groupby(kept, lambda token: token == eos)
+        )
 
     def describe(self, batch: Batch, row: int) -> str:
-        """One sample of a batch, readably, for `lmkit-inspect`. A target stands as `[input→target]`."""
+        """Return one sample of a batch as text, for `lmkit-inspect`. A target is shown as `[input→target]`."""
         inputs = batch["net_input"]
         tokens = np.asarray(inputs["src_tokens"][row])
         tokens = tokens[: int(inputs["src_lengths"][row])] if "src_lengths" in inputs else tokens
@@ -246,5 +337,5 @@ class Task(KeepsOldNames, abc.ABC):
 
 
 def lines_of(text: str) -> list[str]:
-    """The lines that preprocessing would find in the text."""
+    """Split a text into lines as preprocessing does."""
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")

@@ -1,4 +1,4 @@
-"""The options of the causal model. The defaults are those of fairseq's transformer_lm."""
+"""The options of the built-in causal (decoder-only) model."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -7,6 +7,7 @@ from lmkit.config import option
 from lmkit.errors import UserError
 from lmkit.models.activations import ActivationName
 
+# The sets of keys that --rotary-scaling may have: none, linear scaling, and Llama 3's.
 _SCALINGS: tuple[set[str], ...] = (
     set(),
     {"factor"},
@@ -16,42 +17,87 @@ _SCALINGS: tuple[set[str], ...] = (
 
 @dataclass
 class DecoderConfig:
-    family: Literal["transformer_lm", "gpt2", "llama"] = option("transformer_lm", "the kind of block; --arch sets it")
-    decoder_layers: int = option(6, "the number of blocks", min=1, max=4096)
-    decoder_embed_dim: int = option(512, "the width", min=2)
-    decoder_ffn_embed_dim: int = option(2048, "the width of the feed-forward layer", min=1)
-    decoder_attention_heads: int = option(8, "the number of heads", min=1)
-    decoder_kv_heads: int | None = option(None, "fewer heads for keys and values, each shared by a group", min=1)
-    decoder_head_dim: int | None = option(None, "the width of a head (default: the width / the heads)", min=1)
-    decoder_input_dim: int | None = option(None, "the width of the embeddings (default: the width)", min=1)
-    decoder_output_dim: int | None = option(None, "the width before the vocabulary (default: the width)", min=1)
+    """The options of `Decoder`, the built-in causal model. `--arch` replaces these defaults, which are fairseq's."""
+
+    family: Literal["transformer_lm", "gpt2", "llama"] = option(
+        "transformer_lm",
+        "the model design, which --arch sets: transformer_lm is fairseq's, gpt2 has GPT-2's initialisation and "
+        "position numbering, and llama has RMSNorm, rotary positions, a gated feed-forward layer and no biases",
+    )
+    decoder_layers: int = option(6, "the number of transformer layers", min=1, max=4096)
+    decoder_embed_dim: int = option(512, "the hidden size of the model", min=2)
+    decoder_ffn_embed_dim: int = option(2048, "the inner size of the feed-forward layers", min=1)
+    decoder_attention_heads: int = option(8, "the number of attention heads", min=1)
+    decoder_kv_heads: int | None = option(
+        None, "the number of key and value heads, for grouped-query attention (default: one for each query head)", min=1
+    )
+    decoder_head_dim: int | None = option(
+        None, "the size of each attention head (default: the hidden size / the number of heads)", min=1
+    )
+    decoder_input_dim: int | None = option(None, "the size of the token embeddings (default: the hidden size)", min=1)
+    decoder_output_dim: int | None = option(
+        None, "the size of the features that the output layer reads (default: the hidden size)", min=1
+    )
     max_target_positions: int | None = option(
-        None, "the longest input (default: --tokens-per-sample)", min=1, tunable=True, aliases=("max_positions",)
+        None,
+        "the maximum input length in tokens (default: --tokens-per-sample)",
+        min=1,
+        tunable=True,
+        aliases=("max_positions",),
     )
-    activation_fn: ActivationName = option("relu", "gelu_accurate and gelu_fast are the tanh approximation")
-    decoder_normalize_before: bool = option(False, "pre-norm, with a last norm after the blocks")
-    no_decoder_final_norm: bool = option(False, "leave out that last norm")
-    decoder_learned_pos: bool = option(False, "learn the positions instead of using sinusoids")
-    no_token_positional_embeddings: bool = option(False, "give the model no positions at all")
-    no_scale_embedding: bool = option(False, "do not multiply the embeddings by the root of the width")
-    layernorm_embedding: bool = option(False, "normalise the embeddings")
-    share_decoder_input_output_embed: bool = option(False, "tie the output projection to the embeddings")
-    norm_eps: float = option(1e-5, "the epsilon of the norms", min=0, aliases=("layernorm_epsilon",))
-    rotary_theta: float = option(10000.0, "the base of rotary positions", min=1)
-    rotary_scaling: dict[str, Any] = option({}, "Hugging Face's linear or llama3 rope parameters, as a dict")
-    dropout: float = option(0.1, "after the embeddings and each sub-layer", min=0, max=1, tunable=True)
-    attention_dropout: float = option(0.0, "of the attention weights", min=0, max=1, tunable=True)
+    activation_fn: ActivationName = option(
+        "relu",
+        "the activation function of the feed-forward layers; gelu_accurate and gelu_fast are GELU's tanh "
+        "approximation, swish is silu, and linear is no activation",
+    )
+    decoder_normalize_before: bool = option(
+        False, "normalise before each sub-layer (pre-norm) instead of after it, and once more after the last layer"
+    )
+    no_decoder_final_norm: bool = option(
+        False, "with --decoder-normalize-before, leave out the normalisation after the last layer"
+    )
+    decoder_learned_pos: bool = option(False, "use learned position embeddings instead of sinusoidal or rotary ones")
+    no_token_positional_embeddings: bool = option(False, "use no position embeddings of any kind")
+    no_scale_embedding: bool = option(
+        False, "do not multiply the token embeddings by the square root of the hidden size"
+    )
+    layernorm_embedding: bool = option(False, "apply a normalisation layer to the embeddings")
+    share_decoder_input_output_embed: bool = option(
+        False, "tie the weights of the output layer to the token embeddings"
+    )
+    norm_eps: float = option(1e-5, "the epsilon of the normalisation layers", min=0, aliases=("layernorm_epsilon",))
+    rotary_theta: float = option(
+        10000.0, "the base (theta) of the rotary position embeddings, in models that have them", min=1
+    )
+    rotary_scaling: dict[str, Any] = option(
+        {},
+        "scale the rotary positions for longer inputs: a dict of Hugging Face's linear or llama3 rope_scaling "
+        "parameters, such as {'factor': 2}",
+    )
+    dropout: float = option(
+        0.1, "the dropout probability after the embeddings and after each sub-layer", min=0, max=1, tunable=True
+    )
+    attention_dropout: float = option(
+        0.0, "the dropout probability of the attention weights", min=0, max=1, tunable=True
+    )
     activation_dropout: float = option(
-        0.0, "after the activation", min=0, max=1, tunable=True, aliases=("relu_dropout",)
+        0.0,
+        "the dropout probability after the activation in the feed-forward layers",
+        min=0,
+        max=1,
+        tunable=True,
+        aliases=("relu_dropout",),
     )
-    checkpoint_activations: bool = option(False, "recompute each block in the backward pass", tunable=True)
+    checkpoint_activations: bool = option(
+        False, "save memory by recomputing each layer's activations in the backward pass", tunable=True
+    )
     embedding_dropout: float | None = option(
-        None, "after the embeddings (default: --dropout)", min=0, max=1, tunable=True
+        None, "the dropout probability after the embeddings (default: --dropout)", min=0, max=1, tunable=True
     )
 
     def __post_init__(self) -> None:
         width = self.decoder_embed_dim
-        # One spelling for "as by default", so that equal architectures compare equal.
+        # A size equal to the hidden size is stored as None, so that equal architectures have equal configs.
         self.decoder_input_dim = None if self.decoder_input_dim == width else self.decoder_input_dim
         self.decoder_output_dim = None if self.decoder_output_dim == width else self.decoder_output_dim
         if self.share_decoder_input_output_embed and self.decoder_input_dim != self.decoder_output_dim:

@@ -7,18 +7,17 @@ import torch
 from torch import nn
 
 from lmkit.models.activations import kernel_activation
-from lmkit.models.base import LanguageModel
 from lmkit.models.decoder.config import DecoderConfig
 from lmkit.models.heads import Heads
+from lmkit.models.language_model import LanguageModel
 from lmkit.modules import Stack, StackSpec, VocabularyHead
 from lmkit.modules.initialization import initialize_normal
 from lmkit.registry import register_model
 
 
 def decoder_spec(cfg: DecoderConfig, vocab_size: int, max_positions: int) -> StackSpec:
+    """Translate a decoder's options into the spec of its stack."""
     llama = cfg.family == "llama"
-    positions: Literal["learned", "sinusoidal", "rotary", "none"] = "rotary" if llama else "sinusoidal"
-    positions = "none" if cfg.no_token_positional_embeddings else "learned" if cfg.decoder_learned_pos else positions
     return StackSpec(
         vocab_size,
         max_positions,
@@ -34,7 +33,7 @@ def decoder_spec(cfg: DecoderConfig, vocab_size: int, max_positions: int) -> Sta
         activation=kernel_activation(cfg.activation_fn),
         gated=llama,
         bias=not llama,
-        positions=positions,
+        positions=_kind_of_positions(cfg),
         position_offset=2 if cfg.family == "transformer_lm" else 0,
         rotary_theta=cfg.rotary_theta,
         rotary_scaling={name: float(value) for name, value in cfg.rotary_scaling.items()},
@@ -53,33 +52,56 @@ def decoder_spec(cfg: DecoderConfig, vocab_size: int, max_positions: int) -> Sta
     )
 
 
+def _kind_of_positions(cfg: DecoderConfig) -> Literal["learned", "sinusoidal", "rotary", "none"]:
+    if cfg.no_token_positional_embeddings:
+        return "none"
+    if cfg.decoder_learned_pos:
+        return "learned"
+    return "rotary" if cfg.family == "llama" else "sinusoidal"
+
+
 @register_model("decoder", dataclass=DecoderConfig)
 class Decoder(LanguageModel):
-    """The built-in causal model."""
+    """The built-in causal model, which serves as Llama, GPT-2 or fairseq's transformer_lm.
+
+    Args:
+        cfg: The sizes and options.
+        task: The task, which gives the dictionary, the length of the samples and the heads.
+    """
 
     def __init__(self, cfg: DecoderConfig, task: Any) -> None:
         spec = decoder_spec(cfg, len(task.dictionary), cfg.max_target_positions or task.max_positions or 1024)
         if spec.positions == "learned":
             cfg.max_target_positions = spec.max_positions  # part of the weights' shape, so it must be saved
-        stack = Stack(spec)
+        stack = self.build_stack(cfg, spec)
         heads: Heads = getattr(task, "heads", Heads())
         tied_to = stack.embeddings.tokens if cfg.share_decoder_input_output_embed else None
-        super().__init__(
-            stack, VocabularyHead(spec, tied_to, transform=False, bias=False) if heads.vocabulary else None
-        )
+        head = VocabularyHead(spec, tied_to, transform=False, bias=False) if heads.vocabulary else None
+        super().__init__(stack, head)
         self.add_classifiers(Heads(heads.classes, heads.token_classes), pooling="last")
         with torch.no_grad():
-            self._initialize_as_fairseq() if cfg.family == "transformer_lm" else self._initialize_as_gpt2()
+            if cfg.family == "transformer_lm":
+                self._initialize_as_fairseq()
+            else:
+                self._initialize_as_gpt2()
+
+    @classmethod
+    def build_stack(cls, cfg: Any, spec: StackSpec) -> Stack:
+        """Return the model's stack. Override it to bring your own attention, feed-forward layer or embeddings.
+
+        The linear layers and embeddings of the stack are initialized afterwards, as the model's family does it.
+        """
+        return Stack(spec)
 
     def _initialize_as_gpt2(self) -> None:
-        """What each block adds to the residual stream shrinks with the depth."""
+        """Initialize from N(0, 0.02²), and scale the projections into the residual stream down with the depth."""
         initialize_normal(self)
         for name, parameter in self.stack.blocks.named_parameters():
             if name.endswith(("out.weight", "down.weight")):
                 parameter.div_(math.sqrt(2 * self.stack.spec.layers))
 
     def _initialize_as_fairseq(self) -> None:
-        """The feed-forward layers keep torch's defaults."""
+        """Initialize as fairseq's transformer_lm does, where the feed-forward layers keep torch's defaults."""
         width = self.stack.spec.width
         for name, parameter in self.named_parameters():
             if name.endswith(("tokens.weight", "positions.weight", "head.weight")):

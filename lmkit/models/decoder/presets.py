@@ -1,4 +1,4 @@
-"""The architectures of the causal model: the Llama family, GPT-2, and fairseq's transformer_lm family."""
+"""The `--arch` presets of the causal model: the Llama family, GPT-2, and fairseq's transformer_lm family."""
 
 import functools
 from collections.abc import Mapping
@@ -25,10 +25,12 @@ _FAIRSEQ_GPT3 = _TIED | {"activation_fn": "gelu", "decoder_learned_pos": True, "
 
 
 def _preset(block: Options, layers: int, width: int, heads: int, length: int = 1024, ffn: int | None = None) -> Preset:
+    """Return an architecture with the design options in `block`, these sizes, and samples of `length` tokens."""
+
     def preset(given: Options) -> Options:
         depth, dim = given.get("decoder_layers", layers), given.get("decoder_embed_dim", width)
         is_fairseqs = "family" not in block
-        # fairseq's heads and feed-forward layer do not follow the width, so its commands keep them, if they can.
+        # In fairseq, changing the width changes neither the heads nor the feed-forward size, so its presets keep both.
         keeps_heads = dim == width or (is_fairseqs and dim % heads == 0)
         plain_ffn = (ffn or 4 * width) if is_fairseqs and block is not _FAIRSEQ_GPT3 else 4 * dim
         pre_norm = given.get("decoder_normalize_before", "decoder_normalize_before" in block)

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from lmkit.kernels import on_host
 from lmkit.models.activations import kernel_activation
-from lmkit.models.base import LanguageModel
 from lmkit.models.encoder.config import EncoderConfig
 from lmkit.models.heads import Heads
+from lmkit.models.language_model import LanguageModel
 from lmkit.modules import Pooler, Stack, StackSpec, VocabularyHead
 from lmkit.modules.initialization import initialize_local, initialize_normal
 from lmkit.registry import register_model
 
 
 def encoder_spec(cfg: EncoderConfig, vocab_size: int, max_positions: int) -> StackSpec:
+    """Translate an encoder's options into the spec of its stack."""
     classic = StackSpec(
         vocab_size,
         max_positions,
@@ -55,14 +56,19 @@ def encoder_spec(cfg: EncoderConfig, vocab_size: int, max_positions: int) -> Sta
 
 @register_model("encoder", dataclass=EncoderConfig)
 class Encoder(LanguageModel):
-    """The built-in bidirectional model."""
+    """The built-in bidirectional model, which serves as ModernBERT, RoBERTa, Longformer, BERT or DistilBERT.
+
+    Args:
+        cfg: The sizes and options.
+        task: The task, which gives the dictionary, the length of the samples and the heads.
+    """
 
     def __init__(self, cfg: EncoderConfig, task: Any) -> None:
         spec = encoder_spec(cfg, len(task.dictionary), cfg.max_positions or task.max_positions or 512)
         if spec.positions == "learned":
             cfg.max_positions = spec.max_positions  # part of the weights' shape, so it must be saved
         heads: Heads = getattr(task, "heads", Heads())
-        has_global = cfg.global_tokens and bool(heads.classes or heads.token_classes == 2 or heads.global_projections)
+        has_global = cfg.global_tokens and bool(heads.classes or heads.predicts_spans or heads.global_projections)
         stack = self.build_stack(cfg, dataclasses.replace(spec, global_projections=has_global))
         tied_to = None if cfg.untie_weights_roberta else stack.embeddings.tokens
         activation = kernel_activation(cfg.head_activation_fn or cfg.activation_fn)
@@ -70,26 +76,31 @@ class Encoder(LanguageModel):
         pooler = None
         if heads.pooler or heads.pair or heads.classes or (modern and heads.token_classes):
             pooler = Pooler(spec, activation if modern else kernel_activation(cfg.pooler_activation_fn), norm=modern)
-        head = (
-            VocabularyHead(spec, tied_to, transform=True, bias=True, activation=activation)
-            if heads.vocabulary
-            else None
-        )
+        head = None
+        if heads.vocabulary:
+            head = VocabularyHead(spec, tied_to, transform=True, bias=True, activation=activation)
         super().__init__(stack, head)
         self.add_classifiers(heads, cfg.pooling, pooler, cfg.pooler_dropout, pools_tokens=modern)
         initialize_normal(self)
         if cfg.initialization == "local" or (cfg.initialization == "auto" and heads.vocabulary):
             initialize_local(stack)
-        self._global_until = task.dictionary.special("eos") if has_global and heads.token_classes == 2 else None
+        self._global_until = task.dictionary.special("eos") if has_global and heads.predicts_spans else None
         self._first_is_global = has_global and bool(heads.classes)
 
     def global_tokens(self, tokens: Tensor) -> Tensor | None:
-        """As in Hugging Face's Longformer: the question, which ends at the first separator, or the first token."""
-        if self._global_until is not None:
-            return (on_host(tokens)[:, 1:] == self._global_until).byte().argmax(1) + 1 if tokens.size(1) > 1 else None
+        """Return how many first tokens of each row have global attention, [batch], or None if no token has.
+
+        As in Hugging Face's Longformer, they are the question before the first separator, or a classifier's first.
+        """
+        if self._global_until is not None and tokens.size(1) > 1:
+            is_separator = on_host(tokens)[:, 1:] == self._global_until
+            return is_separator.byte().argmax(1) + 1
         return torch.ones(len(tokens), dtype=torch.long) if self._first_is_global else None
 
     @classmethod
     def build_stack(cls, cfg: Any, spec: StackSpec) -> Stack:
-        """A subclass overrides this to bring its own embeddings or attention."""
+        """Return the model's stack. Override it to bring your own attention, feed-forward layer or embeddings.
+
+        The linear layers and embeddings of the stack are initialized afterwards, as the model's family does it.
+        """
         return Stack(spec)

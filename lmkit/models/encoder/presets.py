@@ -1,4 +1,4 @@
-"""The architectures of the bidirectional model: the ModernBERT family, fairseq's RoBERTa, and BERT."""
+"""The `--arch` presets of the bidirectional model: ModernBERT, fairseq's RoBERTa, BERT and Longformer."""
 
 import functools
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ def _roberta(layers: int, width: int, heads: int, pre_norm: bool = False) -> Pre
         return {
             "encoder_layers": depth,
             "encoder_embed_dim": dim,
-            # As in fairseq, these two do not follow the width, unless fairseq would fail.
+            # As in fairseq, a user's width changes neither of these two, unless the heads do not divide it.
             "encoder_ffn_embed_dim": 4 * width,
             "encoder_attention_heads": heads_for(dim, 64) if dim % heads else heads,
             "encoder_normalize_before": pre_norm,
@@ -50,7 +50,15 @@ def _roberta(layers: int, width: int, heads: int, pre_norm: bool = False) -> Pre
 
 
 def bert_preset(layers: int, width: int, family: str = "bert") -> Preset:
-    """BERT's block at these sizes, for `register_model_architecture`."""
+    """Return a BERT architecture of the given size, to register with `register_model_architecture`.
+
+    The number of heads, the feed-forward size and the learning rate follow from the sizes, even the user's own.
+
+    Args:
+        layers: The number of transformer layers.
+        width: The hidden size.
+        family: "bert", or "distilbert" for the variant without segment embeddings.
+    """
 
     def preset(given: Options) -> Options:
         depth, dim = given.get("encoder_layers", layers), given.get("encoder_embed_dim", width)
@@ -89,7 +97,7 @@ def _longformer(layers: int, width: int, window: int, length: int) -> Preset:
 
 
 def _small_longformer(given: Options) -> Options:
-    """For learning from scratch on a CPU."""
+    """Return the defaults of a Longformer that is small enough to train from scratch on a CPU."""
     large = _longformer(layers=2, width=128, window=32, length=4096)(given)
     depth, dim = large["encoder_layers"], large["encoder_embed_dim"]
     return {
