@@ -1,4 +1,4 @@
-"""Metrics are kept as sums, so that batches and ranks can be added. Ratios are taken last."""
+"""Losses and metrics as sums with counts, so that they add up exactly over batches and ranks before being averaged."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 
 
 class Mean(NamedTuple):
-    """A mean that has not been taken yet: `total` (a number or a scalar tensor) over `count` things."""
+    """A sum and a count, from which lmkit computes a mean after adding them up over batches and ranks.
+
+    Attributes:
+        total: The sum, such as a loss summed over tokens. It is a number or a scalar tensor.
+        count: The number of things that were summed, such as tokens or samples.
+    """
 
     total: Any
     count: Any
@@ -14,10 +19,13 @@ class Mean(NamedTuple):
 
 @dataclass
 class Scores:
-    """What a criterion makes of one batch.
+    """The losses and metrics that a criterion returns for one batch.
 
-    `losses` are the terms to minimise, summed in nats. `metrics` are only logged. `predictions` has one
-    entry for each sample, and reaches `Task.evaluate` by sample id after a validation.
+    Attributes:
+        losses: The terms to minimise, by name. Each is a sum with its count; a cross-entropy is in nats.
+        metrics: Further values that are only logged, such as accuracy, by name.
+        predictions: One entry for each sample of the batch, or None. After a validation, `Task.evaluate` receives them
+            by sample id.
     """
 
     losses: dict[str, Mean]
@@ -26,12 +34,13 @@ class Scores:
 
 
 class Sums:
-    """Running totals and counts by name. Tensors stay on their device until they are read."""
+    """Accumulates `Mean`s by name. Tensors stay on their device until they are read, so adding does not wait for it."""
 
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
         self._sums = {name: Mean(*pair) for name, pair in (state or {}).items()}
 
     def add(self, means: Mapping[str, Mean]) -> None:
+        """Add the totals and counts of one batch."""
         for name, (total, count) in means.items():
             if hasattr(total, "detach"):
                 total = total.detach()
@@ -42,16 +51,17 @@ class Sums:
             self._sums[name] = Mean(before.total + total, before.count + count)
 
     def read(self) -> dict[str, Mean]:
-        """The sums as plain numbers."""
+        """Return the totals and counts as Python numbers."""
         return {name: Mean(float(total), float(count)) for name, (total, count) in self._sums.items()}
 
     def means(self) -> dict[str, float]:
-        """The mean of every name that has counted anything."""
+        """Return total / count for every name whose count is not zero."""
         return {name: total / count for name, (total, count) in self.read().items() if count}
 
     def unread(self) -> dict[str, list[Any]]:
-        """What `state_dict` gives, but with the tensors still on their device."""
+        """Return the same as `state_dict`, but leave tensors on their device."""
         return {name: list(mean) for name, mean in self._sums.items()}
 
     def state_dict(self) -> dict[str, list[float]]:
+        """Return [total, count] by name. The constructor takes this back."""
         return {name: list(mean) for name, mean in self.read().items()}

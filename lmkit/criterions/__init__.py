@@ -1,1 +1,1 @@
-"""Criterions score a batch as sums; the trainer divides them by their counts over the whole update."""
+"""The losses. A criterion returns sums, which the trainer divides by their counts over the whole update."""

@@ -15,15 +15,20 @@ from lmkit.registry import register_criterion
 
 @register_criterion("bert_pretraining")
 class BertPretrainingCriterion(Criterion):
+    """The masked-token loss `mlm`, and the sentence-pair loss, which is named after `--binary-head`."""
+
     objective = "masked"
+    token_term = "mlm"
 
     def __init__(self, cfg: Any, task: Any) -> None:
         super().__init__(cfg, task)
         self._head = getattr(task.cfg, "binary_head", "pair")
 
     def counts(self, batch: Batch) -> Mapping[str, int]:
-        pair = {self._head: len(batch["pair_target"])} if "pair_target" in batch else {}
-        return {"mlm": count_targets(batch["target"])} | pair
+        counts = {"mlm": count_targets(batch["target"])}
+        if "pair_target" in batch:
+            counts[self._head] = len(batch["pair_target"])
+        return counts
 
     def forward(self, model: Any, batch: Batch) -> Scores:
         scored = batch["target"] != IGNORE

@@ -6,4 +6,6 @@ from lmkit.registry import register_criterion
 
 @register_criterion("cross_entropy")
 class CrossEntropyCriterion(TokenCriterion):
+    """The cross-entropy of each next token."""
+
     objective = "causal"

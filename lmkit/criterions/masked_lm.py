@@ -6,4 +6,6 @@ from lmkit.registry import register_criterion
 
 @register_criterion("masked_lm")
 class MaskedLMCriterion(TokenCriterion):
+    """The cross-entropy of the masked tokens."""
+
     objective = "masked"

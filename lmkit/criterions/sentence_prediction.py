@@ -1,10 +1,11 @@
-"""The loss of a text's class, or of its number."""
+"""The loss for classifying a text, or for regression on it."""
 
 import torch.nn.functional as F
 from torch import nn
 
-from lmkit.criterions.base import Criterion
+from lmkit.criterions.base import Criterion, count_targets
 from lmkit.data.datasets.base import IGNORE, Batch
+from lmkit.kernels import on_host
 from lmkit.metrics import Mean, Scores
 from lmkit.models.inherited import MULTI_LABEL, REGRESSION, problem_type
 from lmkit.registry import register_criterion
@@ -12,7 +13,14 @@ from lmkit.registry import register_criterion
 
 @register_criterion("sentence_prediction")
 class SentencePredictionCriterion(Criterion):
-    """A prediction is the classes' probabilities, or the one number. A sample without a label is not scored."""
+    """The cross-entropy of a text's class, or the squared error of a number. A sample without a label is not scored.
+
+    A prediction is the list of the classes' probabilities, or a list with the predicted number.
+    """
+
+    def _count_of_only_term(self, batch: Batch) -> int:
+        target = on_host(batch["target"])
+        return int((~target.isnan()).sum()) if target.is_floating_point() else count_targets(target)
 
     def forward(self, model: nn.Module, batch: Batch) -> Scores:
         output, target = model(**batch["net_input"])[0].float(), batch["target"]

@@ -1,13 +1,12 @@
-"""The loss of choosing one of several texts, each of which the model gives one score."""
+"""The loss for multiple choice: the model scores each choice, and a softmax over the scores picks one."""
 
-import itertools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lmkit.criterions.base import Criterion
+from lmkit.criterions.base import Criterion, count_targets
 from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.errors import UserError
 from lmkit.kernels import on_host, to_device
@@ -17,14 +16,20 @@ from lmkit.registry import register_criterion
 
 @register_criterion("sentence_ranking")
 class SentenceRankingCriterion(Criterion):
-    """The choices are `net_input1`, `net_input2`, ..., as in fairseq. A prediction is their probabilities.
+    """The cross-entropy of the right choice. A prediction is the list of the choices' probabilities.
 
-    If the batch has `choice_count`, only so many of a sample's choices are real.
+    The batch holds the choices as `net_input1`, `net_input2`, ..., as in fairseq. If it has `choice_count`, only
+    that many of each sample's choices are real, and the rest are padding.
     """
 
+    def _count_of_only_term(self, batch: Batch) -> int:
+        return count_targets(batch["target"]) if "target" in batch else 0
+
     def forward(self, model: nn.Module, batch: Batch) -> Scores:
-        names = itertools.takewhile(batch.__contains__, (f"net_input{number}" for number in itertools.count(1)))
-        if not (choices := [batch[name] for name in names]):
+        choices: list[Batch] = []
+        while (name := f"net_input{len(choices) + 1}") in batch:
+            choices.append(batch[name])
+        if not choices:
             raise UserError("--criterion sentence_ranking needs a task whose batches have net_input1, net_input2, ...")
         output, _ = model(**{key: self._interleaved(key, [each[key] for each in choices]) for key in choices[0]})
         if output.shape[1:] != (1,):
@@ -45,10 +50,11 @@ class SentenceRankingCriterion(Criterion):
         return scores
 
     def _interleaved(self, key: str, values: list[Any]) -> torch.Tensor:
-        """One pass for all, in which a sample's choices are neighbours."""
+        """Join one input of all choices into one batch, in which the choices of a sample are consecutive rows."""
         tensors = [torch.as_tensor(value) for value in values]
         tensors = [on_host(tensor) for tensor in tensors] if key == "src_lengths" else tensors
         if tensors[0].ndim == 2:
-            longest, fill = max(t.size(1) for t in tensors), self.task.dictionary.pad * (key == "src_tokens")
+            longest = max(tensor.size(1) for tensor in tensors)
+            fill = self.task.dictionary.pad if key == "src_tokens" else 0
             tensors = [F.pad(tensor, (0, longest - tensor.size(1)), value=fill) for tensor in tensors]
         return to_device(torch.stack(tensors, 1).flatten(0, 1), torch.as_tensor(values[0]).device)

@@ -12,17 +12,24 @@ from lmkit.registry import register_criterion
 
 
 def span_losses(logits: Tensor, candidates: Tensor, target: Tensor) -> Tensor:
-    """[rows, 2]: the cross-entropy of the start and of the end.
+    """Return the cross-entropy of each row's start position and end position, as [rows, 2].
 
-    `logits` are [rows, length, 2], and only the positions that are `candidates` compete.
+    Args:
+        logits: [rows, length, 2], the start and end logits.
+        candidates: [rows, length], true for the positions that the softmax is taken over.
+        target: [rows, 2], the right start and end positions.
     """
     return F.cross_entropy(logits.float().masked_fill(~candidates[..., None], -torch.inf), target, reduction="none")
 
 
 def decode_spans(logits: Tensor, allowed: Tensor, longest: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's best first position, last position and score, among spans of at most `longest` positions.
+    """Find each row's best span. Return its first position, its last position and its score, each of shape [rows].
 
-    `allowed` is 0 where no span may be. It may number parts, such as cells, that a span cannot leave.
+    Args:
+        logits: [rows, length, 2], the start and end logits. A span's score is their sum.
+        allowed: [rows, length], 0 or false where no span may be. With integers, a span must start and end at equal
+            numbers, which can keep it within one table cell, for instance.
+        longest: The most positions that a span may have.
     """
     starts, ends = logits.float().masked_fill(allowed[..., None] == 0, -torch.inf).unbind(-1)
     longest = min(longest, logits.size(1))
@@ -37,9 +44,16 @@ def decode_spans(logits: Tensor, allowed: Tensor, longest: int) -> tuple[Tensor,
 
 @register_criterion("span")
 class SpanCriterion(Criterion):
-    """For the batches of `SpanWindows`. Position 0 stands for "no answer here". A prediction is a `Span`."""
+    """The loss of extractive question answering, for the batches of `SpanWindows`.
+
+    Position 0 stands for "the answer is not in this window". Each window's prediction is its best `Span`.
+    """
+
+    def _count_of_only_term(self, batch: Batch) -> int:
+        return len(batch["target"])
 
     def forward(self, model: nn.Module, batch: Batch) -> Scores:
+        """Return the mean of the start's and the end's cross-entropy, summed over the windows."""
         logits, _ = model(**batch["net_input"])
         candidates = batch["in_passage"] != 0
         candidates[:, 0] = True
@@ -53,5 +67,5 @@ class SpanCriterion(Criterion):
         return scores
 
     def decoding_scores(self, logits: Tensor, candidates: Tensor) -> Tensor:
-        """What a span's score adds up, [rows, length, 2]."""
+        """Return the start and end scores, [rows, length, 2], by which spans are ranked. By default, the logits."""
         return logits

@@ -1,4 +1,4 @@
-"""Where and in which precision a run computes. All code that knows of devices stands here."""
+"""The device and the precision in which a run computes. All code that depends on the kind of device is here."""
 
 import contextlib
 import re
@@ -17,7 +17,7 @@ from lmkit.kernels.transfer import pinned, to_device
 from lmkit.memory import keep_freed_memory
 from lmkit.messages import notice
 
-# Dense, in half precision, from the makers' data sheets. The first match counts.
+# Peak dense TFLOP/s in half precision by GPU name, from the makers' data sheets. The first match counts.
 _PEAK_TERAFLOPS = {
     "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312,
     "L40S": 362, "L4": 121, "A10": 125, "T4": 65, "MI300X": 1307,
@@ -43,7 +43,7 @@ class Device:
 
     @classmethod
     def at(cls, place: torch.device, cfg: CommonConfig) -> Self:
-        """Return that device in the precision that the options ask for, which on a CPU is always fp32."""
+        """Return the torch device `place` with the precision that the options ask for, which on a CPU is fp32."""
         if place.type == "cpu" or not torch.amp.is_autocast_available(place.type):
             return cls(place)
         if cfg.fp16:
@@ -114,7 +114,7 @@ class Device:
         return torch.accelerator.current_stream(self.place).record_event().synchronize
 
     def seed(self, key: int) -> None:
-        """Seed the generators that this device draws from; `torch.manual_seed` visits every backend."""
+        """Seed the CPU's generator and this device's. `torch.manual_seed` is slower, as it seeds every backend."""
         torch.default_generator.manual_seed(key)
         if self.place.type != "cpu":
             torch.get_device_module(self.place).manual_seed(key)

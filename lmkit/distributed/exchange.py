@@ -1,4 +1,4 @@
-"""Gathering the small messages of an update in one collective, where `Group.gather` needs two."""
+"""Gathers the ranks' small messages of an update in one collective, where `Group.gather` needs two."""
 
 import pickle
 from typing import TypeVar

@@ -69,7 +69,7 @@ class Group:
         return maxima.tolist()
 
     def for_another_thread(self) -> "Group":
-        """Return the same ranks with a process group of their own, since two threads cannot share one."""
+        """Return the same ranks with a new process group, since two threads cannot share a process group."""
         channel = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT) if self.size > 1 else None
         return dataclasses.replace(self, channel=channel)
 
@@ -144,10 +144,11 @@ def _connect(job: Job, cfg: DistributedConfig, device: torch.device, store: dist
 def common_local_size(local_sizes: list[int | None]) -> int:
     """Return `Group.local_size`, given the `Job.local_size` of every rank."""
     size = len(local_sizes)
-    first, *others = {size if each is None else each for each in local_sizes}
-    if others or first <= 0 or size % first:
+    distinct = {size if each is None else each for each in local_sizes}
+    if len(distinct) > 1:
         return 0
-    return first
+    local_size = distinct.pop()
+    return local_size if local_size > 0 and size % local_size == 0 else 0
 
 
 def _agree_on_prefix(store: dist.Store, job: Job) -> str:

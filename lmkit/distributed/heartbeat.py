@@ -1,4 +1,4 @@
-"""Noticing a rank that has frozen, vanished or failed, for which a collective would wait for hours."""
+"""Detects a rank that has frozen, vanished or failed. Without this, a collective would wait for it for hours."""
 
 import contextlib
 import math
@@ -84,7 +84,7 @@ class Heartbeat:
         self._board.leave(Failure(message, 1, is_consequence=True), store_is_lost)
 
     def _tell_launcher(self) -> None:
-        """After a failure, lmkit's launcher waits for the first rank as long as it touches this file."""
+        """Touch the launcher's file. After a failure, the launcher waits for the first rank while it does so."""
         if self._job.rank == 0 and LAUNCHER_FOLDER in os.environ:
             with contextlib.suppress(OSError):  # the folder goes with the launcher
                 Path(os.environ[LAUNCHER_FOLDER], ALIVE_FILE).touch()

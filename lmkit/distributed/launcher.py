@@ -113,6 +113,7 @@ def _wait_for_ranks(
 
 
 def _common_status(statuses: Sequence[int | None], asked: signal.Signals | None, first_rank: int) -> int:
+    """Return one exit status for all ranks, or raise a `RunError` if a rank was killed by an unexpected signal."""
     for rank, status in enumerate(statuses, first_rank):
         if status is not None and status < 0:
             if asked and -status in (asked, PASSED_ON_INTERRUPT):  # before there was anything to save
@@ -129,7 +130,7 @@ def _common_status(statuses: Sequence[int | None], asked: signal.Signals | None,
 
 
 def follow_launcher() -> None:
-    """If `launch_ranks` has started this process, make it end with the launcher and leave Ctrl-C to that."""
+    """If `launch_ranks` has started this process, make it exit when the launcher does, and ignore Ctrl-C."""
     if LIFELINE not in os.environ:
         return
     lifeline, folder = int(os.environ.pop(LIFELINE)), Path(os.environ[LAUNCHER_FOLDER])

@@ -1,4 +1,4 @@
-"""The objective on each rank: alone, or as copies whose gradients torch's DDP adds up."""
+"""One rank's copy of the model: alone, or under DDP, which averages the gradients of all copies."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ Weigh = Callable[[Scores], Any]  # gives the loss to take the gradient of
 
 
 class Replica:
-    """One rank's model. Outside training, ranks with whole copies need nothing of one another."""
+    """One rank's model and criterion, on its device. This base class does not communicate with other ranks."""
 
     is_sharded = False  # if so, all ranks must make the same number of passes
 
@@ -28,7 +28,10 @@ class Replica:
         self.objective, self.device, self.group = objective.to(device.place), device, group
 
     def run(self, batch: Batch, weigh: Weigh | None = None, is_last: bool = False) -> Scores | None:
-        """A forward pass, and with `weigh` a backward one. None if it ran out of memory."""
+        """Make a forward pass, and if `weigh` is given, a backward pass. Return None if it ran out of memory.
+
+        `is_last` says that this is the update's last pass, during which the ranks reduce their gradients.
+        """
         try:
             with self.device.precision():
                 scores: Scores = self.objective(self.device.put(batch))
@@ -44,9 +47,9 @@ class Replica:
         return scores
 
     def gradients(self) -> list[Tensor]:
-        """After an update's passes: this rank's part of the mean gradient over the ranks.
+        """Return this rank's part of the gradient, averaged over the ranks. Call it after an update's passes.
 
-        An unused parameter gets zeros, so that it fares the same whichever ranks have used it.
+        An unused parameter gets a gradient of zeros, so that the result does not depend on which ranks used it.
         """
         for parameter in self._trained:
             if parameter.grad is None:
@@ -64,11 +67,11 @@ class Replica:
             dist.all_reduce(tensor)
 
     def local(self, tensor: Tensor) -> Tensor:
-        """What this rank has of a parameter or a gradient."""
+        """Return this rank's shard of a parameter or a gradient. Without sharding, that is the whole tensor."""
         return tensor
 
     def placed_like(self, parameter: Tensor, whole: Tensor) -> Tensor:
-        """A copy of a tensor of the parameter's shape, spread over the ranks as that is."""
+        """Return a copy of `whole`, which has the parameter's shape, sharded in the same way as the parameter."""
         return whole.clone()
 
     @property
@@ -89,9 +92,9 @@ class _Parameters(nn.Module):
 
 
 class DataParallel(Replica):
-    """DDP adds up each bucket of gradients while the last backward pass goes on.
+    """A replica under DDP, which all-reduces each bucket of gradients during the last backward pass.
 
-    It wraps only the parameters, and is told to start just before that pass. Gradients that the pass does not
+    DDP wraps only the parameters, and is told to start just before that pass. Gradients that the pass does not
     reach are then handed in as zeros. So a rank may have no batch, leave out a head, or run out of memory halfway.
     """
 

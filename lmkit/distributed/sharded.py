@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class _Touch(torch.autograd.Function):
-    """The identity, with a zero gradient for some parameters. FSDP needs the same ones to have one on all ranks."""
+    """Returns its input, and gives the parameters a zero gradient. FSDP2 needs the same gradients on all ranks."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
@@ -48,8 +48,9 @@ class _Root(nn.Module):
 
 
 class FullySharded(Replica):
-    """A unit's parameters are whole only while it runs. The units are the stack's blocks, or a model's
-    `shard_units()`, and then everything else together.
+    """A replica under FSDP2, which gathers the parameters of one unit at a time, while that unit runs.
+
+    The units are the stack's blocks, or the model's `shard_units()`. All other parameters form one more unit.
 
     Every unit's forward and backward pass is an exchange with all ranks. So a rank that runs out of memory in a
     forward pass goes through the remaining units idly, and adds a gradient of zero. It can do that only if the
@@ -147,7 +148,10 @@ class FullySharded(Replica):
         try:
             loss = self._root(work)
             self._passed, self._failure, self._is_idle, self._is_forward = [], None, False, False
-            loss.backward() if weigh else self._root.reshard()  # type: ignore[operator]
+            if weigh:
+                loss.backward()
+            else:
+                self._root.reshard()  # type: ignore[operator]
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

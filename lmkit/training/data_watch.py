@@ -1,4 +1,4 @@
-"""Noticing that a data folder was rewritten while a run trains on it."""
+"""Detects that a data folder was rewritten while a run trains on it."""
 
 import contextlib
 from collections.abc import Collection
@@ -9,14 +9,14 @@ from lmkit.data.storage.indexed import paths_of
 from lmkit.errors import UserError
 from lmkit.tasks.base import Task
 
-_Stamp = tuple[int, int, int] | None  # a file's inode, size and time; None if it is gone
+_Stamp = tuple[int, int, int] | None  # a file's inode, size and modification time; None if it is gone
 
 
 class DataWatch:
-    """Remembers the content of the splits that a run uses. A check reads a file only if it has been touched."""
+    """Keeps fingerprints of the splits that a run uses. `check` rereads them only if a file's status has changed."""
 
     def __init__(self, task: Task, splits: Collection[str]) -> None:
-        self._arrays: list[tuple[DataFolder, str, str]] = []  # each with its fingerprint
+        self._arrays: list[tuple[DataFolder, str, str]] = []  # folder, name and fingerprint
         self._stamps: dict[Path, _Stamp] = {}
         with contextlib.suppress(UserError):  # a plugin's task may have no data folder
             for folder in task.folders:
@@ -26,7 +26,7 @@ class DataWatch:
                         self._remember(folder, name)
 
     def check(self) -> None:
-        """Raise a `UserError` that names the folder if one of its arrays is no longer what it was."""
+        """Raise a `UserError` that names the data folder if one of the watched splits has changed."""
         stamps = {path: _stamp(path) for path in self._stamps}
         if stamps == self._stamps:
             return

@@ -64,17 +64,20 @@ def dry_run(user: Sequence[Setting], origin: Origin, ranks: int, ranks_per_machi
 
 
 def _planned_device(cfg: Config, device: Device) -> Device:
-    """A run is often planned on a machine without a GPU. There, --bf16 or --fp16 asks for a GPU's estimate."""
+    """Return the device to estimate for. On a machine without a GPU, --bf16 or --fp16 asks for a GPU's estimate."""
     if device.place.type != "cpu" or cfg.common.cpu or not (cfg.common.bf16 or cfg.common.fp16):
         return device
-    notice("The estimate is for a machine that has one.")
+    notice("The estimate is for a machine that has a GPU.")
     return dataclasses.replace(
         device, place=torch.device("cuda"), dtype=torch.float16 if cfg.common.fp16 else torch.bfloat16
     )
 
 
 def _batch_tokens(train_loader: TrainLoader, seed: int) -> tuple[float, int, float]:
-    """Return the mean and the largest number of tokens among the first batches, and the batches of an epoch if few."""
+    """Return the mean and the largest number of tokens in the first 200 batches, and the number of batches in an epoch.
+
+    The last is infinite if an epoch has 200 or more.
+    """
     dataset = train_loader.dataset(1)
     plan = itertools.islice(epoch_batches(dataset, train_loader.limits, Position(seed)), _SAMPLED_BATCHES)
     tokens = [int(make_batch(dataset, indices, seed, 1)["ntokens"]) for indices, _ in plan]
@@ -82,6 +85,7 @@ def _batch_tokens(train_loader: TrainLoader, seed: int) -> tuple[float, int, flo
 
 
 def _peak_bytes() -> int:
+    """Return the most memory that this process has held so far."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else 1024 * peak
 

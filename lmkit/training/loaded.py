@@ -1,4 +1,4 @@
-"""A checkpoint made into a task and a model again, without any data."""
+"""Rebuilding a task and a model from a checkpoint, without any data."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from lmkit.checkpoint.inheritance import for_evaluation
 from lmkit.config import Config
 from lmkit.config.resolve import EVALUATION, resolve
 from lmkit.config.settings import Setting
-from lmkit.models.heads import Heads
+from lmkit.models.heads import Heads, named_heads
 from lmkit.registry import TASKS
 from lmkit.tasks.base import Task
 from lmkit.training.setup import load_and_transform, new_model
@@ -20,24 +20,47 @@ from lmkit.training.setup import load_and_transform, new_model
 
 @dataclasses.dataclass
 class LoadedModel:
-    """A checkpoint's model, built, with its task."""
+    """A model that has been built from a checkpoint, with its task.
+
+    Attributes:
+        checkpoint: The checkpoint that it came from.
+        cfg: The options that it was built with.
+        task: The task, which has the tokenizer and no data.
+        model: The model, in evaluation mode, with all the heads that the checkpoint has.
+    """
 
     checkpoint: Checkpoint
     cfg: Config
     task: Task
-    model: nn.Module  # in evaluation mode, with all the heads that the checkpoint has
+    model: nn.Module
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, user: Sequence[Setting] = ()) -> Self:
+        """Build the checkpoint's task and model, and load the weights. `user` holds options that override its own."""
         cfg = resolve(EVALUATION, user, for_evaluation(checkpoint, user)).config()
         check_architecture(checkpoint, cfg)
         task = TASKS[cfg.names["task"]].target(cfg.task, checkpoint.tokenizer(), checkpoint.assets)
-        found = checkpoint.heads or Heads.of(checkpoint.model)  # a model may also point at spans in a way of its own
-        task.heads = dataclasses.replace(found, token_classes=found.token_classes or task.heads.token_classes)
+        if isinstance(task.heads, Heads):
+            task.heads = _saved_heads(checkpoint, task.heads)
         model = new_model(cfg, task)
-        named = getattr(model, "heads", None)
-        if isinstance(named, nn.ModuleDict) and checkpoint.heads and cfg.names["task"] == checkpoint.name("task"):
-            for name in set(named) - set(checkpoint.heads.named):  # an export left it out, as only training needs it
-                del named[name]
+        if checkpoint.heads is not None and cfg.names["task"] == checkpoint.name("task"):
+            _remove_unsaved_heads(model, checkpoint.heads)
         load_and_transform(model, cfg, task, checkpoint, exactly=True)
         return cls(checkpoint, cfg, task, model.eval())
+
+
+def _saved_heads(checkpoint: Checkpoint, wanted: Heads) -> Heads:
+    """Return the heads that the checkpoint records, or for an older one, those that it has weights for."""
+    found = checkpoint.heads or Heads.of(checkpoint.model)
+    token_classes = found.token_classes or wanted.token_classes  # a plugin's model may have a span head of its own
+    span = wanted.span if found.span is None else found.span
+    return dataclasses.replace(found, token_classes=token_classes, span=span)
+
+
+def _remove_unsaved_heads(model: nn.Module, saved: Heads) -> None:
+    """Remove the named heads that the checkpoint lacks, such as ELECTRA's generator after an export and an import."""
+    heads = dict(model.named_children()).get("heads")
+    if isinstance(heads, nn.ModuleDict):
+        for name in named_heads(model.state_dict()):
+            if name not in saved.named:
+                del heads[name]

@@ -12,16 +12,16 @@ from lmkit.modules.block import Block
 from lmkit.training.objective import Objective
 
 _FP32 = 4  # bytes
-_LOSS_ROWS = 512  # of the logits that the vocabulary loss holds at a time on a CPU
-_GPU_LOSS_BYTES = 1 << 30  # the same on a GPU, at most
+_LOSS_ROWS = 512  # rows of logits that the vocabulary loss holds at a time on a CPU
+_GPU_LOSS_BYTES = 1 << 30  # the most bytes of logits that it holds on a GPU
 _FREED_BLOCKS = 1.15  # an allocator keeps freed blocks that it cannot use again at once
 _HOLES = 0.5  # the share of a recomputed block that stays behind as holes in the C heap
 
 
 class Plan(NamedTuple):
-    """What decides a rank's memory, besides the model."""
+    """The facts about a run, other than its model, on which a rank's memory depends."""
 
-    tokens: int  # of the largest batch
+    tokens: int  # in the largest batch
     accumulates: bool  # whether an update has several batches on a rank
     optimizer: str
     ranks: int
@@ -31,12 +31,12 @@ class Plan(NamedTuple):
 
 
 def estimate_memory(objective: Objective, plan: Plan) -> dict[str, float]:
-    """Return the bytes of each kind that a rank holds at its peak."""
+    """Return the bytes that a rank holds at its peak, by kind, such as "weights" and "activations"."""
     weights = _count(objective.parameters())
     trained = _count(parameter for parameter in objective.parameters() if parameter.requires_grad)
     in_blocks = [_count(block.parameters()) for block in objective.modules() if isinstance(block, Block)]
     moments = 2 * trained
-    if plan.optimizer == "muon":  # which has one moment for the matrices of the blocks
+    if plan.optimizer == "muon":  # Muon keeps one moment, not two, for the blocks' matrices
         moments -= min(sum(in_blocks), trained)
     parts = {
         "weights": _FP32 * weights / plan.shard_count,
@@ -51,7 +51,8 @@ def estimate_memory(objective: Objective, plan: Plan) -> dict[str, float]:
     parts["activations"] = _FREED_BLOCKS * activations
     parts["loss"] = _loss_bytes(objective, plan)
     if plan.shard_count > 1:
-        # The root and its gradient are whole. So are two blocks, one of them twice, and the gradient of one.
+        # FSDP2 holds unsharded: the weights outside the blocks with their gradient, two blocks' weights (those of one
+        # block twice), and one block's gradient.
         largest = max(in_blocks, default=0)
         parts["gathered weights"] = _FP32 * 4 * (weights - sum(in_blocks)) + largest * (4 * size + 2 * _FP32)
     elif size < _FP32:
@@ -64,7 +65,7 @@ def _count(parameters: Iterable[nn.Parameter]) -> int:
 
 
 def _activation_bytes(module: nn.Module, plan: Plan) -> float:
-    """Return what the forward pass keeps for each token."""
+    """Return the bytes of activations that the module's forward pass keeps for each token."""
     size = plan.dtype.itemsize
     if isinstance(module, Stack):
         return _stack_bytes(module.spec, plan)
@@ -82,6 +83,7 @@ def _activation_bytes(module: nn.Module, plan: Plan) -> float:
 
 
 def _stack_bytes(spec: StackSpec, plan: Plan) -> float:
+    """Return the bytes of activations that a transformer stack keeps for each token."""
     size = plan.dtype.itemsize
     attention = 2 * (spec.heads + (spec.kv_heads or spec.heads)) * spec.head_width  # queries, keys, values and output
     feed_forward = (3 if spec.gated else 2) * spec.ffn_width
@@ -96,7 +98,7 @@ def _stack_bytes(spec: StackSpec, plan: Plan) -> float:
 
 
 def _loss_bytes(objective: Objective, plan: Plan) -> float:
-    """Return the bytes of a chunk of logits, and of the two temporary gradients of the output layer."""
+    """Return the bytes for the vocabulary loss: a chunk of logits, and two gradients of the output layer."""
     total = 0.0
     for head in objective.modules():
         if isinstance(head, VocabularyHead):

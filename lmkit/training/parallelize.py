@@ -1,4 +1,4 @@
-"""The choice of how a model is spread over the ranks."""
+"""Distributes a model over the ranks, with DDP or FSDP2."""
 
 from collections.abc import Callable
 
@@ -15,9 +15,9 @@ from lmkit.training.objective import Objective
 
 
 def build_for_ranks(build: Callable[[], Objective], start: Checkpoint | None, is_deferred: bool) -> Objective:
-    """Call `build`, which makes the objective and loads the weights of `start`.
+    """Call `build`, which makes the model and its criterion and loads the weights of `start`, and return its result.
 
-    If `is_deferred`, the large weights take no memory until they are sharded.
+    If `is_deferred`, the large weights are built on the meta device, so they take no memory until they are sharded.
     """
     if is_deferred:
         return_large_blocks()
@@ -37,11 +37,16 @@ def build_for_ranks(build: Callable[[], Objective], start: Checkpoint | None, is
 
 
 def is_sharded(cfg: DistributedConfig, group: Group) -> bool:
+    """Return whether the options shard the model across several ranks with FSDP2."""
     return cfg.shard_count(group.size, group.local_size) > 1
 
 
 def parallelize(objective: Objective, cfg: DistributedConfig, device: Device, group: Group, training: bool) -> Replica:
-    """The objective must have its weights, the same on every rank. They may be deferred if it `is_sharded`."""
+    """Move the model to the device, and wrap it in FSDP2 or DDP if there are several ranks.
+
+    Its weights must be loaded, and equal on every rank. They may be on the meta device if the model `is_sharded`.
+    DDP is used only for `training`, since evaluation has no gradients to add up.
+    """
     if is_sharded(cfg, group):
         from lmkit.distributed.sharded import FullySharded  # importing FSDP takes a second
 

@@ -1,4 +1,4 @@
-"""`--profile`: where an update's time goes, from torch's profiler."""
+"""`--profile`: measures with torch's profiler which kinds of operation take an update's time."""
 
 import collections
 import contextlib
@@ -16,9 +16,9 @@ from lmkit.messages import notice, warn
 
 T = TypeVar("T")
 
-_WARM_UP, _WATCHED = 2, 5  # updates
+_WARM_UP, _WATCHED = 2, 5  # the numbers of updates that are skipped and that are then profiled
 _DATA, _REST = "waiting for batches", "other operations"
-# The names of operations and of GPU kernels. The first match counts.
+# For each kind, a regular expression for the names of its operations and GPU kernels. The first match counts.
 _KINDS = {
     _DATA: _DATA,
     "attention": r"^(?!autograd).*(lmkit::attention|flash|fmha|sdpa|flex|scaled_dot)",
@@ -33,7 +33,7 @@ _KINDS = {
 
 
 class Profile:
-    """It watches a few updates after the first ones, and reports as soon as it has them. Training goes on."""
+    """Profiles updates 3 to 7 and then prints where their time went. Unless `is_on`, it does nothing."""
 
     def __init__(self, device: Device, is_on: bool) -> None:
         self._device, self._is_on, self._updates = device.place, is_on, 0
@@ -42,6 +42,7 @@ class Profile:
 
     @contextlib.contextmanager
     def update(self) -> Iterator[None]:
+        """Wrap one update, and profile it if it is among those to be measured."""
         self._updates += 1
         if not self._is_on or self._updates <= _WARM_UP:
             yield
@@ -64,10 +65,12 @@ class Profile:
             self.close()
 
     def wait_for(self, batches: Iterator[T]) -> T:
+        """Return the next item of `batches`, and count the time as waiting for data."""
         with torch.profiler.record_function(_DATA) if self._is_on else contextlib.nullcontext():
             return next(batches)
 
     def close(self) -> None:
+        """Print the profile, unless that has been done, and stop profiling."""
         if self._is_on and not self._total:
             warn(f"--profile needs a run of more than {_WARM_UP} updates.")
         elif self._is_on:

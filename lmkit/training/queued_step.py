@@ -1,7 +1,8 @@
 """The optimizer's step, queued on a GPU before the host knows whether the gradient is finite.
 
-Fused AdamW divides the gradient by a tensor as it reads it, and does nothing if another tensor says so. The device
-computes both, so normalising and clipping need no pass of their own, and the GPU works while the ranks report.
+Fused AdamW takes two tensors: `grad_scale`, by which it divides the gradient, and `found_inf`, which makes it skip the
+step. The GPU computes both. So normalising and clipping need no pass of their own, and the GPU keeps working while the
+ranks exchange their metrics.
 """
 
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from lmkit.metrics import Sums
 
 
 class Decision(NamedTuple):
-    """Scalars on the device, which are the same on every rank."""
+    """How to scale the gradient and whether to skip the step, as device scalars that are equal on every rank."""
 
     norm: Tensor  # of the mean loss's gradient, before clipping
     divisor: Tensor  # normalises and clips the summed gradient
@@ -31,9 +32,16 @@ def decide(
     scale: float,
     clip_norm: float,
 ) -> Decision:
-    """Decide on the device what `Updater.update` otherwise decides on the host.
+    """Compute an update's `Decision` on the device, without making the host wait.
 
-    `counts` are the terms' counts over all ranks. They are empty for a single term.
+    Args:
+        replica: This rank's model, through which the ranks' sums are added up.
+        losses: This rank's summed loss terms, with their counts.
+        counts: Each loss term's count over all ranks. It is empty if there is a single term.
+        own_norm: The norm of the summed gradient, or of this rank's shard of it.
+        has_failed: Whether this rank has run out of memory.
+        scale: The float16 loss scale, or 1.
+        clip_norm: The norm to which the gradient is clipped, or 0 for no clipping.
     """
     sums = torch.zeros(4, dtype=torch.float64, device=replica.device.place)
     failures, loss, count, squared_norm = sums.unbind()
@@ -61,7 +69,7 @@ def _scalar(value: Any) -> Any:
 
 
 class QueuedStep:
-    """A step of fused AdamW that the device makes or skips, as `decision` says."""
+    """Creating this queues a step of fused AdamW, which the device makes or skips as `decision` says."""
 
     def __init__(self, optimizer: Any, decision: Decision) -> None:
         self._groups = optimizer.param_groups
@@ -73,7 +81,7 @@ class QueuedStep:
             del optimizer.grad_scale, optimizer.found_inf
 
     def take_back(self) -> None:
-        """Undo what the host has done for a step that the device skipped: fairseq's Adam counts its steps there."""
+        """Restore the optimizer's parameter groups after a skipped step. fairseq's Adam counts steps in them."""
         for group, before in zip(self._groups, self._before, strict=True):
             group.clear()
             group.update(before)

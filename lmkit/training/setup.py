@@ -1,4 +1,4 @@
-"""Building a command's task and model, and loading a checkpoint's weights. Every command does that here."""
+"""Building a command's task and model, and loading a checkpoint's weights. Every command uses this module."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from lmkit.errors import UserError
 from lmkit.models.base import hooks_of
 from lmkit.models.inherited import assets_after_training
 from lmkit.modules.allocation import limited_parameters, require_memory
-from lmkit.registry import ARCHITECTURES, CRITERIONS, MODEL_TRANSFORMS, MODELS, TASKS
+from lmkit.registry import CRITERIONS, MODEL_TRANSFORMS, TASKS, model_of
 from lmkit.tasks.base import Task
 from lmkit.training.objective import Objective
 
@@ -57,11 +57,15 @@ def build_objective(cfg: Config, task: Task, start: Checkpoint | None, exactly: 
 
 def new_model(cfg: Config, task: Task) -> nn.Module:
     """Return the model of `--arch`, with initial weights that depend on `--seed` alone."""
-    model_class = MODELS[ARCHITECTURES[cfg.names["model"]].target].target
+    model_class = model_of(cfg.names["model"]).target
+    if callable(task.max_positions):
+        raise UserError(f"{type(task).__name__}.max_positions is a method. In lmkit it is a value: add @property.")
     build = getattr(model_class, "build", model_class)  # a plain nn.Module has no `Model.build`
     with _seeded(cfg.common.seed), limited_parameters():
         model: nn.Module = task.build_model(lambda: build(cfg.model, task))
     hooks = hooks_of(model)
+    if callable(hooks.max_positions):
+        raise UserError(f"{type(model).__name__}.max_positions is a method. In lmkit it is a value: add @property.")
     _check_objective(cfg, task, "--arch", cfg.names["model"], hooks.objective)
     if hooks.max_positions and task.max_positions and task.max_positions > hooks.max_positions:
         raise UserError(

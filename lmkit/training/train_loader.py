@@ -59,7 +59,7 @@ class Step(NamedTuple):
     """This rank's micro-batches for one update. At the end of an epoch, a rank may have none."""
 
     micro_batches: list[MicroBatch]
-    filler: Callable[[], MicroBatch]  # makes a batch of one sample, for a dummy pass that keeps the ranks in step
+    filler: Callable[[], MicroBatch]  # makes a batch of two samples, for a dummy pass that keeps the ranks in step
     epoch: int
     position: Position  # in the data, after this update; after an epoch's last update, the start of the next epoch
 

@@ -1,4 +1,4 @@
-"""The training loop: update, log, validate, save, until a limit or a signal."""
+"""The training loop. It updates, logs, validates and saves until the run reaches a limit or gets a signal."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from lmkit.distributed.stop_request import StopRequest
 from lmkit.errors import RunError, UserError, suggestion
 from lmkit.memory import collect_as_usual
 from lmkit.messages import notice, warn
-from lmkit.models.heads import named_heads
+from lmkit.models.heads import Heads, named_heads
 from lmkit.registry import LR_SCHEDULERS
 from lmkit.tasks.base import Task
 from lmkit.training.data_watch import DataWatch
@@ -41,10 +41,19 @@ class _Boundary(NamedTuple):
 
     epoch: int
     ends_epoch: bool
-    applied: bool  # False if the update was skipped
+    applied: bool  # False if the update was skipped, as for a non-finite gradient
 
 
 class Trainer:
+    """Trains a model on this rank. Call `restore` to resume from a checkpoint, and then `run`.
+
+    Args:
+        cfg: The run's config.
+        task: The task, which supplies the datasets.
+        replica: This rank's model and criterion, on their device.
+        folder: The save folder, into which checkpoints are written.
+    """
+
     def __init__(self, cfg: Config, task: Task, replica: Replica, folder: SaveFolder) -> None:
         self.cfg, self.task, self.replica = cfg, task, replica
         self.objective, self.group = replica.objective, replica.group
@@ -62,17 +71,19 @@ class Trainer:
         self.total = limits.max_update or self.train_loader.count_updates(limits.max_epoch) or None
         self.schedule = LR_SCHEDULERS[cfg.names["lr_scheduler"]].target(cfg.lr_scheduler, limits.lr, self.total)
         self.progress, self.position = Progress(), Position(cfg.common.seed)
-        self.interval = self._new_totals()  # since the last `train` row
+        self.interval = self._new_totals()  # the metrics summed since the last `train` row
         self.fingerprint = plain(task.fingerprint(cfg.dataset.train_subset))
-        self._clock_zero = self._saved_at = 0.0  # on the clock of this process, and in `progress.seconds`
+        self._clock_zero = 0.0  # the `time.monotonic()` that corresponds to 0 in `progress.seconds`
+        self._saved_at = 0.0  # the `progress.seconds` of the last save
         self._saved_updates = 0
-        self._pending: _Boundary | None = None  # whose validation and save are not done yet
+        self._pending: _Boundary | None = None  # set while an update's validation and save are not done yet
 
     def run(self, log: Log) -> signal.Signals | None:
-        """Train. Returns the signal that stopped the run early, if one did."""
+        """Train until the run reaches a limit. Returns the signal that stopped it earlier, or None."""
         if not self._pending and (limit := self._limit_reached()):
             notice(f"This run has already finished: it reached {limit}. Raise that limit to train on.")
-            for row in self._validate(self.position.epoch - (not self.position.samples)):
+            last_epoch = self.position.epoch if self.position.samples else self.position.epoch - 1
+            for row in self._validate(last_epoch):
                 log.show(row)
             return None
         collect_as_usual()
@@ -90,6 +101,7 @@ class Trainer:
         return None if self._limit_reached() else asked
 
     def _loop(self, log: Log, stop: StopRequest) -> signal.Signals | None:
+        """Make updates until the run must stop. Returns the signal that arrived, if any."""
         if self._pending and self._finish_update(log, is_asked_to_stop=False):
             return None
         self.updater.poll = functools.partial(self._time_and_signal, stop, log)
@@ -112,16 +124,21 @@ class Trainer:
 
     def _time_and_signal(self, stop: StopRequest, log: Log) -> tuple[float, int]:
         """Return the run's seconds on this rank, and the signal that has asked it to stop, or 0."""
-        own = stop.signal or (signal.SIGPIPE if log.reader_has_left or log.failure else 0)
-        return time.monotonic() - self._clock_zero, int(own)
+        number = int(stop.signal or 0)
+        if not number and (log.reader_has_left or log.failure):
+            number = signal.SIGPIPE.value
+        return time.monotonic() - self._clock_zero, number
 
     def _tick(self, outcome: Outcome) -> signal.Signals | None:
-        """The ranks have agreed on the time and on any signal, so that they stop and save after the same update."""
+        """Update the run's clock, and return the signal that asks it to stop, if any.
+
+        The ranks have agreed on both during the update, so that they all stop and save after the same one.
+        """
         self.progress.seconds, asked = outcome.polled if self.group.size > 1 else self.updater.poll()
         return signal.Signals(int(asked)) if asked else None
 
     def _count(self, step: Step, outcome: Outcome, start: float) -> None:
-        """Bring the counters into line with the weights. From here on, the run can be saved again."""
+        """Advance the data position and the counters after an update. From here on, the run can be saved again."""
         self.position = step.position
         if outcome.status == "applied":
             self.progress.updates, self.progress.skipped = self.progress.updates + 1, 0
@@ -131,6 +148,7 @@ class Trainer:
         self.updater.is_stepping = False
 
     def _log_update(self, step: Step, outcome: Outcome, log: Log) -> None:
+        """Report an update to the live display, and write a `train` row at every `--log-interval`."""
         if outcome.status == "overflow" and self.updater.loss_scale:
             notice(f"float16 overflowed; the loss scale is now {self.updater.loss_scale.value:g}.")
         elif outcome.status == "non-finite":
@@ -138,11 +156,12 @@ class Trainer:
         else:
             log.status(Status(self.progress.updates, self.total, step.epoch, outcome.totals.log_row()))
             if self.progress.updates % self.cfg.common.log_interval == 0:
-                row, self.interval = self._row("train", step.epoch, self.interval.log_row()), self._new_totals()
+                row = self._row("train", step.epoch, self.interval.log_row())
+                self.interval = self._new_totals()
                 log.write(row)
 
     def _finish_update(self, log: Log, is_asked_to_stop: bool) -> bool:
-        """Validate and save, where that is due. Returns whether the run stops here."""
+        """Validate and save, if either is due after this update. Returns whether the run stops here."""
         boundary, progress = self._pending, self.progress
         assert boundary is not None
         if self._limit_reached() and progress.updates == self._saved_updates == 0:
@@ -150,22 +169,23 @@ class Trainer:
                 "The run has ended without a single update, since every loss or gradient was non-finite. Nothing is "
                 "saved. Check the data and the criterion, or lower --lr."
             )
-        before = progress.best, progress.stale
+        best_before, stale_before = progress.best, progress.stale
         try:
             score, is_best = self._validate_if_due(boundary, log)
             stopping = bool(self._limit_reached() or is_asked_to_stop)
             self._pending = None
             self._save_if_due(boundary, score, is_best, stopping)
         except BaseException:  # a resumed run starts with this validation
-            self._pending, (progress.best, progress.stale) = boundary, before
+            self._pending = boundary
+            progress.best, progress.stale = best_before, stale_before
             raise
         self.saver.wait(only_if_done=not stopping)
         if stopping:
-            self.group.highest(0)  # no rank ends before the checkpoint is whole
+            self.group.highest(0)  # a barrier: no rank exits before the checkpoint is written
         return stopping
 
     def _save_after_error(self) -> None:
-        """Save the last whole update, if one rank can do that alone and the weights are sound."""
+        """Save the last complete update, if the first rank can do so alone and the weights are finite."""
         options, progress = self.cfg.checkpoint, self.progress
         if options.no_save or not self.group.is_first or progress.updates == self._saved_updates or progress.skipped:
             return
@@ -182,6 +202,7 @@ class Trainer:
             notice(f"{lost}: {error}")
 
     def _skip(self, step: Step) -> None:
+        """Warn that a non-finite update was skipped, or raise a `RunError` after too many in a row."""
         self.progress.skipped += 1
         ids = [
             int(index)
@@ -200,7 +221,7 @@ class Trainer:
         warn(f"Skipped a {found}.")
 
     def _validate_if_due(self, step: _Boundary, log: Log) -> tuple[float | None, bool]:
-        """The score, if there is a new one, and whether it is the best so far."""
+        """Validate if that is due. Returns the new score or None, and whether it is the best so far."""
         options, saving, progress = self.cfg.dataset, self.cfg.checkpoint, self.progress
         intervals = (options.validate_interval_updates, saving.save_interval_updates)
         due = step.applied and any(every and progress.updates % every == 0 for every in intervals)
@@ -224,11 +245,12 @@ class Trainer:
         return score if math.isfinite(score) else None, is_best
 
     def _save_if_due(self, step: _Boundary, score: float | None, is_best: bool, stopping: bool) -> None:
+        """Write the checkpoints that are due. `score` is that of the validation after this update, if any."""
         options = self.cfg.checkpoint
         if options.no_save:
             return
         due_names = functools.partial(self.saver.folder.names, self.progress.updates, step.epoch, step.ends_epoch)
-        if score is not None and options.keep_best_checkpoints > 0:  # which depends on the folder's files
+        if score is not None and options.keep_best_checkpoints > 0:  # the names then depend on the folder's files
             self.saver.wait()
             names = self.group.from_first(lambda: due_names(score, is_best))
         else:
@@ -241,11 +263,12 @@ class Trainer:
             self._save(names, step.epoch)
 
     def _resumable(self, names: list[str], epoch: int) -> list[str]:
-        """A run that stops early needs a checkpoint to resume from, even with --no-last-checkpoints."""
+        """Return the checkpoint names, plus one to resume from if the run writes no checkpoint_last.pt."""
         name = update_name(epoch, self.progress.updates)
         return [*names, name] if self.cfg.checkpoint.no_last_checkpoints and name not in names else names
 
     def _save(self, names: list[str], epoch: int) -> None:
+        """Write a checkpoint under these names and as checkpoint_last.pt. All ranks must call it."""
         if self.group.highest(not self._has_finite_weights())[0]:
             self.saver.wait()
             raise RunError("The weights are no longer finite, so the checkpoints stay as they are. Lower --lr.")
@@ -258,6 +281,7 @@ class Trainer:
         return all(self.replica.local(parameter).isfinite().all() for parameter in self.objective.parameters())
 
     def checkpoint(self) -> Checkpoint:
+        """Return a checkpoint of the run as it is now: the weights, the tokenizer and all state needed to resume."""
         updater, tokenizer = self.updater, self.task.tokenizer
         training = {
             "progress": dataclasses.asdict(self.progress),
@@ -272,7 +296,7 @@ class Trainer:
             "loss_scale": updater.loss_scale.state_dict() if updater.loss_scale else None,
             "optimizer": None if self.cfg.checkpoint.no_save_optimizer_state else updater.optimizer.state_dict(),
         }
-        weights = self.objective.model.state_dict()
+        weights, heads = self.objective.model.state_dict(), self.task.heads
         return Checkpoint(
             "this run",
             self.cfg.to_dict(),
@@ -283,11 +307,14 @@ class Trainer:
             self.task.assets,
             self.objective.criterion.state_dict(),
             training,
-            heads=dataclasses.replace(self.task.heads, named=named_heads(weights)),
+            heads=dataclasses.replace(heads, named=named_heads(weights)) if isinstance(heads, Heads) else None,
         )
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Go on from a checkpoint whose weights the model has, except for what a `--reset-*` flag names."""
+        """Restore the training state from a checkpoint, except for the parts that a `--reset-*` flag names.
+
+        The model must have the checkpoint's weights already.
+        """
         resets, names, state = self.cfg.checkpoint, self.cfg.names, checkpoint.training
         self.start_weights = state.get("start_weights")
         if not resets.reset_dataloader:
@@ -305,7 +332,7 @@ class Trainer:
         if changed or resets.reset_meters:
             self.progress.best, self.progress.stale = None, 0
         if not resets.reset_meters:
-            self.interval = MetricTotals(self.objective.criterion, state["interval"])
+            self.interval = MetricTotals(self.objective, state["interval"])
         if not resets.reset_lr_scheduler and checkpoint.name("lr_scheduler") == names["lr_scheduler"]:
             self.schedule.load_state_dict(state["schedule"])
         if self.updater.loss_scale and state["loss_scale"]:
@@ -323,6 +350,7 @@ class Trainer:
         return [self._row(v.split.name, epoch, v.run(self.replica)) for v in self.validations]
 
     def _score(self, row: Row) -> float:
+        """Return the row's value of `--best-checkpoint-metric`. If it has none, save and raise a `UserError`."""
         metric = self.cfg.checkpoint.best_checkpoint_metric
         if metric not in row or metric == "split":
             if not self.cfg.checkpoint.no_save:  # the updates so far are not lost to a typing error
@@ -330,16 +358,16 @@ class Trainer:
             self.saver.wait()
             self.group.highest(0)
             hint = suggestion(metric, row) or f" They are: {', '.join(list(row)[1:])}."
-            raise UserError(f"--best-checkpoint-metric {metric} is not among the validation's figures.{hint}")
+            raise UserError(f"--best-checkpoint-metric {metric} is not among the validation's metrics.{hint}")
         return float(row[metric])
 
-    def _row(self, split: str, epoch: int, figures: dict[str, float]) -> Row:
-        """As in fairseq, `lr` is the rate of the next update."""
+    def _row(self, split: str, epoch: int, metrics: dict[str, float]) -> Row:
+        """Return a log row of these metrics. As in fairseq, its `lr` is the rate of the next update."""
         row: Row = {"split": split, "epoch": epoch, "num_updates": self.progress.updates}
         scale = {"loss_scale": self.updater.loss_scale.value} if self.updater.loss_scale else {}
-        if "gflops" in figures and (peak := self.replica.device.peak_flops):
-            figures = figures | {"mfu": 100 * figures["gflops"] * 1e9 / (peak * self.group.size)}
-        return row | figures | {"lr": self._rate(epoch)} | scale
+        if "gflops" in metrics and (peak := self.replica.device.peak_flops):
+            metrics = metrics | {"mfu": 100 * metrics["gflops"] * 1e9 / (peak * self.group.size)}
+        return row | metrics | {"lr": self._rate(epoch)} | scale
 
     def _rate(self, epoch: int) -> float:
         return float(self.schedule.rate(self.progress.updates, epoch))
@@ -348,4 +376,4 @@ class Trainer:
         return self.progress.limit_reached(self.cfg, self.position.epoch)
 
     def _new_totals(self) -> MetricTotals:
-        return MetricTotals(self.objective.criterion)
+        return MetricTotals(self.objective)

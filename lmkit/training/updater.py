@@ -1,4 +1,4 @@
-"""One update: the gradient of several batches, normalised as if they were one, clipped and applied."""
+"""One update: the gradient of several micro-batches is normalised as if they were one batch, clipped and applied."""
 
 import collections
 import dataclasses
@@ -9,31 +9,35 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lmkit.checkpoint.format import Checkpoint
 from lmkit.config import Config
-from lmkit.criterions.base import Criterion, TokenCriterion
 from lmkit.data.loading.loader import MicroBatch
 from lmkit.data.randomness import keys
 from lmkit.distributed.device import HOST
 from lmkit.distributed.exchange import exchange
+from lmkit.distributed.gathering import TrainingPass, in_training_pass
 from lmkit.distributed.replicas import Replica
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn
 from lmkit.metrics import Mean, Scores
 from lmkit.modules import keyed_dropout
 from lmkit.modules.flops import counting_flops
-from lmkit.registry import OPTIMIZERS
+from lmkit.registry import CRITERIONS, OPTIMIZERS
 from lmkit.training.loss_scale import LossScale
 from lmkit.training.metrics import MetricTotals
 from lmkit.training.queued_step import Decision, QueuedStep, decide
+from lmkit.training.splitting import splitting_changes_loss
 
 _MEMORY_HINT = "Lower --tokens-per-sample, or add --checkpoint-activations."
 
 
 @dataclasses.dataclass
 class Outcome:
+    """The result of an update."""
+
     # "overflow": float16 needed a lower loss scale. Only an "applied" update has changed anything.
     status: Literal["applied", "overflow", "non-finite"]
     totals: MetricTotals
@@ -61,16 +65,22 @@ class _Gradient(NamedTuple):
 
 
 class Updater:
+    """Owns the optimizer, and makes one update at a time, together with the other ranks."""
+
     def __init__(self, cfg: Config, replica: Replica) -> None:
         self.replica, self.objective, self._group = replica, replica.objective, replica.group
         self._seed, self._clip_norm = cfg.common.seed, cfg.optimization.clip_norm
         self.optimizer = OPTIMIZERS[cfg.names["optimizer"]].target(cfg.optimizer, self.objective)
-        scaled, batches = replica.device.dtype == torch.float16, cfg.optimization.update_freq[0] * self._group.size
-        self.loss_scale = LossScale(cfg.common, batches) if scaled else None
+        batches = cfg.optimization.update_freq[0] * self._group.size
+        self.loss_scale = LossScale(cfg.common, batches) if replica.device.dtype == torch.float16 else None
         self.is_stepping = False  # set when the weights start to change; the trainer clears it once it has counted that
         self.poll: Callable[[], Sequence[float]] = tuple  # the trainer's numbers, sent along to save it an exchange
         self._is_built_in = OPTIMIZERS.is_built_in(cfg.names["optimizer"])
-        self._too_many_tokens = math.inf  # the fewest that have run out of memory
+        self._too_many_tokens = math.inf  # the size of the smallest batch that has run out of memory
+        self._may_split = CRITERIONS.is_built_in(cfg.names["criterion"])  # a plugin's loss is tested first
+        self._couples_samples = self.objective.criterion.couples_samples
+        self._gathering_group = dist.new_group() if self._couples_samples and self._group.size > 1 else None
+        self._needs_equal_passes = replica.is_sharded or self._gathering_group is not None
         layers = (layer for layer in self.objective.modules() if not isinstance(layer, torch.nn.Embedding))
         self._weights = sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
         if replica.device.uses_tf32:
@@ -79,13 +89,20 @@ class Updater:
     def update(
         self, micro_batches: Sequence[MicroBatch], filler: Callable[[], MicroBatch], rate: float, updates: int
     ) -> Outcome:
-        """Make the update that follows `updates` earlier ones, from this rank's batches and those of the others."""
+        """Make one update.
+
+        Args:
+            micro_batches: This rank's share of the update. At the end of an epoch it may be empty.
+            filler: Makes a small batch for a pass that does not count, when the ranks must make equally many passes.
+            rate: The learning rate.
+            updates: The number of updates so far.
+        """
         self.objective.begin_update(updates)
         scale = self.loss_scale.value if self.loss_scale else 1.0
         with self.replica.device.training_products():
             found = self._gradient(list(micro_batches), filler, scale, updates, rate if self._queues_steps else None)
         totals = found.totals
-        count = max(mean.count for mean in totals.losses.read().values())
+        count = totals.largest_count
         norm: float | None
         if not count:
             norm = 0.0
@@ -104,7 +121,10 @@ class Updater:
 
     @property
     def _queues_steps(self) -> bool:
-        """A plugin's optimizer may have hooks that read the gradient, so it always gets that normalised."""
+        """Whether the step is queued on the device before the metrics are read.
+
+        It never is for a plugin's optimizer, whose hooks may expect the normalised gradient.
+        """
         return self.replica.device.runs_ahead and self._is_built_in and type(self.optimizer) is torch.optim.AdamW
 
     def _step(self, found: _Gradient, factor: float, rate: float) -> float | None:
@@ -139,44 +159,35 @@ class Updater:
         updates: int,
         rate: float | None,
     ) -> _Gradient:
-        """Make the passes, and with a `rate` also queue the step.
+        """Make the forward and backward passes, and if `rate` is given, also queue the optimizer's step.
 
-        If any rank runs out of memory, all start again, and that one with smaller batches.
+        If a rank runs out of memory, all ranks start the update again, and that rank splits the batch.
         """
-        criterion = self.objective.criterion
         while True:
             micro_batches = [piece for micro_batch in micro_batches for piece in self._fitting(micro_batch)]
-            announced = [_announced_counts(criterion, micro_batch) for micro_batch in micro_batches]
+            announced = [self._announced_counts(micro_batch) for micro_batch in micro_batches]
             counts, passes = self._agree(announced)
             own, failed = self._accumulate(micro_batches, filler, passes, counts, scale, updates)
             grads = self.replica.gradients()
             own_norm = torch.nn.utils.get_total_norm(grads)
-            values: dict[str, Any] = {"tally": own.unread(), "own_norm": own_norm}
+            values: dict[str, Any] = {"totals": own.unread(), "own_norm": own_norm}
             if rate is None:
                 values = self.replica.device.start_reading(values)()
             else:
                 decision = decide(self.replica, own.losses, counts, own_norm, bool(failed), scale, self._clip_norm)
                 values = self._step_and_read(decision, rate, values)
             square = values["own_norm"] ** 2 if self.replica.counts_in_norm else 0.0
-            report = _Report(values["tally"], square, failed and failed.batch["ntokens"], announced, self.poll())
+            report = _Report(values["totals"], square, failed and failed.batch["ntokens"], announced, self.poll())
             reports = exchange(self._group, report)
             if not (sizes := [report.failed_tokens for report in reports if report.failed_tokens is not None]):
                 break
             self.objective.zero_grad()
             if failed:
-                micro_batches = [
-                    piece
-                    for micro_batch in micro_batches
-                    for piece in (micro_batch.halves(_MEMORY_HINT) if micro_batch is failed else [micro_batch])
-                ]
-            if min(sizes) < self._too_many_tokens:
-                self._too_many_tokens = min(sizes)
-                warn(
-                    f"Out of memory on {min(sizes):,} tokens. Such batches are now split; the gradient stays the same."
-                )
-        totals = MetricTotals.of_ranks(criterion, [report.totals for report in reports])
+                micro_batches = self._with_halves(micro_batches, failed)
+            self._limit_batches(min(sizes))
+        totals = MetricTotals.of_ranks(self.objective, [report.totals for report in reports])
         scored = {name: count for name, (_, count) in totals.losses.read().items()}
-        _check_counts(type(criterion).__name__, _added([report.counts for report in reports]), scored)
+        _check_counts(type(self.objective.criterion).__name__, _added([report.counts for report in reports]), scored)
         norm = math.sqrt(sum(report.squared_norm for report in reports))
         polled = [max(numbers) for numbers in zip(*(report.polled for report in reports), strict=True)]
         return _Gradient(totals, grads, norm, polled, values.get("applied_norm"))
@@ -194,7 +205,30 @@ class Updater:
             del values["applied_norm"]
         return values
 
+    def _with_halves(self, micro_batches: list[MicroBatch], failed: MicroBatch) -> list[MicroBatch]:
+        """Return the list with the batch that ran out of memory replaced by its halves, if that keeps the loss."""
+        if not self._may_split and not self.replica.is_sharded:  # a sharded rank cannot make a pass by itself
+            if splitting_changes_loss(self.replica, failed):
+                raise self.objective.refusal_to_split(failed.batch)
+            self._may_split = True
+        index = next(index for index, each in enumerate(micro_batches) if each is failed)
+        return [*micro_batches[:index], *failed.halves(_MEMORY_HINT), *micro_batches[index + 1 :]]
+
+    def _limit_batches(self, failed_tokens: int) -> None:
+        if failed_tokens >= self._too_many_tokens:
+            return
+        self._too_many_tokens = failed_tokens
+        message = f"Out of memory on {failed_tokens:,} tokens. Such batches are now split; the gradient stays the same"
+        if not self._may_split:
+            message += ", unless the samples of a batch interact in the loss. If so, set `couples_samples = True` on it"
+        warn(f"{message}.")
+
+    def _announced_counts(self, micro_batch: MicroBatch) -> dict[str, float]:
+        counts = self.objective.counts(HOST.put(micro_batch.batch))
+        return {name: float(count) for name, count in counts.items()}
+
     def _fitting(self, micro_batch: MicroBatch) -> list[MicroBatch]:
+        """Return the batch in pieces that are smaller than any batch that has run out of memory."""
         if micro_batch.batch["ntokens"] < self._too_many_tokens or micro_batch.batch["nsentences"] < 2:
             return [micro_batch]
         return [piece for half in micro_batch.halves(_MEMORY_HINT) for piece in self._fitting(half)]
@@ -204,11 +238,10 @@ class Updater:
 
         A single term needs no count before the passes, so ranks with whole models then exchange nothing.
         """
-        counts_of = getattr(self.objective.criterion.counts, "__func__", None)
-        if counts_of in (Criterion.counts, TokenCriterion.counts) and not self.replica.is_sharded:
+        if self.objective.has_one_term and not self._needs_equal_passes:
             return {}, len(announced)
         ranks = exchange(self._group, announced)
-        return _added(ranks), max(map(len, ranks)) if self.replica.is_sharded else len(announced)
+        return _added(ranks), max(map(len, ranks)) if self._needs_equal_passes else len(announced)
 
     def _accumulate(
         self,
@@ -219,31 +252,36 @@ class Updater:
         scale: float,
         updates: int,
     ) -> tuple[MetricTotals, MicroBatch | None]:
-        """Leaves the gradient of the mean loss, times `scale` and the largest count.
+        """Make the passes. Return this rank's metrics, and the batch that ran out of memory, if one did.
 
-        So one term is simply summed, whether or not its count is known beforehand.
-        Also gives the batch that ran out of memory, if one did.
+        The parameters are left with the gradient of the mean loss, times `scale` and the largest count. That way a
+        single term is simply summed, whether or not its count is known beforehand.
         """
-        weights = self.objective.criterion.weights
-        totals, failed = MetricTotals(self.objective.criterion), None
+        totals, failed = MetricTotals(self.objective), None
 
         def weigh(scores: Scores, factor: float) -> Any:
             loss: Any = 0.0
+            weights = self.objective.weights
             for name, (total, _) in scores.losses.items():
-                if share := max(counts.values()) / counts[name] if counts.get(name) else float(not counts):
-                    loss = loss + total * (weights.get(name, 1.0) * share * factor)
+                if counts and not counts.get(name):  # the term has no targets in this update
+                    continue
+                share = max(counts.values()) / counts[name] if counts else 1.0
+                loss = loss + total * (weights.get(name, 1.0) * share * factor)
             return loss
 
         for number in range(passes):
             is_real = number < len(micro_batches) and failed is None
-            if not is_real and not self.replica.is_sharded:
+            if not is_real and not self._needs_equal_passes:
                 break
             micro_batch = micro_batches[number] if is_real else filler()
             ids = np.asarray(micro_batch.batch["id"])
             self.replica.device.seed(int(keys(self._seed, updates, ids[0])[0]))
-            with keyed_dropout(self._seed, updates, ids), counting_flops() as flops:
-                weighed = functools.partial(weigh, factor=scale * is_real)
+            training_pass = TrainingPass(self._group, self._couples_samples, self._gathering_group, not is_real)
+            with keyed_dropout(self._seed, updates, ids), in_training_pass(training_pass), counting_flops() as flops:
+                weighed = functools.partial(weigh, factor=scale if is_real else 0.0)
                 scores = self.replica.run(micro_batch.batch, weighed, is_last=number == passes - 1)
+            if scores is None and self._couples_samples:
+                raise self.objective.refusal_to_split(micro_batch.batch)
             if is_real and scores:
                 totals.add(scores, micro_batch.batch)
                 # The backward pass takes twice the forward's. A model without the stack is estimated by its weights.
@@ -253,7 +291,7 @@ class Updater:
         return totals, failed
 
     def load_optimizer(self, checkpoint: Checkpoint) -> bool:
-        """Take the moments from a checkpoint, if it has them, and keep the hyperparameters of this command."""
+        """Load the optimizer's state, but keep this command's hyperparameters. Return False if none was saved."""
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
         def like(index: int, shape: torch.Size) -> Tensor | None:
@@ -277,11 +315,6 @@ class Updater:
         return True
 
 
-def _announced_counts(criterion: Criterion, micro_batch: MicroBatch) -> dict[str, float]:
-    counts = criterion.counts(HOST.put(micro_batch.batch)) or {}
-    return {name: float(count) for name, count in counts.items()}
-
-
 def _added(ranks: Sequence[Sequence[Mapping[str, float]]]) -> dict[str, float]:
     """Add up the counts of each term, over the batches of every rank."""
     totals: dict[str, float] = collections.defaultdict(float)
@@ -295,7 +328,9 @@ def _added(ranks: Sequence[Sequence[Mapping[str, float]]]) -> dict[str, float]:
 def _check_counts(criterion: str, announced: Mapping[str, float], scored: Mapping[str, float]) -> None:
     if not announced and len(scored) > 1:
         raise UserError(f"{criterion} has several loss terms, so it must implement counts(batch).")
-    for name in {*announced, *scored} if announced else ():
+    if not announced:
+        return
+    for name in {*announced, *scored}:
         if not math.isclose(announced.get(name, 0), scored.get(name, 0), rel_tol=1e-5):
             raise UserError(
                 f"{criterion}.counts gives {announced.get(name, 0):g} for the term {name!r}, and its forward "

@@ -1,4 +1,4 @@
-"""Scoring whole splits. The samples, their masks and so the figures are the same each time."""
+"""Evaluating a model on whole splits. The samples and their masks are the same each time."""
 
 import itertools
 import time
@@ -18,37 +18,36 @@ from lmkit.errors import UserError
 from lmkit.memory import collect_as_usual
 from lmkit.messages import notice
 from lmkit.metrics import Scores
+from lmkit.modules import keyed_dropout
 from lmkit.tasks.base import Split, Task
 from lmkit.training.metrics import MetricTotals
 from lmkit.training.train_loader import batch_limits, load_checked
 
 
 class Validation:
-    """One split, loaded and checked at once, so that a mistake shows before any training."""
+    """The evaluation of one split. The split is loaded and checked at once, so a mistake shows before any training."""
 
     def __init__(self, cfg: Config, task: Task, name: str, longest: int | None) -> None:
         options = self._options = cfg.dataset
         self._task, self.split = task, Split(name, combine=options.combine_valid_subsets, seed=options.validation_seed)
-        self.results: list[dict[str, Any]] | None = None  # the task's, of the last run
+        self.results: list[dict[str, Any]] | None = None  # what `Task.results` gave in the last run
         self.dataset = load_checked(task, self.split, longest, options.skip_invalid_size_inputs_valid_test)
         self._limits = batch_limits(
             self.dataset, options.max_tokens_valid or options.max_tokens, options.batch_size_valid or options.batch_size
         )
 
     def run(self, replica: Replica, advance: Callable[[float], None] = lambda _: None) -> dict[str, float]:
-        """The split's figures, on every rank. `advance` gets the number of samples as they are scored."""
+        """Return the split's metrics, on every rank. `advance` is called with the number of samples just scored."""
         totals, predictions = self.score(replica, advance)
         if not totals.losses.means():
             raise UserError(f"The split {self.split.name!r} has no targets to score. Give it more data, or labels.")
 
-        def figures() -> dict[str, float]:
-            own, self.results = (
-                self._task.evaluate(self.split, predictions),
-                self._task.results(self.split, predictions),
-            )
+        def all_metrics() -> dict[str, float]:
+            own = self._task.evaluate(self.split, predictions)
+            self.results = self._task.results(self.split, predictions)
             return totals.log_row() | {name: float(value) for name, value in own.items()}
 
-        return replica.group.from_first(figures)
+        return replica.group.from_first(all_metrics)
 
     def score(self, replica: Replica, advance: Callable[[float], None]) -> tuple[MetricTotals, dict[int, Any]]:
         """Return the split's summed metrics, and its predictions by sample id."""
@@ -78,7 +77,7 @@ class Validation:
         """The batches are sharded round-robin across the ranks, and every rank gets the whole result."""
         options, group, seed = self._options, replica.group, self._options.validation_seed
         jobs = ((indices, seed, 0) for indices in itertools.islice(batches, group.rank, None, group.size))
-        totals, start = MetricTotals(replica.objective.criterion), time.perf_counter()
+        totals, start = MetricTotals(replica.objective), time.perf_counter()
         predictions: dict[int, Any] = {}
         replica.objective.eval()
         collect_as_usual()
@@ -89,21 +88,28 @@ class Validation:
                     predictions.update(zip(micro_batch.batch["id"].tolist(), scores.predictions, strict=True))
                 advance(micro_batch.batch["nsentences"] * group.size)
         ranks = group.gather((totals.state_dict(), predictions))
-        totals = MetricTotals.of_ranks(replica.objective.criterion, [state for state, _ in ranks])
+        totals = MetricTotals.of_ranks(replica.objective, [state for state, _ in ranks])
         totals.seconds = time.perf_counter() - start
         return totals, dict(sorted(item for _, found in ranks for item in found.items()))
 
     def _scored(self, replica: Replica, micro_batches: Iterator[MicroBatch]) -> Iterator[tuple[MicroBatch, Scores]]:
-        """A batch that runs out of memory comes again in halves. A sharded rank that is done goes on idly."""
+        """Yield each batch with its scores. A batch that runs out of memory is scored again in halves.
+
+        Under FSDP2, a rank that has no batches left makes dummy passes until all ranks are done.
+        """
         again: list[MicroBatch] = []
         seed = self._options.validation_seed
         while True:
             micro_batch = again.pop() if again else next(micro_batches, None)
-            if not (replica.group.highest(micro_batch is not None)[0] if replica.is_sharded else micro_batch):
+            has_work = micro_batch is not None
+            if replica.is_sharded:
+                has_work = bool(replica.group.highest(has_work)[0])
+            if not has_work:
                 return
             batch = (micro_batch or MicroBatch.of(self.dataset, (np.zeros(1, np.int64), seed, 0))).batch
             replica.device.seed(int(keys(seed, batch["id"][0])[0]))
-            scores = replica.run(batch)
+            with keyed_dropout(seed, 0, np.asarray(batch["id"])):
+                scores = replica.run(batch)
             if micro_batch and scores:
                 yield micro_batch, scores
             elif micro_batch:
@@ -111,7 +117,7 @@ class Validation:
 
 
 def validations(cfg: Config, task: Task, longest: int | None, hint: str = "") -> list[Validation]:
-    """One for each name in `--valid-subset`. `cure` ends the message about a missing split."""
+    """Return a `Validation` for each name in `--valid-subset`. `hint` ends the error message for a missing split."""
     options = cfg.dataset
     names = list(dict.fromkeys(name.strip() for name in options.valid_subset.split(",") if name.strip()))
     if not names:

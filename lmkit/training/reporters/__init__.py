@@ -1,1 +1,1 @@
-"""Where a run's figures go. No module here imports torch."""
+"""Reporters, which print a run's metrics or send them to a service. No module here imports torch."""

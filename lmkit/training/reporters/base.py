@@ -1,4 +1,4 @@
-"""The reporter contract, and the two ways to write a row down."""
+"""The base class of reporters, and the formatting of a row of metrics as JSON or as a line of text."""
 
 import json
 import math
@@ -15,43 +15,56 @@ _ONLY_IN_JSON = ("split", "num_updates", "loss_nats", "ntokens", "nsentences", "
 
 
 class Status(NamedTuple):
-    """A run, after one update."""
+    """The state of a training after one update, which `Reporter.status` receives."""
 
-    updates: int
-    total: int | None
+    updates: int  # made so far
+    total: int | None  # the updates that the run will make, if that is known
     epoch: int
-    figures: Mapping[str, float]  # of that update alone
+    metrics: Mapping[str, float]  # of the last update alone
+
+    @property
+    def figures(self) -> Mapping[str, float]:
+        """The older name of `metrics`."""
+        return self.metrics
 
 
 class Reporter:
-    """The base of destinations for the log's rows."""
+    """The base class of reporters, which receive a run's metrics. Override the methods that you need.
+
+    Register a subclass with `register_reporter`, and choose it with `--reporter NAME`. It runs on rank 0 only.
+
+    Args:
+        cfg: The values of the reporter's own options.
+        run: The config of the whole run, with sections such as `run.checkpoint` and `run.optimization`.
+    """
 
     def __init__(self, cfg: Any, run: Config) -> None:
         self.cfg, self.run = cfg, run
 
     def start(self, updates: int) -> None:
-        """Training begins, or goes on after this update."""
+        """Called once when training starts. `updates` is 0, or the number of updates that a resumed run has made."""
 
     def status(self, status: Status) -> None:
-        """Called after every update, so it must be quick."""
+        """Called after every update with its `updates`, `total`, `epoch` and `metrics`. It must be quick."""
 
     def row(self, row: Row) -> None:
-        """The figures of a log interval or of a validation."""
+        """Called with each row of the log: a dict of "split", "num_updates", "loss" and the other metrics."""
 
     def close(self) -> None:
-        """Called however the run ends."""
+        """Called when the run ends, also after an error. Close files and connections here."""
 
 
 def to_json(row: Row) -> str:
-    """JSON has no infinity, so a figure that is not finite becomes null."""
+    """Return a row as one line of JSON. JSON has no infinity or NaN, so such a value becomes null."""
     return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()})
 
 
 def to_line(row: Row) -> str:
-    figures = [
+    """Return a row as a line for people to read, such as "valid | update 100 | loss 5.210"."""
+    metrics = [
         f"{name} {value:{_SPECIAL_FORMATS.get(name, '.3f' if isinstance(value, float) else '')}}"
         for name, value in row.items()
         if name not in _ONLY_IN_JSON
     ]
     update = [f"update {row['num_updates']}"] if "num_updates" in row else []
-    return printable(" | ".join([row["split"], *update, *figures]))
+    return printable(" | ".join([row["split"], *update, *metrics]))

@@ -46,8 +46,8 @@ class LiveReporter(Reporter):
         self._terminal_bar.start()
 
     def status(self, status: Status) -> None:
-        self._loss = _DECAY * self._loss + status.figures["loss"]
-        self._speed = _DECAY * self._speed + status.figures["wps"]
+        self._loss = _DECAY * self._loss + status.metrics["loss"]
+        self._speed = _DECAY * self._speed + status.metrics["wps"]
         self._weight = _DECAY * self._weight + 1
         text = f"epoch {status.epoch}, loss {self._loss / self._weight:.2f}, {self._speed / self._weight:,.0f} tokens/s"
         if self._terminal_bar:

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases."""
+"""The reporters for TensorBoard and for Weights & Biases."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ def _numbers(row: Row) -> dict[str, float]:
 
 @register_reporter("tensorboard")
 class TensorBoardReporter(Reporter):
-    """A sub-folder for each split, as in fairseq, so that their curves share a chart."""
+    """Writes TensorBoard logs. Each split has a sub-folder, as in fairseq, so that their curves share a chart."""
 
     def __init__(self, cfg: Any, run: Config) -> None:
         super().__init__(cfg, run)
@@ -50,7 +50,7 @@ class TensorBoardReporter(Reporter):
 
 @register_reporter("wandb")
 class WandbReporter(Reporter):
-    """A resumed training goes on in the same run, whose id it keeps in the save folder."""
+    """Logs to Weights & Biases. It keeps the W&B run's id in the save folder, so a resumed training continues it."""
 
     def __init__(self, cfg: Any, run: Config) -> None:
         super().__init__(cfg, run)
@@ -59,15 +59,17 @@ class WandbReporter(Reporter):
 
     def start(self, updates: int) -> None:
         folder = Path(self.run.checkpoint.save_dir).expanduser().resolve()
-        kept = folder / WANDB_ID
-        if not (updates and kept.exists()):
-            kept.write_text(os.environ.get("WANDB_RUN_ID") or hashlib.sha256(os.urandom(16)).hexdigest()[:12])
-        self._open(id=kept.read_text().strip(), resume="allow", name=os.environ.get("WANDB_NAME", folder.name),
-                   dir=os.environ.get("WANDB_DIR", folder))  # fmt: skip
+        id_file = folder / WANDB_ID
+        if not (updates and id_file.exists()):
+            id_file.write_text(os.environ.get("WANDB_RUN_ID") or hashlib.sha256(os.urandom(16)).hexdigest()[:12])
+        name, log_folder = os.environ.get("WANDB_NAME", folder.name), os.environ.get("WANDB_DIR", folder)
+        self._open(id=id_file.read_text().strip(), resume="allow", name=name, dir=log_folder)
 
-    def _open(self, **how: Any) -> None:
+    def _open(self, **options: Any) -> None:
         try:
-            self._session = self._wandb.init(project=self.run.common.wandb_project, config=self.run.to_dict(), **how)
+            self._session = self._wandb.init(
+                project=self.run.common.wandb_project, config=self.run.to_dict(), **options
+            )
         except self._wandb.Error as error:
             raise UserError(f"Weights & Biases: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
         self._session.define_metric("*", step_metric="num_updates")
@@ -76,8 +78,8 @@ class WandbReporter(Reporter):
         if self._session is None:
             self._open()
         split = row["split"].removesuffix("_tail")
-        figures = {f"{split}/{name}": value for name, value in _numbers(row).items()}
-        self._session.log(figures | {"num_updates": row.get("num_updates", 0)})
+        metrics = {f"{split}/{name}": value for name, value in _numbers(row).items()}
+        self._session.log(metrics | {"num_updates": row.get("num_updates", 0)})
 
     def close(self) -> None:
         if self._session is not None:
