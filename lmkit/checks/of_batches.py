@@ -1,7 +1,8 @@
 """The checks that need only a few batches, in this process."""
 
+import contextlib
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,19 @@ from torch import Tensor
 from lmkit.checks.subject import Failed, NotApplicable, Subject
 from lmkit.data.datasets.base import make_batch
 from lmkit.data.loading.loader import MicroBatch
+from lmkit.distributed.replicas import Replica
+from lmkit.metrics import Mean
 from lmkit.models.base import hooks_of
-from lmkit.modules import keyed_dropout
 from lmkit.training.updater import Updater
 
 _OVERFIT_UPDATES, _OVERFIT_SHARE, _LEAST_RATE = 400, 0.25, 1e-4
+_PADDING_HINT = (
+    "Keep attention, pooling and the loss off the positions beyond src_lengths; padded targets are lmkit.IGNORE."
+)
 
 
 def samples_depend_only_on_the_seed(subject: Subject) -> None:
-    """Two new datasets make the same samples in opposite orders, under other global generators."""
+    """Make the same samples from two new datasets, in opposite orders and under different global seeds."""
     found = []
     for turn, order in enumerate((subject.samples[:16], subject.samples[:16][::-1])):
         for seed_it in (random.seed, np.random.seed, torch.manual_seed):
@@ -27,10 +32,10 @@ def samples_depend_only_on_the_seed(subject: Subject) -> None:
         dataset = subject.load_dataset()
         found.append({i: dict(_leaves(make_batch(dataset, np.array([i]), subject.seed, 1))) for i in order.tolist()})
     for index, first in found[0].items():
-        for key in (key for key in first if first[key] != found[1][index].get(key)):
+        if changed := [key for key in first if first[key] != found[1][index].get(key)]:
             raise Failed(
-                f"Sample {index} came with another {key} the second time. Draw only from the `rng` that item() gets, "
-                "or in load_dataset from split.seed, and keep no state between calls."
+                f"Sample {index} came with another {changed[0]} the second time. Draw only from the `rng` that "
+                "item() gets, or in load_dataset from split.seed, and keep no state between calls."
             )
 
 
@@ -43,70 +48,118 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def padding_changes_no_loss(subject: Subject) -> None:
+    """Compare the losses of the shortest and the longest sample in one batch with their losses alone."""
+    replica = subject.replica()
+    _skip_if_coupled(replica)
+    if found := _effect_of_padding(subject, replica):
+        raise Failed(f"The {found}, and only together is one padded. {_PADDING_HINT}")
+
+
+def _effect_of_padding(subject: Subject, replica: Replica) -> str | None:
+    """Describe a loss term that padding changes, or return None if there is none."""
     subject.some(2)
-    lengths = [subject.part([index]).batch["ntokens"] for index in subject.samples]
+    lengths = [subject.micro_batch([index]).batch["ntokens"] for index in subject.samples]
     short, long = subject.samples[np.argmin(lengths)], subject.samples[np.argmax(lengths)]
     if short == long:
         raise NotApplicable("all samples have one length, so there is no padding")
-    replica = subject.replica()
-
-    def sums(*samples: int) -> dict[str, float]:
-        return {
-            name: float(total) for name, (total, _) in subject.scores(replica, subject.part(samples)).losses.items()
-        }
-
-    def excess(first: int, second: int) -> str | None:
-        together, apart = sums(first, second), (sums(first), sums(second))
-        for name, total in together.items():
-            expected = sum(each.get(name, 0.0) for each in apart)
-            if not np.isclose(total, expected, rtol=_tolerance(subject), atol=1e-5):
-                return f"{name} is {total:.6g} for the samples {first} and {second} together, and {expected:.6g} apart"
-        return None
-
-    if excess(long, long):
+    if _difference_from_sum(subject, replica, long, long):
         raise NotApplicable("the loss is no sum over samples even without padding; see the next check")
-    if found := excess(short, long):
-        raise Failed(
-            f"The {found}, and only together is one padded. Keep attention, pooling and the loss off the positions "
-            "beyond src_lengths; padded targets are lmkit.IGNORE."
-        )
+    return _difference_from_sum(subject, replica, short, long)
+
+
+def _difference_from_sum(subject: Subject, replica: Replica, first: int, second: int) -> str | None:
+    """Describe a loss term whose total for two samples is not the sum of their totals, or return None."""
+    together, *apart = (_losses(subject, replica, samples) for samples in ([first, second], [first], [second]))
+    for name, (total, _) in together.items():
+        expected = sum(each[name].total for each in apart if name in each)
+        if not np.isclose(total, expected, rtol=_tolerance(subject), atol=1e-5):
+            return f"{name} is {total:.6g} for the samples {first} and {second} together, and {expected:.6g} apart"
+    return None
+
+
+def _losses(subject: Subject, replica: Replica, samples: Sequence[int] | np.ndarray) -> dict[str, Mean]:
+    scores = subject.scores(replica, subject.micro_batch(samples))
+    return {name: Mean(float(total), float(count)) for name, (total, count) in scores.losses.items()}
+
+
+def _skip_if_coupled(replica: Replica) -> None:
+    if replica.objective.criterion.couples_samples:
+        raise NotApplicable("the criterion has couples_samples = True, so its batches are never split")
 
 
 def a_split_batch_gives_the_same_gradient(subject: Subject) -> None:
+    """Compare the gradient of four samples in one batch with that of the same samples in two batches."""
     samples, updater = subject.some(4), Updater(subject.cfg, subject.replica())
-    updater.objective.train(not _draws_from_torch(subject, samples))
+    _skip_if_coupled(updater.replica)
+    # torch's own dropout differs by batch, as it may, so such a model is compared in evaluation mode.
+    updater.objective.train()
+    if subject.device.place.type != "cpu" or _draws_from_torch(subject, updater.replica, samples):
+        updater.objective.eval()
 
     def gradient(*groups: np.ndarray) -> Tensor:
         updater.objective.zero_grad()
-        parts = list(map(subject.part, groups))
-        totals, grads, _ = updater.gradient(parts, lambda: parts[0], 1.0, 0)
-        count = max(mean.count for mean in totals.losses.read().values())
-        return torch.cat([grad.flatten() for grad in grads]) / max(count, 1e-30)
+        micro_batches = [subject.micro_batch(group) for group in groups]
+        totals, grads, _ = updater.gradient(micro_batches, lambda: micro_batches[0], 1.0, 0)
+        return torch.cat([grad.flatten() for grad in grads]) / max(totals.largest_count, 1e-30)
 
     whole, split = gradient(samples), gradient(samples[:1], samples[1:])
     if (share := float((whole - split).norm() / whole.norm().clamp(min=1e-30))) > 10 * _tolerance(subject):
-        raise Failed(
-            f"The gradient of 4 samples changes by {share:.1%} when they come as 1 and 3. Return each loss as a sum "
-            "with its count, never as a mean, and let no sample depend on its neighbours or on its padding."
+        cause = _why_splitting_matters(subject, updater.replica, samples)
+        raise Failed(f"The gradient of 4 samples changes by {share:.1%} when they come as 1 and 3. {cause}")
+
+
+def _why_splitting_matters(subject: Subject, replica: Replica, samples: np.ndarray) -> str:
+    """Find out why a split batch has another gradient, and return that with what to change."""
+    if _draws_from_torch(subject, replica, samples):
+        return (
+            "The loss draws from torch's generator, as torch.rand and torch.multinomial do, so a sample's draws depend "
+            "on its batch. Draw with lmkit.keyed_uniform, or from the `rng` that the dataset's item() gets."
         )
+    for sample in samples:
+        once, twice = _losses(subject, replica, [sample]), _losses(subject, replica, [sample, sample])
+        for name, (total, count) in once.items():
+            if total and count and np.isclose(twice[name].total, total, rtol=1e-3):
+                return (
+                    f"The total of {name!r} does not grow when a sample comes twice, so it is a mean. "
+                    "Return each loss as a sum with its count, never as a mean."
+                )
+            if not np.isclose(twice[name].count, 2 * count):
+                return (
+                    f"The count of {name!r} is {count:g} for a sample, and {twice[name].count:g} when it comes twice. "
+                    "Return each loss as a sum with its count: the number of things that were summed."
+                )
+    sizes = np.asarray(subject.dataset.sizes(subject.samples))
+    alike = subject.samples[sizes == np.bincount(sizes).argmax()]  # they need no padding
+    interact = len(alike) > 1 and _difference_from_sum(subject, replica, alike[0], alike[1])
+    with contextlib.suppress(NotApplicable):
+        if not interact and _effect_of_padding(subject, replica):
+            return f"Padding changes the loss. {_PADDING_HINT}"
+    return (
+        "A sample's loss depends on the other samples of its batch. If you mean it to, as with in-batch negatives, "
+        "set `couples_samples = True` on the criterion. If not, look for batch norm, or a mean over the batch."
+    )
 
 
-def _draws_from_torch(subject: Subject, samples: np.ndarray) -> bool:
-    """Such dropout differs by batch, as it may, so the comparison is made without any."""
-    replica = subject.replica()
-    replica.objective.train()
-    before = torch.get_rng_state()
-    with keyed_dropout(subject.seed, 0, samples):
-        subject.scores(replica, subject.part(samples))
-    return subject.device.place.type != "cpu" or not torch.equal(before, torch.get_rng_state())
+def _draws_from_torch(subject: Subject, replica: Replica, samples: np.ndarray) -> bool:
+    """Return whether a forward pass, in the model's present mode, uses torch's global random generator."""
+
+    def states() -> list[Tensor]:
+        place = subject.device.place
+        on_device = [] if place.type == "cpu" else [torch.get_device_module(place).get_rng_state(place)]
+        return [torch.get_rng_state(), *on_device]
+
+    before = states()
+    subject.scores(replica, subject.micro_batch(samples))
+    return not all(map(torch.equal, before, states()))
 
 
 @torch.no_grad()
 def a_causal_model_cannot_see_ahead(subject: Subject) -> None:
+    """Change the later tokens of a sample, and compare the outputs at the earlier positions."""
     if "causal" not in (subject.task.objective, hooks_of(subject.replica().objective.model).objective):
         raise NotApplicable("neither the task nor the model has the objective `causal`")
     longest = subject.samples[np.argmax(subject.dataset.sizes(subject.samples))]
-    inputs = subject.device.put(subject.part([longest]).batch).get("net_input", {})
+    inputs = subject.device.put(subject.micro_batch([longest]).batch).get("net_input", {})
     if "src_tokens" not in inputs or inputs["src_tokens"].size(1) < 2:
         raise NotApplicable("it needs a net_input with src_tokens of two positions or more")
     tokens = inputs["src_tokens"]
@@ -126,44 +179,49 @@ def a_causal_model_cannot_see_ahead(subject: Subject) -> None:
 
 
 def every_parameter_gets_a_gradient(subject: Subject) -> None:
+    """Run a few batches, and look for trainable parameters that no backward pass reaches."""
     updater = Updater(subject.cfg, subject.replica())
     objective, reached = updater.objective.train(), set()
     unreached = {name: parameter for name, parameter in objective.named_parameters() if parameter.requires_grad}
     for name, parameter in unreached.items():
         parameter.register_post_accumulate_grad_hook(lambda _, name=name: reached.add(name))
     for start in range(0, min(len(subject.samples), 64), 4):
-        part = subject.part(subject.samples[start : start + 4])
-        updater.gradient([part], lambda: part, 1.0, 0)  # noqa: B023
+        micro_batch = subject.micro_batch(subject.samples[start : start + 4])
+        updater.gradient([micro_batch], lambda: micro_batch, 1.0, 0)  # noqa: B023
         if not (names := [name for name in unreached if name not in reached]):
             return
+    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
     raise Failed(
-        f"No gradient reaches {', '.join(names[:6])}{f' and {len(names) - 6} more' * (len(names) > 6)}. Use them in "
+        f"No gradient reaches {', '.join(names[:6])}{more}. Use them in "
         "the loss without detach(), remove them, or freeze them with requires_grad_(False)."
     )
 
 
 def one_batch_can_be_overfitted(subject: Subject) -> None:
-    """At the training's peak rate, without dropout."""
+    """Train on one batch, at the peak learning rate and without dropout, until its loss has fallen to a quarter."""
     updater, rate = Updater(subject.cfg, subject.replica()), max(subject.cfg.optimization.lr[0], _LEAST_RATE)
-    part = _with_targets(subject, updater)
+    micro_batch = _with_targets(subject, updater)
     updater.objective.begin_update = lambda updates: None  # type: ignore[method-assign]  # which would turn dropout on
     losses = []
     for update in range(_OVERFIT_UPDATES):
-        losses.append(updater.update([part], lambda: part, rate * min((update + 1) / 10, 1), update).totals.loss())
+        warmed_up = rate * min((update + 1) / 10, 1)
+        losses.append(updater.update([micro_batch], lambda: micro_batch, warmed_up, update).totals.loss())
         if losses[-1] < _OVERFIT_SHARE * losses[0]:
             return
     raise Failed(
-        f"After {_OVERFIT_UPDATES} updates on one batch of {part.batch['nsentences']}, at a rate of {rate:g}, its loss "
-        f"has gone only from {losses[0]:.3g} to {losses[-1]:.3g}. See that the output depends on the input, that the "
-        "targets belong to it, and that --lr suits the model."
+        f"After {_OVERFIT_UPDATES} updates on one batch of {micro_batch.batch['nsentences']}, at a rate of {rate:g}, "
+        f"its loss has gone only from {losses[0]:.3g} to {losses[-1]:.3g}. See that the output depends on the input, "
+        "that the targets belong to it, and that --lr suits the model."
     )
 
 
 def _with_targets(subject: Subject, updater: Updater) -> MicroBatch:
-    parts = (subject.part(subject.samples[start : start + 4]) for start in range(0, len(subject.samples), 4))
-    for part in parts:
-        if any(count for _, count in subject.scores(updater.replica, part).losses.values()):
-            return part
+    micro_batches = (
+        subject.micro_batch(subject.samples[start : start + 4]) for start in range(0, len(subject.samples), 4)
+    )
+    for micro_batch in micro_batches:
+        if any(count for _, count in subject.scores(updater.replica, micro_batch).losses.values()):
+            return micro_batch
     raise Failed(f"None of {len(subject.samples)} samples has a target. See them with lmkit-inspect.")
 
 

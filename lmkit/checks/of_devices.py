@@ -86,11 +86,11 @@ def _obstacle(error: Exception, stage: str) -> str:
 
 def _train(subject: Subject, device: Device) -> list[Wait]:
     """Make two updates, and return the waits of the second, since a first one may fill caches."""
-    updater, part = Updater(subject.cfg, subject.replica(device)), subject.part(subject.samples[:4])
+    updater, micro_batch = Updater(subject.cfg, subject.replica(device)), subject.micro_batch(subject.samples[:4])
     waits = device.mode.waits if isinstance(device, StandInDevice) else []
     for update in range(2):
         waits.clear()
-        updater.update([part], lambda: part, subject.cfg.optimization.lr[0], update)
+        updater.update([micro_batch], lambda: micro_batch, subject.cfg.optimization.lr[0], update)
     return [wait for wait in waits if wait.kind != "event"]
 
 
@@ -103,7 +103,7 @@ def _validate(subject: Subject, device: Device) -> None:
 
 
 def _predict(subject: Subject, device: Device) -> None:
-    """A task may predict nothing, or need an input of its own. Only what the CPU gets through is rehearsed."""
+    """Rehearse `Task.predict` if it works on the CPU. A task may predict nothing, or need an input of its own."""
     try:
         list(subject.task.predict(_RehearsedInput(subject, subject.replica(HOST))))
     except Exception:
@@ -132,14 +132,14 @@ class _RehearsedInput:
         self.options: Any = subject.task.preprocess_config()
 
     def lines(self) -> Iterator[tuple[str, int, str]]:
-        batch = self.subject.part(self.subject.samples[:1]).batch
+        batch = self.subject.micro_batch(self.subject.samples[:1]).batch
         if "src_tokens" in batch.get("net_input", {}):
             yield "a training sample", 1, self.subject.task.decode(batch["net_input"]["src_tokens"][0].tolist()[:8])
 
     def run(self) -> tuple[Split, dict[int, Any]]:
-        part = self.subject.part(self.subject.samples[:4])
-        predictions = self.subject.scores(self.replica, part).predictions or []
-        return self.subject.split, dict(zip(part.batch["id"].tolist(), predictions, strict=False))
+        micro_batch = self.subject.micro_batch(self.subject.samples[:4])
+        predictions = self.subject.scores(self.replica, micro_batch).predictions or []
+        return self.subject.split, dict(zip(micro_batch.batch["id"].tolist(), predictions, strict=False))
 
     def run_in_parts(self) -> Iterator[tuple[Split, dict[int, Any]]]:
         yield self.run()

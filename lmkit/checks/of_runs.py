@@ -13,43 +13,54 @@ import torch
 
 from lmkit.checkpoint.format import Checkpoint
 from lmkit.checkpoint.own_checkpoints import LAST
-from lmkit.checks.subject import Failed, Subject
+from lmkit.checks.subject import Failed, NotApplicable, Subject
 from lmkit.training.log import METRICS
 
 _UPDATES, _STOP = 4, 2
 
 
 class Runs:
-    """On the CPU, where results repeat bit for bit."""
+    """Short trainings in `folder`. They run on the CPU, where results repeat bit for bit."""
 
     def __init__(self, subject: Subject, folder: Path) -> None:
         self._subject, self._folder = subject, folder
 
     def a_resume_is_exact(self) -> None:
+        """Compare the final weights of an unbroken run with those of a run that was resumed halfway."""
         (self._folder / "resumed").mkdir()
         shutil.copy(next(self._unbroken.glob(f"checkpoint_*_{_STOP}.pt")), self._folder / "resumed" / LAST)
         first, second = (Checkpoint.read(run / LAST).model for run in (self._unbroken, self._train("resumed")))
-        for name in (name for name in first if not torch.equal(first[name], second[name])):
+        if changed := [name for name in first if not torch.equal(first[name], second[name])]:
             raise Failed(
-                f"{name} differs after {_UPDATES} updates when the run is resumed at update {_STOP}. Keep all state "
-                "in parameters or buffers, count updates with begin_update(updates), and draw only from torch's "
+                f"{changed[0]} differs after {_UPDATES} updates when the run is resumed at update {_STOP}. Keep all "
+                "state in parameters or buffers, count updates with begin_update(updates), and draw only from torch's "
                 "generator or the dataset's `rng`."
             )
 
-    def two_ranks_agree_with_one(self) -> None:
-        for alone, together in zip(_rows(self._unbroken), _rows(self._train("ranks", ranks=2)), strict=True):
-            for key in (key for key in ("loss", "gnorm") if not np.isclose(alone[key], together[key], 2e-3, 1e-5)):
-                raise Failed(
-                    f"In update {alone['num_updates']}, {key} is {together[key]:.6g} on two ranks and {alone[key]:.6g} "
-                    "on one with --update-freq 2. Let nothing depend on the rank, on the process, or on the batches "
-                    "that came before."
-                )
+    def two_ranks_agree_with_one(self) -> str:
+        """Compare the losses and gradient norms of two ranks with those of one rank that takes the same samples."""
+        on_two = _rows(self._train("ranks", ranks=2, update_freq=1))
+        difference, alone = _first_difference(on_two, _rows(self._unbroken)), "--update-freq 2"
+        if difference is None:
+            return ""
+        if self._subject.replica().objective.criterion.couples_samples:  # it may gather the other rank's samples
+            limits = self._subject.cfg.dataset
+            if not limits.batch_size or limits.max_tokens:
+                raise NotApplicable("for a loss that gathers from the ranks, it needs --batch-size and no --max-tokens")
+            alone = f"--batch-size {2 * limits.batch_size}"
+            on_one = _rows(self._train("doubled", update_freq=1, batch_size=2 * limits.batch_size))
+            if (difference := _first_difference(on_two, on_one)) is None:
+                return f"Two ranks equal one with {alone}, since the loss gathers from the ranks."
+        raise Failed(
+            f"{difference} with {alone}. Let nothing depend on the rank, on the process, or on the batches that came "
+            "before."
+        )
 
     @functools.cached_property
     def _unbroken(self) -> Path:
         return self._train("unbroken")
 
-    def _train(self, name: str, ranks: int = 1) -> Path:
+    def _train(self, name: str, ranks: int = 1, update_freq: int = 2, batch_size: int | None = None) -> Path:
         cfg = self._subject.cfg
         config = cfg.to_dict()
         config.pop("reporter", None)
@@ -59,13 +70,13 @@ class Runs:
         config["checkpoint"] = {"save_dir": str(self._folder / name), "finetune_from_model": start}
         config["checkpoint"] |= {"save_interval_updates": _STOP, "no_epoch_checkpoints": True}
         config["common"] = {"user_dir": cfg.common.user_dir, "seed": cfg.common.seed, "log_interval": 1, "cpu": True}
-        config["dataset"] |= {"disable_validation": True}
+        config["dataset"] |= {"disable_validation": True, "batch_size": batch_size or cfg.dataset.batch_size}
         config["distributed_training"] |= {"distributed_world_size": ranks}
         config["optimization"] |= {
             "max_update": _UPDATES,
             "max_epoch": 0,
             "stop_time_hours": 0,
-            "update_freq": [2 // ranks],
+            "update_freq": [update_freq],
         }
         if "warmup_updates" in config["lr_scheduler"]:  # or the weights would hardly move
             config["lr_scheduler"]["warmup_updates"] = 1
@@ -77,6 +88,15 @@ class Runs:
         if done.returncode:
             raise Failed(f"A training of {_UPDATES} updates failed. Mend this first:\n{done.stderr[-2000:].rstrip()}")
         return self._folder / name
+
+
+def _first_difference(on_two: list[dict[str, Any]], on_one: list[dict[str, Any]]) -> str | None:
+    for together, alone in zip(on_two, on_one, strict=True):
+        for key in ("loss", "gnorm"):
+            if not np.isclose(alone[key], together[key], rtol=2e-3, atol=1e-5):
+                update = alone["num_updates"]
+                return f"In update {update}, {key} is {together[key]:.6g} on two ranks and {alone[key]:.6g} on one"
+    return None
 
 
 def _rows(run: Path) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Running every check, and telling how each went."""
+"""Running the checks of `lmkit-plugin check`, and collecting their results."""
 
 import functools
 import tempfile
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from lmkit.checks import of_batches, of_devices
+from lmkit.checks import of_batches, of_devices, of_generation
 from lmkit.checks.of_runs import Runs
 from lmkit.checks.subject import Failed, NotApplicable, Subject
 from lmkit.errors import RunError, UserError
@@ -15,6 +15,8 @@ from lmkit.messages import unless_repeated
 
 
 class Verdict(NamedTuple):
+    """The result of one check: its name, what it claims, whether that holds, and an explanation."""
+
     check: str
     claim: str
     result: Literal["ok", "FAILED", "skipped"]
@@ -22,6 +24,7 @@ class Verdict(NamedTuple):
 
 
 def run_checks(subject: Subject, only: list[str]) -> Iterator[Verdict]:
+    """Run the checks that `only` names, or all if it is empty, and yield the result of each."""
     with tempfile.TemporaryDirectory() as folder:
         runs = Runs(subject, Path(folder))
         in_process: dict[str, Callable[[Subject], str | None]] = {
@@ -29,6 +32,7 @@ def run_checks(subject: Subject, only: list[str]) -> Iterator[Verdict]:
             "padding": of_batches.padding_changes_no_loss,
             "split": of_batches.a_split_batch_gives_the_same_gradient,
             "causal": of_batches.a_causal_model_cannot_see_ahead,
+            "generation": of_generation.generation_equals_full_passes,
             "gradients": of_batches.every_parameter_gets_a_gradient,
             "overfit": of_batches.one_batch_can_be_overfitted,
             "device": of_devices.it_runs_on_an_accelerator,

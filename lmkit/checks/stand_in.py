@@ -31,7 +31,7 @@ WaitKind = Literal["value", "shape", "upload", "event"]
 
 
 class HostTensorError(Exception):
-    """An operation that a GPU would refuse, because a tensor is on the wrong side."""
+    """An operation that a GPU would refuse, because one tensor is on the CPU and another on the device."""
 
 
 class Wait(NamedTuple):
@@ -88,7 +88,8 @@ class DeviceTensor(Tensor):
         self.held = value.held  # type: ignore[attr-defined]
 
     def new_tensor(self, data: Any, **options: Any) -> Tensor:  # type: ignore[override]
-        options = {"dtype": self.dtype, "device": PLACE} | options
+        options.setdefault("dtype", self.dtype)
+        options.setdefault("device", PLACE)
         return torch.tensor(data, **options)
 
     def new(self, *sizes: Any) -> Tensor:  # type: ignore[override]
@@ -217,7 +218,7 @@ class StandIn(TorchDispatchMode):
 
 @dataclasses.dataclass(frozen=True)
 class StandInDevice(Device):
-    """The stand-in as a run's device. It takes CUDA's way through an update."""
+    """The stand-in as a run's `Device`. An update on it takes the same code path as on CUDA."""
 
     mode: StandIn = dataclasses.field(default_factory=StandIn)
 

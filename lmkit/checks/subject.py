@@ -1,4 +1,4 @@
-"""The training under test, and what a check may say of it."""
+"""The training set-up that `lmkit-plugin check` tests, and the exceptions by which a check reports."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from lmkit.distributed.device import Device
 from lmkit.distributed.group import Group
 from lmkit.distributed.replicas import Replica
 from lmkit.metrics import Scores
+from lmkit.modules import keyed_dropout
 from lmkit.tasks.base import Split
 from lmkit.training.launch import Origin, prepare, starting_objective
 from lmkit.training.train_loader import load_checked
@@ -22,14 +23,16 @@ _LOOKED_AT = 256  # samples
 
 
 class Failed(Exception):
-    """Its message says what was found, and what to change."""
+    """Raised by a check that has found a fault. The message says what was found, and what to change."""
 
 
 class NotApplicable(Exception):
-    """Its message says why the check cannot be made."""
+    """Raised by a check that does not apply to this set-up. The message says why."""
 
 
 class Subject:
+    """The task, the training data and the options under test. `samples` are the indices that the checks use."""
+
     def __init__(self, user: Sequence[Setting], origin: Origin) -> None:
         self.cfg, self.task, self.device = prepare(user, origin)
         self._origin, self.seed = origin, self.cfg.common.seed
@@ -44,24 +47,28 @@ class Subject:
             self.samples = max(batches, key=lambda indices: (len(set(self.dataset.sizes(indices))), len(indices)))
 
     def load_dataset(self) -> Dataset:
+        """Return a newly loaded training dataset."""
         return load_checked(self.task, self.split, None)
 
     def replica(self, device: Device | None = None) -> Replica:
         """Return a new model with the training's first weights, in evaluation mode, by default on its device."""
         return Replica(starting_objective(self.cfg, self.task, self._origin).eval(), device or self.device, Group())
 
-    def part(self, samples: Sequence[int] | np.ndarray) -> MicroBatch:
+    def micro_batch(self, samples: Sequence[int] | np.ndarray) -> MicroBatch:
+        """Return the batch of these samples, as the first epoch would make it."""
         return MicroBatch.of(self.dataset, (np.asarray(samples, np.int64), self.seed, 1))
 
     def some(self, count: int) -> np.ndarray:
-        """That many samples that may share a batch."""
+        """Return the indices of `count` samples that may share a batch."""
         if len(self.samples) < count:
             raise NotApplicable(f"it needs a batch of {count} samples, and the task has {len(self.samples)}")
         return self.samples[:count]
 
-    @staticmethod
     @torch.no_grad()
-    def scores(replica: Replica, part: MicroBatch) -> Scores:
-        if (scores := replica.run(part.batch)) is None:
+    def scores(self, replica: Replica, micro_batch: MicroBatch) -> Scores:
+        """Return the result of a forward pass over the batch."""
+        with keyed_dropout(self.seed, 0, np.asarray(micro_batch.batch["id"])):
+            scores = replica.run(micro_batch.batch)
+        if scores is None:
             raise NotApplicable("it ran out of memory")
         return scores

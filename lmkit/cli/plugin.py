@@ -1,16 +1,16 @@
-"""`lmkit-plugin`"""
+"""`lmkit-plugin`: start a new plugin, list what is registered, or check a plugin."""
 
 import dataclasses
 import json
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
+from lmkit.api.training import checkpoint_options
 from lmkit.bundled import bundled_plugins
 from lmkit.cli.arguments import Arguments
 from lmkit.cli.scaffold import write_plugin
-from lmkit.cli.train import checkpoint_options
 from lmkit.config import option
 from lmkit.config.flags import CommandLine, Parser
 from lmkit.config.resolve import TRAINING, Schema, resolve
@@ -27,12 +27,17 @@ _USAGE = """usage: lmkit-plugin ACTION ...
   check ...    given the arguments of lmkit-train, test its task, model and criterion"""
 
 
+CheckName = Literal[
+    "seed", "padding", "split", "causal", "generation", "gradients", "overfit", "device", "resume", "ranks"
+]
+
+
 @dataclasses.dataclass
 class CheckConfig:
     """Checks"""
 
-    only: list[Literal["seed", "padding", "split", "causal", "gradients", "overfit", "device", "resume", "ranks"]] = (
-        option([], "some of seed, padding, split, causal, gradients, overfit, device, resume and ranks, with commas")
+    only: list[CheckName] = option(
+        [], f"run only these checks, separated by commas: {', '.join(get_args(CheckName))}; by default all run"
     )
 
 
@@ -107,7 +112,7 @@ def _check(argv: Sequence[str]) -> int:
     subject, failures = Subject([setting for setting in settings if setting.name != "only"], origin), 0
     for verdict in run_checks(subject, only):
         failures += verdict.result == "FAILED"
-        detail = textwrap.indent(f"\n{verdict.detail}", " " * 9) * bool(verdict.detail)
+        detail = textwrap.indent(f"\n{verdict.detail}", " " * 9) if verdict.detail else ""
         as_json = subject.cfg.common.log_format == "json"
         emit(json.dumps(verdict._asdict()) if as_json else printable(f"{verdict.result:<9}{verdict.claim}{detail}"))
     return int(failures > 0)
