@@ -1,4 +1,4 @@
-"""The plugins and recipes of `examples/`, which an installed lmkit has inside it."""
+"""Finding the plugins and recipes of `examples/`. An installed lmkit carries a copy of that folder."""
 
 import os
 from pathlib import Path
@@ -8,11 +8,15 @@ EXAMPLES = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[1] / "e
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
-    """The path as it is, if it exists. Otherwise `examples/NAME`, or `NAME` alone, may mean one that is bundled."""
+    """Return the path itself if it exists, and otherwise the bundled example that `examples/NAME` or `NAME` means."""
     given = Path(path).expanduser()
-    inside = EXAMPLES.joinpath(*given.parts[given.parts[:1] == ("examples",) :])
-    return inside if not given.exists() and ".." not in given.parts and inside.exists() else given
+    if given.exists() or ".." in given.parts:
+        return given
+    parts = given.parts[1:] if given.parts[:1] == ("examples",) else given.parts
+    bundled = EXAMPLES.joinpath(*parts)
+    return bundled if bundled.exists() else given
 
 
 def bundled_plugins() -> list[str]:
+    """Return the names of the plugins that come with lmkit."""
     return sorted(path.parent.name for path in EXAMPLES.glob("*/__init__.py"))

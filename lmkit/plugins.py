@@ -1,4 +1,4 @@
-"""Importing plugins: those that are installed, and a `--user-dir`, which is a package, a folder or a file."""
+"""Importing plugins: installed packages with an entry point, and the package, folder or file of `--user-dir`."""
 
 import functools
 import hashlib
@@ -15,23 +15,38 @@ from types import ModuleType
 
 from lmkit.bundled import bundled_plugins, locate
 from lmkit.errors import UserError, suggestion
-from lmkit.messages import warn
+from lmkit.messages import notice, warn
 
 ENTRY_POINTS = "lmkit.plugins"
 
 _IMPORTED: dict[Path, ModuleType] = {}
-# In a folder without __init__.py, these are not the plugin, and running them could do anything.
+# Files with these names are not imported from a plugin's folder: they are set-up scripts, tests or private.
 _NOT_PLUGIN = re.compile(r"setup|conftest|tests?|test_.*|.*_test|[._].*")
 
 
+@functools.cache
+def notice_once(message: str) -> None:
+    """Print a notice about a plugin once in this process, although its parts and options are looked up many times."""
+    notice(message)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Print a warning about a plugin once in this process."""
+    warn(message)
+
+
 def imported_user_dirs() -> list[str]:
-    """The plugins of this process, in the order in which a worker process must import them."""
+    """Return the paths of the imported `--user-dir` plugins, in the order in which a worker must import them."""
     return [str(path) for path in _IMPORTED]
 
 
 @functools.cache
 def import_installed() -> None:
-    """Those that name themselves by entry point. It waits until a name is unknown, since plugins import torch."""
+    """Import the installed packages that declare an `lmkit.plugins` entry point.
+
+    This is put off until a name might be a plugin's, because plugins import torch, which is slow.
+    """
     from importlib import metadata
 
     for point in metadata.entry_points(group=ENTRY_POINTS):
@@ -43,7 +58,7 @@ def import_installed() -> None:
 
 
 class _FairseqFinder:
-    """Once this process has a plugin, `import fairseq` is answered by the adapter."""
+    """An import hook that makes `import fairseq` in a plugin load lmkit's adapter for fairseq plugins."""
 
     @classmethod
     def install(cls) -> None:
@@ -59,17 +74,24 @@ class _FairseqFinder:
 
 
 def import_user_dir(user_dir: str | os.PathLike[str]) -> ModuleType:
-    """Import a plugin, which registers its parts. A second call with the same path does nothing."""
+    """Import a plugin, so that its tasks, models and other parts are registered, and return its module.
+
+    A second call with the same path only returns the module.
+
+    Args:
+        user_dir: The plugin's package, folder or .py file, or the name of a plugin that comes with lmkit.
+    """
     path = locate(user_dir).resolve()
     if path not in _IMPORTED:
         if not path.exists():
             hint = suggestion(path.name, bundled_plugins()) or " Give a plugin's folder or its .py file."
             raise UserError(f"--user-dir {user_dir} does not exist.{hint}")
         packages = [file.parent for file in path.glob("*/__init__.py") if not _NOT_PLUGIN.fullmatch(file.parent.name)]
-        if path.name == "__init__.py" or (
-            (path / "pyproject.toml").exists() and len(packages) == 1 and not (path / "__init__.py").exists()
-        ):
-            return import_user_dir(packages[0] if packages else path.parent)  # a project's folder means its package
+        if path.name == "__init__.py":
+            return import_user_dir(path.parent)
+        is_project = (path / "pyproject.toml").exists() and not (path / "__init__.py").exists()
+        if is_project and len(packages) == 1:
+            return import_user_dir(packages[0])
         if path.is_file() and path.suffix != ".py":
             raise UserError(f"--user-dir {user_dir} is neither a folder nor a .py file.")
         name = _module_name(path)
@@ -86,7 +108,7 @@ def import_user_dir(user_dir: str | os.PathLike[str]) -> ModuleType:
 
 
 def _module_name(path: Path) -> str:
-    """The plugin's own name, so that it can import itself, unless that would hide another module."""
+    """Return the name to import a plugin under: that of its file or folder, with a suffix if another module has it."""
     name = re.sub(r"\W|^(?=\d)", "_", path.stem if path.is_file() else path.name)
     if name in sys.modules:
         taken = not _lies_at(getattr(sys.modules[name], "__spec__", None), path)
@@ -121,7 +143,10 @@ def _import(path: Path, name: str) -> ModuleType:
 
 
 def _import_members(path: Path, name: str, everything: bool) -> None:
-    """A package imports what it needs itself, except for fairseq's conventional sub-folders."""
+    """Import the modules in a plugin's tasks/, models/ and criterions/ folders, as fairseq does.
+
+    With `everything`, import its top-level modules too. That is for a plugin whose __init__.py is missing or empty.
+    """
     members = [file for folder in ("tasks", "models", "criterions") for file in path.glob(f"{folder}/*.py")]
     if everything:
         members += [*path.glob("*.py"), *(file.parent for file in path.glob("*/__init__.py"))]
@@ -143,7 +168,7 @@ def _loaded_as(name: str, member: Path) -> bool:
 
 
 def _describe(error: BaseException, path: Path) -> str:
-    """The error, at the innermost line that belongs to the plugin."""
+    """Return the message for a failed import, which names the plugin's innermost line in the traceback."""
     folder = path.parent if path.is_file() else path
     place, detail = str(path), str(error)
     for frame in traceback.extract_tb(error.__traceback__):

@@ -128,7 +128,8 @@ def _model_settings(user: Sequence[Setting], sections: dict[str, Any]) -> list[S
     """Return the settings for the model and its task, without those that say what to read and write."""
     others = {"path", "model_overrides"}
     for_plugins = plugin_options({part: type(sections[part]) for part in EVALUATION.components if part in sections})
-    for config in (PredictConfig, type(sections["preprocess"])):
+    io_configs: list[type] = [PredictConfig, type(sections["preprocess"])]
+    for config in io_configs:
         names = {name for field in options_of(config).values() for name in field.names}
         others |= names - (newer_names(config) & for_plugins.keys())
     others.discard("seed")  # preprocessing and the model both have one

@@ -40,7 +40,7 @@ def on_ranks(request: Request, work: Callable[["Group"], Outcome], all_devices: 
 
 
 def planned_ranks(early: Sequence[Setting]) -> Job:
-    """Return the job that a training command would have, without starting it. Its `rank` is 0 on one process only."""
+    """Return the job that a training would have, without starting it. Only one process gets a `rank` of 0."""
     common, cfg = _options(early)
     job = find_job(cfg.distributed_port)
     count = ranks_to_start(job, cfg.distributed_world_size, not common.cpu)

@@ -1,4 +1,4 @@
-"""Whether a checkpoint belongs with a command, and if not, the first thing that differs."""
+"""Checks that a checkpoint fits a command. Each `*_difference` function describes the first mismatch, or gives None."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -8,13 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from lmkit.checkpoint.format import Checkpoint
+from lmkit.checkpoint.provenance import plugin_sections
 from lmkit.config import Config
-from lmkit.config.fields import flag_of, options_of, plain
+from lmkit.config.fields import Option, flag_of, options_of, plain
 from lmkit.data.dictionary import Dictionary
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.modules.deferred import materialize
-from lmkit.registry import ARCHITECTURES
+from lmkit.registry import ARCHITECTURES, model_of
 from lmkit.tasks.base import Task
 
 _CHOICES = {"model": "--arch"}
@@ -28,37 +29,50 @@ def _flag(section: str, name: str) -> str:
 
 
 def architecture_difference(checkpoint: Checkpoint, cfg: Config) -> str | None:
-    """An option that would give the checkpoint's weights another meaning."""
-    saved, kind = checkpoint.config["model"], cfg.model.__class__
-    for name, field in options_of(kind).items():
-        value = plain(getattr(cfg.model, name))
-        if name in saved and saved[name] != value and not field.metadata.get("tunable"):
-            return f"{flag_of(name)} is {saved[name]} there and {value} here"
+    """Describe a model option that differs from the checkpoint's, and would change what its weights mean."""
+    saved, current = checkpoint.config["model"], plain(cfg.model)
+    is_built_in = "model" not in plugin_sections(checkpoint)
+    model_config: type = type(cfg.model)
+    for name, field in options_of(model_config).items():
+        if name not in saved or field.metadata.get("tunable") or (is_built_in and field.hides_built_in):
+            continue
+        if not _is_same_value(field, saved[name], current[name]):
+            return f"{flag_of(name)} is {saved[name]} there and {current[name]} here"
     return None
 
 
+def _is_same_value(field: Option, saved: Any, current: Any) -> bool:
+    """Compare two values as the flag would read them, since a default may be written as 2 where the flag gives [2]."""
+    try:
+        return bool(saved == current or field.convert(saved) == field.convert(current))
+    except (ValueError, TypeError):
+        return False
+
+
 def check_architecture(checkpoint: Checkpoint, cfg: Config) -> None:
+    """Raise a `UserError` if the command's model options do not fit the checkpoint's weights."""
     if difference := architecture_difference(checkpoint, cfg):
         raise UserError(f"{checkpoint.source} has another architecture: {difference}. Drop that option.")
 
 
 def dictionary_difference(checkpoint: Checkpoint, current: Dictionary) -> str | None:
+    """Describe how the checkpoint's dictionary differs from the data's."""
     saved = checkpoint.dictionary
     if not checkpoint.knows_symbols:
-        return (
-            None if len(saved) in (0, len(current)) else f"it has {len(saved):,} symbols, and the data {len(current):,}"
-        )
+        if len(saved) in (0, len(current)):
+            return None
+        return f"it has {len(saved):,} symbols, and the data {len(current):,}"
     difference = saved.difference(current)
     return difference and f"its dictionary differs from the data's: {difference}"
 
 
 def run_difference(checkpoint: Checkpoint, cfg: Config, task: Task) -> str | None:
-    """Why the checkpoint is another run's. A change of data is fine if the data starts anew."""
+    """Describe why this command cannot resume the checkpoint. With `--reset-dataloader`, the data may differ."""
     if checkpoint.name("task") != cfg.names["task"]:
         return f"--task is {checkpoint.name('task')} there and {cfg.names['task']} here"
     arch, saved_arch = cfg.names["model"], checkpoint.name("model") or ""
     other_arch = f"--arch is {saved_arch} there and {arch} here" if arch != saved_arch else None
-    if saved_arch not in ARCHITECTURES or ARCHITECTURES[saved_arch].target != ARCHITECTURES[arch].target:
+    if saved_arch not in ARCHITECTURES or model_of(saved_arch) is not model_of(arch):
         return other_arch
     if difference := architecture_difference(checkpoint, cfg):
         return other_arch or difference
@@ -70,18 +84,20 @@ def run_difference(checkpoint: Checkpoint, cfg: Config, task: Task) -> str | Non
     if cfg.checkpoint.reset_dataloader or not checkpoint.training:
         return None
     saved, current = checkpoint.training["data"], plain(task.fingerprint(cfg.dataset.train_subset))
-    for name in (name for name in current if name in saved and saved[name] != current[name]):
+    name = next((name for name in current if name in saved and saved[name] != current[name]), None)
+    if name is None:
+        return None
+    if name == "data":
+        what = f"it was trained on other data ({checkpoint.config['task'].get('data')}, as it was then)"
+    else:
         what = f"{flag_of(name)} is {saved[name]} there and {current[name]} here"
-        if name == "data":
-            what = f"it was trained on other data ({checkpoint.config['task'].get('data')}, as it was then)"
-        return f"{what}; --reset-dataloader would go on from its weights with the new samples"
-    return None
+    return f"{what}; --reset-dataloader would go on from its weights with the new samples"
 
 
 def start_difference(checkpoint: Checkpoint, given: str | None, open_model: Callable[[str], Checkpoint]) -> str | None:
     """Return why `--finetune-from-model GIVEN` is not the model that the checkpoint's run started from, or None.
 
-    The model may have been moved, or its path may be spelt in another way, so its weights decide.
+    The model may have been moved, or its path may be spelt in another way, so the weights are compared.
     """
     start = checkpoint.config.get("checkpoint", {}).get("finetune_from_model")
     if given in (None, start):
@@ -112,6 +128,7 @@ def weights_fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def changed_settings(saved: Mapping[str, Mapping[str, Any]], cfg: Config) -> Iterator[str]:
+    """Yield a sentence for each option that differs between a checkpoint's `saved` config and the resumed run's."""
     for section, options in cfg.to_dict().items():
         before = saved.get(section, {})
         same_kind = before.get("_name") == options.get("_name")
@@ -122,4 +139,6 @@ def changed_settings(saved: Mapping[str, Mapping[str, Any]], cfg: Config) -> Ite
 
 
 def _shown(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list) else "unset" if value is None else str(value)
+    if value is None:
+        return "unset"
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)

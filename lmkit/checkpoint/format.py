@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmkit.checkpoint import provenance
 from lmkit.checkpoint.shards import SHARDS, Shards
 from lmkit.config.settings import Setting
 from lmkit.data.dictionary import Dictionary
@@ -26,52 +27,73 @@ _ZIP_MAGIC = b"PK\x03\x04"
 
 
 class DamagedCheckpoint(UserError):
-    """The file was a checkpoint, as far as one can tell, and is no longer whole."""
+    """Raised for a file that seems to be a checkpoint, but is corrupted or cut short."""
 
 
 class ForeignCheckpoint(UserError):
-    """The file is whole, and something other than lmkit wrote it."""
+    """Raised for an intact file that lmkit did not write."""
 
 
 @dataclasses.dataclass
 class Checkpoint:
-    """A model with its config and tokenizer, and perhaps the state of its training."""
+    """A model's weights with its config and tokenizer, and optionally the state needed to resume its training.
 
-    source: str  # for messages
-    config: dict[str, dict[str, Any]]  # as `Config.to_dict` gives it
+    Attributes:
+        source: The path or name that it was read from, for messages.
+        config: The run's options, by section. The key `_name` of a section names its task, model or other part.
+        model: The model's state dict.
+        dictionary: The vocabulary.
+        tokenizer_name: The registered name of the tokenizer.
+        tokenizer_files: The tokenizer's files, by file name.
+        assets: The task's files, such as the names of its labels, by file name.
+        criterion: The criterion's state dict.
+        training: The optimizer's state, the position in the data and so on. It is empty if the run cannot be resumed.
+        knows_symbols: False if the model came without a dictionary, so that at most the vocabulary's size is real.
+        shards: For a sharded checkpoint, the folder that holds the tensors of the model and the optimizer.
+        heads: The model's output heads, or None if they must be inferred from the names of the weights.
+        plugin_sections: The sections, such as "task", whose part came from a plugin. With None, the registries decide.
+    """
+
+    source: str
+    config: dict[str, dict[str, Any]]
     model: dict[str, Tensor]
     dictionary: Dictionary
     tokenizer_name: str
     tokenizer_files: dict[str, bytes]
     assets: dict[str, bytes] = dataclasses.field(default_factory=dict)
     criterion: dict[str, Tensor] = dataclasses.field(default_factory=dict)
-    training: dict[str, Any] = dataclasses.field(default_factory=dict)  # empty if it cannot be resumed
-    knows_symbols: bool = True  # False if it came without a dictionary, so that at most its size is known
-    shards: Shards | None = None  # where the weights and the optimizer's tensors are, if not in the file
-    heads: Heads | None = None  # the model's heads; None if they must be told from the names of the weights
+    training: dict[str, Any] = dataclasses.field(default_factory=dict)
+    knows_symbols: bool = True
+    shards: Shards | None = None
+    heads: Heads | None = None
+    plugin_sections: list[str] | None = None
 
     @property
     def updates(self) -> int:
+        """The number of updates that the model has been trained for, or 0 if that is unknown."""
         return int(self.training.get("progress", {}).get("updates", 0))
 
     def name(self, section: str) -> str | None:
-        """The registered name of its task, model, criterion or optimizer."""
+        """Return the registered name of the part in a section, such as "task" or "model", or None if it has none."""
         return self.config.get(section, {}).get("_name")
 
     def settings(self, section: str, *only: str) -> list[Setting]:
-        """A section of its config, or only some options of it, for another command to inherit."""
+        """Return the options of one config section, or `only` these of them, for another command to inherit."""
+        how: dict[str, Any] = {"optional": True, "for_built_in": section not in provenance.plugin_sections(self)}
         return [
-            Setting(f"{section}.{name}", value, f"{self.source}: {section}.{name}", optional=True)
+            Setting(f"{section}.{name}", value, f"{self.source}: {section}.{name}", **how)
             for name, value in self.config.get(section, {}).items()
             if name in only or not only
         ]
 
     def tokenizer(self) -> Tokenizer:
+        """Return the model's tokenizer, with its own copy of the dictionary."""
+        provenance.require_same_provider(self, "tokenizer")
         dictionary = Dictionary.from_state_dict(self.dictionary.state_dict())  # a task may add to it
         return restore_tokenizer(self.tokenizer_name, dictionary, self.tokenizer_files)
 
     def without_tensors(self) -> tuple[Self, dict[str, Tensor]]:
-        """For shards: a copy of what is small, and the rest by name."""
+        """Split the checkpoint for sharded saving. Returns a copy without the large tensors, and those by name."""
         tensors = {f"{part}.{name}": t for part in ("model", "criterion") for name, t in getattr(self, part).items()}
         training = dict(self.training)
         if optimizer := training.get("optimizer"):
@@ -83,7 +105,12 @@ class Checkpoint:
         return dataclasses.replace(self, model={}, criterion={}, training=copy.deepcopy(training)), tensors
 
     def optimizer_state(self, like: Callable[[int, torch.Size], Tensor | None]) -> dict[str, Any] | None:
-        """From shards, a parameter's state is read only in the slice of the tensor that `like` gives for it."""
+        """Return the optimizer's state dict, or None if it was not saved.
+
+        Args:
+            like: For a sharded checkpoint. Given a parameter's index and a state tensor's full size, it returns a
+                tensor with the wanted sharding, so that only this rank's slice is read, or None to read it all.
+        """
         saved = self.training["optimizer"]
         if not saved or not self.shards:
             return saved
@@ -96,6 +123,7 @@ class Checkpoint:
         return dict(saved, state=state)
 
     def write(self, stream: BinaryIO) -> None:
+        """Write the checkpoint into an open binary file."""
         content = {
             "format_version": FORMAT_VERSION,
             "lmkit_version": VERSION,
@@ -108,6 +136,7 @@ class Checkpoint:
             "assets": _as_tensors(self.assets),
             "training": self.training,
             "knows_symbols": self.knows_symbols,
+            "plugin_sections": provenance.plugin_sections(self),
             "heads": self.heads and dataclasses.asdict(self.heads),
             "shards": self.shards and {"folder": self.shards.folder.name, "checksums": self.shards.checksums},
         }
@@ -115,7 +144,12 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path, verified: bool = False) -> Self:
-        """Check the file, unless another rank has, and map it: its tensors take memory only as they are used."""
+        """Read a checkpoint that lmkit has written. It is memory-mapped, so tensors take memory only when used.
+
+        Args:
+            path: The .pt file.
+            verified: Whether to skip the checksums, because another rank has checked them.
+        """
         if not verified:
             verify(path)
         try:
@@ -141,6 +175,7 @@ class Checkpoint:
                 content.get("knows_symbols", True),
                 shards,
                 Heads(**content["heads"]) if content.get("heads") else None,
+                provenance.stored_plugin_sections(content),
             )
         except (LookupError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(f"{path} is incomplete ({error!r}). Use an unedited copy.") from None
@@ -159,7 +194,7 @@ def _shards_of(content: Mapping[str, Any], path: Path, verified: bool) -> Shards
 
 
 def verify(path: Path) -> None:
-    """Compare every record with its checksum, which `torch.load` does not."""
+    """Check every entry of the file's zip archive against its checksum, which `torch.load` does not do."""
     try:
         with path.open("rb") as stream:
             head = stream.read(len(_ZIP_MAGIC))
@@ -190,7 +225,7 @@ def _as_bytes(files: Mapping[str, Tensor]) -> dict[str, bytes]:
 
 
 def _on_host(value: Any, where: str, moved: dict[Any, Tensor]) -> Any:
-    """A copy that any machine can load safely. Tied weights stay one tensor."""
+    """Return a copy of `value` made of plain data and CPU tensors. Tied weights stay one tensor, through `moved`."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Tensor):

@@ -1,46 +1,65 @@
-"""What a command takes from a checkpoint's config. The user's own settings rank above all of it."""
+"""The options that a command takes from a checkpoint's config. The user's own settings win over all of them."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from lmkit.checkpoint.format import Checkpoint
+from lmkit.checkpoint.provenance import require_same_provider
 from lmkit.config.fields import options_of
 from lmkit.config.settings import Setting, last_value
 from lmkit.registry import ARCHITECTURES, TASKS
 
-_WHERE_THE_DATA_WAS = ("data", "data_path", "tokenizer")
+_DATA_LOCATION = ("data", "data_path", "tokenizer")  # task options that say where the training data was
 
 
 def _keeps(section: str, checkpoint: Checkpoint, user: Sequence[Setting]) -> bool:
+    """Return whether the command uses the checkpoint's part for this section, because it names no other."""
     return last_value(user, f"{section}._name") in (None, checkpoint.name(section))
 
 
+def _check_kept_parts(checkpoint: Checkpoint, user: Sequence[Setting], *sections: str) -> None:
+    for section in sections:
+        if _keeps(section, checkpoint, user):
+            require_same_provider(checkpoint, section)
+
+
 def for_resuming(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
-    """The architecture and the length of samples. A command that names another task or model is left as it is."""
+    """Return what a resumed run inherits: the task, the sample length, the model's options and its transform.
+
+    A command that names another task or model inherits nothing for that part, and is later refused as another run.
+    """
     if not _keeps("task", checkpoint, user):
         return []
+    named = [section for section in ("criterion", "optimizer", "lr_scheduler") if last_value(user, f"{section}._name")]
+    _check_kept_parts(checkpoint, user, "task", "model", "model_transform", *named)
     model = checkpoint.settings("model") if _keeps("model", checkpoint, user) else []
     return [*checkpoint.settings("task", "_name", "tokens_per_sample"), *model, *_transform(checkpoint, user)]
 
 
 def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
-    """The architecture and the length of samples. Longer samples than it knows raise its positions.
+    """Return what fine-tuning inherits: the task, the sample length, the model's options and its transform.
 
-    The command's `--arch`, or its task's `pretrained_arch`, may switch on what the checkpoint has left unset and the
-    weights allow, such as a window. It then brings its own length too.
+    If the samples are longer than the model's maximum positions, the maximum is raised. The command's `--arch`, or its
+    task's `pretrained_arch`, may switch on tunable options that the checkpoint has left off, such as an attention
+    window. That architecture's sample length then applies too.
     """
+    _check_kept_parts(checkpoint, user, "task", "model", "model_transform")
     model, task = checkpoint.settings("model"), checkpoint.settings("task", "_name", "tokens_per_sample")
     if _task_extends_model(checkpoint, user):
         model = [setting for setting in model if setting.name != "_name"]
     length, wanted = last_value(user, "task.tokens_per_sample"), _wanted_defaults(checkpoint, user)
-    if converted := [s for s in model if (s.value is None or s.value is False) and wanted.get(s.name)]:
-        model = [dataclasses.replace(s, value=wanted[s.name]) if s in converted else s for s in model]
+
+    left_off = [setting for setting in model if setting.value is None or setting.value is False]
+    switched_on = [dataclasses.replace(each, value=wanted[each.name]) for each in left_off if wanted.get(each.name)]
+    if switched_on:
         length = length or wanted.get("tokens_per_sample")
-        task += [Setting("task.tokens_per_sample", length, checkpoint.source, optional=True)] * bool(length)
-    positions = [setting for setting in model if "positions" in setting.name and type(setting.value) is int]
+        if length:
+            task.append(Setting("task.tokens_per_sample", length, checkpoint.source, optional=True))
+    model += switched_on
     if str(length).isdigit():
-        model += [Setting(s.key, length, s.origin, optional=True) for s in positions if s.value < int(length)]
+        limits = [setting for setting in model if "positions" in setting.name and type(setting.value) is int]
+        model += [dataclasses.replace(limit, value=length) for limit in limits if limit.value < int(length)]
     return [*task, *model, *_transform(checkpoint, user)]
 
 
@@ -50,22 +69,22 @@ def _transform(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]
 
 
 def _wanted_defaults(checkpoint: Checkpoint, user: Sequence[Setting]) -> dict[str, Any]:
-    """By bare name, the length and the tunable model options that the command's choices preset."""
+    """Return the sample length and the tunable model options that the architecture asked for by the command sets."""
     task, arch, saved = last_value(user, "task._name"), last_value(user, "model._name"), checkpoint.name("model") or ""
-    if saved not in ARCHITECTURES:
+    if saved not in ARCHITECTURES or arch == saved:
         return {}
-    presets = [ARCHITECTURES[arch]] * (arch != saved) if arch in ARCHITECTURES else []
-    if not arch and task in TASKS and (own := TASKS[task].target.pretrained_arch) in ARCHITECTURES:
-        presets = [ARCHITECTURES[own]]
-    tunable = {
-        name for name, field in options_of(ARCHITECTURES[saved].options()).items() if field.metadata.get("tunable")
-    }
-    found = {key.rpartition(".")[2]: value for entry in presets for key, value in entry.defaults({}).items()}
-    return {name: value for name, value in found.items() if name in {*tunable, "tokens_per_sample"}}
+    if not arch and task in TASKS:
+        arch = TASKS[task].target.pretrained_arch
+    if arch not in ARCHITECTURES:
+        return {}
+    options = options_of(ARCHITECTURES[saved].options())
+    tunable = {name for name, field in options.items() if field.metadata.get("tunable")}
+    defaults = {key.rpartition(".")[2]: value for key, value in ARCHITECTURES[arch].defaults({}).items()}
+    return {name: value for name, value in defaults.items() if name in {*tunable, "tokens_per_sample"}}
 
 
 def _task_extends_model(checkpoint: Checkpoint, user: Sequence[Setting]) -> bool:
-    """Whether the task's own model has all the options of the checkpoint's and more, and so takes its place."""
+    """Return whether the config of the task's default model is a subclass of the checkpoint's, and so replaces it."""
     task, saved = last_value(user, "task._name"), checkpoint.name("model")
     own = TASKS[task].defaults({}).get("arch") if task in TASKS else None
     if own not in ARCHITECTURES or saved not in ARCHITECTURES:
@@ -74,22 +93,25 @@ def _task_extends_model(checkpoint: Checkpoint, user: Sequence[Setting]) -> bool
 
 
 def for_evaluation(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
-    """All that decides the figures, so that they equal those of the training's own validation."""
-    batches = ("batch_size", "max_tokens", "batch_size_valid", "max_tokens_valid")
-    typed = any(last_value(user, f"dataset.{name}") for name in (*batches, "max_sentences"))
+    """Return every option that affects the metrics, so that they equal those of the training's own validation."""
+    _check_kept_parts(checkpoint, user, "task", "model", "model_transform")
+    batch_limits = ("batch_size", "max_tokens", "batch_size_valid", "max_tokens_valid")
     inherited = checkpoint.settings("model") + _transform(checkpoint, user) + _precision(checkpoint)
-    inherited += checkpoint.settings("dataset", "fixed_validation_seed", *(() if typed else batches))
+    inherited += checkpoint.settings("dataset", "fixed_validation_seed")
+    if not any(last_value(user, f"dataset.{name}") for name in (*batch_limits, "max_sentences")):
+        inherited += checkpoint.settings("dataset", *batch_limits)
     if not _keeps("task", checkpoint, user):
         return [*inherited, *checkpoint.settings("task", "tokens_per_sample")]
+    _check_kept_parts(checkpoint, user, "criterion")
     criterion = checkpoint.settings("criterion") if _keeps("criterion", checkpoint, user) else []
-    task = [setting for setting in checkpoint.settings("task") if setting.name not in _WHERE_THE_DATA_WAS]
+    task = [setting for setting in checkpoint.settings("task") if setting.name not in _DATA_LOCATION]
     return [*inherited, *task, *criterion]
 
 
 def _precision(checkpoint: Checkpoint) -> list[Setting]:
-    """Keep a GPU's default of bf16 only for a run that computed in it. Any other model is evaluated in fp32.
+    """Return a setting that turns bf16 off, unless the model was trained in bf16.
 
-    The config does not tell, since a CPU computes in fp32 whatever the flags say.
+    The recorded dtype decides and not the config, because a CPU computes in fp32 whatever the flags say.
     """
     if checkpoint.training.get("dtype") == "bfloat16":
         return []

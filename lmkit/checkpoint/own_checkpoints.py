@@ -15,7 +15,7 @@ from lmkit.checkpoint.shards import SHARDS
 
 LAST = "checkpoint_last.pt"
 BEST = "checkpoint_best.pt"
-PREVIOUS = LAST + ".bak"  # the last but one, in case the last is damaged later
+PREVIOUS = LAST + ".bak"  # the previous checkpoint_last.pt, in case the latest gets damaged
 
 EPOCH_NAME = re.compile(r"checkpoint([1-9][0-9]*)\.pt")
 UPDATE_NAME = re.compile(r"checkpoint_[1-9][0-9]*_(0|[1-9][0-9]*)\.pt")
@@ -23,7 +23,7 @@ SCORED_NAME = re.compile(r"checkpoint\.best_(.+)_(-?[0-9]+\.[0-9]+)_([0-9]+)\.pt
 
 
 class Summary(NamedTuple):
-    """What a checkpoint says about itself, without its tensors."""
+    """A checkpoint's config and training state, read without its tensors."""
 
     config: dict[str, dict[str, Any]]
     training: dict[str, Any]  # empty if it cannot be resumed
@@ -31,26 +31,29 @@ class Summary(NamedTuple):
 
 
 def has_checkpoint_name(name: str) -> bool:
+    """Return whether a file name is one that lmkit gives to checkpoints."""
     patterns = (EPOCH_NAME, UPDATE_NAME, SCORED_NAME)
     return name in (LAST, BEST, PREVIOUS) or any(pattern.fullmatch(name) for pattern in patterns)
 
 
 def starts_as_checkpoint(path: Path) -> bool:
-    """Return whether a file starts as lmkit's checkpoints do, which one that was cut short still does."""
+    """Return whether a file's first bytes are those of an lmkit checkpoint. This holds for a truncated one too."""
     with path.open("rb") as stream:
         head = stream.read(1024)
     return head.startswith(b"PK") and b"lmkit_version" in head
 
 
 class OwnCheckpoints:
+    """Decides which files in a save folder this run has written, and so may replace or delete."""
+
     def __init__(self, record: RunRecord) -> None:
         self._record, self._folder = record, record.folder
         self._summaries: dict[Path, tuple[tuple[int, ...], Summary | None]] = {}
 
     def adopt(self, newest: Checkpoint) -> None:
-        """Record what the run that goes on from `newest` wrote before, where run.json is missing or lists no files."""
+        """When resuming from `newest`, record the run's earlier files if run.json is missing or lists none."""
         record = self._record
-        is_last = Path(newest.source).name == LAST  # any other may be a model that the user has put there
+        is_last = Path(newest.source).name == LAST  # any other file may be a model that the user has put there
         if is_last:
             record.adopt_config(newest.config)
         if record.lists_files and not newest.shards:
@@ -64,7 +67,10 @@ class OwnCheckpoints:
                     record.adopt_files([summary.shards])
 
     def summary(self, path: Path) -> Summary | None:
-        """Return None for a file that is no lmkit checkpoint. Raises OSError or `DamagedCheckpoint` if in doubt."""
+        """Return a file's summary, or None if it is not an lmkit checkpoint.
+
+        Raises `OSError` or `DamagedCheckpoint` if that cannot be told.
+        """
         if not path.is_file():
             return None
         status = path.stat()
@@ -84,7 +90,7 @@ class OwnCheckpoints:
         return None
 
     def may_replace(self, path: Path) -> bool:
-        """Return whether the name is free, or has a file of this run, or what is left of a damaged checkpoint."""
+        """Return whether the path is free, or holds a checkpoint of this run, or holds a damaged checkpoint."""
         if not os.path.lexists(path):
             return True
         try:
@@ -114,14 +120,17 @@ def _read_summary(path: Path) -> Summary | None:
 
 
 def _identity(saved: Summary | Checkpoint) -> tuple[Any, ...]:
-    """Return what all launches of a run have in common, unless its folder was moved."""
+    """Return the values that identify a run across resumes: its save folder, seed, model options and data."""
     config = saved.config
     folder, seed = config.get("checkpoint", {}).get("save_dir"), config.get("common", {}).get("seed")
     return folder, seed, config.get("model"), saved.training.get("data")
 
 
 def _was_saved_as(summary: Summary, name: str) -> bool:
-    """A user may have copied one of the run's checkpoints to another name that looks like lmkit's, to keep it."""
+    """Return whether the run would have saved this checkpoint under this file name.
+
+    If not, the user has copied it to a name that looks like lmkit's in order to keep it.
+    """
     if name in (LAST, BEST, PREVIOUS):
         return True
     if not summary.training:

@@ -1,6 +1,7 @@
-"""`run.json`: what a run was made from, and which files of its save folder are its own.
+"""`run.json`, which records a run's config and versions, and which files in the save folder the run has written.
 
-A checkpoint is the run's own if it holds the config of a launch that is recorded here. Other files are listed by name.
+A launch is one start of the training command, so a resumed run has several. A checkpoint belongs to the run if it holds
+the config of a recorded launch. The run's other files are listed by name.
 """
 
 import datetime
@@ -24,7 +25,7 @@ _ABOUT_THE_FOLDER = ("earlier", "files", "adopted")  # the other keys describe t
 
 
 class RunRecord:
-    """The record of one save folder. Changes stay in memory until the first `add_launch`."""
+    """The run.json of one save folder. Changes stay in memory until the first `add_launch`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -39,15 +40,17 @@ class RunRecord:
         self.files: set[str] = set(content.get("files", []))  # relative to the folder
 
     def has_config(self, config: Any) -> bool:
+        """Return whether a checkpoint with this config belongs to the run."""
         launches = [launch.get("config") for launch in (self._launch, *self._earlier)]
         return json.loads(json.dumps(config)) in [*launches, *self._adopted]
 
     def adopt_config(self, config: Any) -> None:
+        """Count checkpoints with this config as the run's, although none of the recorded launches had it."""
         if not self.has_config(config):
             self._adopted.append(json.loads(json.dumps(config)))
 
     def add_launch(self, config: dict[str, Any], updates: int, fingerprint: dict[str, Any]) -> None:
-        """The latest launch stands at the top. Of each earlier one, `earlier` keeps what was different."""
+        """Record this launch and write the file. The previous launch moves to `earlier`, with only what differed."""
         versions = {
             "lmkit": VERSION,
             "python": platform.python_version(),
@@ -76,11 +79,13 @@ class RunRecord:
         return True
 
     def adopt_files(self, names: Iterable[str]) -> None:
+        """Record these files as the run's own."""
         with self._lock:
             self.files = self.files | set(names)
         self._write()
 
     def forget(self, name: str) -> None:
+        """Remove a deleted file from the record."""
         with self._lock:
             self.files = self.files - {name}
         self._write()

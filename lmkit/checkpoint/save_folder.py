@@ -1,4 +1,4 @@
-"""The checkpoints of a run, under fairseq's names. At every moment at least one of them is whole."""
+"""Writing and rotating a run's checkpoints, under fairseq's file names. A crash always leaves an intact one."""
 
 import contextlib
 import itertools
@@ -32,30 +32,31 @@ from lmkit.ownership import command_inputs, not_ours
 
 
 def newest_checkpoint(folder: Path, trust_last: bool = True) -> Checkpoint | None:
-    """Return the checkpoint that a run in this folder goes on from, or None if the folder never had any.
+    """Return the checkpoint to resume from, or None if the folder has no checkpoints.
 
-    A run that writes no checkpoint_last.pt cannot `trust_last`, which may be left from an earlier launch.
+    With `trust_last`, an intact checkpoint_last.pt is taken without reading the others. A run that does not write that
+    file passes False, since the one in the folder may be stale.
     """
     others = sorted(path for path in folder.glob("checkpoint*") if has_checkpoint_name(path.name) and path.name != LAST)
-    if not (folder / RECORD).exists():  # no run has been here, so other programs' files are not damaged checkpoints
+    if not (folder / RECORD).exists():  # lmkit has not trained here, so ignore other programs' files
         others = [path for path in others if path.is_file() and starts_as_checkpoint(path)]
-    whole, damaged = [], []
+    intact, damaged = [], []
     for path in [folder / LAST, *others] if (folder / LAST).exists() else others:
         try:
-            whole.append(Checkpoint.read(path))
+            intact.append(Checkpoint.read(path))
         except DamagedCheckpoint:
             damaged.append(path)
         except ForeignCheckpoint as error:
             if path.name == LAST:
                 raise UserError(f"{error} Choose another --save-dir; nothing was changed.") from None
-        if path.name == LAST and whole and (trust_last or not whole[0].training):
+        if path.name == LAST and intact and (trust_last or not intact[0].training):
             break
-    if damaged and not whole:
+    if damaged and not intact:
         raise UserError(
             f"{damaged[0]} is damaged or is no checkpoint, and there is no whole one to resume from. "
             "Restore a copy, move it away, or start anew in another --save-dir."
         )
-    newest = max(whole, key=lambda checkpoint: checkpoint.updates, default=None)
+    newest = max(intact, key=lambda checkpoint: checkpoint.updates, default=None)
     if newest and folder / LAST in damaged:
         warn(f"{folder / LAST} is damaged. Using {newest.source}, from update {newest.updates}, instead.")
     return newest and _resumable(newest)
@@ -71,16 +72,16 @@ def _resumable(checkpoint: Checkpoint) -> Checkpoint:
 
 
 class SaveFolder:
-    """Writes a run's checkpoints and removes the expired ones. Only the first rank calls methods that touch files."""
+    """Writes a run's checkpoints and removes the expired ones. Only rank 0 calls methods that touch files."""
 
     def __init__(self, cfg: CheckpointConfig, newest: Checkpoint | None, record: RunRecord | None) -> None:
-        """`newest` is what `newest_checkpoint` has found there. `record` is None on ranks that do not write."""
+        """`newest` is the result of `newest_checkpoint` for the folder. `record` is None on ranks that do not write."""
         self.path, self._cfg = Path(cfg.save_dir).expanduser(), cfg
-        self.basis: ScoreBasis = {}  # of this launch's scores
+        self.basis: ScoreBasis = {}  # the metric, data and options behind this launch's validation scores
         self._inputs = command_inputs()
         self._warned: set[str] = set()
         self._newest = newest and Path(newest.source)
-        self._last_is_whole = self._newest in (None, self.path / LAST)
+        self._last_is_intact = self._newest in (None, self.path / LAST)
         if record:
             self._record, self._own = record, OwnCheckpoints(record)
             if newest:
@@ -92,7 +93,10 @@ class SaveFolder:
             raise not_ours(self.path / BEST, "--save-dir")
 
     def names(self, updates: int, epoch: int, ends_epoch: bool, score: float | None, is_best: bool) -> list[str]:
-        """Return the names that are due, apart from checkpoint_last.pt. `score` is that of a fresh validation."""
+        """Return the file names to save under at this point, apart from checkpoint_last.pt.
+
+        `score` is the validation score, if the run has just validated.
+        """
         cfg, names = self._cfg, []
         if ends_epoch and epoch % cfg.save_interval == 0 and not cfg.no_epoch_checkpoints:
             names.append(f"checkpoint{epoch}.pt")
@@ -102,15 +106,15 @@ class SaveFolder:
             names.append(BEST)
         if score is not None and cfg.keep_best_checkpoints > 0:
             kept = self._scored()[: cfg.keep_best_checkpoints]
-            if len(kept) < cfg.keep_best_checkpoints or self._rank(score) < kept[-1][0]:
+            if len(kept) < cfg.keep_best_checkpoints or self._sort_key(score) < kept[-1][0]:
                 metric = re.sub(r"[^\w@-]", "-", cfg.best_checkpoint_metric)
                 names.append(f"checkpoint.best_{metric}_{score:.4f}_{updates}.pt")
         return names
 
     def has_better_model(self, score: float) -> bool:
-        """Return whether checkpoint_best.pt beats a launch's best score, as it may after a run was set back."""
+        """Return whether checkpoint_best.pt is better than `score`, as it may be after resuming from an older file."""
         best = self._score_of_best()
-        if best is None or self._rank(best) >= self._rank(score) or self._cfg.reset_meters:
+        if best is None or self._sort_key(best) >= self._sort_key(score) or self._cfg.reset_meters:
             return False
         metric = self._cfg.best_checkpoint_metric
         self._once(notice, f"{self.path / BEST} stays until this run beats its {metric} of {best:.4g}.")
@@ -124,7 +128,10 @@ class SaveFolder:
             raise self.cannot_write(self.path / SHARDS / name, error) from error
 
     def save(self, checkpoint: Checkpoint, names: Sequence[str], epoch: int) -> None:
-        """checkpoint_last.pt is written last: whatever it remembers having saved is then on disk."""
+        """Write the checkpoint under each of `names` and as checkpoint_last.pt, then delete the expired checkpoints.
+
+        checkpoint_last.pt comes last, so that a run which resumes from it finds the other files already on disk.
+        """
         names = [name for name in names if self._may_write(name)]
         if not self._cfg.no_last_checkpoints:
             names.append(LAST)
@@ -144,6 +151,7 @@ class SaveFolder:
 
     @staticmethod
     def cannot_write(path: Path, error: BaseException) -> RunError:
+        """Return the error to raise for a failed save, such as on a full disk."""
         cause = error if isinstance(error, OSError) else error.__context__
         return RunError(
             f"Cannot write {path}: {getattr(cause, 'strerror', None) or error}. The earlier checkpoints are intact: "
@@ -182,14 +190,14 @@ class SaveFolder:
         last, previous = self.path / LAST, self.path / PREVIOUS
         if not self._own.may_replace(last) or self._is_input(last):
             self._keep_as(last, "checkpoint_last.kept")
-        elif last.exists() and self._last_is_whole and self._may_write(PREVIOUS):
+        elif last.exists() and self._last_is_intact and self._may_write(PREVIOUS):
             previous.unlink(missing_ok=True)
             _link_or_move(last, previous)
-        self._last_is_whole = True
+        self._last_is_intact = True
 
     def _keep_best_unless_beaten(self, score: float) -> None:
         path, best = self.path / BEST, self._score_of_best()
-        is_beaten = best is not None and self._rank(score) <= self._rank(best)
+        is_beaten = best is not None and self._sort_key(score) <= self._sort_key(best)
         if os.path.lexists(path) and (not is_beaten or self._is_input(path)):
             self._keep_as(path, "checkpoint_best.kept")
 
@@ -215,7 +223,7 @@ class SaveFolder:
         return not basis_difference(score_basis(summary.config, summary.training.get("valid_data")), self.basis)
 
     def _remove_partial_files(self) -> None:
-        """Remove what a kill during a save has left. lmkit 0.1.0 did not put its name into the suffix."""
+        """Remove the temporary files of interrupted saves. Those of lmkit 0.1.0 end in a plain `.partial`."""
         for path in self.path.glob(".checkpoint*.partial"):
             name = path.name[1:].removesuffix(PARTIAL_SUFFIX).removesuffix(".partial")
             with contextlib.suppress(OSError):
@@ -223,7 +231,7 @@ class SaveFolder:
                     path.unlink()
 
     def _remove_unused_shards(self) -> None:
-        """Any file in the folder may point at some, also one that the user has copied to keep it."""
+        """Delete the run's shard folders that no checkpoint here refers to, counting copies that the user has made."""
         if recorded := {name for name in self._record.files if re.fullmatch(rf"{SHARDS}/[\w-]+", name)}:
             used = {summary.shards for path in self.path.iterdir() if (summary := self._own.summary(path))}
             for name in recorded - used:
@@ -243,7 +251,10 @@ class SaveFolder:
         return expired
 
     def _numbered(self, kind: re.Pattern[str], now: int) -> list[tuple[int, Path]]:
-        """Return the run's own files of a kind, newest first, but not those beyond `now` that a rewind has left."""
+        """Return (epoch or update, path) for the run's files whose names match `kind`, newest first.
+
+        Files numbered above `now` are left out. They exist after resuming from an older checkpoint.
+        """
         found = [(int(match[1]), path) for path in self.path.iterdir() if (match := kind.fullmatch(path.name))]
         return sorted(((n, path) for n, path in found if n <= now and self._own.own_summary(path)), reverse=True)
 
@@ -253,14 +264,16 @@ class SaveFolder:
         for path in self.path.iterdir():
             match = SCORED_NAME.fullmatch(path.name)
             if match and (summary := self._own.own_summary(path)) and self._is_comparable(summary):
-                found.append((self._rank(float(match[2])), path))
+                found.append((self._sort_key(float(match[2])), path))
         return sorted(found)
 
-    def _rank(self, score: float) -> float:
+    def _sort_key(self, score: float) -> float:
+        """Return the score with the sign that makes lower better."""
         return -score if self._cfg.maximize_best_checkpoint_metric else score
 
 
 def update_name(epoch: int, updates: int) -> str:
+    """Return the file name of a checkpoint that is saved in the middle of an epoch."""
     return f"checkpoint_{epoch}_{updates}.pt"
 
 

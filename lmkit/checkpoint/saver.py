@@ -1,4 +1,4 @@
-"""Saving on behalf of all ranks: whole by the first one, or as shards by each, while the training goes on."""
+"""Saving checkpoints in a run with one or many ranks."""
 
 import dataclasses
 import secrets
@@ -13,12 +13,15 @@ from lmkit.distributed.group import Group
 
 
 class Saver:
+    """Saves a run's checkpoints. Rank 0 writes a whole model; for a sharded model, every rank writes in a thread."""
+
     def __init__(self, folder: SaveFolder, group: Group, sharded: bool) -> None:
         self.folder, self._group, self._sharded = folder, group, sharded
         self._background = group.for_another_thread() if sharded else group
         self._pending: Future[None] | None = None
 
     def save(self, make: Callable[[], Checkpoint], names: Sequence[str], epoch: int) -> None:
+        """Save the checkpoint that `make` returns under the file `names`. Every rank must call this."""
         if not self._sharded:
             if self._group.is_first:
                 self.folder.save(make(), names, epoch)
@@ -36,13 +39,13 @@ class Saver:
         thread.shutdown(wait=False)
 
     def wait(self, only_if_done: bool = False) -> None:
-        """For the save that is under way, whose error is raised here."""
+        """Wait for the background save, and raise its error if it failed. With `only_if_done`, never block."""
         if self._pending and (self._pending.done() or not only_if_done):
             pending, self._pending = self._pending, None
             pending.result()
 
     def _finish(self, written: "Future[Any]", checkpoint: Checkpoint, names: Sequence[str], epoch: int) -> None:
-        """The names point at the shards only once these are whole."""
+        """Wait until all shards are written, and only then write the .pt files that refer to them."""
         assert checkpoint.shards is not None
         if error := written.exception():
             cause = next((found for found, _ in getattr(error, "failures", {}).values()), None)

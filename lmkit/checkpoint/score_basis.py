@@ -1,4 +1,4 @@
-"""What a validation score was measured with. Two scores are compared only if that is the same."""
+"""The basis of a validation score: the metric, data and options behind it. Only scores on one basis are compared."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +11,11 @@ _OPTIONS = {
 }
 _ONLY_FOR_TRAINING = ("data", "data_path", "tokenizer", "few_shot", "few_shot_seed")  # options of tasks
 
-ScoreBasis = dict[str, Any]  # by the words that name each part in a message
+ScoreBasis = dict[str, Any]  # the keys are fit for messages, such as "--valid-subset"
 
 
 def score_basis(config: Mapping[str, Mapping[str, Any]], valid_data: Any) -> ScoreBasis:
-    """Return the basis of a run's scores. `valid_data` is the fingerprint of its first valid split, if known."""
+    """Return the basis of a run's scores. `valid_data` is the fingerprint of its first validation split, if known."""
     basis = {flag_of(name): config[section].get(name) for section, names in _OPTIONS.items() for name in names}
     basis["--valid-subset"] = str(config["dataset"].get("valid_subset")).partition(",")[0].strip()
     for section in ("task", "criterion"):
@@ -28,5 +28,5 @@ def score_basis(config: Mapping[str, Mapping[str, Any]], valid_data: Any) -> Sco
 
 
 def basis_difference(first: ScoreBasis, second: ScoreBasis) -> str | None:
-    """Return the first part in which they differ. A part that only one knows, as in an older checkpoint, is equal."""
+    """Return the first key whose values differ, or None. A key that only one basis has counts as equal."""
     return next((part for part in first if part in second and first[part] != second[part]), None)

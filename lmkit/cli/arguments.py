@@ -1,8 +1,9 @@
-"""A command's arguments, read in two steps: plugins and checkpoints decide which flags there are."""
+"""Reading a command's arguments. It takes two steps, because plugins and checkpoints decide which flags exist."""
 
 import dataclasses
 from collections.abc import Sequence
 
+from lmkit.api.keywords import import_plugins
 from lmkit.bundled import locate
 from lmkit.config.file import read_config
 from lmkit.config.flags import CommandLine
@@ -10,17 +11,14 @@ from lmkit.config.resolve import select
 from lmkit.config.settings import Setting, last_value
 from lmkit.errors import UserError
 from lmkit.messages import emit
-from lmkit.plugins import import_user_dir
-
-
-def import_plugins(settings: Sequence[Setting]) -> None:
-    for setting in settings:
-        if setting.name == "user_dir" and setting.value:
-            for path in setting.value if isinstance(setting.value, list) else [setting.value]:
-                import_user_dir(str(path))
 
 
 class Arguments:
+    """The arguments of one command. Creating it reads `--config` and imports the plugins.
+
+    `early` then holds the config file's settings, and those of the flags that choose parts, checkpoints and ranks.
+    """
+
     def __init__(self, line: CommandLine, argv: Sequence[str]) -> None:
         self.line, self._argv = line, argv
         flags = line.peek(argv)
@@ -30,7 +28,7 @@ class Arguments:
         import_plugins(self.early)
 
     def answer_help(self, default_task: str | None = None) -> bool:
-        """Print the help, if that is what was asked for."""
+        """If `--help` was given, print the help and return True. Without `--task`, it shows `default_task`'s flags."""
         if not {"-h", "--help"} & set(self._argv):
             return False
         command_schema = self.line.command_schema
@@ -38,16 +36,19 @@ class Arguments:
             command_schema = dataclasses.replace(
                 command_schema, default_names={"task": default_task, **command_schema.default_names}
             )
-        emit(self.line.help(select(command_schema, self.early, loaded_only=["criterion"])), end="")
+        chosen = select(command_schema, self.early, loaded_only=["criterion"])  # a built-in criterion imports torch
+        try:
+            words = [word for word in self._argv if word not in ("-h", "--help")]
+            text = self.line.help(chosen, [*self._from_file, *self.line.parse(words, chosen)])
+        except UserError:  # a mistake in the other flags must not withhold the help
+            text = self.line.help(chosen)
+        emit(text, end="")
         return True
 
     def settings(self, inherited: Sequence[Setting] = ()) -> list[Setting]:
-        """The config file's, then the flags'. `inherited` may choose components, and so bring flags."""
+        """Return all of the user's settings: those of the config file, then those of the flags.
+
+        `inherited` are a checkpoint's settings. They may choose the task or the model, whose options become flags.
+        """
         chosen = select(self.line.command_schema, [*inherited, *self.early])
         return [*self._from_file, *self.line.parse(self._argv, chosen)]
-
-
-def required_model(path: str | None) -> str:
-    if not path:
-        raise UserError("--path MODEL is required, as in --path checkpoints/checkpoint_best.pt.")
-    return path

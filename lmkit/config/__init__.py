@@ -1,4 +1,4 @@
-"""One dataclass schema, from which flags, config files and Hydra overrides all derive."""
+"""Configuration. Dataclasses define the options, which users set by flags, config files or Hydra overrides."""
 
 from lmkit.config.fields import option
 from lmkit.config.schema import Config

@@ -1,4 +1,4 @@
-"""Hydra's composition, override grammar and sweeps, without its change of directory or its own logs."""
+"""Reading Hydra's config groups, overrides and sweeps. Hydra's own logging and change of directory are not used."""
 
 import dataclasses
 import itertools
@@ -25,13 +25,22 @@ MAX_JOBS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class SweepJob:
+    """One run of a Hydra sweep. A command without a sweep has a single job."""
+
     settings: list[Setting]
     label: str  # the swept overrides, as "key=value,key=value"
 
 
-def compose_jobs(folder: Path | None, name: str | None, words: Sequence[str], multirun: bool) -> list[Job]:
-    """One job for each combination of the swept values."""
+def compose_jobs(folder: Path | None, name: str | None, words: Sequence[str], multirun: bool) -> list[SweepJob]:
+    """Return one job for each combination of the swept values.
+
+    Args:
+        folder: The folder of YAML files, from `--config-dir`.
+        name: The file to start from, from `--config-name`.
+        words: The overrides, such as "optimization.lr=1e-3,3e-3".
+        multirun: Whether an override may list several values.
+    """
     try:
         overrides = OverridesParser.create().parse_overrides(list(words))
     except HydraException as error:
@@ -51,7 +60,7 @@ def compose_jobs(folder: Path | None, name: str | None, words: Sequence[str], mu
     for values in itertools.product(*axes):
         pairs = list(zip(overrides, values, strict=True))
         label = ",".join(f"{o.key_or_group}={value}" for o, value in itertools.compress(pairs, swept))
-        jobs.append(Job(_compose(folder, name, pairs), label))
+        jobs.append(SweepJob(_compose(folder, name, pairs), label))
     return jobs
 
 
@@ -72,7 +81,10 @@ def _values(override: Override) -> Iterator[Any]:
 
 
 def _compose(folder: Path | None, name: str | None, pairs: list[tuple[Override, Any]]) -> list[Setting]:
-    """Hydra picks and merges the files. Values are set by us, so that a key need not be in any file."""
+    """Return the settings of one job.
+
+    Hydra chooses and merges the files. Other overrides are applied here, so that their keys need not be in any file.
+    """
     groups, typed, deleted = [], [], set()
     for override, value in pairs:
         key = override.key_or_group
@@ -87,13 +99,14 @@ def _compose(folder: Path | None, name: str | None, pairs: list[tuple[Override, 
 
 
 def _is_group_choice(group: Path, value: str) -> bool:
-    """Whether `value` names a YAML file of the config group in the folder `group`."""
+    """Return whether `value` names a YAML file of the config group in the folder `group`."""
     if not group.is_dir() or Path(value).is_absolute():
         return False
     return (group / f"{value.removesuffix('.yaml')}.yaml").is_file()
 
 
 def _compose_files(folder: Path, name: str | None, groups: list[str]) -> list[Setting]:
+    """Return the settings of the config file `name`, merged with the chosen files of the config `groups`."""
     if not folder.is_dir():
         raise UserError(f"--config-dir {folder} is not a folder.")
     path = folder / f"{(name or '').removesuffix('.yaml')}.yaml"
@@ -112,7 +125,7 @@ def _compose_files(folder: Path, name: str | None, groups: list[str]) -> list[Se
     groups = [group if group.partition("=")[0] in in_defaults else f"+{group}" for group in groups]
     try:
         with warnings.catch_warnings(), hydra.initialize_config_dir(str(folder.resolve()), version_base=None):
-            warnings.simplefilter("ignore")  # they are about conventions of Hydra 1.0 that fairseq's files keep
+            warnings.simplefilter("ignore")  # Hydra warns about its old conventions, which fairseq's files use
             tree: Any = OmegaConf.to_container(hydra.compose(name, groups))
         # fairseq's files open with "# @package _group_", which Hydra 1.3 takes as a key to nest them under.
         nested = tree.pop("_group_", {})

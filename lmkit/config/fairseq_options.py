@@ -1,4 +1,4 @@
-"""fairseq's options that lmkit does not have: harmless ones get a notice, the others are refused."""
+"""fairseq's options that lmkit does not have: setting a harmless one gives a notice, and any other an error."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from lmkit.messages import notice
 _ADAPTIVE = "the adaptive-input recipe is not supported; the chunked vocabulary loss already saves its memory"
 _PARALLEL_TEXT = "lmkit has no translation; binarize each language with --trainpref FILE into its own folder"
 
-# For each reason, the options with fairseq's default. A default of False marks a flag without a value.
+# Both tables map a reason to the options that it applies to, each with fairseq's default.
+# A default of False marks a flag that takes no value.
 _NO_EFFECT: dict[str, dict[str, Any]] = {
     "lmkit sets up DDP and FSDP2 itself": {
         "ddp_comm_hook": None, "distributed_no_spawn": False, "find_unused_parameters": False,
@@ -95,7 +96,7 @@ UNSUPPORTED_NAMES = {
 
 
 def accept(name: str, value: Any, origin: str) -> None:
-    """Deal with one of `FAIRSEQ_DEFAULTS` that a user has set."""
+    """Handle a user's value for one of these options: allow fairseq's default, and else give a notice or an error."""
     if _same(value, FAIRSEQ_DEFAULTS[name]):
         return
     for reason, options in _NO_EFFECT.items():

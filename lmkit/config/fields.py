@@ -1,4 +1,4 @@
-"""A dataclass field as an option: its help, its limits, and the conversion of what users write."""
+"""Dataclass fields as options: their help texts and limits, and converting what users write to each field's type."""
 
 import ast
 import copy
@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from lmkit.errors import UserError, suggestion
+from lmkit.redefined import is_plugin_field, separate_redefined_fields
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -26,33 +27,54 @@ def option(
     many: bool = False,
     tunable: bool = False,
 ) -> Any:
-    """A dataclass field with help text.
+    """Return a field for a config dataclass. The field `mask_prob` becomes the flag `--mask-prob` and a config key.
 
-    `min` and `max` bound numbers, inclusively. `many` lets the flag of a `list[str]` take several words.
-    `tunable` marks a model option that may change while the weights keep their meaning, such as dropout.
+    The field's type annotation decides how a value is read, as in `layers: int = option(2, "the number of layers")`.
+
+    Args:
+        default: The value if the user sets none. A list or a dict is copied for each config.
+        help: The text for `--help`.
+        min: The smallest number allowed.
+        max: The largest number allowed.
+        aliases: Other names for the option, with underscores.
+        many: Whether the flag of a `list[str]` takes several words at once. Otherwise the flag is repeated.
+        tunable: For a model's option: whether it may differ from a checkpoint's value, as dropout may. Any other
+            difference is refused, since the weights would mean something else.
     """
     metadata = {"help": help, "min": min, "max": max, "aliases": aliases, "many": many, "tunable": tunable}
     return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
 
 
 def flag_of(name: str) -> str:
+    """Return an option's flag, such as "--max-update" for "max_update"."""
     return "--" + name.replace("_", "-")
 
 
 @dataclasses.dataclass(frozen=True)
 class Option:
+    """One field of a config dataclass, with its resolved type."""
+
     name: str
     type: Any  # without `| None`
     nullable: bool
     default: Any  # dataclasses.MISSING if it is required
     metadata: Mapping[str, Any]
+    is_from_plugin: bool = False
+    hides_built_in: bool = False  # it is a plugin's, and its built-in base class has a newer field of the same name
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The option's name, followed by its aliases."""
         return (self.name, *self.metadata.get("aliases", ()))
 
+    @property
+    def opposite(self) -> str:
+        """The name of the flag that turns this switch off: "no_x" for "x", and "x" for "no_x"."""
+        return self.name.removeprefix("no_") if self.name.startswith("no_") else f"no_{self.name}"
+
     def convert(self, value: Any) -> Any:
-        """The value as this option's type. Raises ValueError with what was expected."""
+        """Return the value as this option's type, or raise a `ValueError` whose message says what was expected."""
+        value = as_python(value)
         if value is None or (self.nullable and self.type is not str and value in ("None", "null")):
             if not self.nullable:
                 raise ValueError("a value")
@@ -69,25 +91,44 @@ class Option:
 
 @functools.cache
 def options_of(config: type) -> dict[str, Option]:
+    """Return the options of a config dataclass, by name."""
     try:
         hints = typing.get_type_hints(config)
     except NameError as error:
         raise UserError(f"The config {config.__qualname__} has a type that is unknown: {error}.") from None
-    options = {}
+    options, redefined = {}, separate_redefined_fields(config)
     for field in dataclasses.fields(config):
         if not field.init:
             continue
         hint, nullable = hints[field.name], False
         if typing.get_origin(hint) in (typing.Union, types.UnionType):
             kinds = [kind for kind in typing.get_args(hint) if kind is not type(None)]
-            hint, nullable = kinds[0] if len(kinds) == 1 else Any, len(kinds) < len(typing.get_args(hint))
+            nullable = len(kinds) < len(typing.get_args(hint))
+            hint = kinds[0] if len(kinds) == 1 else Any
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        options[field.name] = Option(field.name, hint, nullable or default is None, default, field.metadata)
+        options[field.name] = Option(
+            field.name,
+            hint,
+            nullable or default is None,
+            default,
+            field.metadata,
+            is_from_plugin=is_plugin_field(config, field.name),
+            hides_built_in=field.name in redefined,
+        )
     return options
 
 
+def as_python(value: Any) -> Any:
+    """Return a NumPy or torch value as Python numbers and lists, and a range as a list. Other values are unchanged."""
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return value.tolist()
+    if type(value) in (list, tuple):
+        return type(value)(as_python(item) for item in value)
+    return list(value) if isinstance(value, range) else value
+
+
 def plain(value: Any) -> Any:
-    """A config or one of its values, made of only what JSON and a safe checkpoint can hold."""
+    """Return a config, or one of its values, as the dicts, lists and scalars that JSON and checkpoints can hold."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {name: plain(getattr(value, name)) for name in options_of(type(value))}
     if isinstance(value, enum.Enum):
@@ -100,6 +141,7 @@ def plain(value: Any) -> Any:
 
 
 def choices_of(hint: Any) -> dict[str, Any]:
+    """Return the values of a `Literal` or an enum type by the names that users write, or {} for any other type."""
     if typing.get_origin(hint) is Literal:
         return {str(choice): choice for choice in typing.get_args(hint)}
     if isinstance(hint, type) and issubclass(hint, enum.Enum):
@@ -118,11 +160,9 @@ def _convert(hint: Any, value: Any) -> Any:
     if isinstance(value, list | tuple | dict):
         raise ValueError("a single value")
     if choices := choices_of(hint):
-        word = value.name if isinstance(value, enum.Enum) else str(value)
-        for name, choice in choices.items():
-            if name.lower() == word.strip().lower():
-                return choice
-        raise ValueError(f"one of {', '.join(choices)}.{suggestion(word, choices)}".removesuffix("."))
+        return _convert_choice(choices, value)
+    if isinstance(value, enum.Enum):
+        value = value.name if hint is str and not isinstance(value.value, str) else value.value
     if hint is bool:
         if str(value).strip().lower() not in _TRUTH:
             raise ValueError("true or false")
@@ -130,6 +170,17 @@ def _convert(hint: Any, value: Any) -> Any:
     if hint in (int, float):
         return _convert_number(hint, value)
     return hint(value)
+
+
+def _convert_choice(choices: Mapping[str, Any], value: Any) -> Any:
+    """Return the choice that `value` names, ignoring case. An enum's member also goes by its value."""
+    words = [value.name, str(value.value)] if isinstance(value, enum.Enum) else [str(value)]
+    by_value = {str(choice.value): choice for choice in choices.values() if isinstance(choice, enum.Enum)}
+    for word in words:
+        for name, choice in [*choices.items(), *by_value.items()]:
+            if name.lower() == word.strip().lower():
+                return choice
+    raise ValueError(f"one of {', '.join(choices)}.{suggestion(words[0], choices)}".removesuffix("."))
 
 
 def _convert_number(kind: type, value: Any) -> int | float:
@@ -164,6 +215,6 @@ def _convert_mapping(value: Any) -> dict[str, Any]:
             value = ast.literal_eval(value)
         except (ValueError, SyntaxError, RecursionError, MemoryError):
             value = None
-    if not isinstance(value, dict):
+    if not isinstance(value, Mapping):
         raise ValueError("a Python dict, such as \"{'dropout': 0.0}\"")
-    return value
+    return {key: as_python(item) for key, item in value.items()}

@@ -1,4 +1,4 @@
-"""Reading `--config`: YAML or JSON, with fairseq's sections or with flat flag names."""
+"""Reading the file of `--config`, in YAML or JSON. Its keys are flags' names, either flat or in fairseq's sections."""
 
 import json
 import re
@@ -18,6 +18,7 @@ MAX_VALUES = 10_000  # after aliases are expanded
 
 
 def read_config(path: Path) -> list[Setting]:
+    """Return the settings in a config file. Each knows its line, for error messages."""
     root = compose_file(path)
     settings = []
     for key, line, node in _entries(root, path) if root else []:
@@ -35,7 +36,10 @@ def read_config(path: Path) -> list[Setting]:
 
 
 def compose_file(path: Path) -> yaml.MappingNode | None:
-    """The file's YAML nodes, within the limits. Scalars stay text: an option's type says what they mean."""
+    """Parse a config file into YAML nodes, or return None if it is empty. A file that is too large or deep is refused.
+
+    Scalars stay text, because each option's type decides how its value is read.
+    """
     note_input(path)
     try:
         with path.open("rb") as stream:
@@ -66,7 +70,7 @@ def compose_file(path: Path) -> yaml.MappingNode | None:
 
 
 def _json_as_yaml(text: str, path: Path) -> str:
-    """Valid JSON is YAML, and so has line numbers, once it is free of tabs and of escaped surrogates."""
+    """Check JSON text, and remove its tabs and escapes so that the YAML parser, which gives line numbers, reads it."""
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
@@ -80,7 +84,10 @@ def _json_as_yaml(text: str, path: Path) -> str:
 def _check_depth(text: str, path: Path) -> None:
     depth = 0
     for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             line = event.start_mark.line + 1 if event.start_mark else 1
             raise UserError(f"{path}, line {line}: nested deeper than the limit of {MAX_DEPTH} levels.")
@@ -102,6 +109,7 @@ def _check_size(root: yaml.Node | None, path: Path) -> None:
 
 
 def _entries(node: yaml.Node, path: Path) -> list[tuple[str, int, yaml.Node]]:
+    """Return (key, line, value) for each entry of a YAML mapping, including those merged in with `<<`."""
     merged: dict[str, tuple[str, int, yaml.Node]] = {}
     own: dict[str, tuple[str, int, yaml.Node]] = {}
     for key, value in node.value:

@@ -1,29 +1,28 @@
-"""From settings to dataclasses: field default < preset < the checkpoint's architecture < YAML < typed."""
+"""Turning settings into config dataclasses.
 
+From the weakest to the strongest, a value comes from the field's default, the `defaults` of a chosen part, a
+checkpoint, a config file, or the command line.
+"""
+
+import copy
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lmkit import registry
-from lmkit.config import fairseq_options, schema
+from lmkit.config import schema
+from lmkit.config.clashes import newer_names, report_clashes
 from lmkit.config.fields import Option, flag_of, options_of, plain
-from lmkit.config.settings import Setting, last_value
-from lmkit.errors import UserError, suggestion
+from lmkit.config.placement import Address, place, refers_to_options, required_message
+from lmkit.config.presets import preset_settings
+from lmkit.config.selection import Schema, classes_of, possible_plugin_owner, select
+from lmkit.config.settings import Setting
+from lmkit.errors import UserError
 from lmkit.messages import excerpt
-from lmkit.registry import Entry, Registry
+from lmkit.registry import Entry
 
-_REQUIRED = "???"
-_FAIRSEQ_SECTIONS = ("distributed_training", "common_eval", "bmuf", "ema", "bpe", "tokenizer", "scoring")
-
-
-@dataclasses.dataclass(frozen=True)
-class Schema:
-    """The sections of one command. A component may choose those after it, through its defaults."""
-
-    sections: Mapping[str, type]
-    components: Mapping[str, Registry]
-    default_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
-
+_REQUIRED = "???"  # OmegaConf's mark for a value that the user must set
+_EARLY_SECTIONS = ("checkpoint", "distributed_training")  # commands read these before the run's parts are known
 
 EVALUATION = Schema(
     {"common": schema.CommonConfig, "distributed_training": schema.DistributedConfig, "dataset": schema.DatasetConfig},
@@ -48,54 +47,41 @@ TRAINING = Schema(
 
 @dataclasses.dataclass
 class Resolved:
-    sections: dict[str, Any]
-    names: dict[str, str]
-    given: frozenset[str]
+    """The options of one command, converted and checked."""
+
+    sections: dict[str, Any]  # the config dataclass instance of each section
+    names: dict[str, str]  # the registered name of the part that was chosen for each section
+    given: frozenset[str]  # "section.option" for every option that the user has set
 
     def config(self) -> schema.Config:
-        """The sections of a run, which must have its task, model and criterion."""
+        """Return the sections as a run's `Config`. Raises a `UserError` if no task, model or criterion is chosen."""
         for section in ("task", "model", "criterion"):
             if section not in self.names:
-                raise UserError(_required(EVALUATION.components[section]))
-        known = {field.name for field in dataclasses.fields(schema.Config)}
-        sections = {name: section for name, section in self.sections.items() if name in known}
+                raise UserError(required_message(EVALUATION.components[section]))
+        sections = {name: section for name, section in self.sections.items() if name in schema.SECTIONS}
         config = schema.Config(**sections, names=self.names, given=self.given)
-        for section in (section for section in sections.values() if hasattr(section, "bind")):
-            section.bind(config)  # for options that follow those of other sections
+        for section in sections.values():
+            if hasattr(section, "bind"):  # a fairseq plugin's config, whose options may refer to other sections
+                section.bind(config)
         return config
 
 
-def select(command_schema: Schema, settings: Sequence[Setting], loaded_only: Iterable[str] = ()) -> dict[str, Entry]:
-    """The components that the settings choose. A default of `loaded_only` is left out rather than imported."""
-    chosen: dict[str, Entry] = {}
-    defaults = [Setting(section, name, "default") for section, name in command_schema.default_names.items()]
-    for section, choices in command_schema.components.items():
-        key = f"{section}._name"
-        name = last_value(settings, key) or last_value(defaults, key)
-        if name is None or (section in loaded_only and not choices.is_loaded(name)):
-            continue
-        name = str(name).strip()
-        if name in fairseq_options.UNSUPPORTED_NAMES and name not in choices:
-            raise UserError(f"{choices.flag} {name}: {fairseq_options.UNSUPPORTED_NAMES[name]}.")
-        chosen[section] = choices[name]
-        defaults += _defaults_of(chosen[section], {})
-    return chosen
-
-
-def classes_of(command_schema: Schema, chosen: Mapping[str, Entry]) -> dict[str, type]:
-    return {**command_schema.sections, **{section: entry.options() for section, entry in chosen.items()}}
-
-
 def resolve(command_schema: Schema, user: Sequence[Setting], inherited: Sequence[Setting] = ()) -> Resolved:
-    """Build every section. Later settings win; `inherited` ones lie between the presets and the user's."""
+    """Build the config dataclass of every section.
+
+    Args:
+        command_schema: The sections of the command.
+        user: The user's settings. A later one wins over an earlier one.
+        inherited: A checkpoint's settings. They win over the parts' defaults, and lose to the user's.
+    """
     chosen = select(command_schema, [*inherited, *user])
     classes = classes_of(command_schema, chosen)
-    placed = _place(command_schema, classes, user)
-    explicit = _convert(classes, _place(command_schema, classes, inherited) | placed, defer=True)
-    presets: list[Setting] = []
-    for section in sorted(chosen, key=lambda section: section != "model"):  # the task outranks the preset
-        presets += _defaults_of(chosen[section], explicit[section])
-    winners = _place(command_schema, classes, [*presets, *inherited]) | placed
+    report_clashes(classes, chosen, command_schema.components)
+    from_user = place(command_schema, classes, user)
+    if command_schema.components:
+        _refuse_ambiguous_early_options(from_user, classes, user)
+    explicit = place(command_schema, classes, inherited) | from_user
+    winners = _place_presets(command_schema, chosen, explicit) | explicit
     values = _convert(classes, _interpolate(classes, winners))
     sections = {}
     for section, config in classes.items():
@@ -104,85 +90,67 @@ def resolve(command_schema: Schema, user: Sequence[Setting], inherited: Sequence
                 raise UserError(f"{flag_of(name)} is required.")
         sections[section] = config(**values[section])
     names = {section: entry.name for section, entry in chosen.items()}
-    given = {f"{section}.{name}" for section, name in placed} | {s.key for s in user if s.name == "_name"}
+    given = {f"{section}.{name}" for section, name in from_user}
+    given |= {setting.key for setting in user if setting.name == "_name"}
     return Resolved(sections, names, frozenset(given))
 
 
-def _defaults_of(entry: Entry, given: Mapping[str, Any]) -> list[Setting]:
-    return [
-        Setting(key, value, f"{entry.source}: the default {key} of {entry.name}", optional="." in key)
-        for key, value in entry.defaults(given).items()
-    ]
+def early_settings(section: str, user: Sequence[Setting]) -> list[Setting]:
+    """Return the user's settings for a built-in section that a command reads before the run's parts are known.
 
-
-def _place(
-    command_schema: Schema, classes: Mapping[str, type], settings: Iterable[Setting]
-) -> dict[tuple[str, str], Setting]:
-    """The winning setting of each (section, option). A bare name sets every section that has it."""
-    placed = {}
-    for setting in settings:
-        if setting.name == "_name" and (setting.section in command_schema.components or setting.value is None):
+    A setting that is meant for a plugin's option of the same name is left out.
+    """
+    config = TRAINING.sections[section]
+    newer, found = newer_names(config), []
+    for setting in user:
+        if setting.name not in options_of(config):
             continue
-        # Without a section of its own, --tokenizer is a task's option.
-        wanted = "tokenizer" if setting.key == "tokenizer._name" else setting.name
-        homes = [
-            (section, field.name)
-            for section, config in classes.items()
-            for field in options_of(config).values()
-            if wanted in field.names
-        ]
-        if setting.section in classes or (setting.section and setting.optional):
-            # fairseq's files repeat some options in a second section, as in lr_scheduler.lr.
-            own = [home for home in homes if home[0] == setting.section]
-            homes = own if own or setting.optional else homes
-        elif setting.section in command_schema.components:
-            raise UserError(f"{setting.origin}: {_required(command_schema.components[setting.section])}")
-        elif setting.section and setting.section not in _FAIRSEQ_SECTIONS:
-            hint = suggestion(setting.section, classes) or f" The sections are: {', '.join(classes)}."
-            raise UserError(f"{setting.origin}: there is no section {setting.section!r}.{hint}")
-        placed.update(dict.fromkeys(homes, setting))
-        if not homes and not setting.optional:
-            name = setting.section if setting.name == "_name" else setting.name
-            if name not in fairseq_options.FAIRSEQ_DEFAULTS:
-                raise UserError(unknown_option(command_schema, classes, name, setting.origin))
-            if not _refers(setting):
-                fairseq_options.accept(name, setting.value, setting.origin)
-    return placed
+        may_be_a_plugins = setting.name in newer and setting.section != section
+        if not (may_be_a_plugins and possible_plugin_owner(TRAINING, user, setting.name)):
+            found.append(setting)
+    return found
 
 
-def unknown_option(command_schema: Schema, classes: Mapping[str, type], name: str, origin: str) -> str:
-    """Why there is no such option: it belongs to a component that was not chosen, or it is misspelt."""
-    owners = [
-        f"{choices.flag} {other}"
-        for section, choices in command_schema.components.items()
-        if section != "criterion"  # finding out would import torch
-        for other in choices.names()
-        if name in options_of(choices[other].options())
-    ]
-    if owners and "task" not in classes and "task" in command_schema.components:
-        return _required(command_schema.components["task"])
-    if owners:
-        return f"{origin} is an option of {' or '.join(owners[:4])}, which this command does not use."
-    spell = flag_of if origin.startswith("--") else str
-    known = [name for config in classes.values() for name in options_of(config)]
-    known += [choices.flag[2:].replace("-", "_") for choices in command_schema.components.values()]
-    return f"{origin} is not an option.{suggestion(spell(name), map(spell, known)) or ' See --help.'}"
+def _refuse_ambiguous_early_options(
+    from_user: Mapping[Address, Setting], classes: Mapping[str, type], user: Sequence[Setting]
+) -> None:
+    """Raise an error for a setting that `early_settings` has left to a plugin's part which the run does not use."""
+    for (section, name), setting in from_user.items():
+        if section in _EARLY_SECTIONS and setting.section != section and name in newer_names(classes[section]):
+            if owner := possible_plugin_owner(TRAINING, user, name):
+                raise UserError(
+                    f"{setting.origin} is both lmkit's option and one of the plugin's {owner}. "
+                    f"For lmkit's, name the run's --task and --arch, or set {section}.{name} in a config file."
+                )
 
 
-def _required(choices: Registry) -> str:
-    return f"{choices.flag} is required. It takes: {', '.join(choices.names())}."
+def default_values(command_schema: Schema, chosen: Mapping[str, Entry], user: Sequence[Setting]) -> dict[Address, Any]:
+    """Return the default of each option that the chosen parts set. It may depend on sizes that the user has given."""
+    classes = classes_of(command_schema, chosen)
+    explicit = place(command_schema, classes, user)
+    values = _convert(classes, _place_presets(command_schema, chosen, explicit))
+    return {(section, name): value for section, options in values.items() for name, value in options.items()}
 
 
-def _refers(setting: Setting) -> bool:
-    return setting.interpolate and "${" in str(setting.value)
+def _place_presets(
+    command_schema: Schema, chosen: Mapping[str, Entry], explicit: Mapping[Address, Setting]
+) -> dict[Address, Setting]:
+    """Return the settings from the chosen parts' `defaults`. Those of the architecture are the weakest."""
+    classes = classes_of(command_schema, chosen)
+    given = _convert(classes, explicit, skip_references=True)
+    presets: list[Setting] = []
+    for section in sorted(chosen, key=lambda section: section != "model"):
+        presets += preset_settings(chosen[section], given[section])
+    return place(command_schema, classes, presets)
 
 
 def _convert(
-    classes: Mapping[str, type], winners: Mapping[tuple[str, str], Setting], defer: bool = False
+    classes: Mapping[str, type], settings: Mapping[Address, Setting], skip_references: bool = False
 ) -> dict[str, dict[str, Any]]:
+    """Return the settings' values by section and option, each converted to its option's type."""
     values: dict[str, dict[str, Any]] = {section: {} for section in classes}
-    for (section, name), setting in winners.items():
-        if not (defer and _refers(setting)):
+    for (section, name), setting in settings.items():
+        if not (skip_references and refers_to_options(setting)):
             values[section][name] = _convert_one(options_of(classes[section])[name], section, setting)
     return values
 
@@ -190,6 +158,10 @@ def _convert(
 def _convert_one(field: Option, section: str, setting: Setting) -> Any:
     if isinstance(setting.value, str) and setting.value == _REQUIRED:
         raise UserError(f"{setting.origin} is marked {_REQUIRED}, so it must be set: {section}.{field.name}=...")
+    is_from_checkpoint = setting.optional and not setting.is_preset
+    if is_from_checkpoint and field.default is not dataclasses.MISSING and setting.value == plain(field.default):
+        # The run had the field's default as the plugin wrote it, which may be a value that the flag would refuse.
+        return copy.deepcopy(field.default)
     try:
         return field.convert(setting.value)
     except (ValueError, TypeError) as error:
@@ -197,18 +169,16 @@ def _convert_one(field: Option, section: str, setting: Setting) -> Any:
         raise UserError(f"{setting.origin} is {shown}, but must be {error}".rstrip(".") + ".") from None
 
 
-def _interpolate(
-    classes: Mapping[str, type], winners: dict[tuple[str, str], Setting]
-) -> dict[tuple[str, str], Setting]:
+def _interpolate(classes: Mapping[str, type], winners: dict[Address, Setting]) -> dict[Address, Setting]:
     """Replace "${section.option}" and OmegaConf's other references by their values."""
-    referring = {home: setting for home, setting in winners.items() if _refers(setting)}
+    referring = {address: setting for address, setting in winners.items() if refers_to_options(setting)}
     if not referring:
         return winners
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
     tree: dict[str, dict[str, Any]] = {}
-    for section, values in _convert(classes, winners, defer=True).items():
+    for section, values in _convert(classes, winners, skip_references=True).items():
         defaults = {name: field.default for name, field in options_of(classes[section]).items()}
         tree[section] = {name: value for name, value in plain(defaults | values).items() if "${" not in str(value)}
     whole = OmegaConf.create(tree)

@@ -1,58 +1,59 @@
-"""A setting is one value from any source: a flag, a file, an override, a preset or a checkpoint."""
+"""A setting is one value of one option, from a flag, a config file, a Hydra override, a preset or a checkpoint."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-_SELECTORS = {"arch": "model._name", "model.arch": "model._name"} | {
-    section: f"{section}._name"
-    for section in (
-        "task",
-        "model",
-        "model_transform",
-        "criterion",
-        "optimizer",
-        "lr_scheduler",
-        "reporter",
-        "tokenizer",
-    )
-}
+_PARTS = ("task", "model", "model_transform", "criterion", "optimizer", "lr_scheduler", "reporter", "tokenizer")
+# The keys that choose a registered part. Each stands for the `_name` of that part's section.
+_SELECTORS = {"arch": "model._name", "model.arch": "model._name"} | {part: f"{part}._name" for part in _PARTS}
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    key: str  # "section.option", or the bare option as a flag names it
+    """One value for an option, not yet converted to the option's type, and where it came from."""
+
+    key: str  # "section.option", or the option's name alone, as in a flag
     value: Any
     origin: str  # for messages: "--lr", or "base.yaml, line 7: lr"
-    optional: bool = False  # a default for an option that this run may not have
+    optional: bool = False  # it is skipped if this run has no such option
     interpolate: bool = False  # "${section.option}" in the value refers to another option
+    is_preset: bool = False  # it is one of the `defaults` of a registered part
+    for_built_in: bool = False  # it comes from a built-in part, so it means lmkit's option if a plugin has the name too
+    written_key: str = ""  # the key before a selector such as "task" was expanded to "task._name"
 
     def __post_init__(self) -> None:
         key = self.key.strip().lstrip("-").replace("-", "_").lower()
+        object.__setattr__(self, "written_key", self.written_key or key)
         object.__setattr__(self, "key", _SELECTORS.get(key, key))
 
     @property
     def section(self) -> str:
+        """The section that the key names, or "" if it names none."""
         return self.key.rpartition(".")[0]
 
     @property
     def name(self) -> str:
+        """The option that the key names, without its section."""
         return self.key.rpartition(".")[2]
 
 
-def settings_from(values: Mapping[str, Any], origin: str, **how: bool) -> list[Setting]:
-    """Settings from a dict of options, of sections of options, or of both."""
+def settings_from(values: Mapping[str, Any], origin: str, **how: Any) -> list[Setting]:
+    """Return the settings in a dict whose values are options or dicts of a section's options.
+
+    `how` holds further arguments for each `Setting`.
+    """
     found = []
     for key, value in values.items():
-        inner = value.items() if isinstance(value, Mapping) else [("", value)]
-        for name, item in inner:
-            path = f"{key}.{name}" if name else str(key)
-            found.append(Setting(path, item, f"{origin}: {path}", **how))
+        if isinstance(value, Mapping):
+            found += [Setting(f"{key}.{name}", item, f"{origin}: {key}.{name}", **how) for name, item in value.items()]
+        else:
+            found.append(Setting(str(key), value, f"{origin}: {key}", **how))
     return found
 
 
 def last_value(settings: Iterable[Setting], key: str, default: Any = None) -> Any:
-    """The value that wins for "section.option", before any conversion."""
-    bare = key.rpartition(".")[2]
-    values = [setting.value for setting in settings if setting.key in (key, bare)]
+    """Return the unconverted value of the last setting for `key`, which is "section.option", or else `default`."""
+    name = key.rpartition(".")[2]
+    values = [setting.value for setting in settings if setting.key in (key, name)]
     return values[-1] if values and values[-1] not in (None, "???") else default

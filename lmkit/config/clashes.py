@@ -1,0 +1,68 @@
+"""Which option a name means when both a plugin and lmkit have it.
+
+An option that the first release had shares its name: one flag sets both. A newer built-in option gives way to the
+plugin's, and can then be set only as "section.option", in a config file or a Hydra override.
+"""
+
+import inspect
+from collections.abc import Mapping
+
+from lmkit import released
+from lmkit.config.fields import flag_of, options_of
+from lmkit.plugins import notice_once
+from lmkit.registry import Entry
+
+
+def plugin_options(classes: Mapping[str, type]) -> dict[str, str]:
+    """Return the section of every option name and alias that a plugin declares in these config classes."""
+    return {
+        name: section
+        for section, config in classes.items()
+        for option in options_of(config).values()
+        if option.is_from_plugin
+        for name in option.names
+    }
+
+
+def plugin_flags(classes: Mapping[str, type]) -> dict[str, str]:
+    """Return `plugin_options`, and also the name of the flag that turns each of the plugins' switches off."""
+    opposites = {
+        option.opposite: section
+        for section, config in classes.items()
+        for option in options_of(config).values()
+        if option.is_from_plugin and option.type is bool
+    }
+    return opposites | plugin_options(classes)
+
+
+def newer_names(config: type) -> set[str]:
+    """Return the names and aliases of the config's built-in options that the first release did not have."""
+    built_in = [option for option in options_of(config).values() if not option.is_from_plugin]
+    return {name for option in built_in for name in option.names if not released.had_option(config, name)}
+
+
+def is_taken_selector(section: str, taken: Mapping[str, str]) -> bool:
+    """Return whether a flag that chooses a part, such as --model-transform, gives way to a plugin's `taken` name."""
+    return section in taken and section not in released.SELECTORS
+
+
+def report_clashes(classes: Mapping[str, type], chosen: Mapping[str, Entry], selectors: Mapping[str, object]) -> None:
+    """Print a notice for each built-in flag that gives way to a plugin's in this run."""
+    taken = plugin_flags(classes)
+    if not taken:
+        return
+
+    def report(name: str, hint: str) -> None:
+        section = taken[name]
+        plugin = chosen[section].source if section in chosen else inspect.getfile(classes[section])
+        notice_once(f"{flag_of(name)} is the plugin's option, from {plugin}, not lmkit's own of that name. {hint}")
+
+    for section in selectors:
+        if is_taken_selector(section, taken):
+            report(section, f"A config file sets lmkit's as {section}._name.")
+    for section, config in classes.items():
+        for name in sorted(newer_names(config) & taken.keys()):
+            report(name, f"A config file sets lmkit's as {section}.{name}.")
+        for option in options_of(config).values():
+            if option.hides_built_in:
+                report(option.name, "To change the default of lmkit's instead, use `defaults=` when registering.")

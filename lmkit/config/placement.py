@@ -1,0 +1,134 @@
+"""Finding the section and the option that each setting sets, or explaining why there is none."""
+
+from collections.abc import Iterable, Mapping
+
+from lmkit.config import fairseq_options
+from lmkit.config.clashes import is_taken_selector, newer_names, plugin_options
+from lmkit.config.fields import flag_of, options_of
+from lmkit.config.selection import Schema
+from lmkit.config.settings import Setting
+from lmkit.errors import UserError, suggestion
+from lmkit.plugins import warn_once
+from lmkit.registry import Registry
+
+Address = tuple[str, str]  # (section, option)
+
+_FAIRSEQ_SECTIONS = ("distributed_training", "common_eval", "bmuf", "ema", "bpe", "tokenizer", "scoring")
+
+
+def place(command_schema: Schema, classes: Mapping[str, type], settings: Iterable[Setting]) -> dict[Address, Setting]:
+    """Return the last setting of each option. A key without a section sets the option in every section that has it."""
+    taken = plugin_options(classes)
+    placed = {}
+    for setting in settings:
+        section, name = setting.section, setting.name
+        if name == "_name" and is_taken_selector(setting.written_key, taken):
+            section, name = "", setting.written_key
+        elif name == "_name" and (section in command_schema.components or setting.value is None):
+            continue  # it has chosen a part
+        elif setting.key == "tokenizer._name":
+            name = "tokenizer"  # in a command without a tokenizer section, --tokenizer is an option of the task
+
+        addresses = _addresses(classes, section, name, setting, is_taken=name in taken)
+        if not addresses and setting.is_preset:
+            _check_unused_preset(command_schema, classes, setting)
+            continue
+        if section and section not in classes and not setting.optional:
+            _check_section(command_schema, classes, setting)
+        if not addresses and not setting.optional:
+            _accept_as_fairseq_option(command_schema, classes, setting)
+        placed.update(dict.fromkeys(addresses, setting))
+    return placed
+
+
+def _addresses(classes: Mapping[str, type], section: str, name: str, setting: Setting, is_taken: bool) -> list[Address]:
+    """Return the options that a setting sets. `is_taken` says that a plugin has an option called `name`."""
+    found = [
+        (other, option)
+        for other, config in classes.items()
+        for option in options_of(config).values()
+        if name in option.names and not (setting.for_built_in and option.hides_built_in)
+    ]
+    if section:
+        in_section = [(other, option) for other, option in found if other == section]
+        # Otherwise any section will do, since fairseq's files repeat some options in others, as in lr_scheduler.lr.
+        if in_section or setting.optional:
+            found = in_section
+    if is_taken and len(found) > 1:
+        newer = [(other, option) for other, option in found if name in newer_names(classes[other])]
+        newer = [(other, option) for other, option in newer if not option.is_from_plugin]
+        if newer and setting.for_built_in:
+            found = [(other, option) for other, option in found if not option.is_from_plugin]
+        else:
+            found = [pair for pair in found if pair not in newer]
+    return [(other, option.name) for other, option in found]
+
+
+def _check_section(command_schema: Schema, classes: Mapping[str, type], setting: Setting) -> None:
+    """Raise an error for a section that this run lacks, unless it is one that fairseq's config files have."""
+    if setting.name == "_name" and setting.written_key in plugin_options(classes):
+        return
+    if setting.section in command_schema.components:
+        raise UserError(f"{setting.origin}: {required_message(command_schema.components[setting.section])}")
+    if setting.section not in _FAIRSEQ_SECTIONS:
+        hint = suggestion(setting.section, classes) or f" The sections are: {', '.join(classes)}."
+        raise UserError(f"{setting.origin}: there is no section {setting.section!r}.{hint}")
+
+
+def _accept_as_fairseq_option(command_schema: Schema, classes: Mapping[str, type], setting: Setting) -> None:
+    """Raise an error for a setting that sets no option, unless it is one of fairseq's that is harmless here."""
+    name = setting.section if setting.name == "_name" else setting.name
+    if name not in fairseq_options.FAIRSEQ_DEFAULTS:
+        raise UserError(unknown_option(command_schema, classes, name, setting.origin))
+    if not refers_to_options(setting):
+        fairseq_options.accept(name, setting.value, setting.origin)
+
+
+def _check_unused_preset(command_schema: Schema, classes: Mapping[str, type], setting: Setting) -> None:
+    """Report a plugin's default that sets no option of this run, if it could not set one in any other run either.
+
+    A command that only evaluates lacks the options of training, so it cannot tell, and training has checked them.
+    """
+    only_evaluates = "task" in command_schema.components and "optimization" not in classes
+    if setting.for_built_in or only_evaluates:
+        return
+    for section, choices in command_schema.components.items():
+        if setting.section in ("", section):
+            for other in choices.names():
+                if any(setting.name in option.names for option in options_of(choices[other].options()).values()):
+                    return
+    if not setting.optional:
+        _accept_as_fairseq_option(command_schema, classes, setting)
+        return
+    # The first release ignored such a default, so a plugin that has one must still run.
+    known = [f"{section}.{name}" for section, config in classes.items() for name in options_of(config)]
+    warn_once(f"{setting.origin} is not an option, and changes nothing.{suggestion(setting.key, known)}")
+
+
+def unknown_option(command_schema: Schema, classes: Mapping[str, type], name: str, origin: str) -> str:
+    """Return the message for an option that this run lacks: it belongs to a part that is not chosen, or is misspelt."""
+    owners = [
+        f"{choices.flag} {other}"
+        for section, choices in command_schema.components.items()
+        if section != "criterion"  # looking the criterions up would import torch
+        for other in choices.names()
+        if name in options_of(choices[other].options())
+    ]
+    if owners and "task" not in classes and "task" in command_schema.components:
+        return required_message(command_schema.components["task"])
+    if owners:
+        return f"{origin} is an option of {' or '.join(owners[:4])}, which this command does not use."
+    spell = flag_of if origin.startswith("--") else str
+    known = [name for config in classes.values() for name in options_of(config)]
+    known += [choices.flag[2:].replace("-", "_") for choices in command_schema.components.values()]
+    return f"{origin} is not an option.{suggestion(spell(name), map(spell, known)) or ' See --help.'}"
+
+
+def required_message(choices: Registry) -> str:
+    """Return the message for a run that has not chosen a part of this kind."""
+    return f"{choices.flag} is required. It takes: {', '.join(choices.names())}."
+
+
+def refers_to_options(setting: Setting) -> bool:
+    """Return whether the setting's value contains a reference such as "${task.data}"."""
+    return setting.interpolate and "${" in str(setting.value)

@@ -1,0 +1,37 @@
+"""The `defaults` that a registered part sets for other options of the run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lmkit.config.fields import as_python
+from lmkit.config.schema import SECTIONS
+from lmkit.config.settings import Setting
+from lmkit.errors import UserError
+from lmkit.registry import Entry
+
+
+def preset_settings(entry: Entry, given: Mapping[str, Any]) -> list[Setting]:
+    """Return a part's defaults as settings. `given` holds the options of that part which the user has set."""
+    defaults = entry.defaults(given)
+    if not isinstance(defaults, Mapping):
+        raise UserError(
+            f"{entry.source}: the function of {entry.name} returns {type(defaults).__name__}. "
+            'It must return a dict of defaults, such as {"encoder_layers": 2}.'
+        )
+    flat: dict[str, Any] = {}
+    for key, value in defaults.items():
+        if key in SECTIONS and isinstance(value, Mapping):  # a whole section, as in a config file
+            flat |= {f"{key}.{name}": item for name, item in value.items()}
+        else:
+            flat[str(key)] = value
+    return [
+        Setting(
+            key,
+            as_python(value),
+            f"{entry.source}: the default {key} of {entry.name}",
+            optional="." in key,
+            is_preset=True,
+            for_built_in=entry.is_built_in,
+        )
+        for key, value in flat.items()
+    ]

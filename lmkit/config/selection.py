@@ -1,0 +1,90 @@
+"""Which sections a command has, and which registered parts its settings choose."""
+
+import dataclasses
+import enum
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from lmkit import released
+from lmkit.config import fairseq_options
+from lmkit.config.clashes import is_taken_selector, plugin_options
+from lmkit.config.presets import preset_settings
+from lmkit.config.settings import Setting, last_value
+from lmkit.errors import UserError, suggestion
+from lmkit.plugins import import_installed
+from lmkit.registry import Entry, Registry
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """The config sections of one command."""
+
+    sections: Mapping[str, type]  # the dataclass of each section that the command always has
+    # The registry of each section that belongs to a chosen part. The `defaults` of a part may choose the later ones.
+    components: Mapping[str, Registry]
+    default_names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by section, if nothing chooses a part
+
+
+def select(command_schema: Schema, settings: Sequence[Setting], loaded_only: Iterable[str] = ()) -> dict[str, Entry]:
+    """Return the part that the settings choose for each section.
+
+    A section in `loaded_only` is left out if its part has not been imported yet.
+    """
+    newer = [section for section in command_schema.components if section not in released.SELECTORS]
+    chosen = _select(command_schema, settings, list(loaded_only), ignored=newer)
+    if not newer:
+        return chosen
+    taken = plugin_options(classes_of(command_schema, chosen))
+    ignored = [section for section in newer if is_taken_selector(section, taken)]
+    return _select(command_schema, settings, list(loaded_only), ignored)
+
+
+def _select(
+    command_schema: Schema, settings: Sequence[Setting], loaded_only: Collection[str], ignored: Collection[str]
+) -> dict[str, Entry]:
+    """Choose the parts in order. The flags in `ignored` choose nothing, because they may be options of a plugin."""
+    chosen: dict[str, Entry] = {}
+    defaults = [Setting(f"{section}._name", name, "default") for section, name in command_schema.default_names.items()]
+    for section, choices in command_schema.components.items():
+        key = f"{section}._name"
+        typed = last_value((setting for setting in settings if setting.written_key not in ignored), key)
+        presets = [setting for setting in defaults if setting.key == key and setting.written_key not in ignored]
+        name = typed or last_value(presets, key)
+        if name is None or (section in loaded_only and not choices.is_loaded(name)):
+            continue
+        name = str(name.value if isinstance(name, enum.Enum) else name).strip()
+        if name in fairseq_options.UNSUPPORTED_NAMES and name not in choices:
+            raise UserError(f"{choices.flag} {name}: {fairseq_options.UNSUPPORTED_NAMES[name]}.")
+        if not typed and name not in choices:
+            raise UserError(
+                f"{presets[-1].origin} is {name!r}, and there is no such {choices.kind}."
+                f"{suggestion(name, choices.names())} If it comes from another plugin, add that with --user-dir."
+            )
+        chosen[section] = choices[name]
+        defaults += preset_settings(chosen[section], {})
+    return chosen
+
+
+def classes_of(command_schema: Schema, chosen: Mapping[str, Entry]) -> dict[str, type]:
+    """Return the config dataclass of every section: the command's own, and those of the chosen parts."""
+    return {**command_schema.sections, **{section: entry.options() for section, entry in chosen.items()}}
+
+
+def possible_plugin_owner(command_schema: Schema, user: Sequence[Setting], name: str) -> str | None:
+    """Return the choice, such as "--task mine", of a plugin's part that has the option `name` and may be in this run.
+
+    This serves the options that are read before any checkpoint is. A checkpoint may still choose the task or the
+    model, so every plugin's task or model counts unless the user names one.
+    """
+    import_installed()
+    open_sections = [section for section in ("task", "model") if not last_value(user, f"{section}._name")]
+    # The value of a newer selector, such as --model-transform, may be meant for a plugin's flag too.
+    newer = {part: choices for part, choices in command_schema.components.items() if part not in released.SELECTORS}
+    usable = [each for each in user if each.written_key not in newer or str(each.value) in newer[each.written_key]]
+    candidates = list(select(command_schema, usable, loaded_only=["criterion"]).items())
+    for section, choices in command_schema.components.items():
+        if section in open_sections or (section == "criterion" and "task" in open_sections):
+            candidates += [(section, entry) for entry in choices.plugin_entries()]
+    for section, entry in candidates:
+        if name in plugin_options({section: entry.options()}):
+            return f"{command_schema.components[section].flag} {entry.name}"
+    return None
