@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a second writer cannot damage them."""
+"""Writing files safely: atomic replacement, which survives a crash, and locks against a second writer."""
 
 import contextlib
 import errno
@@ -14,12 +14,12 @@ from lmkit.ownership import refuse_input
 if TYPE_CHECKING:
     import filelock
 
-PARTIAL_SUFFIX = ".lmkit.partial"  # of a file that is being written; no other program names its files so
+PARTIAL_SUFFIX = ".lmkit.partial"  # ends the name of a file that is still being written
 _LOCK_WAIT = 1.0  # seconds; the ranks of a run that was just killed may still hold the lock for a moment
 
 
 def sync(path: Path) -> None:
-    """Force a file, or a folder's list of names, onto the disk."""
+    """Flush a file, or a folder's list of entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -32,9 +32,13 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Yield a stream whose bytes replace `path` once they are all on disk, or not at all.
+    """Open a binary stream whose bytes replace a file only if the `with` block ends without an error.
 
-    A pipe or a device is not replaced, but written into.
+    The bytes go to a temporary file, which is flushed to the disk and then renamed, so a crash leaves the old file
+    intact.
+
+    Args:
+        path: The file to write. A pipe or a device is written to directly.
     """
     if _is_stream(path):
         with path.open("ab") as stream:
@@ -56,7 +60,14 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def write_output(path: Path, flag: str) -> Iterator[BinaryIO]:
-    """Do `atomic_write` for the file that the user has named with `flag`, unless this command reads that file."""
+    """Open an output file that the user has named, as `atomic_write` does, and yield its binary stream.
+
+    Raises a `UserError` if the file cannot be written, or if the running command also reads it.
+
+    Args:
+        path: The file to write. A symbolic link is followed.
+        flag: The option that named the file, such as "--output", for error messages.
+    """
     refuse_input(path, flag)
     try:
         with atomic_write(path if _is_stream(path) else Path(os.path.realpath(path))) as stream:
@@ -69,7 +80,7 @@ def write_output(path: Path, flag: str) -> Iterator[BinaryIO]:
 
 
 def _is_stream(path: Path) -> bool:
-    """/dev/stdout and /dev/fd/N are streams even when the shell has sent them to a file."""
+    """Return whether the path is a pipe or a device. /dev/stdout counts even if it is redirected to a file."""
     is_descriptor = str(path.parent) in ("/dev/fd", "/proc/self/fd") or str(path) in ("/dev/stdout", "/dev/stderr")
     return is_descriptor or (path.exists() and not path.is_file() and not path.is_dir())
 

@@ -1,9 +1,10 @@
-"""The one rule for deleting and replacing files.
+"""The rule for which files lmkit may delete or replace.
 
-lmkit removes or replaces only what it has recorded as its own, or what the user has named as the output. It never
-removes or replaces a file that the same command reads, and when in doubt it leaves a file alone.
+lmkit removes or replaces only files that it has recorded as its own, or that the user has named as the output. It never
+removes or replaces a file that the same command reads. When in doubt, it leaves a file alone.
 
-A data folder's record is its manifest, and a save folder's is its run.json. A working folder holds a marker file.
+A data folder records its files in manifest.json, and a save folder in run.json. A working folder, which holds temporary
+files, is recognised by a marker file.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ _inputs: contextvars.ContextVar[set[str]] = contextvars.ContextVar("inputs")
 
 @contextlib.contextmanager
 def tracking_inputs() -> Iterator[None]:
-    """Remember the files that are read within the block, which is one command."""
+    """Record the files that `note_input` is given during the block. Each command runs in one such block."""
     token = _inputs.set(set())
     try:
         yield
@@ -31,7 +32,11 @@ def tracking_inputs() -> Iterator[None]:
 
 
 def note_input(path: str | Path) -> None:
-    """Record that this command reads a file, or the files directly inside a folder, so that none is replaced."""
+    """Record that the running command reads a file, so that lmkit refuses to overwrite or remove that file.
+
+    Args:
+        path: The file. For a folder, all files directly inside it are recorded.
+    """
     if (inputs := _inputs.get(None)) is not None:
         path = Path(path).expanduser()
         with contextlib.suppress(OSError):
@@ -45,6 +50,7 @@ def command_inputs() -> frozenset[str]:
 
 
 def is_input(path: Path) -> bool:
+    """Return whether the running command has read this file."""
     return os.path.realpath(path) in _inputs.get(())
 
 
@@ -57,14 +63,14 @@ def refuse_input(path: Path, flag: str) -> None:
 
 
 def output_path(text: str, flag: str) -> Path:
-    """Return the path of an output. An empty one, as from an unset shell variable, is an error."""
+    """Return the path that `flag` names. Raises a `UserError` if it is empty, as from an unset shell variable."""
     if not text.strip():
         raise UserError(f"{flag} is empty. Give a path; the current folder is written as a full stop.")
     return Path(text).expanduser()
 
 
 def not_ours(path: Path, flag: str) -> UserError:
-    """Return the error for a file that stands where lmkit must write one."""
+    """Return the error for a file that lmkit did not write, at a path where lmkit needs to write."""
     return UserError(
         f"{path} is in the way, and lmkit has no record of having written it. Nothing was changed. "
         f"Move it away, or choose another {flag}."
@@ -77,7 +83,7 @@ def is_working_folder(path: Path) -> bool:
 
 
 def make_working_folder(path: Path, flag: str) -> None:
-    """Make a folder for temporary files, all of which are lmkit's. One from an earlier command is used again."""
+    """Create a folder for temporary files and mark it as lmkit's, or reuse such a folder of an earlier command."""
     if os.path.lexists(path) and not is_working_folder(path):
         raise not_ours(path, flag)
     path.mkdir(exist_ok=True)
@@ -85,7 +91,7 @@ def make_working_folder(path: Path, flag: str) -> None:
 
 
 def remove_working_folder(path: Path) -> None:
-    """Remove a folder with all that it holds, if `make_working_folder` made it."""
+    """Remove a folder and its contents, but only if `make_working_folder` made it."""
     if not is_working_folder(path):
         return
     for inside in path.iterdir():
@@ -93,5 +99,5 @@ def remove_working_folder(path: Path) -> None:
             shutil.rmtree(inside)
         elif inside.name != MARKER:
             inside.unlink()
-    (path / MARKER).unlink(missing_ok=True)  # last, so that the next command can finish after a kill
+    (path / MARKER).unlink(missing_ok=True)  # removed last, so that the next command can finish if this one is killed
     path.rmdir()

@@ -1,1 +1,1 @@
-"""Text in, batches out. Nothing here imports torch."""
+"""The data pipeline: reading files, tokenizing, storing ids, and making batches. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""From text files to the splits of a data folder."""
+"""The default preprocessing: tokenizing text files and writing their ids as the splits of a data folder."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ from lmkit.data.readers.corpus import Corpus
 from lmkit.data.readers.inputs import FilesConfig, input_files
 from lmkit.data.readers.long_lines import is_long_line
 from lmkit.data.readers.patterns import expand_braces
-from lmkit.data.readers.table import TableConfig
+from lmkit.data.readers.table_format import TableConfig
 from lmkit.data.storage.folder import DataFolder
 from lmkit.data.storage.folder_writer import FolderWriter
 from lmkit.data.storage.index_formats import IndexFormat
@@ -22,20 +22,34 @@ from lmkit.data.tokenizers import EncodedLines, Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn
 
-_MANY_UNKNOWN = 0.2
+_MANY_UNKNOWN = 0.2  # a split with a larger share of unknown tokens gets a warning
 
 
 @dataclasses.dataclass
 class PreprocessConfig(TableConfig, FilesConfig):
-    """Input and output"""
+    """The options of lmkit-preprocess for tasks on plain text."""
 
-    json_key: str | None = option(None, 'read records, and take this key or column (default for *.jsonl: "text")')
-    join: list[str] = option([], "instead of reading text, join these data folders of one dictionary", many=True)
-    dict_only: bool = option(False, "write only the dictionary and the tokenizer")
-    dataset_impl: IndexFormat = option("mmap", "the file format")
-    only_source: bool = option(True, "there is one language, as always")
-    split_sentences: bool = option(False, "make each sentence of English or Chinese prose a sequence")
-    append_eod: bool = option(False, "with --dataset-impl megatron, put the end token after each document")
+    json_key: str | None = option(
+        None,
+        "read the input as records (JSON, Parquet or a table), and take the text from this key or column (default "
+        'for *.jsonl: "text")',
+    )
+    join: list[str] = option(
+        [], "instead of reading text, concatenate these data folders, which must have the same dictionary", many=True
+    )
+    dict_only: bool = option(False, "write only the dictionary and the tokenizer, and no splits")
+    dataset_impl: IndexFormat = option(
+        "mmap",
+        "the format of the .bin and .idx files: mmap is fairseq's default, lazy and cached are its older format, "
+        "and megatron is the format that Megatron-LM reads",
+    )
+    only_source: bool = option(
+        True, "accepted for compatibility with fairseq, and changes nothing: the input is always in one language"
+    )
+    split_sentences: bool = option(
+        False, "split English or Chinese prose into sentences, and store each sentence as a line of its own"
+    )
+    append_eod: bool = option(False, "with --dataset-impl megatron, put the end-of-sentence token after each document")
 
     def __post_init__(self) -> None:
         if self.append_eod and self.dataset_impl != "megatron":
@@ -45,15 +59,18 @@ class PreprocessConfig(TableConfig, FilesConfig):
 
 
 def corpora(cfg: PreprocessConfig, scratch: Path) -> dict[str, Corpus]:
+    """Return the raw text of each split that the options name. Pipes are copied into the folder `scratch`."""
     files = input_files(cfg, scratch)
     return {split: Corpus(files[split], cfg.json_key, cfg.split_sentences, cfg) for split in files}
 
 
 def binarize(cfg: PreprocessConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
-    """Make the tokenizer from the training text, and write every split as one sequence a line."""
+    """Build the tokenizer from the training text, and write each split with one sequence of ids for each line."""
     texts = corpora(cfg, out.scratch)
     if cfg.join:
-        paths = [name for word in cfg.join for name in ([word] if Path(word).exists() else expand_braces(word))]
+        paths: list[str] = []
+        for pattern in cfg.join:
+            paths += [pattern] if Path(pattern).exists() else expand_braces(pattern)
         if texts or out.path.resolve() in [Path(path).resolve() for path in paths]:
             raise UserError(
                 "--join takes only finished folders, and writes another. Drop the text, or change --destdir."
@@ -65,7 +82,9 @@ def binarize(cfg: PreprocessConfig, make_tokenizer: TokenizerFactory, out: Folde
     tokenizer = make_tokenizer(texts.get("train"))
     out.use_tokenizer(tokenizer)
     notice(f"Dictionary: {len(tokenizer.dictionary):,} symbols ({tokenizer.name})")
-    for split, corpus in {} if cfg.dict_only else texts.items():
+    if cfg.dict_only:
+        return
+    for split, corpus in texts.items():
         counts = write_split(out, split, corpus, tokenizer, cfg)
         if split == "train" and not any(tokenizer.dictionary.counts):
             tokenizer.dictionary.counts = counts.tolist()
@@ -74,7 +93,11 @@ def binarize(cfg: PreprocessConfig, make_tokenizer: TokenizerFactory, out: Folde
 def write_split(
     out: FolderWriter, split: str, corpus: Corpus, tokenizer: Tokenizer, cfg: PreprocessConfig
 ) -> np.ndarray:
-    """Encode and store a corpus, and report on it. Returns how often each id occurs."""
+    """Encode a corpus, store it as a split, and print its size.
+
+    Returns:
+        How often each id occurs, [vocabulary]. It is all zeros if the dictionary already has counts.
+    """
     dictionary = tokenizer.dictionary
     counts = np.zeros(len(dictionary), np.int64)
     unknown = 0

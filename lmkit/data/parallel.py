@@ -1,4 +1,4 @@
-"""An ordered map that runs ahead of its consumer by a bounded amount."""
+"""Mapping a function over a stream in parallel, in order and with bounded memory."""
 
 import collections
 import os
@@ -11,10 +11,12 @@ R = TypeVar("R")
 
 
 def usable_cores() -> int:
+    """Return the number of CPU cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run_ahead(pool: Executor, function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
+    """Yield `function(item)` for each item in order, while the pool works on up to `ahead` later items."""
     waiting: collections.deque[Future[R]] = collections.deque()
     try:
         for item in items:
@@ -29,6 +31,6 @@ def run_ahead(pool: Executor, function: Callable[[T], R], items: Iterable[T], ah
 
 
 def threaded_map(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
-    """For functions that release the GIL. The order of the results is that of the items."""
+    """Yield `function(item)` for each item in order, using threads. This is faster only if it releases the GIL."""
     with ThreadPoolExecutor(workers) as pool:
         yield from run_ahead(pool, function, items, workers + 1)

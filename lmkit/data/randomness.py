@@ -1,4 +1,4 @@
-"""Randomness as a pure function of counters such as (seed, epoch, index). There is no global generator."""
+"""Random numbers that are computed from counters such as (seed, epoch, index), without any generator state."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -7,14 +7,21 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def _scramble(value: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function (Steele, Lea and Flood, 2014)."""
+    """Mix the bits of each uint64 with SplitMix64's output function (Steele, Lea and Flood, 2014)."""
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return value ^ (value >> np.uint64(31))
 
 
 def keys(*counters: ArrayLike) -> np.ndarray:
-    """64 random bits for each combination of the counters, which broadcast. At least one-dimensional."""
+    """Hash integers such as (seed, epoch, index) into random 64-bit numbers. The same integers give the same numbers.
+
+    Args:
+        counters: Integers, or arrays of integers that broadcast together.
+
+    Returns:
+        A uint64 array of the broadcast shape, or of the shape [1] if all counters are single integers.
+    """
     key = np.zeros(1, np.uint64)
     for counter in counters:
         key = _scramble(key + _GOLDEN + np.asarray(counter).astype(np.uint64))
@@ -22,9 +29,10 @@ def keys(*counters: ArrayLike) -> np.ndarray:
 
 
 def permuted(positions: ArrayLike, size: int, seed: int, epoch: int) -> np.ndarray:
-    """What stands at `positions` in a random order of `range(size)`, without building that order.
+    """Return the entries at `positions` of a random permutation of `range(size)`, without building the permutation.
 
-    A Feistel network permutes the next power of four; values that land beyond `size` go through it again.
+    The seed and the epoch choose the permutation. A Feistel network permutes the numbers below the next power of four,
+    and is applied again to each result that is not below `size` (cycle walking).
     """
     half = np.uint64(max((size - 1).bit_length() + 1, 4) // 2)
     low = (np.uint64(1) << half) - np.uint64(1)

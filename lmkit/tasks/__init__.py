@@ -1,1 +1,1 @@
-"""A task owns its preprocessing, its datasets, and its default model and criterion. It needs no torch."""
+"""Tasks. A task defines its preprocessing, its datasets, and its default model and criterion, without torch."""

@@ -1,9 +1,7 @@
-"""BERT's pretraining: two segments of whole sentences, masked, and a question about their order."""
+"""The task `bert_pretraining`: masked language modelling on pairs of segments, and predicting how the two relate."""
 
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from lmkit.config import option
 from lmkit.data.datasets.base import Batch
@@ -23,13 +21,25 @@ _DEFAULTS = {"arch": "bert_small", "criterion": "bert_pretraining", "mask_whole_
 
 @dataclass
 class BertPretrainingConfig(MaskingConfig, CorpusConfig):
-    binary_head: BinaryHead = option("sop", "the second objective: sentence order, next sentence, or none")
-    short_seq_prob: float = option(0.1, "the share of samples that aim at a shorter, random length", min=0, max=1)
+    """The options of the task `bert_pretraining`."""
+
+    binary_head: BinaryHead = option(
+        "sop",
+        "the objective beside masking: sop predicts whether the two segments are swapped, nsp whether the second is "
+        "from another document, and none trains on single segments",
+    )
+    short_seq_prob: float = option(
+        0.1, "the share of samples that get a random length below --tokens-per-sample", min=0, max=1
+    )
 
 
 @register_task("bert_pretraining", dataclass=BertPretrainingConfig, defaults=_DEFAULTS)
 class BertPretrainingTask(MaskingTask, CorpusTask):
-    """Pairs of segments, with masked tokens and a label for their order."""
+    """BERT's pretraining: predict the masked tokens of two segments, and whether the second follows the first.
+
+    A batch has `src_tokens`, `src_segments` and `target`, each [samples, length], and `pair_target` [samples], which is
+    1 if the second segment does not follow the first. The arguments are those of `Task`.
+    """
 
     cfg: BertPretrainingConfig
     changes_each_epoch = True
@@ -53,24 +63,27 @@ class BertPretrainingTask(MaskingTask, CorpusTask):
         return pairs
 
     def _report(self, pairs: SentencePairs, name: str) -> None:
+        """Raise a `UserError` if the split gives no usable samples, and print what is left out or cropped."""
         documents, lone, head = len(pairs.documents), pairs.lone_sentences, self.cfg.binary_head
         if not len(pairs):
             raise UserError(
                 f"{name} gives no samples: {lone:,} of its {documents:,} documents have one sentence, and "
-                "--binary-head "
-                f"{head} needs two. Preprocess with --split-sentences, or use --binary-head none."
+                f"--binary-head {head} needs two. Preprocess with --split-sentences, or use --binary-head none."
             )
-        if head == "nsp" and np.ptp(pairs.documents[:, 1].searchsorted(pairs.runs[[0, -1], 0], "right")) == 0:
+        first_document, last_document = pairs.documents[:, 1].searchsorted(pairs.runs[[0, -1], 0], "right")
+        if head == "nsp" and first_document == last_document:
             raise UserError(
                 f"{name} has 1 usable document of {documents:,}, and --binary-head nsp needs two. "
-                "Part documents by blank lines, or use --binary-head sop."
+                "Separate documents by blank lines, or use --binary-head sop."
             )
         if lone:
             notice(f"{name}: {lone:,} of {documents:,} documents have one sentence and are left out.")
-        if len(over := pairs.runs[pairs.runs[:, 2] > pairs.room, 2]):
+        lengths = pairs.runs[:, 2]
+        too_long = lengths[lengths > pairs.room]
+        if len(too_long):
             notice(
-                f"{name}: {len(over):,} of {len(pairs):,} samples have sentences that are too long. Each epoch crops "
-                f"them anew, leaving out {(over - pairs.room).sum():,} of {pairs.runs[:, 2].sum():,} tokens."
+                f"{name}: {len(too_long):,} of {len(pairs):,} samples have sentences that are too long. Each epoch "
+                f"crops them anew, leaving out {(too_long - pairs.room).sum():,} of {lengths.sum():,} tokens."
             )
 
     def fingerprint(self, split: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Causal language modelling: each token is predicted from those before it."""
+"""The task `language_modeling`: predicting each token from the tokens before it."""
 
 import re
 from collections.abc import Sequence
@@ -20,11 +20,25 @@ from lmkit.tasks.common.text import BlockDataset, TextConfig, TextTask
 
 @dataclass
 class LanguageModelingConfig(TextConfig):
-    add_bos_token: bool = option(False, "put <s> before the input and the target, as fairseq does")
-    isolate: Literal["none", "documents", "lines"] = option("none", "in a sample, these cannot see one another")
-    context_window: int = option(0, "in evaluation, N tokens of each sample are earlier context, not scored", min=0)
+    """The options of the task `language_modeling`."""
+
+    add_bos_token: bool = option(
+        False, "put the beginning-of-sentence token <s> before each sample's input and target, as fairseq does"
+    )
+    isolate: Literal["none", "documents", "lines"] = option(
+        "none",
+        "block attention inside a sample: documents stops it between documents, lines stops it between lines, and "
+        "none lets each token see all earlier tokens",
+    )
+    context_window: int = option(
+        0,
+        "in evaluation, begin each sample with N tokens of preceding text, which serve as context and are not scored",
+        min=0,
+    )
     start_as_prompts: bool = option(
-        False, "start each sample and line with the token that a pretrained tokenizer puts before a prompt"
+        False,
+        "start each sample and each line with the token that a pretrained tokenizer puts before a prompt, such as "
+        "Llama's <s>",
     )
 
     def __post_init__(self) -> None:
@@ -39,16 +53,25 @@ class LanguageModelingConfig(TextConfig):
 
 
 class ShiftedBlocks(BlockDataset, SeededDataset):
-    """The target is a block. The input is the same stretch of the stream, one token earlier."""
+    """Samples for causal language modelling. The target is a block, and the input is the same text one token earlier.
+
+    Args:
+        blocks: The corpus.
+        dictionary: Gives the ids of the special tokens.
+        bos: Put the beginning-of-sentence token before the input and the target.
+        context: The number of tokens before the block that are added to the input and not scored.
+        restarts: The positions in the corpus at which attention to earlier tokens is cut off, or None. A sample marks
+            them in `src_restarts` [length].
+    """
 
     def __init__(
         self, blocks: TokenBlocks, dictionary: Dictionary, bos: bool, context: int, restarts: np.ndarray | None
     ) -> None:
-        """`restarts` are the places in the stream whose tokens see nothing before them."""
         super().__init__(blocks, dictionary.pad, extra=bos + context)
         self.eos, self.bos = dictionary.special("eos"), [dictionary.special("bos")] if bos else []
         self.context, self.restarts, self.scores_bos = context, restarts, True
-        self.start_token: int | None = None  # replaces the first input of a sample, and each end token among them
+        # If set, replaces a sample's first input token and each end token in its input.
+        self.start_token: int | None = None
 
     def items(self, indices: np.ndarray, seed: int, epoch: int) -> list[Item]:
         return [self._item(start, end, seed, epoch) for start, end in self.blocks.bounds(indices).tolist()]
@@ -62,23 +85,25 @@ class ShiftedBlocks(BlockDataset, SeededDataset):
 
     def _item(self, start: int, end: int, seed: int, epoch: int) -> Item:
         first = max(start - self.context, 0)
-        stretch = self.blocks.read(max(first - 1, 0), end, seed, epoch)
-        stretch = stretch if first else np.insert(stretch, 0, self.eos)
-        source, target = stretch[:-1].copy(), stretch[1:]
+        tokens = self.blocks.read(max(first - 1, 0), end, seed, epoch)
+        if first == 0:  # the corpus's first token is predicted from an end token
+            tokens = np.insert(tokens, 0, self.eos)
+        source, target = tokens[:-1].copy(), tokens[1:]
         if self.blocks.follows_cut_line(first):
             source[0] = self.eos
         target[: start - first] = IGNORE
         item = {"src_tokens": source, "target": target}
         if self.restarts is not None:
-            places = self.restarts[slice(*self.restarts.searchsorted([first, end]))] - first
-            source[places] = self.eos
-            item["src_restarts"] = np.isin(np.arange(len(source)), places[places > 0])
+            low, high = self.restarts.searchsorted([first, end])
+            positions = self.restarts[low:high] - first
+            source[positions] = self.eos
+            item["src_restarts"] = np.isin(np.arange(len(source)), positions[positions > 0])
         if self.start_token is not None:
             source[source == self.eos] = self.start_token
             source[0] = self.start_token
         if self.bos:
-            heads = {"src_tokens": self.bos[0], "target": self.bos[0] if self.scores_bos else IGNORE}
-            item = {key: np.insert(row, 0, heads.get(key, 0)) for key, row in item.items()}
+            first_values = {"src_tokens": self.bos[0], "target": self.bos[0] if self.scores_bos else IGNORE}
+            item = {key: np.insert(row, 0, first_values.get(key, 0)) for key, row in item.items()}
         return item
 
 
@@ -88,11 +113,15 @@ class ShiftedBlocks(BlockDataset, SeededDataset):
     defaults={"arch": "llama_small", "criterion": "cross_entropy"},
 )
 class LanguageModelingTask(TextTask):
-    """Each token from those before it."""
+    """Causal language modelling: predict each token from the tokens before it.
+
+    A batch has `src_tokens` and `target`, each [samples, length]; the target is the next token at each position. The
+    arguments are those of `Task`.
+    """
 
     cfg: LanguageModelingConfig
     objective = "causal"
-    scores_bos = True  # lmkit-eval-lm counts only the text's own tokens
+    scores_bos = True  # whether the <s> of --add-bos-token is a target; lmkit-eval-lm turns this off
 
     @classmethod
     def setup(cls, cfg: Any) -> Self:
@@ -126,31 +155,51 @@ class LanguageModelingTask(TextTask):
         return dataset
 
     def fingerprint(self, split: str) -> dict[str, Any]:
-        own = ("add_bos_token", "start_as_prompts")
-        return super().fingerprint(split) | {name: getattr(self.cfg, name) for name in own}
+        options = ("add_bos_token", "start_as_prompts")
+        return super().fingerprint(split) | {name: getattr(self.cfg, name) for name in options}
 
     @property
     def special_tokens_around(self) -> tuple[list[int], list[int]]:
-        """A text starts as a line does in training, unless a pretrained tokenizer has a custom for prompts."""
-        own = self.tokenizer.special_tokens_around
-        if own is not None and not own[1] and not self.cfg.add_bos_token:
-            return own
+        """The ids before and after a prompt.
+
+        Before it comes the end token, as before each line in training, or what a pretrained tokenizer puts there.
+        Nothing comes after it.
+        """
+        pretrained = self.tokenizer.special_tokens_around
+        if pretrained is not None and not pretrained[1] and not self.cfg.add_bos_token:
+            return pretrained
         bos = [self.dictionary.special("bos")] if self.cfg.add_bos_token else []
         return [*bos, self.dictionary.special("eos")], []
 
     def encode(self, text: str) -> list[int]:
-        """The text is left open, to be continued."""
-        if self.tokenizer.special_tokens_around is not None:  # a pretrained tokenizer has its own treatment of newlines
+        """Return the ids of a prompt. No end token follows, so that the model can continue the text.
+
+        Args:
+            text: The prompt. A line break becomes the end token, unless the tokenizer is pretrained.
+        """
+        if self.tokenizer.special_tokens_around is not None:  # a pretrained tokenizer encodes line breaks itself
             return [*self.special_tokens_around[0], *self.tokenizer.encode(text)]
         eos = self.dictionary.special("eos")
-        lines = [token for line in re.split("\r\n|\r|\n", text) for token in (eos, *self.tokenizer.encode(line))]
-        return self.special_tokens_around[0] + lines[1:]
+        ids = list(self.special_tokens_around[0])
+        for number, line in enumerate(re.split("\r\n|\r|\n", text)):
+            if number > 0:
+                ids.append(eos)
+            ids += self.tokenizer.encode(line)
+        return ids
 
     def predict_line(self, text: str, handle: Any) -> dict[str, Any]:
-        """The line's log-probability in nats, with its end token."""
+        """Return a line's `log_probability` in nats, its perplexity `ppl`, and the number of `tokens` scored.
+
+        Args:
+            text: The line. Its end token is scored too.
+            handle: The loaded model, as from `lmkit.load`.
+        """
         eos = self.dictionary.special("eos")
-        ids = [*([] if self.special_tokens_around[0] else [eos]), *self.encode(text), eos]
-        scored = range(max(len(self.special_tokens_around[0]), 1), len(ids))
+        opening = self.special_tokens_around[0]
+        ids = [*self.encode(text), eos]
+        if not opening:  # the first token needs an input to be predicted from
+            ids.insert(0, eos)
+        scored = range(max(len(opening), 1), len(ids))
         log_probs = handle.log_probs(ids[:-1])
         total = float(sum(log_probs[place - 1, ids[place]] for place in scored))
         return {"tokens": len(scored), "log_probability": total, "ppl": float(np.exp(min(-total / len(scored), 700)))}

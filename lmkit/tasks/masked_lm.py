@@ -1,4 +1,4 @@
-"""Masked language modelling, as in RoBERTa: `<s>` and a block of text, masked anew in each epoch."""
+"""The task `masked_lm`: masked language modelling as in RoBERTa, with new masks in each epoch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,10 +21,12 @@ MASK = "<mask>"
 
 @dataclass
 class MaskedLMConfig(MaskingConfig, TextConfig):
-    pass
+    """The options of the task `masked_lm`: those of `TextConfig` and of `MaskingConfig`."""
 
 
 class MaskedLMDataset(BlockDataset, SeededDataset):
+    """One sample for each block: `<s>` and the block's tokens, corrupted by `masker`."""
+
     def __init__(self, blocks: TokenBlocks, dictionary: Dictionary, masker: Masker, training: bool) -> None:
         super().__init__(blocks, dictionary.pad, extra=1)
         self.bos, self.masker, self.training = [dictionary.special("bos")], masker, training
@@ -41,7 +43,13 @@ class MaskedLMDataset(BlockDataset, SeededDataset):
 
 
 class MaskingTask(Task):
-    """What the tasks with a mask token share."""
+    """The base class of tasks that mask tokens. It adds `<mask>` to the dictionary if that has no mask token.
+
+    The arguments are those of `Task`.
+
+    Attributes:
+        mask: The id of the mask token.
+    """
 
     objective = "masked"
 
@@ -54,16 +62,26 @@ class MaskingTask(Task):
         return [self.dictionary.special("bos")], [self.dictionary.special("eos")]
 
     def encode(self, text: str) -> list[int]:
-        """`<s>`, then each line with its `</s>`. `<mask>` in the text is the mask token."""
+        """Return the ids of a text: `<s>`, and then each line followed by `</s>`.
+
+        Args:
+            text: The text, in which `<mask>` stands for the mask token.
+        """
         ids, closing = self.special_tokens_around
-        # A pretrained tokenizer has its own treatment of newlines.
-        for line in [text] if self.tokenizer.special_tokens_around is not None else lines_of(text):
+        is_pretrained = self.tokenizer.special_tokens_around is not None
+        lines = [text] if is_pretrained else lines_of(text)  # a pretrained tokenizer encodes line breaks itself
+        for line in lines:
             parts = line.replace(self.dictionary[self.mask], MASK).split(MASK)
             ids += self.tokenizer.encode_around(parts, self.mask) + closing
         return ids
 
     def predict_line(self, text: str, handle: Any) -> dict[str, Any]:
-        """The five likeliest tokens for each mask."""
+        """Return under `masks` the five likeliest tokens for each mask of a line, with their probabilities.
+
+        Args:
+            text: The line, in which `<mask>` stands for the mask token.
+            handle: The loaded model, as from `lmkit.load`.
+        """
         masks = self.encode(text).count(self.mask)
         found = handle.fill_mask(text) if masks else []
         guesses = [found] if masks == 1 else found
@@ -72,7 +90,11 @@ class MaskingTask(Task):
 
 @register_task("masked_lm", dataclass=MaskedLMConfig, defaults={"arch": "modernbert_small", "criterion": "masked_lm"})
 class MaskedLMTask(MaskingTask, TextTask):
-    """Masked tokens from the rest of their block."""
+    """Masked language modelling: predict the masked tokens of a block of text from the other tokens.
+
+    A batch has `src_tokens` and `target`, each [samples, length]. The target is the original id at each position to
+    predict, and `IGNORE` elsewhere. The arguments are those of `Task`.
+    """
 
     cfg: MaskedLMConfig
 

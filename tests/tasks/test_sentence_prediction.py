@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import lmkit
-from lmkit.tasks.common.scoring import class_figures, regression_figures
+from lmkit.tasks.common.scoring import classification_metrics, regression_metrics
 from support import TINY, fairseq, prose, random_model, refusal, run, saved
 
 TASK = "--task sentence_prediction"
@@ -108,14 +108,14 @@ def test_mistakes_are_named(content, message):
 
 def test_the_figures():
     labels, guesses = np.array([1, 1, 1, 0, 0, 0, 0, 1]), np.array([1, 1, 0, 0, 0, 0, 1, 0])
-    assert class_figures(labels, guesses, 2) == pytest.approx(
+    assert classification_metrics(labels, guesses, 2) == pytest.approx(
         {"f1": 400 / 7, "mcc": np.corrcoef(labels, guesses)[0, 1]}
     )
-    assert class_figures(np.array([0, 1, 2, 2]), np.array([0, 2, 2, 2]), 4) == pytest.approx(
+    assert classification_metrics(np.array([0, 1, 2, 2]), np.array([0, 2, 2, 2]), 4) == pytest.approx(
         {"f1": 60, "mcc": 5 / 60**0.5}
     )
-    assert class_figures(labels, labels * 0, 2) == {"f1": 0, "mcc": 0}
-    figures = regression_figures(np.array([1.0, 2, 3, 4]), np.array([1.0, 1, 3, 11]))
+    assert classification_metrics(labels, labels * 0, 2) == {"f1": 0, "mcc": 0}
+    figures = regression_metrics(np.array([1.0, 2, 3, 4]), np.array([1.0, 1, 3, 11]))
     assert figures == pytest.approx({"mse": 12.5, "pearson": 16 / (5 * 68) ** 0.5, "spearman": 0.9**0.5})
 
 

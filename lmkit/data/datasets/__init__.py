@@ -1,1 +1,1 @@
-"""Datasets turn stored token ids into samples: blocks, masks, sentence pairs and windows."""
+"""Datasets, which turn stored token ids into samples: blocks of text, masking, sentence pairs and sliding windows."""

@@ -1,4 +1,4 @@
-"""Filling blocks with whole lines."""
+"""Filling blocks with whole lines, for the break modes `complete` and `complete_doc`."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t
 cdef int64_t walk(
     const int32_t[::1] sizes, int64_t block_size, bint documents, const uint8_t[::1] opens, int64_t[:, ::1] bounds
 ) noexcept nogil:
-    """Count the blocks, and write as many as `bounds` has room for."""
+    """Return the number of blocks, and write the start and end of as many as `bounds` has rows for."""
     cdef int64_t line = 0, start = 0, end, count = 0
     while line < sizes.shape[0]:
         end = start
@@ -29,9 +29,10 @@ cdef int64_t walk(
 
 
 def fill_blocks(const int32_t[::1] sizes, int64_t block_size, bint documents, first_lines=()):
-    """[start, end) of each block in the stream of tokens. A line longer than a block is a block of its own.
+    """Return each block's start and end in the concatenated lines, [blocks, 2], given the lines' `sizes`.
 
-    With `documents`, a blank line (one token) ends the block and belongs to none. Each of `first_lines` opens one.
+    A line that is longer than a block is a block of its own. With `documents`, a blank line (one token) ends the
+    block and is left out. Each line whose index is in `first_lines` starts a new block.
     """
     opens = np.zeros(sizes.shape[0] + 1, np.uint8)
     opens[np.asarray(first_lines, np.int64)] = 1

@@ -7,12 +7,12 @@ from libc.stdlib cimport free, malloc
 
 cdef struct Unit:
     int64_t start, end
-    int64_t order  # a slot of the shuffle
+    int64_t order  # entry i holds the index of the unit that comes i-th in the shuffled order
     bint chosen
 
 
 cdef inline double uniform(uint64_t* state) noexcept nogil:
-    """The next number in [0, 1) of a SplitMix64 stream."""
+    """Advance a SplitMix64 generator, and return its next number in [0, 1)."""
     state[0] += 0x9E3779B97F4A7C15ULL
     cdef uint64_t bits = state[0]
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9ULL
@@ -22,7 +22,7 @@ cdef inline double uniform(uint64_t* state) noexcept nogil:
 
 @cython.final
 cdef class RowMasker:
-    """Masks units: a unit is a token with the tokens after it that continue its word."""
+    """Masks one sample at a time. It chooses units: single tokens, or whole words for whole-word masking."""
 
     cdef int64_t mask_id, span, max_ngram
     cdef double mask_prob, keep_prob, random_prob, span_stdev
@@ -51,7 +51,7 @@ cdef class RowMasker:
         return llround(self.span + self.span_stdev * radius * cos(2 * M_PI * uniform(state)))
 
     cdef int64_t ngram_length(self, uint64_t* state) noexcept nogil:
-        """n comes with a chance in proportion to 1 / n."""
+        """Draw a length n from 1 to `max_ngram`, with a probability in proportion to 1 / n."""
         cdef int64_t n
         cdef double point = 0
         for n in range(1, self.max_ngram + 1):
@@ -70,14 +70,14 @@ cdef class RowMasker:
         for unit in range(count):
             if unit and units[unit].start != units[unit - 1].end:  # a protected token ends a span
                 covered = 0
-            if uniform(state) * (count - unit) < starts:  # selection sampling: exactly `starts` of the units
+            if uniform(state) * (count - unit) < starts:  # selection sampling, which picks exactly `starts` units
                 starts -= 1
                 covered = max(covered, self.span_length(state), <int64_t>at_least_one)
             units[unit].chosen = covered > 0
             covered -= covered > 0
 
     cdef void choose_ngrams(self, Unit* units, int64_t count, uint64_t* state, bint at_least_one) noexcept nogil:
-        """Runs that start at units in a random order, until the share of tokens is reached and never beyond."""
+        """Choose n-grams at random starts, until `mask_prob` of the tokens are chosen, without exceeding that."""
         cdef int64_t turn, other, unit, tokens = 0, left
         for unit in range(count):
             tokens += units[unit].end - units[unit].start
@@ -99,7 +99,11 @@ cdef class RowMasker:
         self, int64_t[::1] tokens, int64_t[::1] targets, const uint8_t[::1] eligible, const uint8_t[::1] continues,
         uint64_t key, bint at_least_one
     ):
-        """Corrupt `tokens` in place, and copy what stood at the chosen positions into `targets`."""
+        """Corrupt `tokens` in place, and copy the original ids of the chosen positions into `targets`.
+
+        All arrays are [length]. `eligible` is 1 where a token may be chosen, and `continues` is 1 where a token is
+        in the same word as the token before it. `key` seeds the random numbers.
+        """
         cdef int64_t length = tokens.shape[0], at, unit, count = 0
         cdef double fate = 0
         if targets.shape[0] != length or eligible.shape[0] != length or continues.shape[0] != length:
@@ -119,7 +123,8 @@ cdef class RowMasker:
             self.choose_spans(units, count, &key, at_least_one)
         for unit in range(count):
             for at in range(units[unit].start, units[unit].end if units[unit].chosen else 0):
-                if at == units[unit].start or self.max_ngram:  # fairseq draws one fate a word, Megatron one a token
+                # Whether to mask, keep or replace is drawn once a word in fairseq, and once a token in Megatron.
+                if at == units[unit].start or self.max_ngram:
                     fate = uniform(&key)
                 targets[at] = tokens[at]
                 if fate >= self.keep_prob:

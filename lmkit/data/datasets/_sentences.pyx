@@ -1,4 +1,4 @@
-"""The index of BERT's samples: runs of whole sentences, each from one document."""
+"""Building the index of BERT's samples. Each is a run: a series of consecutive sentences of one document."""
 
 import numpy as np
 
@@ -6,7 +6,10 @@ from libc.stdint cimport int32_t, int64_t, uint64_t
 
 
 cdef inline int64_t draw_target(uint64_t* state, int64_t longest, double short_prob) noexcept nogil:
-    """One step of a 64-bit linear congruential generator (Knuth's MMIX), of which only high bits are used."""
+    """Draw the length that a run aims for: `longest`, or with the probability `short_prob` a random shorter length.
+
+    The generator is Knuth's 64-bit linear congruential one (MMIX), of which only the high bits are used.
+    """
     state[0] = state[0] * 6364136223846793005ULL + 1442695040888963407ULL
     cdef double point = (state[0] >> 11) * (1.0 / 9007199254740992.0)
     return 2 + <int64_t>(point / short_prob * (longest - 1)) if point < short_prob else longest
@@ -16,10 +19,11 @@ def index_runs(
     const int32_t[::1] sizes, const int64_t[:, :] documents, int overhead, int64_t longest, double short_prob,
     int64_t least, uint64_t key
 ):
-    """Rows of (first sentence, end sentence, tokens), and the number of documents that were too short for one.
+    """Return the runs, [runs, 3], and the number of documents that have too few sentences for a run.
 
-    `overhead` tokens of each sentence do not count. A run has at least `least` sentences that have tokens, and
-    is longer than `longest` only if so few already are. Every sentence of the other documents is in a run.
+    A row is a run's first sentence, the sentence after its last, and its number of tokens. `overhead` tokens of each
+    sentence (its end token) are not counted. A run has at least `least` non-empty sentences, and exceeds `longest`
+    tokens only if that many sentences already do. Every sentence of a document that is used is in some run.
     """
     cdef int64_t document, first, end, line, count = 0, unused = 0, capacity = 0
     cdef int64_t length, sentences, target, size, in_previous, before
@@ -47,7 +51,8 @@ def index_runs(
                     target = draw_target(&key, longest, short_prob)
                 length += size
                 sentences += 1
-            if 0 < sentences < least and in_previous:  # a lone last sentence takes the one before as its partner
+            # A document's last sentence is left over, so pair it with the sentence before.
+            if 0 < sentences < least and in_previous:
                 before = first - 1
                 while sizes[before] <= overhead:
                     before -= 1

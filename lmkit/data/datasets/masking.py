@@ -1,4 +1,4 @@
-"""Dynamic masking of tokens, whole words or spans, with fairseq's options."""
+"""Masking tokens, whole words or spans at random for masked language modelling, with fairseq's options."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,20 +15,50 @@ from lmkit.errors import UserError
 
 @dataclass
 class MaskingConfig:
-    mask_prob: float = option(0.15, "the share of tokens to predict", min=1e-6, max=1, aliases=("masked_lm_prob",))
-    leave_unmasked_prob: float = option(0.1, "the share of those that stay as they are", min=0, max=1)
-    random_token_prob: float = option(0.1, "the share of those that become a random token", min=0, max=1)
-    freq_weighted_replacement: bool = option(False, "draw random tokens by their counts")
-    mask_whole_words: bool = option(False, "choose words instead of tokens")
-    mask_multiple_length: int = option(1, "choose spans of N tokens or words", min=1)
-    mask_stdev: float = option(0.0, "the standard deviation of a span's length", min=0, max=1e6)
-    mask_max_ngram: int = option(
-        0, "as in Megatron, choose runs of up to N tokens or words; 0 is off", min=0, max=64, aliases=("max_ngram",)
+    """The options that say which tokens a `Masker` chooses and how it corrupts them. Mix it into a task's config."""
+
+    mask_prob: float = option(
+        0.15,
+        "the share of tokens that are chosen for the model to predict",
+        min=1e-6,
+        max=1,
+        aliases=("masked_lm_prob",),
     )
-    word_segmenter: Literal["jieba", "none"] = option("jieba", "finds the words of Chinese, for --mask-whole-words")
+    leave_unmasked_prob: float = option(
+        0.1, "the share of the chosen tokens that stay unchanged in the input, instead of being masked", min=0, max=1
+    )
+    random_token_prob: float = option(
+        0.1, "the share of the chosen tokens that are replaced by a random token, instead of being masked", min=0, max=1
+    )
+    freq_weighted_replacement: bool = option(
+        False, "draw the random replacement tokens by their frequency in the training text, not uniformly"
+    )
+    mask_whole_words: bool = option(False, "mask all tokens of a word together")
+    mask_multiple_length: int = option(
+        1, "mask spans of N consecutive tokens (or words, with --mask-whole-words)", min=1
+    )
+    mask_stdev: float = option(
+        0.0,
+        "vary the length of masked spans around --mask-multiple-length, with this standard deviation",
+        min=0,
+        max=1e6,
+    )
+    mask_max_ngram: int = option(
+        0,
+        "mask n-grams of 1 to N tokens (or words, with --mask-whole-words), as Megatron does; 0 turns this off",
+        min=0,
+        max=64,
+        aliases=("max_ngram",),
+    )
+    word_segmenter: Literal["jieba", "none"] = option(
+        "jieba",
+        "how --mask-whole-words finds the words of Chinese text: jieba segments the text, and none goes by the "
+        "tokenizer's word boundaries alone",
+    )
 
     def __post_init__(self) -> None:
-        getattr(super(), "__post_init__", lambda: None)()  # this class is mixed into the configs of tasks
+        if hasattr(super(), "__post_init__"):  # that of the task's config, into which this class is mixed
+            super().__post_init__()  # type: ignore[misc]
         if self.mask_max_ngram and (self.mask_multiple_length > 1 or self.mask_stdev):
             raise UserError("--mask-max-ngram and --mask-multiple-length exclude each other. Set the first to 0.")
         if self.leave_unmasked_prob + self.random_token_prob > 1 + 1e-9:
@@ -36,10 +66,14 @@ class MaskingConfig:
 
 
 class Masker:
-    """Chooses and corrupts the tokens of a sample, as a `MaskingConfig` says."""
+    """Chooses the tokens of a sample that a masked language model must predict, and corrupts them in the input.
+
+    Args:
+        cfg: How many tokens to choose, and what to replace them with.
+        tokenizer: The task's tokenizer. Its dictionary must have a mask token, which `MaskingTask` adds.
+    """
 
     def __init__(self, cfg: MaskingConfig, tokenizer: Tokenizer) -> None:
-        """The tokenizer's dictionary must have a `mask` token."""
         self._made_from = (cfg, tokenizer)
         dictionary = tokenizer.dictionary
         specials = list(dictionary.specials.values())
@@ -66,9 +100,17 @@ class Masker:
     def __call__(
         self, tokens: np.ndarray, key: int, protected: np.ndarray | None = None, at_least_one: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The corrupted tokens, and the targets, which are IGNORE where nothing is to be predicted.
+        """Mask one sample.
 
-        The result is a pure function of `key`, 64 random bits. `protected` marks positions to leave alone.
+        Args:
+            tokens: The sample's token ids, [length]. They are not changed.
+            key: A random 64-bit number that decides the masking, such as `int(rng.integers(2**63))`.
+            protected: True at the positions that must never be chosen, [length].
+            at_least_one: Choose at least one token, however short the sample is.
+
+        Returns:
+            The corrupted ids [length], and the targets [length]: the original id at each chosen position, and `IGNORE`
+                elsewhere.
         """
         source = np.array(tokens, np.int64)
         target = np.full(len(source), IGNORE, np.int64)

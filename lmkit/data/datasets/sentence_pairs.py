@@ -1,4 +1,4 @@
-"""BERT's samples: `[CLS] A [SEP] B [SEP]` from runs of whole sentences."""
+"""BERT's pretraining samples: `[CLS] A [SEP] B [SEP]`, made of consecutive whole sentences."""
 
 from typing import Literal
 
@@ -16,6 +16,23 @@ BinaryHead = Literal["sop", "nsp", "none"]
 
 
 class SentencePairs(SeededDataset):
+    """BERT's masked samples. Each is made from a run, which is a series of consecutive sentences of one document.
+
+    Args:
+        file: The token ids, with one array for each sentence.
+        dictionary: Gives the ids of [CLS] (bos), [SEP] (eos) and padding.
+        masker: Masks each sample.
+        head: What `pair_target` says. With "sop", 1 means that A and B are swapped. With "nsp", 1 means that B is from
+            another document. With "none", a sample has one segment and no `pair_target`.
+        longest: The most tokens of a sample, special tokens included.
+        short_prob: The share of runs that end at a random shorter length.
+        key: A random number that decides which runs are short, and settings short.
+
+    Attributes:
+        room: The most tokens of a sample without its special tokens.
+        lone_sentences: The number of documents that are left out because they have only one sentence.
+    """
+
     def __init__(
         self,
         file: IndexedArrays,
@@ -26,24 +43,23 @@ class SentencePairs(SeededDataset):
         short_prob: float,
         key: int,
     ) -> None:
-        """`longest` includes the special tokens. `key` decides where the runs are cut."""
         self.file, self.masker, self.head, self.pad = file, masker, head, dictionary.pad
         self.bos, self.eos = dictionary.special("bos"), dictionary.special("eos")
         self.specials = 2 if head == "none" else 3
         self.room, self.documents = longest - self.specials, file.documents()
-        self._overhead = int(file.has_end_tokens)
-        how = (self._overhead, self.room, short_prob, self.specials - 1, key)
+        self._end_tokens = int(file.has_end_tokens)  # stored after each sentence, and left out of samples
+        settings = (self._end_tokens, self.room, short_prob, self.specials - 1, key)
 
         def index() -> np.ndarray:
-            runs, lone = index_runs(np.require(file.sizes, np.int32, ["C", "A"]), self.documents, *how)
-            return np.concatenate([runs, [[lone, 0, 0]]])
+            runs, lone = index_runs(np.require(file.sizes, np.int32, ["C", "A"]), self.documents, *settings)
+            return np.concatenate([runs, [[lone, 0, 0]]])  # the count is an extra row, so that it is cached too
 
-        self._index = shared_index([file], ("runs", how), index)
+        self._index = shared_index([file], ("runs", settings), index)
         self.lone_sentences = int(self._index[-1, 0])
 
     @property
     def runs(self) -> np.ndarray:
-        """[samples, 3]: the first sentence, the end sentence and the tokens."""
+        """Each run's first sentence, the sentence after its last, and its number of tokens: [samples, 3]."""
         return self._index[:-1]
 
     def max_size(self) -> int:
@@ -54,7 +70,7 @@ class SentencePairs(SeededDataset):
         return len(self.runs)
 
     def sizes(self, indices: np.ndarray) -> np.ndarray:
-        """With `nsp`, the second segment may come from anywhere."""
+        """Return each sample's length. With "nsp" it is the upper bound, since B may come from any document."""
         lengths = np.full(len(indices), self.room) if self.head == "nsp" else self.runs[indices, 2]
         return np.minimum(lengths, self.room) + self.specials
 
@@ -76,37 +92,43 @@ class SentencePairs(SeededDataset):
         return items
 
     def _segments(self, index: int, pivot: int, coin: int, other: int, cut: int) -> tuple[np.ndarray, np.ndarray, int]:
-        """A, B, and 1 if B does not follow A. The arguments after `index` are random numbers."""
+        """Return a sample's segments A and B, and its label, which is 1 if B does not follow A.
+
+        The arguments after `index` are random 64-bit numbers. They choose the sentence at which B starts (`pivot`), the
+        label (`coin`), the text from another document (`other`), and where long segments are cropped (`cut`).
+        """
         start, end, _ = self.runs[index].tolist()
         middle, label = end, coin & 1
         if self.head != "none":
-            filled = np.flatnonzero(self.file.sizes[start:end] > self._overhead)
-            middle = start + int(filled[1 + pivot % (len(filled) - 1)])
+            non_empty = np.flatnonzero(self.file.sizes[start:end] > self._end_tokens)
+            middle = start + int(non_empty[1 + pivot % (len(non_empty) - 1)])
         first, second = self._read(start, middle), self._read(middle, end)
         if label and self.head == "sop":
             first, second = second, first
         elif label and self.head == "nsp":
-            second = self._elsewhere(start, other, min(len(second), self.room - len(first)))
-        if len(first) + len(second) > self.room:  # the longer gives way, at both of its ends
+            second = self._from_other_document(start, other, min(len(second), self.room - len(first)))
+        if len(first) + len(second) > self.room:  # crop the longer segment first, at a random offset
             kept = min(len(first), max(self.room // 2, self.room - len(second)))
             first, second = _cropped(first, kept, cut), _cropped(second, self.room - kept, cut >> 32)
         return first, second, label
 
-    def _elsewhere(self, sentence: int, draw: int, length: int) -> np.ndarray:
-        """Whole sentences of another document, of about that length."""
+    def _from_other_document(self, sentence: int, draw: int, length: int) -> np.ndarray:
+        """Return about `length` tokens of whole sentences from a document other than `sentence`'s, chosen by `draw`."""
         own = self.documents[self.documents[:, 1].searchsorted(sentence, "right")]
         low, high = self.runs[:, 0].searchsorted(own).tolist()
         place = draw % (len(self) - (high - low))
         start, end, _ = self.runs[place if place < low else place + high - low].tolist()
-        filled = start + np.flatnonzero(self.file.sizes[start:end] > self._overhead)
-        start = int(filled[(draw >> 40) % len(filled)])  # not always the start of a run, which would give it away
+        non_empty = start + np.flatnonzero(self.file.sizes[start:end] > self._end_tokens)
+        # B starts at any sentence; if it always started a run, that would reveal the label.
+        start = int(non_empty[(draw >> 40) % len(non_empty)])
         end = int(self.documents[self.documents[:, 1].searchsorted(start, "right"), 1])
-        totals = np.cumsum(self.file.sizes[start : min(end, start + self.room)] - self._overhead)
+        totals = np.cumsum(self.file.sizes[start : min(end, start + self.room)] - self._end_tokens)
         return self._read(start, start + max(int(totals.searchsorted(length, "right")), 1))
 
     def _read(self, first: int, end: int) -> np.ndarray:
+        """Return the tokens of the sentences from `first` up to `end`, without their end tokens."""
         tokens = self.file.read(self.file.start(first), self.file.start(end))
-        return tokens[tokens != self.eos] if self._overhead else tokens
+        return tokens[tokens != self.eos] if self._end_tokens else tokens
 
 
 def _cropped(tokens: np.ndarray, length: int, draw: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Sliding windows over a passage that is too long for a model, for any task that points at a span."""
+"""Sliding windows over a passage that is too long for the model, for tasks that predict a span of the passage."""
 
 import abc
 import array
@@ -13,23 +13,44 @@ NO_SPAN = (-1, -1)
 
 
 def window_starts(length: int, room: int, overlap: int) -> range:
-    """Neighbours share `overlap` tokens, but at most half a window. So a span of one more lies whole in some window."""
+    """Return the token positions at which the sliding windows over a passage start.
+
+    Any span of up to `overlap + 1` tokens lies entirely inside some window.
+
+    Args:
+        length: The number of tokens of the passage.
+        room: The most passage tokens in one window.
+        overlap: The number of tokens that consecutive windows share. It is lowered to at most half of `room`.
+    """
     overlap = min(overlap, room // 2)
     return range(0, max(length - overlap, 1), room - overlap)
 
 
 class SpanExample(NamedTuple):
-    """The shape of one question."""
+    """The lengths of one question and its passage, and the position of its answer, for `SpanWindows`."""
 
-    before: int  # tokens that stand before the passage, the question among them
-    passage: int  # the passage's length
-    span: tuple[int, int] = NO_SPAN  # the answer's first and last token in the passage
+    before: int  # the number of tokens before the passage: the question and special tokens
+    passage: int  # the number of tokens of the passage
+    span: tuple[int, int] = NO_SPAN  # the answer's first and last token in the passage, or (-1, -1) for no answer
 
 
 class SpanWindows(Dataset):
-    """A sample for each window of each example: `before`, a stretch of the passage, `after`.
+    """A dataset for span prediction, with one sample for each sliding window over each example's passage.
 
-    Its target is the span's first and last position, or position 0 twice if the window does not hold it whole.
+    A subclass implements `tokens`. A sample is the question, a window of the passage, and the tokens `after`. Its
+    `target` [2] is the answer's first and last position in the sample, or (0, 0) if the window does not hold the whole
+    answer. It also has `in_passage` [length], which marks the window's tokens, `example`, the example's number, and
+    `shift`, which is added to a position in the sample to get the position in the passage.
+
+    Args:
+        examples: The lengths and the answer of each example, by its number.
+        after: The special ids that end each sample.
+        longest: The most tokens of a sample.
+        overlap: The number of tokens that consecutive windows share; at most half a window is used.
+        training: Add a window around each answer that lies inside no other window.
+
+    Attributes:
+        unreachable: The number of answers that lie inside no window.
     """
 
     def __init__(
@@ -53,7 +74,11 @@ class SpanWindows(Dataset):
 
     @abc.abstractmethod
     def tokens(self, example: int) -> tuple[np.ndarray, np.ndarray]:
-        """What stands before the passage, and the passage."""
+        """Return two arrays of token ids: all that comes before the passage (the question), and the whole passage.
+
+        Args:
+            example: The example's number, which is its key in `examples`.
+        """
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -66,32 +91,39 @@ class SpanWindows(Dataset):
         example, start, end, before, *target = self._rows[index].tolist()
         opening, passage = self.tokens(example)
         tokens = np.concatenate([opening, passage[start:end], np.array(self.after, np.int64)])
-        places = np.arange(len(tokens))
+        positions = np.arange(len(tokens))
         return {
             "src_tokens": tokens,
-            "src_segments": (places >= before).astype(np.int64),
+            "src_segments": (positions >= before).astype(np.int64),
             "target": np.array(target),
-            "in_passage": (places >= before) & (places < before + end - start),
+            "in_passage": (positions >= before) & (positions < before + end - start),
             "example": example,
-            "shift": start - before,  # from a position in the sample to one in the passage
+            "shift": start - before,
         }
 
 
 class Span(NamedTuple):
-    """The best span of a window or of an example, in the passage's tokens."""
+    """The answer that a model predicts for one window or one example, as token positions in the passage."""
 
-    example: int
-    first: int
-    last: int
-    score: float  # the sum of its two logits
-    null_score: float  # that of "no answer"
+    example: int  # the example's number
+    first: int  # the answer's first token
+    last: int  # the answer's last token, inclusive
+    score: float  # the start logit of `first` plus the end logit of `last`
+    null_score: float  # the score of predicting "no answer"
 
 
 def best_spans(windows: Mapping[int, Span]) -> dict[int, Span]:
-    """For each example, the best span of all its windows, with the lowest of their scores for "no answer"."""
+    """Choose each example's answer from the predictions of its windows.
+
+    Args:
+        windows: The span that was predicted for each window, by sample id.
+
+    Returns:
+        The span with the highest score, by example number. Its `null_score` is the lowest of the example's windows.
+    """
     best: dict[int, Span] = {}
     for span in (windows[index] for index in sorted(windows)):
-        before = best.get(span.example, span)
-        winner = span if span.score > before.score else before
-        best[span.example] = winner._replace(null_score=min(span.null_score, before.null_score))
+        so_far = best.get(span.example, span)
+        winner = span if span.score > so_far.score else so_far
+        best[span.example] = winner._replace(null_score=min(span.null_score, so_far.null_score))
     return best

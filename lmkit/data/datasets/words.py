@@ -1,4 +1,4 @@
-"""Which tokens of a sample belong to one word."""
+"""Finding the tokens of a sample that belong to the same word, for whole-word masking."""
 
 import itertools
 import re
@@ -7,25 +7,27 @@ import numpy as np
 
 from lmkit.data.tokenizers.base import JOINS_NEXT, JOINS_PREVIOUS, Tokenizer
 
-# Han characters and their punctuation, between which no space shows where a word ends.
+# A token of Chinese characters or punctuation, which are written without spaces between words.
 _CHINESE = re.compile("(?:##|\u2581)?([\u3001-\u303f\u3400-\u9fff\uf900-\ufaff\uff01-\uff65\U00020000-\U0003134f]+)")
 
 
 class Words:
+    """Finds word boundaries among token ids, by the tokenizer's subword marks and, if `segment_chinese`, by jieba."""
+
     def __init__(self, tokenizer: Tokenizer, segment_chinese: bool) -> None:
         dictionary, joins = tokenizer.dictionary, tokenizer.word_joins()
         self._joins_previous, self._joins_next = (joins & JOINS_PREVIOUS) > 0, (joins & JOINS_NEXT) > 0
         self._is_ordinary = np.ones(len(dictionary), bool)
         self._is_ordinary[list(dictionary.specials.values())] = False
-        # Text that was cut at spaces beforehand has its words already.
-        segments = segment_chinese and (joins.any() or tokenizer.name != "whitespace")
-        found = (_CHINESE.fullmatch(symbol) if segments else None for symbol in dictionary.symbols)
+        # Chinese text that was split at spaces beforehand is already segmented into words.
+        needs_segmenting = segment_chinese and (joins.any() or tokenizer.name != "whitespace")
+        found = (_CHINESE.fullmatch(symbol) if needs_segmenting else None for symbol in dictionary.symbols)
         self._characters = np.array([match[1] if match else " " for match in found], object)
         self._is_chinese = self._characters != " "
         self._lengths = np.array([len(characters) for characters in self._characters])
 
     def continues(self, tokens: np.ndarray) -> np.ndarray:
-        """1 where a token is in the same word as the one before it."""
+        """Return a uint8 array [length] that is 1 where a token is in the same word as the token before it."""
         continues, ordinary, chinese = self._joins_previous[tokens], self._is_ordinary[tokens], self._is_chinese[tokens]
         continues[1:] |= self._joins_next[tokens[:-1]]
         if chinese.any():
@@ -34,6 +36,7 @@ class Words:
         return continues.view(np.uint8)
 
     def _inside_chinese_word(self, tokens: np.ndarray) -> np.ndarray:
+        """Return a bool array [length] that is True where jieba finds no word boundary before a token."""
         import rjieba
 
         text, lengths = "".join(self._characters[tokens]), self._lengths[tokens]

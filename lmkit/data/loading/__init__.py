@@ -1,1 +1,1 @@
-"""Loading groups samples into batches, and prepares the batches ahead of their use."""
+"""Grouping samples into batches, and making the batches in the background before they are needed."""

@@ -6,9 +6,10 @@ from libc.stdint cimport int64_t
 
 
 def batch_ends(const int64_t[::1] sizes, int64_t max_tokens, int64_t max_sentences, int64_t multiple):
-    """Where each batch ends. A limit of 0 is none, and a sample beyond `max_tokens` is a batch of its own.
+    """Return the index after each batch's last sample, [batches], given the samples' `sizes`. 0 means no limit.
 
-    Each batch is the longest run whose padded size fits, rounded down to `multiple` if it is that long.
+    A batch takes as many consecutive samples as fit with their padding. If they are more than `multiple`, their number
+    is rounded down to a multiple of it. A sample that is longer than `max_tokens` is a batch of its own.
     """
     if multiple < 1:
         raise ValueError("the multiple must be at least 1")

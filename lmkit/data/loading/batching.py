@@ -1,4 +1,8 @@
-"""An epoch: one seeded order of the samples, batched a window at a time, and a position that resumes it."""
+"""The batches of an epoch, and the position from which an epoch resumes.
+
+The samples are shuffled by the seed and the epoch, and then batched one chunk of consecutive samples at a time, so that
+memory does not grow with the dataset. Under a token limit, each chunk is sorted by length first.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,17 +14,19 @@ from lmkit.data.datasets.base import Dataset
 from lmkit.data.loading._batching import batch_ends
 from lmkit.data.randomness import keys, permuted
 
-WINDOW = 16384  # samples that are sorted by length together
+WINDOW = 16384  # the samples of a chunk, which are sorted by length and batched together
 
 
 class Limits(NamedTuple):
+    """The limits on a batch: its tokens with padding, its samples, and a number that its samples are a multiple of."""
+
     max_tokens: int | None = None
     max_sentences: int | None = None
     multiple: int = 1
 
 
 def batch_by_size(indices: np.ndarray, sizes: np.ndarray, limits: Limits) -> list[np.ndarray]:
-    """Cut `indices`, which have these `sizes`, into consecutive batches as fairseq does."""
+    """Cut `indices` into consecutive batches within the limits, as fairseq does. `sizes` are the samples' lengths."""
     sizes = np.ascontiguousarray(sizes, np.int64)
     ends = batch_ends(sizes, limits.max_tokens or 0, limits.max_sentences or 0, limits.multiple)
     return np.split(indices, ends)[:-1]
@@ -28,28 +34,30 @@ def batch_by_size(indices: np.ndarray, sizes: np.ndarray, limits: Limits) -> lis
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """A point in an epoch. It counts samples, so any other limits can go on from it."""
+    """A position in an epoch. It counts samples, not batches, so a run can resume from it with other batch limits."""
 
     seed: int
     epoch: int = 1
-    samples: int = 0  # handed out so far
-    planned: Sequence[np.ndarray] = ()  # the batches that are left of the current window
-    limits: Limits | None = None  # under which those were made
+    samples: int = 0  # the samples of this epoch that have been yielded
+    planned: Sequence[np.ndarray] = ()  # the remaining batches of the current chunk, as arrays of indices
+    limits: Limits | None = None  # the limits under which `planned` was batched
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the position as plain numbers and lists, for a checkpoint."""
         planned = [batch.tolist() for batch in self.planned]
         limits = list(self.limits) if self.limits else None
         return {"seed": self.seed, "epoch": self.epoch, "samples": self.samples, "planned": planned, "limits": limits}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
+        """Restore a position from what `state_dict` returned."""
         planned = [np.array(batch, np.int64) for batch in state["planned"]]
         limits = Limits(*state["limits"]) if state["limits"] else None
         return cls(state["seed"], state["epoch"], state["samples"], planned, limits)
 
 
-class _Rest(Sequence[np.ndarray]):
-    """The tail of a list, without the copy that would make a window's positions quadratic."""
+class _Tail(Sequence[np.ndarray]):
+    """A view of `batches[start:]`. A copy for each batch of a chunk would take quadratic time."""
 
     def __init__(self, batches: Sequence[np.ndarray], start: int) -> None:
         self._batches, self._start = batches, start
@@ -64,29 +72,34 @@ class _Rest(Sequence[np.ndarray]):
 def epoch_batches(
     dataset: Dataset, limits: Limits, start: Position, shuffle: bool = True
 ) -> Iterator[tuple[np.ndarray, Position]]:
-    """The rest of an epoch: each batch's indices, with the position after it."""
+    """Yield the batches of an epoch from `start` on: each batch's sample indices, and the position after the batch."""
     samples = start.samples
-    own = dataset.ordered_batches(start.seed, start.epoch)
-    for window in _windows(dataset, limits, start, shuffle) if own is None else [_after(own, samples)]:
-        for done, batch in enumerate(window, 1):
+    ordered = dataset.ordered_batches(start.seed, start.epoch)
+    chunks = _chunks(dataset, limits, start, shuffle) if ordered is None else [_after(ordered, samples)]
+    for chunk in chunks:
+        for done, batch in enumerate(chunk, 1):
             samples += len(batch)
-            # Under a token limit a window is reordered, so the count alone would not tell what is left of it.
-            reordered = own is None and bool(limits.max_tokens or (start.planned and samples < _drawn(start)))
-            yield (batch, Position(start.seed, start.epoch, samples, _Rest(window, done) if reordered else (), limits))
+            # A chunk that was sorted by length is reordered, so the count alone would not tell what remains of it.
+            is_resumed_chunk = bool(start.planned) and samples < _drawn(start)
+            is_reordered = ordered is None and (bool(limits.max_tokens) or is_resumed_chunk)
+            planned = _Tail(chunk, done) if is_reordered else ()
+            yield batch, Position(start.seed, start.epoch, samples, planned, limits)
 
 
 def count_batches(dataset: Dataset, limits: Limits, start: Position) -> int:
-    """Of a whole epoch."""
+    """Return the number of batches from `start` to the end of its epoch. `start` is the epoch's beginning."""
     if (own := dataset.ordered_batches(start.seed, start.epoch)) is not None:
         return len(own)
-    return sum(map(len, _windows(dataset, limits, start, shuffle=bool(limits.max_tokens))))
+    return sum(map(len, _chunks(dataset, limits, start, shuffle=bool(limits.max_tokens))))
 
 
 def _drawn(position: Position) -> int:
+    """Return how many samples have been taken from the epoch's shuffled order: those yielded and those planned."""
     return position.samples + sum(map(len, position.planned))
 
 
 def _after(batches: Sequence[np.ndarray], samples: int) -> list[np.ndarray]:
+    """Return the batches that remain after their first `samples` samples."""
     rest = []
     for batch in batches:
         if len(batch) > samples:
@@ -95,19 +108,21 @@ def _after(batches: Sequence[np.ndarray], samples: int) -> list[np.ndarray]:
     return rest
 
 
-def _windows(dataset: Dataset, limits: Limits, start: Position, shuffle: bool) -> Iterator[list[np.ndarray]]:
+def _chunks(dataset: Dataset, limits: Limits, start: Position, shuffle: bool) -> Iterator[list[np.ndarray]]:
+    """Yield the batches of each remaining chunk, starting with those that `start` has planned."""
     drawn = _drawn(start)
     if start.planned and start.limits == limits:
         yield list(start.planned)
     elif start.planned:
         yield _batches_of(dataset, np.concatenate(list(start.planned)), limits, start, shuffle)
-    window = WINDOW
-    if limits.max_sentences:  # whole batches, so that none falls short at a window's end
+    chunk_size = WINDOW
+    if limits.max_sentences:  # whole batches, so that none falls short at the end of a chunk
         size = limits.max_sentences
-        size -= size % limits.multiple if size > limits.multiple else 0
-        window = max(WINDOW // size, 1) * size
-    for first in range(drawn, len(dataset), window):
-        indices = np.arange(first, min(first + window, len(dataset)))
+        if size > limits.multiple:
+            size -= size % limits.multiple
+        chunk_size = max(WINDOW // size, 1) * size
+    for first in range(drawn, len(dataset), chunk_size):
+        indices = np.arange(first, min(first + chunk_size, len(dataset)))
         if shuffle:
             indices = permuted(indices, len(dataset), start.seed, start.epoch)
         yield _batches_of(dataset, indices, limits, start, shuffle)
@@ -116,6 +131,7 @@ def _windows(dataset: Dataset, limits: Limits, start: Position, shuffle: bool) -
 def _batches_of(
     dataset: Dataset, indices: np.ndarray, limits: Limits, start: Position, shuffle: bool
 ) -> list[np.ndarray]:
+    """Group the samples of one chunk into batches."""
     sizes = np.asarray(dataset.sizes(indices))
     if not limits.max_tokens:
         return batch_by_size(indices, sizes, limits)

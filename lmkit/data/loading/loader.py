@@ -1,4 +1,4 @@
-"""Making batches ahead of their use, in a thread or in worker processes. The batches are the same either way."""
+"""Making batches in the background, in a thread or in worker processes. The batches are the same either way."""
 
 import itertools
 import multiprocessing
@@ -24,7 +24,7 @@ _dataset_of_worker: Dataset
 
 
 class MicroBatch(NamedTuple):
-    """A batch that knows how it was made, and so can be made again in halves."""
+    """The batch of one forward pass, with its dataset and request, so that it can be remade in halves."""
 
     batch: Batch
     dataset: Dataset
@@ -32,9 +32,11 @@ class MicroBatch(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Dataset, request: BatchRequest) -> "MicroBatch":
+        """Make the batch that `request` asks for."""
         return cls(make_batch(dataset, *request), dataset, request)
 
     def halves(self, hint: str) -> list["MicroBatch"]:
+        """Split the batch in two after running out of memory. For one sample, raise a `RunError` with `hint`."""
         indices, seed, epoch = self.request
         if len(indices) < 2:
             raise RunError(f"Out of memory on sample {indices[0]} alone, of {self.batch['ntokens']} tokens. {hint}")
@@ -42,10 +44,18 @@ class MicroBatch(NamedTuple):
 
 
 class Loader:
+    """Makes a dataset's batches in the background. Use it in a `with` block, which stops its thread or workers.
+
+    Args:
+        dataset: The dataset. Worker processes get a pickled copy.
+        workers: The number of worker processes. With 0, a thread makes the batches.
+        ahead: How many batches to make in advance. With 0 and no workers, a batch is made when it is asked for.
+        stage: Prepares a batch for the device, such as by pinning its memory. Worker processes do not call it.
+    """
+
     def __init__(
         self, dataset: Dataset, workers: int = 0, ahead: int = 0, stage: Callable[[Batch], Batch] = lambda batch: batch
     ) -> None:
-        """The thread also does `stage` ahead of time. Workers do not, since its result is for this process."""
         self.dataset, self._ahead, self._stage = dataset, max(ahead, workers), stage
         self._pool: Executor | None = None
         self._broken = False
@@ -70,13 +80,17 @@ class Loader:
         self.close()
 
     def close(self) -> None:
-        # Workers ignore SIGTERM, and one that has died may hold the lock that the others would need to end in order.
-        for worker in list((getattr(self._pool, "_processes", None) or {}).values()) if self._broken else ():
-            worker.kill()
+        """Stop the thread or the worker processes."""
+        # A dead worker may hold a lock that the others need to exit, and they ignore SIGTERM, so kill them.
+        if self._broken:
+            workers = getattr(self._pool, "_processes", None) or {}
+            for worker in list(workers.values()):
+                worker.kill()
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
 
     def load(self, requests: Iterable[BatchRequest]) -> Iterator[MicroBatch]:
+        """Yield the batch for each request, in order."""
         to_make, to_pair = itertools.tee(requests)
         make = _make_in_worker if self._has_workers else self._make
         batches = run_ahead(self._pool, make, to_make, self._ahead) if self._pool else map(make, to_make)

@@ -1,1 +1,1 @@
-"""Readers for users' files: text, tables, JSON and Parquet, compressed or not."""
+"""Readers for the user's input files: text, tables, JSON and Parquet, compressed or not."""

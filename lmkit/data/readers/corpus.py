@@ -1,4 +1,4 @@
-"""The raw text of one split: several files of plain text or JSON Lines, as a stream of UTF-8 chunks."""
+"""The raw text of one split: its files of plain text or records, read as one stream of UTF-8 chunks."""
 
 import io
 import itertools
@@ -9,20 +9,32 @@ from typing import Any
 
 from lmkit.data.readers.json_records import json_values, read_json
 from lmkit.data.readers.long_lines import cut_line, decoded_parts, is_long_line, split_chunk
-from lmkit.data.readers.table import TableConfig, TableFile, column_name, has_column
+from lmkit.data.readers.table import TableFile
+from lmkit.data.readers.table_format import TableConfig, column_name, has_column
 from lmkit.data.readers.text import CHUNK, SURROGATE, TextFile, cut_at_spaces
 from lmkit.errors import UserError, suggestion
 from lmkit.messages import notice, warn
 from lmkit.progress import progress_bar
 
-_LONGEST_PARAGRAPH = 100_000  # characters; the splitter's time grows faster than the length
+# The most characters that are split into sentences at once, since the time grows faster than the length.
+_LONGEST_PARAGRAPH = 100_000
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _RECORD_WITH_TEXT = re.compile(rb'\s*\{[^\n]*?"text"\s*:\s*"')
 _WIKIEXTRACTOR_TAG = re.compile(rb'^<doc id="[^\n]* title="[^\n]*>$', re.MULTILINE)
-_SEARCHED = 1 << 16  # bytes at the start of a file in which its format is looked for
+_SEARCHED = 1 << 16  # the number of first bytes of a file that are searched for signs of another format
 
 
 class Corpus:
+    """The text of one split, which can be streamed any number of times. A blank line separates documents.
+
+    Args:
+        files: The files, in order. A file of records (JSON, Parquet or a table) gives one document for each record.
+        json_key: The key or column that holds a record's text. If it is given, every file is read as records. Otherwise
+            only the files that look like records are, with the key "text".
+        split_sentences: Put each sentence on a line of its own.
+        table_format: The user's flags for CSV and TSV files.
+    """
+
     def __init__(
         self,
         files: Sequence[TextFile],
@@ -30,16 +42,18 @@ class Corpus:
         split_sentences: bool = False,
         table_format: TableConfig | None = None,
     ) -> None:
-        """With `json_key` every file is JSON Lines. Without, those that `_has_records` are, with the key "text"."""
         self.files = files
         self.json_key, self.split_sentences = json_key, split_sentences
-        self.size = 0  # bytes of text in the last pass, with one for each line's end
+        self.size = 0  # the bytes of text in the last pass, counting one for each line ending
         self._reported: set[str] = set()
         self._table_format = table_format
         self._tables: dict[Path, TableFile] = {}
 
     def chunks(self, title: str) -> Iterator[bytes]:
-        """One pass, under a progress bar. Each chunk is whole lines that end in LF; a very long line comes alone."""
+        """Yield the text as UTF-8, in chunks of whole lines that end in a line feed.
+
+        A very long line is a chunk of its own. `title` labels the progress bar.
+        """
         with progress_bar(title, sum(file.path.stat().st_size for file in self.files)) as advance:
             after_records, self.size = False, 0
             for file in self.files:
@@ -62,7 +76,7 @@ class Corpus:
                 self._report(file)
 
     def _has_records(self, file: TextFile) -> bool:
-        """Whether to read the file as records. If its name has no suffix, as a pipe's, its first line decides."""
+        """Return whether to read the file as records. Without a suffix, as for a pipe, its first line decides."""
         if self.json_key is not None or file.is_json or self._is_table(file):
             return True
         if file.suffix:
@@ -93,13 +107,13 @@ class Corpus:
             self._once(warn, f"{file.name} has no column `text`, so whole lines are read. Add --json-key COLUMN?")
 
     def _records(self, file: TextFile, advance: Callable[[float], None]) -> Iterator[bytes]:
-        """A record is a document: its lines, with a blank line between it and the next."""
+        """Yield the texts of a file's records in chunks of whole lines, with a blank line between records."""
         separator, empty, chunk = b"", 0, io.BytesIO()
         for number, record in self._each_record(file, advance):
             document = self._field(record, file.place(number)).replace("\r\n", "\n").replace("\r", "\n")
             if not document or document.isspace():
                 empty += 1
-            elif len(document) > CHUNK and not SURROGATE.search(document):  # in parts, to make no copies of it
+            elif len(document) > CHUNK and not SURROGATE.search(document):  # encode in parts, to avoid a whole copy
                 chunk.write(separator)
                 chunk.writelines(document[start : start + CHUNK].encode() for start in range(0, len(document), CHUNK))
                 chunk.write(b"" if document.endswith("\n") else b"\n")
@@ -115,7 +129,7 @@ class Corpus:
             self._once(notice, f"{file.name}: {empty:,} records have no text and were left out.")
 
     def _is_table(self, file: TextFile) -> bool:
-        """Whether it is a spreadsheet with the text's column, or the flags make it one. Any other is read as lines."""
+        """Return whether to read the file as a table: a table flag is given, or its header has the text's column."""
         cfg = self._table_format
         if cfg and not file.is_json and (cfg.column_separator or cfg.quoting or cfg.no_header or cfg.header_line):
             return True
@@ -145,14 +159,15 @@ class Corpus:
                 yield from json_values(line, file.name, number)
 
     def _field(self, record: Any, where: str) -> str:
+        """Return the text of a record, or raise a `UserError` that starts with `where`."""
         key = self.json_key or "text"
         if not isinstance(record, dict):
             raise UserError(f'{where} is not a JSON object. Write one object a line, as in {{"{key}": "..."}}.')
-        spelt = [key] if key in record else [name for name in record if column_name(name) == column_name(key)]
-        if len(spelt) != 1:
+        matching_keys = [key] if key in record else [name for name in record if column_name(name) == column_name(key)]
+        if len(matching_keys) != 1:
             hint = suggestion(key, record) or f" It has: {', '.join(list(record)[:20])}."
             raise UserError(f"{where} has no key {key!r}.{hint} Name the text's key with --json-key.")
-        if not isinstance(text := record[spelt[0]], str):
+        if not isinstance(text := record[matching_keys[0]], str):
             kind = "null" if text is None else f"a {type(text).__name__}"
             raise UserError(f"{where}: {key!r} is {kind}, not a string. Mend the record, or change --json-key.")
         return text
@@ -161,17 +176,19 @@ class Corpus:
         if file.lone_cr:
             self._once(notice, f"{file.name} has carriage returns without a line feed; each ends a line.")
         if file.bad_lines:
-            fate = "were skipped" if file.on_error == "skip" else "had them replaced by U+FFFD"
-            self._once(warn, f"{file.name}: {file.bad_lines:,} lines with invalid bytes {fate}.")
+            outcome = "were skipped" if file.on_error == "skip" else "had them replaced by U+FFFD"
+            self._once(warn, f"{file.name}: {file.bad_lines:,} lines with invalid bytes {outcome}.")
 
     def _once(self, say: Callable[[str], None], message: str, about: str | None = None) -> None:
-        """Say a message in the first pass only. Of the messages `about` one subject, only the first is said."""
+        """Print a message, but only once. Of messages with the same `about`, only the first is printed."""
         if (about or message) not in self._reported:
             self._reported.add(about or message)
             say(message)
 
 
 class _GivenTexts(Corpus):
+    """A corpus whose texts come from a function instead of files. Each text becomes one line."""
+
     def __init__(self, texts: Callable[[], Iterable[str]]) -> None:
         super().__init__([])
         self._texts = texts
@@ -186,12 +203,17 @@ class _GivenTexts(Corpus):
 
 
 def corpus_of(texts: Callable[[], Iterable[str]]) -> Corpus:
-    """For a task's `make_tokenizer`. `texts` is called for each pass, and never for a trained tokenizer."""
+    """Wrap texts as a corpus on which `make_tokenizer`, in `Task.preprocess`, can train a tokenizer.
+
+    Args:
+        texts: A function that returns the training texts. It is called once for each pass over them, and not at all if
+            the user has named a tokenizer that is already trained.
+    """
     return _GivenTexts(texts)
 
 
 def _by_sentence(chunk: bytes) -> Iterator[bytes]:
-    """Yield the same text with a sentence on each line. A line without any stays a blank line."""
+    """Yield the same text with one sentence on each line. A blank line stays a blank line."""
     if is_long_line(chunk):
         is_blank = True
         for part in cut_line(chunk, _LONGEST_PARAGRAPH):
@@ -202,12 +224,15 @@ def _by_sentence(chunk: bytes) -> Iterator[bytes]:
             yield b"\n"
     else:
         lines = chunk.decode().split("\n")[:-1]
-        texts = ("".join(map(_sentence_lines, cut_at_spaces(line, _LONGEST_PARAGRAPH))) or "\n" for line in lines)
+        texts = []
+        for line in lines:
+            parts = cut_at_spaces(line, _LONGEST_PARAGRAPH)
+            texts.append("".join(map(_sentence_lines, parts)) or "\n")
         yield from split_chunk("".join(texts).encode())
 
 
 def _sentence_lines(paragraph: str) -> str:
-    """Put each sentence on a line. The rules for English also know the full stops of Chinese and Japanese."""
+    """Put each sentence on a line. sentencex's English rules also split at Chinese and Japanese full stops."""
     import sentencex
 
     sentences = (sentence.strip() for sentence in sentencex.segment("en", paragraph))

@@ -1,7 +1,7 @@
-"""The rows of a CSV or TSV file, and the choice of how its quotation marks are read.
+"""Reading the rows of a CSV or TSV file, and detecting how its cells are quoted.
 
-Each possible quoting is tried on the whole file. One is chosen only if the others do not fit the file, give the same
-rows, or could not have been written by a program that quotes in that way. Otherwise the user must choose.
+Each kind of quoting is tried on the whole file. A kind is chosen only if the others do not fit the file, give the same
+rows, or are implausible for a program that quotes in that way. Otherwise the user must give --quoting.
 """
 
 import collections
@@ -19,25 +19,27 @@ from lmkit.messages import excerpt
 
 Quoting = Literal["double", "backslash", "none"]
 
-MAX_OPEN_QUOTE = 1 << 26  # characters of a row that spans several lines
-_ROWS_FOR_WIDTH = 20  # without a header, the usual width of these first rows is the table's
+MAX_OPEN_QUOTE = 1 << 26  # the most characters of a row that spans several lines
+_ROWS_FOR_WIDTH = 20  # without a header, the commonest width of this many first rows is the table's width
 _QUOTED_TSV_CELL = re.compile(r'(?<![^\t])"((?:[^"]++|"")*+)"(?![^\t])')
 
 
 class Dialect(NamedTuple):
-    """How to cut a file into rows and cells."""
+    """The format of a CSV or TSV file: how it is split into rows and cells."""
 
     separator: str
     quoting: Quoting
-    first_line: int = 1  # of the header, or else of the first row
+    first_line: int = 1  # the line number of the header, or of the first row if there is no header
     has_header: bool = True
     is_ragged: bool = False  # whether rows may have any number of cells
 
 
 class Row(NamedTuple):
+    """One row of a CSV or TSV file, with the number of its first line."""
+
     line: int
     cells: list[str]  # without the spaces around them
-    source: str  # as it stands in the file
+    source: str  # the row's raw text
 
 
 class DialectMismatch(UserError):
@@ -82,7 +84,7 @@ def read_rows(file: TextFile, dialect: Dialect) -> Iterator[Row]:
 
 
 def rows_with_width(file: TextFile, dialect: Dialect) -> tuple[int, Iterator[Row]]:
-    """Return the table's number of columns, and `read_rows` with a check that each row has as many cells."""
+    """Return the table's number of columns, and its rows. Reading a row of another width raises `DialectMismatch`."""
     rows = read_rows(file, dialect)
     first_rows = list(itertools.islice(rows, 1 if dialect.has_header else _ROWS_FOR_WIDTH))
     if dialect.has_header:
@@ -104,12 +106,12 @@ def rows_with_width(file: TextFile, dialect: Dialect) -> tuple[int, Iterator[Row
 
 
 def filled_width(cells: list[str]) -> int:
-    """Return the number of cells up to the last one that is not empty."""
+    """Return the number of cells in a row, not counting empty cells at its end."""
     return max((number for number, cell in enumerate(cells, 1) if cell), default=0)
 
 
 def choose_quoting(file: TextFile, dialect: Dialect) -> Dialect:
-    """Return the dialect with the quoting that the file has, or raise a `UserError` if that is not clear."""
+    """Return `dialect` with the quoting that fits the file, or raise a `UserError` if none or several fit."""
     has_quotes, has_escapes = _special_characters(file, dialect.separator)
     if not has_quotes and not has_escapes:
         return dialect._replace(quoting="none")
@@ -123,8 +125,10 @@ def choose_quoting(file: TextFile, dialect: Dialect) -> Dialect:
         elif not backslash.error:
             plausible.append(backslash)
     if not plausible:
-        assert double.error or none.error
-        raise (none.error or double.error) if is_tsv and not double.quoted_header else double.error  # type: ignore[misc]
+        is_probably_unquoted = is_tsv and not double.quoted_header
+        error = none.error if is_probably_unquoted and none.error else double.error
+        assert error is not None
+        raise error
     for other in plausible[1:]:
         _check_same_rows(file, plausible[0].dialect, other.dialect)
     return plausible[0].dialect
@@ -132,7 +136,7 @@ def choose_quoting(file: TextFile, dialect: Dialect) -> Dialect:
 
 @dataclasses.dataclass
 class _Trial:
-    """What a pass over the file in one dialect has found."""
+    """The evidence from reading the whole file in one dialect."""
 
     dialect: Dialect
     error: DialectMismatch | None = None
@@ -140,9 +144,9 @@ class _Trial:
     rows: int = 0
     is_even: bool = True  # no row is shorter or longer than the others
     quoted_header: bool = False
-    # The rest is noted only for TSV with double quoting.
+    # The remaining fields are recorded only for TSV with double quoting.
     bare_quote: bool = False  # a quotation mark in a cell that is not quoted
-    needless_quotes: bool = False  # around a cell that a spreadsheet would not have quoted
+    needless_quotes: bool = False  # quotes around a cell that a spreadsheet would not have quoted
     doubled_quote: bool = False
     swallows_rows: bool = False  # a quoted cell starts and ends in lines that would be whole rows by themselves
 
@@ -178,7 +182,10 @@ class _Trial:
 
 
 def _plausible_for_csv(double: _Trial, none: _Trial) -> list[_Trial]:
-    """CSV is quoted by convention. The doubt is only whether stray quotation marks join whole rows into one."""
+    """Return the trials that may be right for a CSV file.
+
+    CSV is quoted by convention, so `none` is plausible only if stray quotation marks may have joined whole rows.
+    """
     if double.error:
         return []
     may_join_rows = not none.error and none.is_even and none.width > 1 and none.rows != double.rows
@@ -186,7 +193,7 @@ def _plausible_for_csv(double: _Trial, none: _Trial) -> list[_Trial]:
 
 
 def _plausible_for_tsv(double: _Trial, none: _Trial) -> list[_Trial]:
-    """Spreadsheets quote their TSV cells, and most data sets, such as GLUE, do not."""
+    """Return the trials that may be right for a TSV file. Spreadsheets quote cells; most data sets do not."""
     if double.error or double.bare_quote:
         return [] if none.error or (double.error and double.quoted_header and double.dialect.has_header) else [none]
     if double.quoted_header:
@@ -212,6 +219,7 @@ def _special_characters(file: TextFile, separator: str) -> tuple[bool, bool]:
 
 
 def _check_same_rows(file: TextFile, first: Dialect, second: Dialect) -> None:
+    """Raise a `UserError` that shows both readings if two dialects give different rows."""
     missing = Row(0, [], "")
     for one, other in itertools.zip_longest(read_rows(file, first), read_rows(file, second), fillvalue=missing):
         if one.cells != other.cells:
@@ -227,7 +235,7 @@ def _shown(row: Row) -> str:
 
 @functools.cache
 def _row_pattern(separator: str, quoting: Quoting) -> re.Pattern[str]:
-    """Return a pattern for the source of a row whose quotation marks are all in order."""
+    """Return a regular expression for the raw text of a row whose quotation marks are all well formed."""
     sep = re.escape(separator)
     indent = "" if separator in "\t " else " *+"
     if quoting == "backslash":

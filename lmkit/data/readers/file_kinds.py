@@ -1,4 +1,4 @@
-"""Telling from a file's first bytes how it is compressed, how it is encoded, and whether it is text at all."""
+"""Detecting from a file's first bytes how it is compressed and encoded, and whether it is text at all."""
 
 import bz2
 import codecs
@@ -20,13 +20,13 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-HEAD = 4096  # bytes that are looked at
+HEAD = 4096  # the number of first bytes that are examined
 COMPRESSED_SUFFIXES = (".gz", ".xz", ".bz2", ".zst", ".zstd")
 DECOMPRESSION_ERRORS = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, OSError)
 
 
 def _open_zstd(raw: io.BufferedReader) -> Any:
-    """Allow the largest window, 2 GiB, which `zstd --long=31` writes."""
+    """Open a zstd stream, allowing the largest compression window (2 GiB), which `zstd --long=31` uses."""
     return zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
@@ -44,9 +44,9 @@ _FOREIGN = {
 }
 _BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-_CONTROL = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # all but white space and escape
-_MOST_CONTROLS = 0.04  # of the characters of a text; random bytes have 0.1
-_MOST_ODD = 0.02  # of the characters of a text, as `_is_plausible_text` counts them
+_CONTROL = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # control characters, except white space and escape
+_MOST_CONTROLS = 0.04  # the largest share of control characters in a text; random bytes have 0.1
+_MOST_ODD = 0.02  # the largest share of characters in a text that `_is_plausible_text` finds odd
 
 
 def decompressed(raw: io.BufferedReader) -> Any:
@@ -58,10 +58,10 @@ def decompressed(raw: io.BufferedReader) -> Any:
     return raw
 
 
-def text_encoding(head: bytes, given: str | None, name: str, cure: str) -> str:
-    """Return the encoding in which to read a file that starts with `head`. Raise a UserError if it is not text.
+def text_encoding(head: bytes, given: str | None, name: str, hint: str) -> str:
+    """Return the encoding in which to read a file that starts with `head`. Raises a `UserError` if it is not text.
 
-    `given` is the encoding that the user named, if any, and `cure` tells them how to name one.
+    `given` is the encoding that the user named, if any. `name` and `hint`, on how to name one, are for error messages.
     """
     for start, kind in _FOREIGN.items():
         if head.startswith(start):
@@ -69,7 +69,7 @@ def text_encoding(head: bytes, given: str | None, name: str, cure: str) -> str:
     if head.startswith(_BOMS):
         return json.detect_encoding(head)
 
-    # Token ids below 256 are the same bytes as UTF-16 or UTF-32 text, so only the name can tell them from it.
+    # Token ids below 256 have the same bytes as UTF-16 or UTF-32 text, so only the file's name reveals them.
     is_named_binary = name.lower().endswith(".bin")
     first_bytes = head[:1024]
     is_wide = not given and first_bytes.count(0) * 4 > len(first_bytes) >= 8
@@ -88,7 +88,7 @@ def text_encoding(head: bytes, given: str | None, name: str, cure: str) -> str:
     readings = [] if is_named_binary else [_decoded(head, wide) for wide in _WIDE_ENCODINGS]
     wide_texts = [reading for reading in readings if _is_plausible_text(reading)]
     if not given and any("\n" in reading for reading in wide_texts):
-        raise UserError(f"{name} seems to be UTF-16 or UTF-32 text without a byte-order mark. {cure}")
+        raise UserError(f"{name} seems to be UTF-16 or UTF-32 text without a byte-order mark. {hint}")
     if not wide_texts and (is_wide or is_invalid or is_named_binary):
         raise UserError(
             f"{name} holds binary data, not text. If it is an archive, unpack it. "
@@ -106,9 +106,9 @@ def _decoded(head: bytes, encoding: str) -> str:
 
 
 def _is_plausible_text(text: str) -> bool:
-    """Whether `text` is writing, and not numbers that were decoded as characters.
+    """Return whether `text` looks like real writing, and not like binary numbers decoded as characters.
 
-    Such numbers give control characters, unassigned ones, and neighbouring letters of different scripts.
+    Such numbers give control characters, unassigned characters, and adjacent letters of different scripts.
     """
     odd, previous_script = 0, None
     for character in text:

@@ -1,4 +1,4 @@
-"""From what a user has named to files: patterns, folders and pipes."""
+"""Finding the input files that the user's flags name, through patterns, folders and pipes."""
 
 import dataclasses
 import glob
@@ -17,40 +17,73 @@ from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice
 from lmkit.ownership import note_input
 
-_ENCODING_CURE = "Name its encoding (--encoding cp1252, say), or add --encoding-errors replace or skip."
+_ENCODING_HINT = "Name its encoding (--encoding cp1252, say), or add --encoding-errors replace or skip."
 _COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{}]*\})")
-_KNOWN = {".txt", ".raw", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".tar", ".tgz"}
+_DATA_SUFFIXES = {".txt", ".raw", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".tar", ".tgz"}
 
 
 @dataclasses.dataclass
 class FilesConfig(PluginConfig):
-    """Input and output"""
+    """The input and output options of lmkit-preprocess that every task has."""
 
-    trainpref: list[str] = option([], "the training files, folders or patterns, joined in order", many=True)
-    validpref: list[str] = option([], "the validation files; a comma starts valid1, valid2, ...", many=True)
-    testpref: list[str] = option([], "the test files; a comma starts test1, test2, ...", many=True)
+    trainpref: list[str] = option(
+        [], "the training data: files, folders or patterns, which are concatenated in order", many=True
+    )
+    validpref: list[str] = option(
+        [],
+        "the validation data: files, folders or patterns; each comma starts another split (valid1, valid2, ...)",
+        many=True,
+    )
+    testpref: list[str] = option(
+        [], "the test data: files, folders or patterns; each comma starts another split (test1, test2, ...)", many=True
+    )
     destdir: str = option("data-bin", "the data folder to write")
-    overwrite: bool = option(False, "replace data in --destdir that has another dictionary")
-    encoding: str | None = option(None, "of files without a byte-order mark (default: UTF-8)")
-    encoding_errors: OnError = option("strict", "stop at invalid bytes, replace them, or skip their lines")
-    workers: int | None = option(None, "threads; the output does not depend on it (default: all cores)", min=1)
-    seed: int = option(1, "for tasks that sample while preprocessing", min=0)
+    overwrite: bool = option(False, "replace the data in --destdir even if it was made with another dictionary")
+    encoding: str | None = option(
+        None, "the text encoding of input files that have no byte-order mark (default: UTF-8)"
+    )
+    encoding_errors: OnError = option(
+        "strict",
+        "what to do about bytes that are invalid in the encoding: strict stops with an error, replace puts U+FFFD "
+        "in their place, and skip leaves out their lines",
+    )
+    workers: int | None = option(
+        None,
+        "the number of threads for tokenizing; the output does not depend on it (default: one for each core)",
+        min=1,
+    )
+    seed: int = option(1, "the random seed, for tasks that draw samples during preprocessing", min=0)
 
     @property
     def threads(self) -> int:
+        """The number of threads to use: `workers`, or else one for each core, and at most 64."""
         return min(self.workers or usable_cores(), 64)
 
 
 def input_files(cfg: FilesConfig, scratch: Path) -> dict[str, list[TextFile]]:
-    """The files of each split. A pipe is copied into `scratch`, because it can be read only once."""
-    groups = {"train": [path for group in _groups(cfg.trainpref) for path in group]} if cfg.trainpref else {}
+    """Return the files that `--trainpref`, `--validpref` and `--testpref` name, by split ("train", "valid", ...).
+
+    Args:
+        cfg: The options of `lmkit-preprocess`.
+        scratch: A temporary folder, such as `FolderWriter.scratch`. A pipe is copied there, to be read many times.
+    """
+    splits: dict[str, list[Path]] = {}
+    if cfg.trainpref:
+        splits["train"] = [path for group in _groups(cfg.trainpref) for path in group]
     for split, words in (("valid", cfg.validpref), ("test", cfg.testpref)):
-        groups |= {f"{split}{number or ''}": group for number, group in enumerate(_groups(words))}
-    return {split: _opened(paths, cfg, scratch) for split, paths in groups.items()}
+        for number, group in enumerate(_groups(words)):
+            splits[f"{split}{number}" if number else split] = group
+    return {split: _opened(paths, cfg, scratch) for split, paths in splits.items()}
 
 
 def named_files(words: Sequence[str], cfg: FilesConfig, scratch: Path) -> list[TextFile]:
-    """The files of a task's own flag, which takes the same patterns as `--trainpref`."""
+    """Return the files that a task's own option names. It accepts what `--trainpref` accepts.
+
+    Args:
+        words: The option's values: files, folders, patterns or pipes.
+        cfg: The options of `lmkit-preprocess`, which give the encoding.
+        scratch: A temporary folder, such as `FolderWriter.scratch`. A pipe is copied there, to be read many times.
+    """
     return _opened([path for group in _groups(words) for path in group], cfg, scratch)
 
 
@@ -59,24 +92,28 @@ def _opened(paths: Sequence[Path], cfg: FilesConfig, scratch: Path) -> list[Text
         note_input(path)
     sources = [path if path.is_file() else _copy_of_pipe(path, scratch) for path in paths]
     return [
-        TextFile(source, cfg.encoding, cfg.encoding_errors, str(path), _ENCODING_CURE)
+        TextFile(source, cfg.encoding, cfg.encoding_errors, str(path), _ENCODING_HINT)
         for source, path in zip(sources, paths, strict=True)
     ]
 
 
 def _groups(words: Sequence[str]) -> list[list[Path]]:
-    groups: list[list[Path]] = [[]] if words else []
+    """Expand a flag's values into files, in groups that commas separate. A path that exists is taken literally."""
+    groups: list[list[Path]] = [[]]
     for word in words:
-        for position, part in enumerate([word] if Path(word).exists() else _COMMA_OUTSIDE_BRACES.split(word)):
-            if position:
+        parts = [word] if Path(word).exists() else _COMMA_OUTSIDE_BRACES.split(word)
+        for position, part in enumerate(parts):
+            if position > 0:
                 groups.append([])
-            if part or not word:
-                names = [part] if Path(part).exists() else expand_braces(part.strip())
-                groups[-1] += [path for name in names for path in _expand(name)]
+            if word and not part:  # a stray comma; an empty word goes on, to be reported as a missing file
+                continue
+            names = [part] if Path(part).exists() else expand_braces(part.strip())
+            groups[-1] += [path for name in names for path in _expand(name)]
     return [group for group in groups if group]
 
 
 def _expand(pattern: str) -> list[Path]:
+    """Return the files that a path, a folder or a glob pattern stands for."""
     path = Path(pattern).expanduser()
     paths = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not paths or not pattern:
@@ -85,19 +122,21 @@ def _expand(pattern: str) -> list[Path]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """At any depth, in the order of their names. Beside files of a known kind, others are taken for notes."""
+    """Return a folder's data files at any depth, sorted by name, and print which files are left out.
+
+    Hidden files, READMEs and licences are left out. If any file has a known suffix, so are the files without one.
+    """
     found = sorted(path for path in folder.rglob("*") if path.is_file())
     visible = [path for path in found if not any(part[0] in "._" for part in path.relative_to(folder).parts)]
     files = [path for path in visible if path.stem.upper() not in ("README", "LICENSE", "LICENCE")]
-    files = [path for path in files if _KNOWN & {suffix.lower() for suffix in path.suffixes}] or files
+    files = [path for path in files if _DATA_SUFFIXES & {suffix.lower() for suffix in path.suffixes}] or files
     if not files or any(folder.glob("*.idx")):
         raise UserError(
             f"The folder {folder} is {'binarized data' if files else 'empty'}. Name raw files, or their folder."
         )
     others = [str(path.relative_to(folder)) for path in sorted(set(found) - set(files))]
-    notice(
-        f"Reading {len(files):,} files in {folder}{f', and not {excerpt(chr(32).join(others), 200)}' * bool(others)}."
-    )
+    left_out = f", and not {excerpt(' '.join(others), 200)}" if others else ""
+    notice(f"Reading {len(files):,} files in {folder}{left_out}.")
     return files
 
 

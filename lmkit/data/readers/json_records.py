@@ -9,13 +9,17 @@ from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError
 from lmkit.messages import notice
 
-MAX_CHARACTERS = 1 << 30  # of a text that is held in memory
+MAX_CHARACTERS = 1 << 30  # the most characters of a file that is read into memory whole
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile(r"[\s\ufeff]*")
 
 
 def whole_text(file: TextFile) -> str:
-    """Return all of a file's text, or raise a `UserError` if it is too large to hold in memory."""
+    """Return all of a file's text, or raise a `UserError` if it has more than 2^30 characters.
+
+    Args:
+        file: The file, as from `input_files` or `named_files`.
+    """
     parts, size = [], 0
     for first, text in file.chunks():
         parts.append(file.checked(first, text).decode())
@@ -51,9 +55,14 @@ def json_values(text: str, name: str, first: int = 1) -> Iterator[tuple[int, Any
 
 
 def read_json(file: TextFile, on_bad_line: Callable[[str], None] | None = None) -> Iterator[tuple[int, Any]]:
-    """Yield the records of JSON Lines, which is streamed, or of a JSON array, each with the number of its line.
+    """Yield the line number and the value of each record of a JSON Lines, JSON or Parquet file.
 
-    If `on_bad_line` is given, it gets the message about a line that is not JSON, and reading goes on.
+    JSON Lines and Parquet are streamed. A JSON array is read into memory, and each of its elements is a record.
+
+    Args:
+        file: The file, as from `input_files` or `named_files`.
+        on_bad_line: Called with the error message for each line that is not valid JSON, after which reading goes on. By
+            default such a line raises a `UserError`.
     """
     yield from json_records(file, on_bad_line)
     report_invalid_bytes(file)
@@ -61,17 +70,18 @@ def read_json(file: TextFile, on_bad_line: Callable[[str], None] | None = None) 
 
 def json_records(file: TextFile, on_bad_line: Callable[[str], None] | None = None) -> Iterator[tuple[int, Any]]:
     """Do what `read_json` does without printing anything, for a reader that makes several passes."""
-    held: list[str] = []  # the lines of a value that does not fit on one line
-    held_from = held_size = 0
-    is_one_document: bool | None = None  # an array or an indented object, in which a line's `{` starts no new record
+    pending: list[str] = []  # the lines of a value that does not fit on one line
+    pending_from = pending_size = 0
+    # Whether the file is an array or an indented object, in which a line that starts with `{` is no new record.
+    is_one_document: bool | None = None
     for number, line in file.lines():
-        if held and line.startswith("{") and not is_one_document:
-            yield from _values_of(held, file, held_from, is_one_document)
-            held = []
-        if held:
-            held.append(line)
-            held_size += len(line)
-            _check_size(file, held_size)
+        if pending and line.startswith("{") and not is_one_document:
+            yield from _values_of(pending, file, pending_from, is_one_document)
+            pending = []
+        if pending:
+            pending.append(line)
+            pending_size += len(line)
+            _check_size(file, pending_size)
             continue
         if not line.strip("\ufeff \t"):
             continue
@@ -87,8 +97,8 @@ def json_records(file: TextFile, on_bad_line: Callable[[str], None] | None = Non
             else:
                 yield from values
                 continue
-        held, held_from, held_size = [line], number, len(line)
-    yield from _values_of(held, file, held_from, is_one_document)
+        pending, pending_from, pending_size = [line], number, len(line)
+    yield from _values_of(pending, file, pending_from, is_one_document)
 
 
 def _values_of(lines: list[str], file: TextFile, first: int, unpack_arrays: bool | None) -> Iterator[tuple[int, Any]]:

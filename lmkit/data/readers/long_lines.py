@@ -1,6 +1,6 @@
-"""Working through a very long line a part at a time.
+"""Processing a very long line in parts, with little memory.
 
-The line stays UTF-8 bytes. As one string it could take four times as much memory, and as a list of ids far more.
+The line is kept as UTF-8 bytes. As one string it could take four times the memory, and as a list of ids far more.
 """
 
 import codecs
@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 from lmkit.data.readers.text import cut_at_spaces
 
-MAX_CHUNK_BYTES = 1 << 21  # of a corpus's chunk, unless it is one line
+MAX_CHUNK_BYTES = 1 << 21  # the most bytes of a chunk of a corpus, unless the chunk is a single line
 
 _SPACE = re.compile(rb"\s")
 
 
 def is_long_line(chunk: bytes) -> bool:
-    """Whether a chunk from `split_chunk` is one line that is too long to handle at once."""
+    """Return whether a chunk from `split_chunk` is a single line that is too long to process at once."""
     return len(chunk) > MAX_CHUNK_BYTES
 
 
@@ -31,13 +31,13 @@ def split_chunk(chunk: bytes) -> Iterator[bytes]:
 
 
 def decoded_parts(chunk: bytes) -> Iterator[str]:
-    """Decode UTF-8 in parts, which may end anywhere."""
+    """Decode UTF-8 bytes, and yield the text in parts. A part may end in the middle of a word."""
     starts = range(0, len(chunk), MAX_CHUNK_BYTES)
     return codecs.iterdecode((chunk[start : start + MAX_CHUNK_BYTES] for start in starts), "utf-8")
 
 
 def cut_line(line: bytes, limit: int, ending: str = "") -> Iterator[str]:
-    """Yield the parts that `cut_at_spaces` gives for a line whose line feed is replaced by `ending`."""
+    """Yield a line's text in parts of at most `limit` characters, cut at spaces. `ending` replaces its line feed."""
     rest = ""
     for text in decoded_parts(line):
         *parts, rest = cut_at_spaces(rest + text.replace("\n", ending), limit)
@@ -46,7 +46,7 @@ def cut_line(line: bytes, limit: int, ending: str = "") -> Iterator[str]:
 
 
 def cut_between_words(chunk: bytes) -> Iterator[bytes]:
-    """Cut UTF-8 that ends in a line feed after white space, into parts of about MAX_CHUNK_BYTES."""
+    """Yield a chunk of UTF-8 lines in parts of about MAX_CHUNK_BYTES, each of which ends in white space."""
     start = 0
     while start < len(chunk):
         space = _SPACE.search(chunk, start + MAX_CHUNK_BYTES)

@@ -1,4 +1,4 @@
-"""A Parquet file as JSON Lines, so that every reader of records takes it."""
+"""Reading a Parquet file as JSON Lines, so that every reader of records accepts Parquet too."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -7,12 +7,15 @@ from typing import Any
 
 from lmkit.errors import UserError, import_extra
 
-_ROWS = 1024
-MAX_GROUP_BYTES = 4 << 30  # of a row group, unpacked
+_ROWS_PER_CHUNK = 1024
+MAX_GROUP_BYTES = 4 << 30  # the most bytes of a row group after decompression
 
 
 def parquet_as_json_lines(path: Path, name: str, advance: Callable[[float], None]) -> Iterator[tuple[int, str]]:
-    """Whole lines, with the number of the first."""
+    """Yield chunks of JSON Lines, one line for each row, each chunk after the number of its first row.
+
+    `name` is the file's name in messages. `advance` is called with the bytes just read, for a progress bar.
+    """
     arrow, parquet = (import_extra(module, "parquet", f"Reading {name}") for module in ("pyarrow", "pyarrow.parquet"))
     line = 1
     try:
@@ -22,11 +25,9 @@ def parquet_as_json_lines(path: Path, name: str, advance: Callable[[float], None
                 raise UserError(
                     f"{name} has a row group over the limit of {MAX_GROUP_BYTES:,} bytes. Write smaller ones."
                 )
-            for batch in file.iter_batches(_ROWS):
-                yield (
-                    line,
-                    "".join(json.dumps(row, ensure_ascii=False, default=_text) + "\n" for row in batch.to_pylist()),
-                )
+            for batch in file.iter_batches(_ROWS_PER_CHUNK):
+                lines = (json.dumps(row, ensure_ascii=False, default=_text) + "\n" for row in batch.to_pylist())
+                yield line, "".join(lines)
                 line += len(batch)
                 advance(path.stat().st_size * len(batch) / file.metadata.num_rows)
     except (arrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
@@ -34,7 +35,7 @@ def parquet_as_json_lines(path: Path, name: str, advance: Callable[[float], None
 
 
 def _text(value: Any) -> str | None:
-    """Binary columns hold text in older files. Others, such as pictures, are no reader's business."""
+    """Convert a value that JSON lacks a type for into text. Bytes that are not UTF-8, such as a picture, give None."""
     try:
         return value.decode() if isinstance(value, bytes) else str(value)
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""Reading users' text files: any compression, byte-order mark and line end give the same lines."""
+"""Reading text files. The lines are the same whatever the compression, byte-order mark and line endings."""
 
 import codecs
 import contextlib
@@ -17,12 +17,12 @@ from lmkit.data.readers.file_kinds import COMPRESSED_SUFFIXES, DECOMPRESSION_ERR
 from lmkit.data.readers.parquet import parquet_as_json_lines
 from lmkit.errors import UserError
 
-MAX_LINE = 1 << 28  # characters
+MAX_LINE = 1 << 28  # the most characters of a line
 CHUNK = 1 << 20  # characters read at a time
 
 OnError = Literal["strict", "replace", "skip"]
 
-# Undecodable bytes become a lone surrogate, which no valid text holds, so that their line can be found.
+# Undecodable bytes become this lone surrogate, which never occurs in valid text, so their line can be found.
 _MARK = "\udcff"
 codecs.register_error("lmkit.mark", lambda error: (_MARK, error.end))
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -30,12 +30,23 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclasses.dataclass
 class TextFile:
-    """A text file, read in chunks. After a pass, its counters say what was irregular."""
+    """A text file that is streamed, whatever its compression, encoding and line endings.
+
+    Attributes:
+        path: The file on disk.
+        encoding: The encoding of a file that has no byte-order mark. None means UTF-8.
+        on_error: What to do about invalid bytes: "strict" raises a `UserError`, "replace" puts U+FFFD in their place,
+            and "skip" leaves out their lines.
+        name: The file's name in messages. It differs from `path` for a temporary copy of a pipe.
+        cure: The hint that ends an error message about the encoding.
+        bad_lines: After reading, the number of lines with invalid bytes that were repaired or skipped.
+        lone_cr: After reading, whether any line ended in a carriage return without a line feed.
+    """
 
     path: Path
-    encoding: str | None = None  # None: UTF-8, or what a byte-order mark says
+    encoding: str | None = None
     on_error: OnError = "strict"
-    name: str = ""  # for messages, where `path` is a temporary copy
+    name: str = ""
     cure: str = "Save the file as UTF-8."
     bad_lines: int = 0
     lone_cr: bool = False
@@ -45,7 +56,7 @@ class TextFile:
 
     @property
     def is_parquet(self) -> bool:
-        """If so, it reads as JSON Lines, with a line for each row."""
+        """Whether this is a Parquet file. Such a file is read as JSON Lines, with one line for each row."""
         if self.path.is_file():  # a pipe can be read only once
             with contextlib.suppress(OSError), self.path.open("rb") as stream:
                 return stream.read(5) == b"PAR1\x15"
@@ -53,7 +64,7 @@ class TextFile:
 
     @property
     def suffix(self) -> str:
-        """In lower case, and without that of its compression."""
+        """The file name's suffix in lower case, ignoring compression: ".csv" for `A.CSV.gz`. Parquet has ".jsonl"."""
         if self.is_parquet:
             return ".jsonl"
         path = Path(self.name.lower())
@@ -61,6 +72,7 @@ class TextFile:
 
     @property
     def is_json(self) -> bool:
+        """Whether the file is JSON or JSON Lines by its suffix, or is a Parquet file."""
         return self.suffix in (".json", ".jsonl", ".ndjson")
 
     def place(self, number: int) -> str:
@@ -76,7 +88,13 @@ class TextFile:
         return "row" if self.is_parquet else "line"
 
     def chunks(self, advance: Callable[[float], None] = lambda _: None) -> Iterator[tuple[int, str]]:
-        """Whole lines, each ending in LF, with the number of the first. `advance` gets the bytes read."""
+        """Yield the text in chunks of whole lines that end in a line feed, each after the number of its first line.
+
+        Invalid bytes are only marked in the text. Pass each chunk to `checked` to handle them.
+
+        Args:
+            advance: Called with the number of bytes that were just read, for a progress bar.
+        """
         parts: list[str] = []
         for line, part in self._read(advance, keep_utf8=False):
             parts.append(part)
@@ -84,7 +102,13 @@ class TextFile:
                 yield line, _take_joined(parts)
 
     def checked_chunks(self, advance: Callable[[float], None]) -> Iterator[bytes]:
-        """`checked` of each chunk. Valid UTF-8 is passed on as it is, which takes half the time."""
+        """Yield the text as UTF-8, in chunks of whole lines, with invalid bytes handled as `on_error` says.
+
+        This equals `checked` on each of `chunks`, and is twice as fast for a file that is already UTF-8.
+
+        Args:
+            advance: Called with the number of bytes that were just read, for a progress bar.
+        """
         parts = self._read(advance, keep_utf8=True)
         for line, part in parts:
             if not _ends_line(part):
@@ -96,7 +120,7 @@ class TextFile:
                 yield self.checked(line, text) if _MARK in text else part
 
     def _checked_long_line(self, line: int, parts: Iterable[str | bytes]) -> bytes:
-        """Return `checked` of one line, taking `parts` up to its end. The line is never held as one string."""
+        """Do `checked` for one very long line, whose `parts` are consumed up to its end and never joined as text."""
         decoder = codecs.getincrementaldecoder("utf-8")("lmkit.mark")
         encoded, is_invalid = io.BytesIO(), False
         for part in parts:
@@ -107,7 +131,7 @@ class TextFile:
                 if self.on_error == "strict":
                     raise self._invalid(line, text, error.start) from None
                 is_invalid = True
-                encoded.write(_mended(text))
+                encoded.write(_with_replacements(text))
             if _ends_line(part):
                 break
         if is_invalid:
@@ -117,9 +141,9 @@ class TextFile:
         return encoded.getvalue()
 
     def _read(self, advance: Callable[[float], None], keep_utf8: bool) -> Iterator[tuple[int, Any]]:
-        """Yield the file's `_parts`, each with the number of its first line.
+        """Yield the file in the pieces that `_parts` gives, each after the number of its first line.
 
-        They are text, or with `keep_utf8` the unchecked bytes of a file in that encoding.
+        The pieces are strings. With `keep_utf8`, those of a UTF-8 file are its bytes, not yet checked.
         """
         self.bad_lines = 0
         line, done, line_length = 1, 0, 0
@@ -128,8 +152,9 @@ class TextFile:
             return
         try:
             with self.path.open("rb") as raw, self._decoder(raw) as stream:
-                if is_raw := keep_utf8 and stream.encoding == "utf-8":
-                    stream.reconfigure(encoding="latin-1")
+                is_raw = keep_utf8 and stream.encoding == "utf-8"
+                if is_raw:
+                    stream.reconfigure(encoding="latin-1")  # keeps each byte, and still translates line endings
                 for text in _parts(stream):
                     if line_length or not _ends_line(text):
                         line_length += len(text.removesuffix("\n"))
@@ -145,9 +170,8 @@ class TextFile:
                     line += count_lines(part)
                     advance(raw.tell() - done)
                     done = raw.tell()
-                self.lone_cr = stream.newlines == "\r" or (
-                    isinstance(stream.newlines, tuple) and "\r" in stream.newlines
-                )
+                endings = stream.newlines if isinstance(stream.newlines, tuple) else (stream.newlines,)
+                self.lone_cr = "\r" in endings
         except DECOMPRESSION_ERRORS as error:
             if isinstance(error, OSError) and error.strerror:
                 raise UserError(f"Cannot read {self.name}: {error.strerror}.") from None
@@ -158,12 +182,18 @@ class TextFile:
             raise UserError(f"{self.name}, line {line}: {error}. {self.cure}") from None
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Each line without its end, with its number."""
+        """Yield each line's number, from 1, and its text without the line ending."""
         for first, text in self.chunks():
             yield from enumerate(self.checked(first, text).decode().split("\n")[:-1], first)
 
     def checked(self, first: int, text: str, one_line: bool = False) -> bytes:
-        """Lines as UTF-8, with `on_error` applied to the invalid ones. `one_line`: all are from line `first`."""
+        """Return a chunk as UTF-8, with its invalid bytes handled as `on_error` says.
+
+        Args:
+            first: The number of the chunk's first line, for error messages.
+            text: Whole lines that end in a line feed, as from `chunks`.
+            one_line: Whether all the text comes from the file's line `first`, as the text of a JSON record does.
+        """
         try:
             return text.encode()
         except UnicodeEncodeError as error:
@@ -177,7 +207,7 @@ class TextFile:
             except UnicodeEncodeError:
                 self.bad_lines += 1
                 if self.on_error == "replace":
-                    kept.append(_mended(line_text) + b"\n")
+                    kept.append(_with_replacements(line_text) + b"\n")
         return b"".join(kept)
 
     def _invalid(self, line: int, text: str, place: int) -> UserError:
@@ -196,7 +226,7 @@ class TextFile:
 
 
 def _parts(stream: io.TextIOWrapper) -> Iterator[str]:
-    """Yield whole lines, about CHUNK characters at a time. A longer line comes in parts that hold nothing else."""
+    """Yield whole lines, about CHUNK characters at a time. A longer line is yielded in several pieces of its own."""
     while text := stream.read(CHUNK):
         if not _ends_line(text):
             rest = stream.readline(CHUNK)
@@ -223,17 +253,17 @@ def _take_joined(parts: list[str]) -> str:
     return text
 
 
-def _mended(text: str) -> bytes:
+def _with_replacements(text: str) -> bytes:
     return SURROGATE.sub("\ufffd", text).encode()
 
 
 def count_lines(text: str | bytes) -> int:
-    """numpy counts bytes many times as fast as `bytes.count`."""
+    """Return the number of line feeds. For bytes, numpy is many times as fast as `bytes.count`."""
     return text.count("\n") if isinstance(text, str) else int(np.count_nonzero(np.frombuffer(text, np.uint8) == 10))
 
 
 def cut_at_spaces(text: str, limit: int) -> list[str]:
-    """Parts of at most `limit` characters; each but the first starts with a space where the text has one."""
+    """Cut a text into parts of at most `limit` characters. Each cut is made just before a space, if possible."""
     parts, start = [], 0
     while len(text) - start > limit:
         space = text.rfind(" ", start + 1, start + limit)

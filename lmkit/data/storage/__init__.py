@@ -1,1 +1,1 @@
-"""The data folder on disk: indexed arrays, the manifest, and how they are written."""
+"""The data folder on disk: reading and writing its arrays of ids and its manifest."""

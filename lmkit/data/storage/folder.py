@@ -1,4 +1,4 @@
-"""A data folder: `dict.txt`, the splits, the tokenizer, and a manifest that fairseq's folders lack."""
+"""Reading a data folder: `dict.txt`, the splits, the tokenizer, and a manifest, which fairseq's folders lack."""
 
 import itertools
 import json
@@ -21,11 +21,18 @@ _MANIFEST_TYPES = {"tokenizer": dict, "dictionary": dict, "assets": list, "split
 
 
 class MissingSplit(UserError):
-    """The folder is sound, and has no split of that name."""
+    """Raised when a valid data folder has no split of the requested name."""
 
 
 class DataFolder:
-    """The splits, tokenizer and assets that `lmkit-preprocess` or fairseq has written."""
+    """A data folder that `lmkit-preprocess` or `fairseq-preprocess` has written, opened for reading.
+
+    It holds a tokenizer, splits of token ids such as "train", side arrays such as "train.label" with other values for
+    each example, and assets, which are small files such as the names of the classes.
+
+    Args:
+        path: The folder. A `UserError` is raised if it is not a finished data folder.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
@@ -43,38 +50,57 @@ class DataFolder:
         self.manifest = read_manifest(self.path)
 
     def tokenizer(self) -> Tokenizer:
-        """A new copy of the folder's tokenizer, with its dictionary."""
+        """Return a new copy of the folder's tokenizer, with its dictionary."""
         if self.manifest is None:
             return restore_tokenizer("whitespace", Dictionary.load(self.path / DICTIONARY), {})
-        made = self.manifest["dictionary"]
-        dictionary = Dictionary.load(self.path / DICTIONARY, None if made["fairseq"] else made["specials"])
-        dictionary.specials = dict(made["specials"])
-        if dictionary.fingerprint(made["size"]) != made["fingerprint"]:  # appending symbols is harmless
+        recorded_dictionary = self.manifest["dictionary"]
+        dictionary = Dictionary.load(
+            self.path / DICTIONARY, None if recorded_dictionary["fairseq"] else recorded_dictionary["specials"]
+        )
+        dictionary.specials = dict(recorded_dictionary["specials"])
+        if (
+            dictionary.fingerprint(recorded_dictionary["size"]) != recorded_dictionary["fingerprint"]
+        ):  # appending symbols is harmless
             raise UserError(
                 f"{self.path / DICTIONARY} is not the dictionary that the ids in {self.path} were made with: "
-                f"its symbols or their order differ ({len(dictionary):,} now, {made['size']:,} then). "
+                f"its symbols or their order differ ({len(dictionary):,} now, {recorded_dictionary['size']:,} then). "
                 "Restore it, or run lmkit-preprocess again."
             )
         files = {name: self._read(name) for name in self.manifest["tokenizer"]["files"]}
         return restore_tokenizer(self.manifest["tokenizer"]["name"], dictionary, files)
 
     def assets(self) -> dict[str, bytes]:
-        """The task's small files, such as label names, which travel on into checkpoints."""
+        """Return the files that preprocessing stored with `FolderWriter.add_asset`, by name."""
         return {name: self._read(name) for name in (self.manifest or {}).get("assets", [])}
 
     def splits(self) -> list[str]:
+        """Return the names of all splits and side arrays, sorted."""
         return sorted(path.name.removesuffix(".idx").removesuffix(".None-None") for path in self.path.glob("*.idx"))
 
     def has(self, split: str) -> bool:
+        """Return whether the folder has a split or a side array.
+
+        Args:
+            split: Its name, such as "valid" or "valid.label".
+        """
         listed = split in (self.manifest or {}).get("splits", {})
         return listed or any(path.exists() for path in paths_of(self._prefix(split)))
 
     def parts(self, split: str) -> list[str]:
-        """`split`, then as many of `split1`, `split2`, ... as there are."""
+        """Return a split's name followed by those of its numbered parts, such as `["train", "train1", "train2"]`.
+
+        Args:
+            split: The split's name without a number.
+        """
         return [split, *itertools.takewhile(self.has, (f"{split}{number}" for number in itertools.count(1)))]
 
     def open(self, split: str, vocab_size: int | None = None) -> IndexedArrays:
-        """A split or a side array. Give `vocab_size` for token ids."""
+        """Open a split or a side array, memory-mapped. Raises a `UserError` if it is missing or damaged.
+
+        Args:
+            split: Its name, such as "train" or "train.label".
+            vocab_size: For token ids, the size of the dictionary, against which they are checked.
+        """
         if not self.has(split):
             hint = suggestion(split, self.splits()) or f" It has: {', '.join(self.splits()) or 'none'}."
             raise MissingSplit(f"{self.path} has no split {split!r}.{hint}")
@@ -85,8 +111,9 @@ class DataFolder:
         return arrays
 
     def _prefix(self, split: str) -> Path:
-        bare = self.path / f"{split}.None-None"  # what fairseq writes without --only-source
-        return bare if paths_of(bare)[1].exists() and not paths_of(self.path / split)[1].exists() else self.path / split
+        fairseq_prefix = self.path / f"{split}.None-None"  # what fairseq writes without --only-source
+        usual = self.path / split
+        return fairseq_prefix if Path(f"{fairseq_prefix}.idx").exists() and not Path(f"{usual}.idx").exists() else usual
 
     def _read(self, name: str) -> bytes:
         try:
@@ -107,6 +134,7 @@ def is_foreign_index(folder: DataFolder, name: str) -> bool:
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """Return a folder's parsed manifest.json, or None if there is none. Raises a `UserError` if it is damaged."""
     path = folder / MANIFEST
     if not path.exists():
         return None
@@ -133,16 +161,22 @@ def is_lmkit_manifest(path: Path) -> bool:
 
 
 def _check_shape(manifest: dict[str, Any]) -> None:
+    """Raise an exception if a field of the manifest is missing, has the wrong type, or is out of range."""
     expected: list[tuple[Any, type]] = [(manifest[key], kind) for key, kind in _MANIFEST_TYPES.items()]
-    made, tokenizer = manifest["dictionary"], manifest["tokenizer"]
-    expected += [(made["size"], int), (made["fairseq"], bool), (made["fingerprint"], str), (made["specials"], dict)]
+    recorded_dictionary, tokenizer = manifest["dictionary"], manifest["tokenizer"]
+    expected += [
+        (recorded_dictionary["size"], int),
+        (recorded_dictionary["fairseq"], bool),
+        (recorded_dictionary["fingerprint"], str),
+        (recorded_dictionary["specials"], dict),
+    ]
     expected += [(tokenizer["name"], str), (tokenizer["files"], list), (manifest.get("found", []), list)]
     for value, kind in expected:
         if not isinstance(value, kind):
             raise TypeError(f"{value!r} should be a {kind.__name__}")
     if not all(isinstance(split, dict) for split in manifest["splits"].values()):
         raise TypeError("a split should be an object")
-    if not all(0 <= index < made["size"] for index in made["specials"].values()):
+    if not all(0 <= index < recorded_dictionary["size"] for index in recorded_dictionary["specials"].values()):
         raise ValueError("a special id lies outside the dictionary")
     for name in [*tokenizer["files"], *manifest["assets"], *manifest["splits"]]:
         if Path(name).name != name or name.startswith("."):
@@ -150,5 +184,10 @@ def _check_shape(manifest: dict[str, Any]) -> None:
 
 
 def shard_paths(data: str) -> list[str]:
-    """`a:b:c` names three folders, unless one folder has that very name."""
-    return [data] if Path(data).exists() else [path for path in data.split(":") if path] or [data]
+    """Split `a:b:c` into the paths of its data shards, the folders that take turns in the epochs of training.
+
+    A path that exists is never split, even if it has a colon.
+    """
+    if Path(data).exists():
+        return [data]
+    return [path for path in data.split(":") if path] or [data]

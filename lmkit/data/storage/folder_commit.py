@@ -1,4 +1,7 @@
-"""Moving finished files into a data folder, replacing only those that its manifest records as lmkit's."""
+"""The commit of a data folder: moving the finished files from a staging folder into place.
+
+Only files that the manifest records as lmkit's are replaced or removed.
+"""
 
 import filecmp
 import json
@@ -28,7 +31,7 @@ def recorded_files(manifest: Mapping[str, Any] | None) -> set[str]:
 
 
 def finish_earlier_command(path: Path) -> None:
-    """Complete the commit of a command that was killed during it, and remove what one that was killed before left."""
+    """Clean up after a killed command: complete its commit if that had begun, and remove its staging folder."""
     if os.path.lexists(path / COMMITTING):
         _move_in(path)
     staging = path / STAGING
@@ -38,7 +41,10 @@ def finish_earlier_command(path: Path) -> None:
 
 
 def commit(path: Path, owned: set[str], stale: set[str]) -> None:
-    """Move the staged files into the folder and remove the `stale` ones, or refuse before anything has changed."""
+    """Move the staged files into the folder `path`, or raise a `UserError` before anything has changed.
+
+    `owned` are the names of the files that lmkit wrote there earlier. `stale` are those of them to remove.
+    """
     staging = path / STAGING
     for staged in [file for file in staging.iterdir() if file.name != MARKER]:
         existing = path / staged.name
@@ -59,6 +65,7 @@ def commit(path: Path, owned: set[str], stale: set[str]) -> None:
 
 
 def _move_in(path: Path) -> None:
+    """Carry out a commit that has begun. If it is interrupted, it can safely be run again."""
     ready = path / COMMITTING
     if not is_working_folder(ready) and not is_lmkit_manifest(ready / MANIFEST):
         raise not_ours(ready, _FLAG)
@@ -74,7 +81,7 @@ def _move_in(path: Path) -> None:
 
 
 def _is_unmarked_staging(staging: Path) -> bool:
-    """lmkit 0.1.0 wrote no marker. Its staging folder is known by its scratch folder, and the pipes copied there."""
+    """Return whether this is a staging folder of lmkit 0.1.0, which has no marker file but a scratch folder."""
     scratch = staging / SCRATCH
     if staging.is_symlink() or not scratch.is_dir():
         return False

@@ -1,4 +1,4 @@
-"""Writing a data folder all at once: a reader sees the old data or the new, and a crash needs no cleaning."""
+"""Writing a data folder atomically: a reader sees the old data or the new, and a crash needs no cleaning up."""
 
 import contextlib
 import filecmp
@@ -28,28 +28,49 @@ _CACHE = ".lmkit-cache"
 
 
 class FolderWriter:
-    """What a task's preprocessing writes through. Call `use_tokenizer` first, then add the splits."""
+    """Writes a data folder. `Task.preprocess` gets one as `out`, calls `use_tokenizer`, and then adds the splits.
+
+    The files appear in the folder only once preprocessing has ended without an error.
+
+    Args:
+        path: The data folder.
+        overwrite: Whether to replace data that was made with another dictionary.
+
+    Attributes:
+        scratch: A folder for temporary files, which is removed at the end.
+        earlier_assets: After `use_tokenizer`, the assets that the folder already has, such as the names of the classes.
+            New splits must agree with them.
+        for_predicting: Whether `lmkit-predict` is preprocessing its input. Labels are then not needed, and should be
+            ignored.
+    """
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path = path
-        self.scratch = path / STAGING / SCRATCH  # for temporary files; removed with the staging folder
+        self.scratch = path / STAGING / SCRATCH
         self.splits: dict[str, dict[str, Any]] = {}
         self.tokenizer: Tokenizer | None = None
         self._staging = path / STAGING
         self._overwrite = overwrite
         self._assets: list[str] = []
         self._keeps_old = False
-        self.earlier_assets: dict[str, bytes] = {}  # those that new splits must agree with, such as label names
-        self.for_predicting = False  # if so, labels in the input are not needed, and are no reason to refuse it
+        self.earlier_assets: dict[str, bytes] = {}
+        self.for_predicting = False
 
     @property
     def cache(self) -> Path:
-        """A folder for slow work, which outlives a failed run and is removed after a whole one."""
+        """A folder for the results of slow work. It is kept if preprocessing fails, and removed if it succeeds."""
         make_working_folder(self.path / _CACHE, "--destdir")
         return self.path / _CACHE
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
-        """Name the tokenizer. Splits that the folder already has are kept if it gives the same ids."""
+        """Set the folder's tokenizer. Call this before writing any split.
+
+        If the folder already has data with the same tokenizer, the splits that are not rewritten are kept. Data with
+        another tokenizer raises a `UserError`, unless the user has given `--overwrite`.
+
+        Args:
+            tokenizer: The tokenizer, usually from `make_tokenizer`. It is stored in the folder.
+        """
         self.tokenizer = tokenizer
         if not (self.path / folder.DICTIONARY).exists():
             return
@@ -73,14 +94,25 @@ class FolderWriter:
             self._keeps_old, self.earlier_assets = True, old.assets()
 
     def kept_splits(self, written: Iterable[str]) -> list[str]:
-        """After `use_tokenizer`: the folder's older splits that stay if the splits `written` are replaced."""
+        """Return the names of the folder's existing splits that will be kept. Call `use_tokenizer` first.
+
+        Args:
+            written: The names of the splits that this command writes.
+        """
         if not self._keeps_old:
             return []
         return sorted({name.partition(".")[0] for name in folder.DataFolder(self.path).splits()} - set(written))
 
     @contextlib.contextmanager
     def split(self, name: str, dtype: DTypeLike | None = None, layout: IndexFormat = "mmap") -> Iterator[IndexedWriter]:
-        """A writer of token ids, or with `dtype` of a side array such as labels or spans."""
+        """Open a split or a side array for writing, in a `with` block. The writer's `add(row)` appends one array.
+
+        Args:
+            name: The name of a split, such as "train", or of a side array with other values for each of a split's
+                examples, such as "train.label".
+            dtype: An integer type or float64. By default the rows are token ids.
+            layout: The file format, as for `--dataset-impl`.
+        """
         dtype = token_dtype(len(self._dictionary), layout) if dtype is None else dtype
         for path in paths_of(self.path / name):  # the commit checks this too, but only after all the work
             if os.path.lexists(path) and path.name not in self._owned():
@@ -91,13 +123,26 @@ class FolderWriter:
         self.splits[name] = {"sequences": writer.count, "tokens": writer.total, "fingerprint": fingerprint}
 
     def add_rows(self, name: str, rows: Iterable[ArrayLike | str], dtype: DTypeLike | None = None) -> None:
-        """A whole split or side array. Texts need the dtype uint8, and `IndexedArrays.text` reads them back."""
+        """Write a whole split or side array.
+
+        Args:
+            name: The name of a split, such as "train", or of a side array, such as "train.label".
+            rows: One array, number or string for each example. `IndexedArrays.text` reads a string back.
+            dtype: An integer type or float64, and uint8 for strings. By default the rows are token ids.
+        """
         with self.split(name, dtype) as writer:
             for row in rows:
                 writer.add(row)
 
     def add_asset(self, name: str, content: bytes) -> None:
-        """Store a small file that the task gets back in `Task.assets`, also from a checkpoint."""
+        """Store a small file, such as the names of the classes. The task gets it back in `Task.assets`.
+
+        Assets are copied into every checkpoint.
+
+        Args:
+            name: The file's name.
+            content: The file's bytes.
+        """
         (self._staging / name).write_bytes(content)
         self._assets.append(name)
 
@@ -108,9 +153,11 @@ class FolderWriter:
         return self.tokenizer.dictionary
 
     def _owned(self) -> set[str]:
+        """Return the names of the files that lmkit wrote into the folder earlier."""
         return recorded_files(folder.read_manifest(self.path))
 
     def _finish(self, recipe: Mapping[str, Any]) -> None:
+        """Write the dictionary, the tokenizer and the manifest, and commit. `recipe` records the command's options."""
         dictionary = self._dictionary
         assert self.tokenizer is not None
         old, owned = folder.read_manifest(self.path), self._owned()
@@ -133,7 +180,8 @@ class FolderWriter:
         files[folder.DICTIONARY] = dictionary.to_text().encode()
         for name, content in files.items():
             (self._staging / name).write_bytes(content)
-        found = {name for name in [*files, *self._assets] if name not in owned and self._is_there(name)}
+        # The user's own copies of staged files, such as a dict.txt, are used as they are and never become lmkit's.
+        found = {name for name in [*files, *self._assets] if name not in owned and self._has_equal_file(name)}
         for name in found:
             (self._staging / name).unlink()
         if old and self._keeps_old:
@@ -145,8 +193,8 @@ class FolderWriter:
         commit(self.path, owned, stale=owned - recorded_files(manifest))
         self._report(old["splits"] if old else {}, kept)
 
-    def _is_there(self, name: str) -> bool:
-        """Return whether the folder already has a file that serves in place of the staged one, and so stays."""
+    def _has_equal_file(self, name: str) -> bool:
+        """Return whether the folder already has a file that is equivalent to the staged file of this name."""
         path = self.path / name
         if name == folder.DICTIONARY:  # `use_tokenizer` has compared their symbols
             return path.is_file()
@@ -173,6 +221,7 @@ class FolderWriter:
 
 
 def tokenizer_difference(old: folder.DataFolder, new: Tokenizer) -> str | None:
+    """Describe how a tokenizer differs from a folder's, for an error message. Return None if they are the same."""
     before = old.tokenizer()
     if old.manifest and (before.name, before.files()) != (new.name, new.files()):
         return before.dictionary.difference(new.dictionary) or f"another {before.name} tokenizer"
@@ -181,7 +230,10 @@ def tokenizer_difference(old: folder.DataFolder, new: Tokenizer) -> str | None:
 
 @contextlib.contextmanager
 def write_folder(path: Path, recipe: Mapping[str, Any], overwrite: bool = False) -> Iterator[FolderWriter]:
-    """Stage files in a hidden folder, and move them into `path` if the block ends without an error."""
+    """Yield a writer that stages files in a hidden folder, and move them into `path` if the block succeeds.
+
+    `recipe` holds the command's options, which are recorded in the manifest.
+    """
     with exclusive(path, "--destdir"):
         writer = FolderWriter(path, overwrite)
         try:

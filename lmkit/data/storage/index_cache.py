@@ -1,4 +1,7 @@
-"""What is computed from a large corpus's index is computed once, and mapped by every rank, worker and later run."""
+"""A disk cache for indexes of a large corpus, such as its block boundaries.
+
+Each index is computed once, and then memory-mapped by every rank, worker and later run.
+"""
 
 import contextlib
 import hashlib
@@ -13,12 +16,14 @@ from lmkit.files import PARTIAL_SUFFIX, atomic_write, file_lock
 from lmkit.messages import notice
 from lmkit.version import VERSION
 
-LARGE = 1 << 20  # lines; with fewer, computing is quicker than a file
-_KEPT = 64  # files, the ones that were used last
-_RECORD = b"lmkit keeps an index beside this file.\n"  # in each lock file
+LARGE = 1 << 20  # a corpus with fewer lines is not cached, since computing its index is quicker
+_KEPT = 64  # the number of most recently used indexes that stay in the cache
+_RECORD = b"lmkit keeps an index beside this file.\n"  # the content that marks a lock file as lmkit's
 
 
 class Source(Protocol):
+    """A file from which an index is computed, such as `IndexedArrays`. Its `identity` changes when it does."""
+
     def __len__(self) -> int: ...
 
     @property
@@ -26,7 +31,7 @@ class Source(Protocol):
 
 
 class _Mapped(np.ndarray):
-    """Goes to a worker process as its path. A part of it goes as a copy."""
+    """A memory-mapped index that is pickled as its path, so workers share it. A slice is pickled as a copy."""
 
     path: Path | None = None
 
@@ -43,7 +48,7 @@ def cache_folder() -> Path:
 
 
 def shared_index(files: Sequence[Source], what: Any, build: Callable[[], np.ndarray]) -> np.ndarray:
-    """The result of `build`, which must depend only on the files' indexes and on `what`. It is read-only."""
+    """Return the cached, read-only result of `build`, which must depend only on the files' indexes and on `what`."""
     if sum(map(len, files)) < LARGE:
         return build()
     key = hashlib.sha256(repr((VERSION, what, [file.identity for file in files])).encode()).hexdigest()[:32]
@@ -57,7 +62,8 @@ def shared_index(files: Sequence[Source], what: Any, build: Callable[[], np.ndar
                 if not stream.tell():
                     stream.write(_RECORD)
             os.utime(lock_file)  # `_prune` reads from this time when the index was last used
-            with contextlib.suppress(FileNotFoundError, ValueError, EOFError):  # one that is cut short is built again
+            # A missing or damaged file is built again.
+            with contextlib.suppress(FileNotFoundError, ValueError, EOFError):
                 return _mapped(path)
             built = build()
             with atomic_write(path) as stream:

@@ -1,4 +1,4 @@
-"""fairseq's and Megatron's `PREFIX.bin` and `PREFIX.idx`: many arrays of numbers, memory-mapped."""
+"""Reading fairseq's and Megatron's `PREFIX.bin` and `PREFIX.idx`, which hold many arrays of numbers."""
 
 import bisect
 import copy
@@ -16,20 +16,30 @@ from lmkit.data.storage.index_formats import parse_index
 from lmkit.errors import UserError
 from lmkit.ownership import note_input
 
-_WHOLE = 1 << 24  # elements; a file up to this size is checked whole on opening, and a larger one in samples
-_WINDOW = 1 << 18  # elements that are checked at a time
+# A file of up to this many elements is checked whole when it is opened; a larger one is spot-checked.
+_CHECKED_WHOLE = 1 << 24
+_SLICE_SIZE = 1 << 18  # elements that are checked at a time
 _SAMPLES, _SAMPLE_SIZE = 256, 1 << 12
 
 
 def paths_of(prefix: Path) -> tuple[Path, Path]:
+    """Return the paths `PREFIX.bin` and `PREFIX.idx`."""
     return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
 
 
 class IndexedArrays:
-    """Read-only arrays, back to back. With `vocab_size` they are token ids, and are checked against it."""
+    """A read-only, memory-mapped list of one-dimensional arrays, such as the token ids of each line of a split.
 
-    sizes: np.ndarray  # of each array
-    document_index: np.ndarray | None  # in Megatron's files: each document's first array, and the end of the last
+    `arrays[i]` returns a copy of the i-th array. `DataFolder.open` is the usual way to get an instance.
+
+    Args:
+        prefix: The path of the `.bin` and `.idx` files without their suffix.
+        vocab_size: For token ids, the size of the dictionary. An id outside it raises a `UserError`.
+    """
+
+    sizes: np.ndarray  # the length of each array, [arrays]
+    # Only in Megatron's files: the index of each document's first array, then the number of arrays.
+    document_index: np.ndarray | None
     _starts: np.ndarray
     _data: np.ndarray
     _part: tuple[int, int] | None
@@ -38,8 +48,8 @@ class IndexedArrays:
         self.prefix, self.vocab_size = prefix, vocab_size
         self._open()
         self._check_index()
-        for window in _windows(self.total):
-            self._checked(self._data[window])
+        for piece in _slices_to_check(self.total):
+            self._check_ids(self._data[piece])
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.prefix, self.vocab_size, self._part
@@ -51,7 +61,12 @@ class IndexedArrays:
             self._narrow(*part)
 
     def part(self, first: int, end: int) -> Self:
-        """Sequences `first` to `end` of a whole file, which start and end with a document."""
+        """Return a view of a range of the file's arrays. The range must consist of whole documents.
+
+        Args:
+            first: The index of the first array.
+            end: The index after the last array.
+        """
         part = copy.copy(self)
         part._narrow(first, end)
         return part
@@ -73,12 +88,16 @@ class IndexedArrays:
         return self.read(start, start + int(self.sizes[index]))
 
     def start(self, index: int) -> int:
-        """Where an array starts, in elements. The index `len(self)` gives the end of the last."""
+        """Return the position at which an array starts in the concatenation of all arrays.
+
+        Args:
+            index: The array's index. `len(self)` gives the end of the last array.
+        """
         return int(self._starts[index]) // self._unit - self._origin if index < len(self.sizes) else self.total
 
     @property
     def has_end_tokens(self) -> bool:
-        """Whether every sequence ends in the end token, as in fairseq's files and unlike in Megatron's."""
+        """Whether every array ends in the end-of-sentence token, as in fairseq's files but not in Megatron's."""
         return self.document_index is None
 
     @property
@@ -87,7 +106,10 @@ class IndexedArrays:
         return len(self._data)
 
     def documents(self) -> np.ndarray:
-        """[first, end) of each document's sequences. Without an index of them, blank lines part them."""
+        """Return the index of each document's first array and the index after its last, [documents, 2].
+
+        Megatron's files record their documents. In fairseq's files, blank lines separate them.
+        """
         return shared_index([self], "documents", self._find_documents)
 
     def _find_documents(self) -> np.ndarray:
@@ -97,25 +119,34 @@ class IndexedArrays:
         return np.flatnonzero(has_text[1:] != has_text[:-1]).reshape(-1, 2)
 
     def text(self, index: int) -> str:
-        """An array of UTF-8 bytes."""
+        """Return a string that was stored as an array of UTF-8 bytes.
+
+        Args:
+            index: The array's index.
+        """
         return self[index].astype(np.uint8).tobytes().decode(errors="surrogatepass")
 
     def read(self, start: int, end: int) -> np.ndarray:
-        """A copy of elements `start` to `end` of the arrays laid end to end; integers come as int64."""
+        """Return a copy of a range of the concatenation of all arrays, [end - start]. Integers come as int64.
+
+        Args:
+            start: The position of the first element.
+            end: The position after the last element.
+        """
         part = self._data[start:end]
         if self._is_large:
-            self._checked(part)
+            self._check_ids(part)
         part = part.astype(np.int64 if part.dtype.kind in "iu" else part.dtype)
         return part - self._shift if self._shift else part
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A digest of the content: of all of it up to 16 Mi elements, and of even samples beyond."""
+        """A short hash of the content. A file of more than 2^24 elements is hashed from evenly spaced pieces."""
         return _digest(self.sizes, self._data)
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """Changes whenever the index does, also between the samples of `fingerprint`."""
+        """A cache key for these arrays: the fingerprint, the range of a `part`, and the index's modification time."""
         return self.fingerprint, self._part, self._written_at
 
     def _open(self) -> None:
@@ -136,25 +167,25 @@ class IndexedArrays:
         if self.vocab_size is not None and dtype.kind == "f":
             raise self._damaged(self._idx, "it holds floating-point numbers, not token ids")
         self._data = np.frombuffer(data, dtype)
-        self._is_large = self.total > _WHOLE
+        self._is_large = self.total > _CHECKED_WHOLE
         if isinstance(data, mmap.mmap) and self._is_large:
             data.madvise(mmap.MADV_RANDOM)  # reading ahead would only evict pages of a corpus beyond RAM
 
     def _check_index(self) -> None:
-        for window in _windows(len(self)):
-            sizes, starts = self.sizes[window].astype(np.int64) * self._unit, self._starts[window]
-            before = window.start - 1
-            start = int(self._starts[before]) + int(self.sizes[before]) * self._unit if window.start else 0
+        for piece in _slices_to_check(len(self)):
+            sizes, starts = self.sizes[piece].astype(np.int64) * self._unit, self._starts[piece]
+            before = piece.start - 1
+            start = int(self._starts[before]) + int(self.sizes[before]) * self._unit if piece.start else 0
             wrong = (sizes < 0) | (starts - sizes.cumsum() + sizes != start)
             if wrong.any():
-                raise self._damaged(self._idx, f"entry {window.start + wrong.argmax()} does not follow the one before")
+                raise self._damaged(self._idx, f"entry {piece.start + wrong.argmax()} does not follow the one before")
         edges = self.document_index
         if edges is not None and (
             not len(edges) or edges[0] or edges[-1] != len(self) or (edges[1:] < edges[:-1]).any()
         ):
             raise self._damaged(self._idx, "its documents do not run in order from the first sequence to the last")
 
-    def _checked(self, part: np.ndarray) -> None:
+    def _check_ids(self, part: np.ndarray) -> None:
         if self.vocab_size is not None and len(part):
             for token in (int(part.min()) - self._shift, int(part.max()) - self._shift):
                 if not 0 <= token < self.vocab_size:
@@ -182,23 +213,25 @@ def fingerprint_of(prefix: Path) -> str:
     return _digest(parsed.sizes, np.frombuffer(data, parsed.dtype), release_pages)
 
 
-def _digest(sizes: np.ndarray, data: np.ndarray, after_window: Callable[[], None] = lambda: None) -> str:
+def _digest(sizes: np.ndarray, data: np.ndarray, after_piece: Callable[[], None] = lambda: None) -> str:
     digest = hashlib.sha256(f"{len(sizes)} {len(data)}".encode())
     for array in (sizes, data):
-        for window in _windows(len(array)):
-            digest.update(array[window].tobytes())
-            after_window()
+        for piece in _slices_to_check(len(array)):
+            digest.update(array[piece].tobytes())
+            after_piece()
     return digest.hexdigest()[:16]
 
 
-def _windows(length: int) -> Iterator[slice]:
-    if length <= _WHOLE:
-        return (slice(start, start + _WINDOW) for start in range(0, length, _WINDOW))
+def _slices_to_check(length: int) -> Iterator[slice]:
+    """Return slices that cover an array of this length, or evenly spaced pieces of it if it is very long."""
+    if length <= _CHECKED_WHOLE:
+        return (slice(start, start + _SLICE_SIZE) for start in range(0, length, _SLICE_SIZE))
     starts = ((length - _SAMPLE_SIZE) * step // (_SAMPLES - 1) for step in range(_SAMPLES))
     return (slice(start, start + _SAMPLE_SIZE) for start in starts)
 
 
 def _map(path: Path) -> Any:
+    """Memory-map a file for reading. An empty file, which cannot be mapped, gives empty bytes."""
     try:
         with path.open("rb") as stream:
             return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""

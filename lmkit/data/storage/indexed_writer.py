@@ -1,4 +1,4 @@
-"""Writing `PREFIX.bin` and `PREFIX.idx`."""
+"""Writing arrays into `PREFIX.bin`, and their index into `PREFIX.idx`."""
 
 import array
 import os
@@ -19,7 +19,17 @@ _SIZE = struct.Struct("<i")
 
 
 class IndexedWriter:
-    """Streams arrays to disk; the index is written when the `with` block ends without an error."""
+    """Streams arrays to disk. The index is written when the `with` block ends without an error.
+
+    Args:
+        prefix: The path of the two files without their suffix.
+        dtype: The type of the values: an integer type or float64.
+        layout: The file format, as for `--dataset-impl`.
+
+    Attributes:
+        count: The number of arrays so far.
+        total: The number of values in them.
+    """
 
     def __init__(self, prefix: Path, dtype: DTypeLike, layout: IndexFormat = "mmap") -> None:
         self._bin, self._idx = paths_of(prefix)
@@ -38,7 +48,7 @@ class IndexedWriter:
         return self
 
     def add(self, values: ArrayLike, sizes: ArrayLike | None = None) -> None:
-        """Append one array or text, or with `sizes` several arrays that lie end to end in `values`."""
+        """Append one array or string. With `sizes`, append several arrays that are concatenated in `values`."""
         if isinstance(values, str):
             values = np.frombuffer(values.encode(errors="surrogatepass"), np.uint8)
         values = np.asarray(values).reshape(-1)
@@ -59,7 +69,8 @@ class IndexedWriter:
         self._sizes.write(_SIZE.pack(size + len(values)))
 
     def _write(self, values: np.ndarray) -> None:
-        values = values + 1 if self._lazy else values
+        if self._lazy:  # fairseq's lazy format counts from 1, as Lua does
+            values = values + 1
         stored = values.astype(self._dtype)
         if not np.array_equal(stored, values, equal_nan=stored.dtype.kind == "f"):
             raise ValueError(f"{self._bin}: the values do not fit {self._dtype}")
@@ -67,7 +78,7 @@ class IndexedWriter:
         self.total += len(values)
 
     def end_documents(self, counts: ArrayLike) -> None:
-        """In Megatron's layout: a document ends after each of these numbers of arrays, counted from the start."""
+        """Record document boundaries, in Megatron's layout. Each count is the number of arrays before a boundary."""
         assert self._documents is not None
         for count in np.asarray(counts).reshape(-1).tolist():
             if count > self._documents[-1]:
@@ -97,7 +108,7 @@ class IndexedWriter:
         yield from (sizes.astype("<i8").tobytes() for sizes, _ in self._entries())
 
     def _entries(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The sizes and the starts, in elements, a part at a time."""
+        """Yield the arrays' sizes and starts, counted in elements, in parts that keep memory bounded."""
         self._sizes.seek(0)
         start = 0
         while raw := self._sizes.read(STEP):

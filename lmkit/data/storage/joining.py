@@ -1,4 +1,4 @@
-"""One data folder from several that were preprocessed apart, with one dictionary."""
+"""Concatenating data folders that were preprocessed separately with the same dictionary, for `--join`."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from lmkit.progress import progress_bar
 
 
 def join_folders(parts: Sequence[DataFolder], out: FolderWriter) -> None:
-    """Each split is those of the parts end to end, as if their files had been given in that order."""
+    """Write each split as the concatenation of that split in all `parts`, in their order."""
     tokenizer = parts[0].tokenizer()
     for part in parts:
         if difference := tokenizer_difference(part, tokenizer):
@@ -25,7 +25,8 @@ def join_folders(parts: Sequence[DataFolder], out: FolderWriter) -> None:
             raise UserError(
                 f"{part.path} has a task's own arrays, such as {side[0]}. Train on the parts as shards: a:b:c"
             )
-    counts = {tuple(part.tokenizer().dictionary.counts) for part in parts}  # each part's own, unless they came with it
+    # Identical counts came with a shared dictionary, and are added only once.
+    counts = {tuple(part.tokenizer().dictionary.counts) for part in parts}
     tokenizer.dictionary.counts = np.sum(list(counts), axis=0).tolist()
     out.use_tokenizer(tokenizer)
     for split in sorted({name for part in parts for name in part.splits()}):
@@ -41,7 +42,8 @@ def _join_split(parts: Sequence[DataFolder], split: str, vocab_size: int, out: F
         progress_bar(f"Joining {split}", sum(map(len, files))) as advance,
     ):
         for file in files:
-            before, lines = writer.count, max(STEP * len(file) // max(file.total, 1), 1)
+            before = writer.count
+            lines = max(STEP * len(file) // max(file.total, 1), 1)  # about STEP tokens are copied at a time
             for first in range(0, len(file), lines):
                 sizes = file.sizes[first : first + lines]
                 writer.add(file.read(file.start(first), file.start(first + len(sizes))), sizes)

@@ -1,4 +1,4 @@
-"""Storing encoded lines, as fairseq does or as Megatron does."""
+"""Storing encoded lines, in fairseq's layout or in Megatron's."""
 
 from collections.abc import Iterable
 
@@ -9,12 +9,13 @@ from lmkit.data.tokenizers import EncodedLines
 
 
 class LineWriter:
-    """Stores each line as a sequence, with its end token."""
+    """Stores lines in fairseq's layout: each line is one array that ends in the end-of-sentence token."""
 
     def __init__(self, writer: IndexedWriter) -> None:
         self.writer = writer
 
     def add(self, lines: EncodedLines) -> None:
+        """Store a chunk of lines."""
         self.writer.add(lines.ids, lines.sizes)
 
     def add_long_line(self, parts: Iterable[np.ndarray]) -> None:
@@ -24,11 +25,14 @@ class LineWriter:
             self.writer.extend_last(ids)
 
     def finish(self) -> None:
-        """Called after the last line."""
+        """Complete the output after the last line."""
 
 
 class DocumentWriter(LineWriter):
-    """Stores Megatron's layout, which has no end tokens, and marks the end of a document in place of a blank line."""
+    """Stores lines in Megatron's layout: without end tokens, and with a document boundary for each blank line.
+
+    With `append_eod`, the token `eos` is put after each document.
+    """
 
     def __init__(self, writer: IndexedWriter, eos: int, append_eod: bool) -> None:
         super().__init__(writer)
@@ -38,9 +42,9 @@ class DocumentWriter(LineWriter):
     def add(self, lines: EncodedLines) -> None:
         ends = np.cumsum(lines.sizes) - 1
         is_blank = lines.sizes == 1
-        loses_last = is_blank | (lines.ids[ends] == self.eos)  # with --keep-newlines a line has no end token
-        ids = np.delete(lines.ids, ends[loses_last])
-        sizes = (lines.sizes - loses_last)[~is_blank]
+        drops_last_token = is_blank | (lines.ids[ends] == self.eos)  # with --keep-newlines a line has no end token
+        ids = np.delete(lines.ids, ends[drops_last_token])
+        sizes = (lines.sizes - drops_last_token)[~is_blank]
         ends_document = np.append(is_blank[1:], False)[~is_blank]
         if is_blank[0]:
             self._end_document()

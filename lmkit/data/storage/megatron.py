@@ -1,4 +1,4 @@
-"""Megatron's corpora: one `.bin` and `.idx` with documents, and neither splits nor a dictionary."""
+"""Reading a Megatron corpus: one `.bin` and `.idx` pair of documents, which has neither splits nor a dictionary."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,16 +15,22 @@ _SPLITS = ("train", "valid", "test")
 
 
 def prefix_of(path: str) -> Path | None:
-    """The prefix that `path` is, with or without a suffix. None for a folder."""
-    bare = Path(path).expanduser()
-    if bare.is_dir():
+    """Return PREFIX if `path` names a corpus as PREFIX, PREFIX.bin or PREFIX.idx. Otherwise return None."""
+    given = Path(path).expanduser()
+    if given.is_dir():
         return None
-    prefixes = [bare, bare.with_suffix("")] if bare.suffix in (".bin", ".idx") else [bare]
+    prefixes = [given, given.with_suffix("")] if given.suffix in (".bin", ".idx") else [given]
     return next((prefix for prefix in prefixes if any(file.exists() for file in paths_of(prefix))), None)
 
 
 class DividedCorpus(DataFolder):
-    """One file, as a data folder whose splits are runs of its documents."""
+    """A single corpus that acts as a data folder. Its documents are divided, in order, into train, valid and test.
+
+    Args:
+        prefix: The path of the `.bin` and `.idx` files without their suffix.
+        shares: The relative sizes of the splits, from `--split`.
+        tokenizer: A function that loads the tokenizer, or None to use that of the folder in which the files lie.
+    """
 
     def __init__(self, prefix: Path, shares: tuple[float, ...], tokenizer: Callable[[], Tokenizer] | None) -> None:
         self.path, self.manifest, self._shares, self._tokenizer = prefix, None, shares, tokenizer
@@ -53,13 +59,14 @@ class DividedCorpus(DataFolder):
                 f"--split {shown} gives {self.path} the splits {', '.join(self.splits())}, and no {split!r}."
             )
         edges = [round(len(documents) * share / sum(self._shares)) for share in np.cumsum([0, *self._shares])]
-        first, end = edges[_SPLITS.index(split) :][:2]
+        number = _SPLITS.index(split)
+        first, end = edges[number], edges[number + 1]
         if first == end:
             counts = ", ".join(f"{name} {count:,}" for name, count in zip(_SPLITS, np.diff(edges), strict=False))
             raise UserError(
                 f"--split {shown} gives {split} none of the {len(documents):,} documents of {self.path} ({counts}). "
                 "Raise its share."
             )
-        return whole.part(
-            int(documents[first, 0]) if first else 0, int(documents[end, 0]) if end < len(documents) else len(whole)
-        )
+        first_line = int(documents[first, 0]) if first else 0
+        end_line = int(documents[end, 0]) if end < len(documents) else len(whole)
+        return whole.part(first_line, end_line)

@@ -1,4 +1,4 @@
-"""Writing several arrays of a split side by side, one example at a time."""
+"""Writing a split and its side arrays, such as labels and ids, together, one example at a time."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ _BUFFERED_VALUES = 1 << 16
 
 
 class RowWriter:
-    """Gathers rows and writes many at once, which is several times as fast as writing each."""
+    """Buffers rows and writes many at once, which is several times as fast as writing each by itself."""
 
     def __init__(self, writer: IndexedWriter) -> None:
         self._writer = writer
@@ -23,13 +23,14 @@ class RowWriter:
         self._size = 0
 
     def add(self, row: Sequence[float] | str) -> None:
-        """Append a row of numbers, or a text to an array of bytes."""
+        """Append a row of numbers, or a string if the array's type is uint8."""
         self._rows.append(row.encode(errors="surrogatepass") if isinstance(row, str) else row)
         self._size += len(row) + 1
         if self._size > _BUFFERED_VALUES:
             self.flush()
 
     def flush(self) -> None:
+        """Write the buffered rows."""
         values = np.array(list(itertools.chain.from_iterable(self._rows)))
         self._writer.add(values, [len(row) for row in self._rows])
         self._rows, self._size = [], 0

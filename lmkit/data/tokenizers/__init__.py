@@ -1,4 +1,4 @@
-"""Tokenizers turn text into the ids of their dictionary, and travel with data and checkpoints."""
+"""Tokenizers, which turn text into the ids of a dictionary. A tokenizer is stored with the data and in checkpoints."""
 
 from lmkit.data.tokenizers.base import (
     EncodedLines,

@@ -1,4 +1,4 @@
-"""Counting and encoding the words of UTF-8 text, without the GIL. Words are those of `str.split`."""
+"""Counting and encoding the words of UTF-8 text, without the GIL. Words are split as `str.split` splits them."""
 
 import numpy as np
 
@@ -13,10 +13,10 @@ cdef extern from *:
     void __builtin_prefetch(const void*) noexcept nogil
 
 cdef enum:
-    WINDOW = 256  # bytes whose words' slots are fetched from memory together
+    WINDOW = 256  # the bytes of text scanned at a time; the hash slots of their words are prefetched together
     LETTER = 0
     SPACE = 1
-    MAYBE_SPACE = 2  # the first byte of some spaces beyond ASCII
+    MAYBE_SPACE = 2  # a byte that starts some non-ASCII white space characters
 
 cdef uint8_t KIND[256]
 for _byte in range(256):
@@ -24,26 +24,26 @@ for _byte in range(256):
 for _byte in (0xC2, 0xE1, 0xE2, 0xE3):
     KIND[_byte] = MAYBE_SPACE
 
-cdef uint64_t FIRST_BYTES[9]  # masks
+cdef uint64_t FIRST_BYTES[9]  # entry n is a bit mask for the first n bytes of a uint64
 for _count in range(9):
     memset(&FIRST_BYTES[_count], 0xFF, _count)
 
 cdef struct Reader:
-    const uint8_t* word  # where the word that is not yet ended starts
+    const uint8_t* word  # the start of the word that is being read
     const uint8_t* at
     const uint8_t* end
 
 cdef struct Word:
     const uint8_t* start
     int64_t length
-    uint64_t head  # its first 8 bytes, which for most words is all of it
+    uint64_t head  # the word's first 8 bytes, which for most words is the whole word
     uint64_t hash
 
 cdef struct Slot:
     uint64_t head
     uint32_t hash
     uint32_t length  # 0 in an empty slot
-    int64_t offset  # of its bytes in the arena
+    int64_t offset  # where the word's bytes start in the arena, the buffer that holds all words
     int64_t value
 
 cdef struct Ranked:
@@ -53,7 +53,7 @@ cdef struct Ranked:
 
 
 cdef int by_falling_value(const void* first, const void* second) noexcept nogil:
-    """Ties go by bytes, which in UTF-8 is by code points."""
+    """Compare two words for qsort: the higher value first, and then by bytes, which in UTF-8 is by code point."""
     cdef const Ranked* a = <const Ranked*>first
     cdef const Ranked* b = <const Ranked*>second
     if a.value != b.value:
@@ -62,13 +62,13 @@ cdef int by_falling_value(const void* first, const void* second) noexcept nogil:
 
 
 cdef inline int space_width(const uint8_t* at, const uint8_t* end) noexcept nogil:
-    """The bytes of the space at `at`, or 0."""
+    """Return the length in bytes of the white space character at `at`, or 0 if there is none."""
     cdef uint32_t code
     if KIND[at[0]] != MAYBE_SPACE:
         return KIND[at[0]]
     if at[0] == 0xC2:
         return 2 if end - at >= 2 and (at[1] == 0x85 or at[1] == 0xA0) else 0
-    if end - at < 3 or at[1] >> 6 != 2 or at[2] >> 6 != 2:  # cut short; what follows may be a line feed
+    if end - at < 3 or at[1] >> 6 != 2 or at[2] >> 6 != 2:  # an incomplete character, which a line feed may follow
         return 0
     code = (at[0] & 0x0F) << 12 | (at[1] & 0x3F) << 6 | (at[2] & 0x3F)
     if 0x2000 <= code <= 0x200A or code in (0x1680, 0x2028, 0x2029, 0x202F, 0x205F, 0x3000):
@@ -77,7 +77,7 @@ cdef inline int space_width(const uint8_t* at, const uint8_t* end) noexcept nogi
 
 
 cdef inline Word word_at(const uint8_t* start, int64_t length, const uint8_t* end) noexcept nogil:
-    """`end` is how far memory may be read."""
+    """Return the word of `length` bytes at `start`, with its hash. Memory may be read up to `end`."""
     cdef uint64_t head = 0, part, mixed
     cdef int64_t place = 8
     if end - start >= 8:
@@ -95,9 +95,9 @@ cdef inline Word word_at(const uint8_t* start, int64_t length, const uint8_t* en
 
 @cython.final
 cdef class WordTable:
-    """Words to integers, by open addressing. Only `encode` may be called from several threads at once."""
+    """A hash table from words to counts or ids. Only `encode` may be called from several threads at once."""
 
-    cdef object memory  # of the slots. numpy asks for huge pages, which makes lookups much faster.
+    cdef object memory  # the array that holds the slots; numpy asks for huge pages, which speed up lookups
     cdef Slot* slots
     cdef uint8_t* arena
     cdef int64_t capacity, used, arena_capacity, arena_used
@@ -130,7 +130,7 @@ cdef class WordTable:
         return 0
 
     cdef inline Slot* find(self, Word word) noexcept nogil:
-        """The word's slot, or the empty one where it belongs."""
+        """Return the word's slot, or the empty slot where it belongs. Collisions are resolved by linear probing."""
         cdef int64_t index = word.hash & (self.capacity - 1)
         cdef Slot* slot = &self.slots[index]
         while slot.length and not (
@@ -167,11 +167,14 @@ cdef class WordTable:
         return slot
 
     cdef inline int read_ahead(self, Reader* text, Word* words) noexcept nogil:
-        """The words that end in the next WINDOW bytes. A line feed stands among them as a word of length 0."""
+        """Write the words that end in the next WINDOW bytes into `words`, and return their number.
+
+        A line feed is written as a word of length 0.
+        """
         cdef int places[WINDOW]
         cdef int size = min(text.end - text.at, WINDOW), found = 0, count = 0, index, width
         cdef const uint8_t* at
-        for index in range(size):  # with no branch, since the lengths of words cannot be predicted
+        for index in range(size):  # has no branch, since the CPU cannot predict the lengths of words
             places[found] = index
             found += KIND[text.at[index]] != LETTER
         for index in range(found):
@@ -221,7 +224,7 @@ cdef class WordTable:
                 slot.value += other.slots[index].value
 
     def to_dict(self):
-        """The words with their values, the highest first."""
+        """Return a dict from each word to its value, the highest value first."""
         cdef Ranked* ranked = <Ranked*>malloc((self.used + 1) * sizeof(Ranked))
         cdef int64_t index, count = 0
         cdef Slot* slot
@@ -242,7 +245,10 @@ cdef class WordTable:
             free(ranked)
 
     def encode(self, bytes text not None, int32_t unk, int32_t eos):
-        """The ids of lines that each end in LF and get `eos`, the lines' sizes, and the count of unknown words."""
+        """Encode lines that each end in a line feed, which becomes `eos`.
+
+        Returns the ids [tokens], the number of ids of each line [lines], and the number of words that became `unk`.
+        """
         if text and not text.endswith(b"\n"):
             raise ValueError("the text must end in a line feed")
         cdef int64_t lines = count_lines(text), count = 0, line = 0, line_start = 0, unknown = 0

@@ -1,4 +1,4 @@
-"""What every tokenizer offers."""
+"""The base class of tokenizers, and the lookup of the tokenizer that `--tokenizer` names."""
 
 import abc
 import itertools
@@ -14,27 +14,40 @@ from lmkit.errors import UserError
 from lmkit.registry import TOKENIZERS
 from lmkit.renamed import KeepsOldNames
 
-# Bits of `Tokenizer.word_joins`.
+# The flags of `Tokenizer.word_joins`: a token is in the same word as the previous token, or as the next.
 JOINS_PREVIOUS = 1
 JOINS_NEXT = 2
 
 
 class EncodedLines(NamedTuple):
-    ids: np.ndarray  # all lines end to end, each closed by the end-of-sentence id
-    sizes: np.ndarray  # of each line
+    """The token ids of several lines of text."""
+
+    ids: np.ndarray  # the ids of all lines concatenated, each line ending in the end-of-sentence id: [tokens]
+    sizes: np.ndarray  # the number of ids of each line, [lines]
     unknown: int  # how many tokens the dictionary lacked
 
 
 class Tokenizer(KeepsOldNames, abc.ABC):
-    """The base of tokenizers: text to the ids of a `Dictionary`, and back."""
+    """The base class of tokenizers, which convert between text and the ids of a `Dictionary`.
 
-    # The ids that a pretrained tokenizer puts before and after a text, and between the two texts of a pair.
+    A subclass implements `build`, `encode` and `decode`, and is registered with `register_tokenizer`. lmkit restores a
+    tokenizer from a data folder or a checkpoint by calling its class with the two arguments below.
+
+    Args:
+        dictionary: The symbols and their ids.
+        files: Everything else that the tokenizer needs, such as a trained model, as bytes by file name.
+
+    Attributes:
+        special_tokens_around: The ids that a pretrained tokenizer puts before a text, and those that it puts after.
+            None lets the task choose them.
+        separator: The ids that a pretrained tokenizer puts between the two texts of a pair, or None likewise.
+    """
+
     special_tokens_around: tuple[list[int], list[int]] | None = None
     separator: list[int] | None = None
     _renamed: ClassVar = {"frame": "special_tokens_around"}
 
     def __init__(self, dictionary: Dictionary, files: Mapping[str, bytes]) -> None:
-        """A tokenizer is its dictionary and its files: the two restore it from data or from a checkpoint."""
         self.dictionary = dictionary
         self._files = dict(files)
 
@@ -44,47 +57,96 @@ class Tokenizer(KeepsOldNames, abc.ABC):
     @classmethod
     @abc.abstractmethod
     def build(cls, cfg: Any, corpus: Corpus | None, workers: int) -> Self:
-        """Train on the corpus, or load what the config names."""
+        """Train a new tokenizer on the corpus, or load the one that the options name.
+
+        Args:
+            cfg: The options, in the dataclass that the tokenizer was registered with.
+            corpus: The training text, or None if there is none. `corpus.chunks(title)` yields it as UTF-8 lines.
+            workers: The number of threads that may be used.
+        """
 
     @classmethod
     def recognises(cls, source: str) -> bool:
-        """Whether `--tokenizer SOURCE` is this kind. Its config then gets it as `tokenizer_source`."""
+        """Return whether this class can load the file or name that the user has given to `--tokenizer`.
+
+        Args:
+            source: The value of `--tokenizer`. If it is recognised, `build` gets it as `cfg.tokenizer_source`.
+        """
         return False
 
     @property
     def name(self) -> str:
+        """The name under which this tokenizer's class is registered."""
         loaded = filter(TOKENIZERS.is_loaded, TOKENIZERS.names())
         return next(name for name in loaded if TOKENIZERS[name].target is type(self))
 
     def files(self) -> dict[str, bytes]:
+        """Return the files that are stored with the dictionary to restore this tokenizer, as bytes by name."""
         return dict(self._files)
 
     @property
     def is_lossless(self) -> bool:
-        """Whether decoding gives back any text that has no unknown token, so that bits per byte mean something."""
+        """Whether decoding restores any text without unknown tokens exactly. Bits per byte are reported only then."""
         return False
 
     def prepare(self, corpus: Corpus) -> None:
-        """Called before each split is encoded."""
+        """Look at a split's text before preprocessing encodes it. By default this does nothing.
+
+        Args:
+            corpus: The split's text.
+        """
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]:
-        """The ids of one line, without special tokens."""
+        """Return the token ids of a text, without special tokens.
+
+        Args:
+            text: One line of text.
+        """
 
     @abc.abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of ordinary ids."""
+        """Return the text that token ids stand for.
+
+        Args:
+            ids: The ids, without the special tokens that a task puts around a text.
+        """
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids of a text, with the [start, end) of each in its characters."""
+        """Return the token ids of a text, and each token's start and end (exclusive) among the text's characters.
+
+        Tasks that predict spans need this method. By default it raises a `UserError`.
+
+        Args:
+            text: One line of text.
+        """
         raise UserError(f"--tokenizer {self.name} cannot tell where its tokens stand in a text. Use another.")
 
     def encode_around(self, parts: Sequence[str], special: int) -> list[int]:
-        """The ids of one line that has the token `special`, such as a mask, between its `parts`."""
-        return [token for part in parts for token in (special, *self.encode(part))][1:]
+        """Return the token ids of a line that has a special token, such as a mask, at some places.
+
+        Args:
+            parts: The pieces of text before, between and after those places.
+            special: The id to put between each two pieces.
+        """
+        ids: list[int] = []
+        for number, part in enumerate(parts):
+            if number > 0:
+                ids.append(special)
+            ids += self.encode(part)
+        return ids
 
     def encode_lines(self, chunk: bytes) -> EncodedLines:
-        """Encode UTF-8 lines that each end in LF. Several threads call this at once."""
+        """Encode many lines, and end each with the end-of-sentence id. Override this to make preprocessing faster.
+
+        Several threads call this method at once.
+
+        Args:
+            chunk: Lines in UTF-8, each ending in a line feed.
+
+        Returns:
+            All ids concatenated [tokens], the number of ids of each line [lines], and the number of unknown tokens.
+        """
         eos = self.dictionary.special("eos")
         lines = [[*self.encode(line), eos] for line in chunk.decode().split("\n")[:-1]]
         ids = np.fromiter(itertools.chain.from_iterable(lines), np.int32)
@@ -92,14 +154,14 @@ class Tokenizer(KeepsOldNames, abc.ABC):
         return EncodedLines(ids, np.fromiter(map(len, lines), np.int32), int(unknown))
 
     def _encode_long_line(self, line: bytes) -> Iterator[EncodedLines]:
-        """Encode one very long line, in parts whose ids joined are those of `encode_lines`.
+        """Encode one very long line, and yield in parts the ids that `encode_lines` would give.
 
-        A tokenizer that knows where a line can be cut overrides this, and so needs little memory.
+        A tokenizer that knows where a line can be cut overrides this method to save memory.
         """
         yield self.encode_lines(line)
 
     def _encode_as_one_line(self, parts: Iterable[bytes]) -> Iterator[EncodedLines]:
-        """`_encode_long_line` for parts of a line that can be encoded apart. The last ends in the line feed."""
+        """Encode the parts of one line separately. Only the last part, which ends in a line feed, gets an end token."""
         for part in parts:
             if part.endswith(b"\n"):
                 yield self.encode_lines(part)
@@ -108,7 +170,11 @@ class Tokenizer(KeepsOldNames, abc.ABC):
                 yield EncodedLines(ids[:-1], sizes - 1, unknown)
 
     def word_joins(self) -> np.ndarray:
-        """For each id, the JOINS_* bits that say which neighbours are in the same word."""
+        """Return flags for each id, [vocabulary], that say how tokens form words, for whole-word masking.
+
+        Bit 0 (the value 1) is set if a token continues the word of the previous token, like `##ing`. Bit 1 (the value
+        2) is set if its word goes on in the next token, like `walk@@`. By default each token is a word.
+        """
         return np.zeros(len(self.dictionary), np.uint8)
 
 
@@ -116,18 +182,20 @@ TokenizerFactory = Callable[[Corpus | None], Tokenizer]
 
 
 def needs_corpus(corpus: Corpus | None, instead: str) -> Corpus:
+    """Return the corpus, or raise a `UserError` if there is none. `instead` names a flag that would also do."""
     if corpus is None:
         raise UserError(f"The dictionary is built from the training text. Give --trainpref FILE, or {instead}.")
     return corpus
 
 
 def restore_tokenizer(name: str, dictionary: Dictionary, files: Mapping[str, bytes]) -> Tokenizer:
+    """Recreate a stored tokenizer from its registered name, its dictionary and its files."""
     tokenizer: Tokenizer = TOKENIZERS[name].target(dictionary, files)
     return tokenizer
 
 
 def tokenizer_name_for(source: str) -> str:
-    """The registered tokenizer that `--tokenizer SOURCE` means: a name, or a file that one recognises."""
+    """Return the registered name of the tokenizer for `--tokenizer SOURCE`, where SOURCE is a name or a file."""
     if source not in TOKENIZERS:
         for name in TOKENIZERS.names():
             if TOKENIZERS[name].target.recognises(source):
@@ -140,7 +208,7 @@ def tokenizer_name_for(source: str) -> str:
 
 
 def load_tokenizer(source: str) -> Tokenizer:
-    """The trained tokenizer that `--tokenizer SOURCE` names."""
+    """Load the trained tokenizer that `--tokenizer SOURCE` names, such as a file or `hf:NAME`."""
     entry = TOKENIZERS[tokenizer_name_for(source)]
     if entry.name == source:
         raise UserError(f"--tokenizer {source} is a kind of tokenizer. Name a trained one: hf:NAME, or its file.")

@@ -1,4 +1,4 @@
-"""One token for each Unicode character, spaces included. A line's end is the end-of-sentence token."""
+"""The `char` tokenizer."""
 
 import functools
 import sys
@@ -21,6 +21,7 @@ def _code_points(text: str) -> np.ndarray:
 
 
 def count_characters(corpus: Corpus) -> dict[str, int]:
+    """Return how often each character but the line feed occurs in the corpus."""
     counts = np.zeros(sys.maxunicode + 1, np.int64)
     for chunk in corpus.chunks("Counting characters"):
         for text in decoded_parts(chunk):
@@ -31,6 +32,8 @@ def count_characters(corpus: Corpus) -> dict[str, int]:
 
 @register_tokenizer("char", dataclass=CountedConfig)
 class CharacterTokenizer(Tokenizer):
+    """Makes each Unicode character a token, spaces included. A line feed becomes the end-of-sentence token."""
+
     @classmethod
     def build(cls, cfg: CountedConfig, corpus: Corpus | None, workers: int) -> Self:
         return cls(cfg.dictionary(corpus, count_characters), {})
@@ -67,4 +70,4 @@ class CharacterTokenizer(Tokenizer):
         return "".join(self.dictionary[index] for index in ids)
 
     def word_joins(self) -> np.ndarray:
-        return np.array([JOINS_PREVIOUS * (not symbol.isspace()) for symbol in self.dictionary.symbols], np.uint8)
+        return np.array([0 if symbol.isspace() else JOINS_PREVIOUS for symbol in self.dictionary.symbols], np.uint8)

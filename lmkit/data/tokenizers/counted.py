@@ -1,4 +1,4 @@
-"""The options of tokenizers whose dictionary is the training text's symbols, by falling count."""
+"""The options of the `whitespace` and `char` tokenizers, whose dictionary is built by counting symbols."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,14 +14,25 @@ from lmkit.messages import notice
 
 @dataclass
 class CountedConfig:
-    srcdict: str | None = option(None, "use this dict.txt as it is, instead of building one")
-    nwordssrc: int = option(
-        -1, "keep the N commonest symbols, the four specials included; -1 keeps all", aliases=("vocab_size",)
+    """The options for building a dictionary from the counts of the training text's symbols, as in fairseq."""
+
+    srcdict: str | None = option(
+        None, "use this dict.txt unchanged, instead of building a dictionary from the training text"
     )
-    thresholdsrc: int = option(0, "keep the symbols seen at least N times")
-    padding_factor: int = option(8, "add filler words up to a multiple of N symbols", min=1, max=65536)
+    nwordssrc: int = option(
+        -1,
+        "keep only the N most frequent symbols in the dictionary, counting the four special tokens; -1 keeps all",
+        aliases=("vocab_size",),
+    )
+    thresholdsrc: int = option(
+        0, "keep only the symbols that occur at least N times in the training text; the others become <unk>"
+    )
+    padding_factor: int = option(
+        8, "add unused filler symbols until the dictionary's size is a multiple of N", min=1, max=65536
+    )
 
     def dictionary(self, corpus: Corpus | None, count: Callable[[Corpus], Mapping[str, int]]) -> Dictionary:
+        """Load `--srcdict`, or build a dictionary from the symbol counts that `count` finds in the corpus."""
         if self.srcdict:
             if self.nwordssrc > 0 or self.thresholdsrc > 0:
                 notice("--nwordssrc and --thresholdsrc change nothing: a --srcdict is used as it is.")

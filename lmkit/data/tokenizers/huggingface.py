@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer, with its own ids. Loading it once needs `transformers`; using it, `tokenizers`."""
+"""The `huggingface` tokenizer. Importing one needs `transformers`; using it afterwards needs only `tokenizers`."""
 
 import contextlib
 import functools
@@ -29,18 +29,28 @@ VOCABULARY_FILES = (TOKENIZER_FILE, "vocab.txt", "vocab.json", "tokenizer.model"
 HUB_PREFIX = "hf:"
 
 _ROLES = {"bos": ("cls", "bos"), "eos": ("sep", "eos"), "pad": ("pad",), "unk": ("unk",), "mask": ("mask",)}
-_SEGMENT = 1 << 20  # characters; `tokenizers` needs some 100 bytes for each one that it encodes at once
+_SEGMENT = 1 << 20  # the most characters encoded at once; `tokenizers` needs about 100 bytes for each
 
 
 @dataclass
 class HuggingFaceConfig:
-    tokenizer_source: str = option("", "hf:NAME or a Hugging Face folder; the same as --tokenizer SOURCE")
-    keep_newlines: bool = option(False, "end a line with its own newline, as GPT-2 saw text, not with the end token")
+    """The options of the `huggingface` tokenizer."""
+
+    tokenizer_source: str = option(
+        "", "hf:NAME on the Hugging Face hub, or a local Hugging Face folder; the same as giving it to --tokenizer"
+    )
+    keep_newlines: bool = option(
+        False, "end each line with a newline token, as in GPT-2's training text, instead of the end-of-sentence token"
+    )
 
 
 @contextlib.contextmanager
 def quiet_transformers(source: str) -> Iterator[Any]:
-    """The `transformers` module, with its chatter off and its failures turned into messages about `source`."""
+    """Yield the `transformers` module with its logging turned off, and turn errors in the block into `UserError`s.
+
+    Args:
+        source: The model or tokenizer that the block loads, such as "hf:NAME" or a folder, for error messages.
+    """
     transformers = import_extra("transformers", "huggingface", f"Reading {source}")
     logs = transformers.utils.logging
     level, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
@@ -51,7 +61,7 @@ def quiet_transformers(source: str) -> Iterator[Any]:
         yield transformers
     except UserError:
         raise
-    except Exception as error:  # it raises many kinds, from several libraries
+    except Exception as error:  # transformers raises many kinds of error, from several libraries
         reason = " ".join(str(error).split())[:400]
         raise UserError(f"transformers cannot handle {source}: {type(error).__name__}: {reason}") from error
     finally:
@@ -61,7 +71,11 @@ def quiet_transformers(source: str) -> Iterator[Any]:
 
 
 def huggingface_location(source: str) -> dict[str, Any]:
-    """The arguments of `from_pretrained` for a folder or `hf:NAME[@REVISION]`. They allow no foreign code."""
+    """Return the keyword arguments with which `from_pretrained` loads a model, without running remote code.
+
+    Args:
+        source: A local folder or a file in it, or `hf:NAME` or `hf:NAME@REVISION` on the Hugging Face hub.
+    """
     if source.startswith(HUB_PREFIX):
         name, _, revision = source.removeprefix(HUB_PREFIX).partition("@")
         return {"pretrained_model_name_or_path": name, "revision": revision or "main", "trust_remote_code": False}
@@ -72,14 +86,16 @@ def huggingface_location(source: str) -> dict[str, Any]:
 
 @register_tokenizer("huggingface", dataclass=HuggingFaceConfig)
 class HuggingFaceTokenizer(Tokenizer):
-    keeps_newlines = False  # only while preprocessing
+    """A pretrained Hugging Face tokenizer, which keeps its own ids and special tokens."""
+
+    keeps_newlines = False  # the value of --keep-newlines; it applies only during preprocessing
 
     def __init__(self, dictionary: Dictionary, files: Mapping[str, bytes]) -> None:
         super().__init__(dictionary, files)
         tokenizers = import_extra("tokenizers", "huggingface", "This tokenizer")
         try:
             self.backend = tokenizers.Tokenizer.from_str(files[TOKENIZER_FILE].decode())
-        except Exception as error:  # it raises the base class
+        except Exception as error:  # `tokenizers` raises plain Exception
             raise UserError(f"{TOKENIZER_FILE} is damaged ({error}). Get a whole copy.") from None
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -102,7 +118,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @classmethod
     def load(cls, source: str) -> Self:
-        """With filler symbols up to the size of its model's vocabulary, so that its data suits that model."""
+        """Load the tokenizer of `hf:NAME` or a folder. Its dictionary is padded to the model's vocabulary size."""
         with quiet_transformers(source) as transformers, tempfile.TemporaryDirectory() as folder:
             loaded = _tokenizer_class(transformers, source).from_pretrained(**huggingface_location(source))
             loaded.backend_tokenizer.no_truncation()
@@ -118,7 +134,8 @@ class HuggingFaceTokenizer(Tokenizer):
         specials: dict[str, int] = {}
         for role, names in _ROLES.items():
             found = [index for name in names if (index := getattr(loaded, f"{name}_token_id")) is not None]
-            specials |= {role: found[0]} if found else {}
+            if found:
+                specials[role] = found[0]
         return cls(dictionary_of(loaded.get_vocab(), specials, size), files)
 
     @functools.cached_property
@@ -152,9 +169,15 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def encode_lines(self, chunk: bytes) -> EncodedLines:
         ending, closing = ("\n", []) if self.keeps_newlines else ("", [self.dictionary.special("eos")])
-        texts = [cut_at_spaces(line + ending, _SEGMENT) for line in chunk.decode().split("\n")[:-1]]
-        parts = iter(self.backend.encode_batch_fast([*itertools.chain(*texts)], add_special_tokens=False))
-        lines = [[*itertools.chain(*(next(parts).ids for _ in text)), *closing] for text in texts]
+        parts_by_line = [cut_at_spaces(line + ending, _SEGMENT) for line in chunk.decode().split("\n")[:-1]]
+        all_parts = list(itertools.chain.from_iterable(parts_by_line))
+        encoded_parts = iter(self.backend.encode_batch_fast(all_parts, add_special_tokens=False))
+        lines = []
+        for parts in parts_by_line:
+            ids: list[int] = []
+            for _ in parts:
+                ids += next(encoded_parts).ids
+            lines.append(ids + closing)
         return self._encoded(lines)
 
     def _encode_long_line(self, line: bytes) -> Iterator[EncodedLines]:
@@ -178,7 +201,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
 
 def _tokenizer_class(transformers: Any, source: str) -> Any:
-    """TAPAS's own class takes only tables, and has no fast version. On text, it is BERT's."""
+    """Return the class that loads the tokenizer: `AutoTokenizer`, or BERT's for TAPAS, whose own takes only tables."""
     named = transformers.models.auto.tokenization_auto.get_tokenizer_config(**huggingface_location(source)).get(
         "tokenizer_class"
     )
@@ -189,13 +212,14 @@ def _tokenizer_class(transformers: Any, source: str) -> Any:
 
 
 def dictionary_of(vocabulary: Mapping[str, int], specials: Mapping[str, int], size: int = 0) -> Dictionary:
+    """Build a dictionary from a token-to-id mapping. Unused ids, up to at least `size`, get filler symbols."""
     by_id = {index: storable(token) for token, index in vocabulary.items()}
     size = max(size, max(by_id) + 1)
     return Dictionary((by_id.get(index) or f"madeupword{index:04d}" for index in range(size)), specials)
 
 
 def _portable(config: bytes) -> bytes:
-    """Without what says where it was loaded from, so that two copies of a tokenizer compare equal."""
+    """Remove from a tokenizer_config.json where it was loaded from, so that two copies of a tokenizer are equal."""
     options = json.loads(config)
     kept = {k: v for k, v in options.items() if k not in ("is_local", "local_files_only", "name_or_path", "revision")}
     return json.dumps(kept, indent=1, sort_keys=True).encode()

@@ -1,4 +1,4 @@
-"""SentencePiece: a model that is given, or a lossless BPE model that is trained here."""
+"""The `sentencepiece` tokenizer, which loads a trained model or trains a lossless BPE model."""
 
 import functools
 import itertools
@@ -23,19 +23,27 @@ MODEL_FILE = "sentencepiece.model"
 SPACE = "\u2581"
 
 _MAX_MODEL_BYTES = 256 << 20
-_SEGMENT = 1 << 16  # characters; SentencePiece needs some 100 bytes for each one that it encodes at once
-# Protocol buffers merge what is appended: this is `normalizer_spec { add_dummy_prefix: false }`.
+_SEGMENT = 1 << 16  # the most characters encoded at once; SentencePiece needs about 100 bytes for each
+# Appended to a model, these bytes set `normalizer_spec { add_dummy_prefix: false }` in its protocol buffer.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 
 
 @dataclass
 class SentencePieceConfig:
+    """The options of the `sentencepiece` tokenizer."""
+
     vocab_size: int | None = option(
-        None, "the size to train, the four specials included (default: 8000)", min=5, max=10**6
+        None, "the size of the vocabulary to train, counting the four special tokens (default: 8000)", min=5, max=10**6
     )
-    tokenizer_source: str | None = option(None, "a trained model; the same as --tokenizer FILE.model")
-    tokenizer_sample_mb: float = option(16.0, "train on an even sample of at most this many MB", min=0.01)
-    srcdict: str | None = option(None, "with a given model: number its pieces as this dict.txt does")
+    tokenizer_source: str | None = option(
+        None, "the path of a trained SentencePiece model; the same as giving it to --tokenizer"
+    )
+    tokenizer_sample_mb: float = option(
+        16.0, "train the tokenizer on at most this many MB of text, sampled evenly from the training data", min=0.01
+    )
+    srcdict: str | None = option(
+        None, "with a trained SentencePiece model, take the ids of its pieces from this dict.txt"
+    )
 
     def __post_init__(self) -> None:
         if self.tokenizer_source and self.vocab_size:
@@ -45,6 +53,7 @@ class SentencePieceConfig:
 
 
 def _processor(model: bytes, name: str) -> Any:
+    """Load a SentencePiece model from its bytes. `name` is the file's name, for the error message."""
     import sentencepiece
 
     try:
@@ -61,6 +70,8 @@ def _is_ordinary(processor: Any, piece: int) -> bool:
 
 @register_tokenizer("sentencepiece", dataclass=SentencePieceConfig)
 class SentencePieceTokenizer(Tokenizer):
+    """A SentencePiece model whose pieces are mapped to the ids of the dictionary."""
+
     def __init__(self, dictionary: Dictionary, files: Mapping[str, bytes]) -> None:
         super().__init__(dictionary, files)
         self.processor = _processor(files.get(MODEL_FILE, b""), MODEL_FILE)
@@ -94,7 +105,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     @functools.cached_property
     def _inside_word(self) -> Any:
-        """The same model, for text that does not start a word."""
+        """A copy of the model that puts no space before a text, for text that starts in the middle of a word."""
         return _processor(self._files[MODEL_FILE] + _NO_DUMMY_PREFIX, MODEL_FILE)
 
     @functools.cached_property
@@ -107,12 +118,13 @@ class SentencePieceTokenizer(Tokenizer):
         return self.processor.normalize(probe).replace(SPACE, " ") in (probe, f" {probe}")
 
     def _continuation(self, text: str) -> list[int]:
-        """The pieces of text that follows other text of its line."""
+        """Return SentencePiece's own ids for a text that continues a line."""
         starts_word = self._adds_space and text.startswith(" ") and len(text) > 1
         pieces: list[int] = self.processor.encode(text[1:]) if starts_word else self._inside_word.encode(text)
         return pieces
 
     def _line(self, text: str) -> list[int]:
+        """Return SentencePiece's own ids for a line, which is encoded in parts if it is long."""
         first, *rest = cut_at_spaces(text, _SEGMENT)
         return [*self.processor.encode(first), *itertools.chain.from_iterable(map(self._continuation, rest))]
 
@@ -124,7 +136,7 @@ class SentencePieceTokenizer(Tokenizer):
         return self._ids[found["ids"]].tolist(), found["offsets"]
 
     def encode_around(self, parts: Sequence[str], special: int) -> list[int]:
-        """A piece carries the space before it, so the special token takes that space too."""
+        """Encode a line with special tokens. Each absorbs the space before it, as an ordinary piece does."""
         parts = [*(part.rstrip(" ") for part in parts[:-1]), parts[-1]]
         ids = self.encode(parts[0])
         for part in parts[1:]:
@@ -150,11 +162,13 @@ class SentencePieceTokenizer(Tokenizer):
         yield EncodedLines(np.array([self.dictionary.special("eos")], np.int32), np.array([1]), 0)
 
     def decode(self, ids: Sequence[int]) -> str:
-        mask = self.dictionary.specials.get("mask")  # it has taken the space before it
-        pieces = [self._pieces.get(index, self.dictionary[index]) for index in ids]
-        runs = [[SPACE, piece] if index == mask else [piece] for index, piece in zip(ids, pieces, strict=True)]
-        return str(self.processor.decode(list(itertools.chain.from_iterable(runs))))
+        mask, pieces = self.dictionary.specials.get("mask"), []
+        for index in ids:
+            if index == mask:  # restore the space that `encode_around` absorbed
+                pieces.append(SPACE)
+            pieces.append(self._pieces.get(index, self.dictionary[index]))
+        return str(self.processor.decode(pieces))
 
     def word_joins(self) -> np.ndarray:
         starts = np.array([symbol.startswith(SPACE) for symbol in self.dictionary.symbols])
-        return (~starts * JOINS_PREVIOUS).astype(np.uint8)
+        return np.where(starts, 0, JOINS_PREVIOUS).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""Training a SentencePiece model that loses nothing and that Hugging Face's `tokenizers` can express."""
+"""Training a SentencePiece model that is lossless, and that can be exported to Hugging Face's `tokenizers`."""
 
 import io
 import itertools
@@ -13,7 +13,7 @@ from lmkit.data.readers.text import cut_at_spaces
 from lmkit.errors import UserError
 from lmkit.messages import notice
 
-_SENTENCE = 1000  # characters; the trainer passes over sentences beyond 4192 bytes without a word
+_SENTENCE = 1000  # the most characters of a sentence; the trainer silently skips any of more than 4192 bytes
 _SMALLEST_WITH_BYTES = 512  # below this size, 256 byte pieces would leave too little room for text
 _LOWEST_COVERAGE = 0.98  # the least that SentencePiece accepts
 
@@ -31,7 +31,7 @@ def _sentences(corpus: Corpus) -> Iterator[list[str]]:
 
 
 def sample_sentences(corpus: Corpus, max_bytes: int) -> list[bytes]:
-    """Every n-th sentence, with n the least power of two that fits. It takes one pass and no randomness."""
+    """Return every n-th sentence, where n is the smallest power of two for which they fit in `max_bytes`."""
     kept: list[bytes] = []
     size, seen, stride = 0, 0, 1
     for sentences in _sentences(corpus):
@@ -48,7 +48,10 @@ def sample_sentences(corpus: Corpus, max_bytes: int) -> list[bytes]:
 
 
 def _coverage(sentences: list[bytes], vocab_size: int, with_bytes: bool) -> float:
-    """The share of the text whose characters get pieces of their own; bytes spell the others."""
+    """Return SentencePiece's `character_coverage`: the share of the text whose characters get pieces of their own.
+
+    With `with_bytes`, the other characters are spelt in byte pieces. Raises a `UserError` if `vocab_size` is too small.
+    """
     counts = np.zeros(0x110000, np.int64)
     counts[ord(" ")] = len(sentences)
     for first in range(0, len(sentences), 1000):
@@ -56,8 +59,12 @@ def _coverage(sentences: list[bytes], vocab_size: int, with_bytes: bool) -> floa
         found = np.bincount(np.frombuffer(text.encode("utf-32-le"), "<u4"))
         counts[: len(found)] += found
     shares = np.cumsum(np.sort(counts[counts > 0])[::-1]) / counts.sum()
-    reserved = len(FAIRSEQ_SPECIALS) + 256 * with_bytes
-    needed = reserved + (int(np.searchsorted(shares, _LOWEST_COVERAGE)) + 2 if with_bytes else len(shares))
+    reserved = len(FAIRSEQ_SPECIALS)
+    if with_bytes:
+        reserved += 256
+        needed = reserved + int(np.searchsorted(shares, _LOWEST_COVERAGE)) + 2
+    else:
+        needed = reserved + len(shares)
     if vocab_size < needed:
         raise UserError(
             f"--vocab-size {vocab_size} is too small for a text with {len(shares):,} different characters. "
@@ -70,6 +77,7 @@ def _coverage(sentences: list[bytes], vocab_size: int, with_bytes: bool) -> floa
 
 
 def train_model(corpus: Corpus, vocab_size: int, sample_bytes: int) -> bytes:
+    """Train a BPE model of `vocab_size` pieces on at most `sample_bytes` of the corpus, and return its bytes."""
     import sentencepiece
 
     sentences = sample_sentences(corpus, sample_bytes)

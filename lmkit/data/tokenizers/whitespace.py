@@ -1,4 +1,4 @@
-"""Text that is already tokenized: words as `str.split` finds them, as in fairseq."""
+"""The `whitespace` tokenizer, for text that is already tokenized, and the detection of subword marks."""
 
 import collections
 import functools
@@ -18,15 +18,19 @@ from lmkit.data.tokenizers.counted import CountedConfig
 from lmkit.messages import notice
 from lmkit.registry import register_tokenizer
 
+_MARKS = ("\u2581", "\u0120", "##", "@@")
+
 
 def count_words(corpus: Corpus, workers: int) -> dict[str, int]:
+    """Return how often each word occurs in the corpus, counting with `workers` threads."""
     tables: dict[int, WordTable] = collections.defaultdict(WordTable)  # one for each thread
 
     def count(chunk: bytes) -> None:
         tables[threading.get_ident()].count(chunk)
 
     parts = (part for chunk in corpus.chunks("Counting words") for part in cut_between_words(chunk))
-    collections.deque(threaded_map(count, parts, workers), maxlen=0)
+    for _ in threaded_map(count, parts, workers):
+        pass
     total = tables.popitem()[1]
     while tables:
         total.merge(tables.popitem()[1])
@@ -35,7 +39,12 @@ def count_words(corpus: Corpus, workers: int) -> dict[str, int]:
 
 @register_tokenizer("whitespace", dataclass=CountedConfig)
 class WhitespaceTokenizer(Tokenizer):
-    """For text that is already cut into tokens."""
+    """Splits text at white space, as `str.split` and fairseq do. It suits text that is already tokenized.
+
+    Args:
+        dictionary: The words and their ids.
+        files: Pass `{}`, since this tokenizer needs no files.
+    """
 
     @classmethod
     def build(cls, cfg: CountedConfig, corpus: Corpus | None, workers: int) -> Self:
@@ -65,15 +74,19 @@ class WhitespaceTokenizer(Tokenizer):
 
 
 def joins_by_marks(symbols: Sequence[str], known_mark: str | None = None) -> np.ndarray:
-    """Subwords show their convention in the symbols."""
-    marks = {
-        "\u2581": [JOINS_PREVIOUS * (not symbol.startswith("\u2581")) for symbol in symbols],
-        "\u0120": [JOINS_PREVIOUS * (not symbol.startswith("\u0120")) for symbol in symbols],
-        "##": [JOINS_PREVIOUS * (symbol.startswith("##") and len(symbol) > 2) for symbol in symbols],
-        "@@": [JOINS_NEXT * (symbol.endswith("@@") and len(symbol) > 2) for symbol in symbols],
-    }
-    for mark in [known_mark] if known_mark else marks:
-        if known_mark or sum(mark in symbol for symbol in symbols) > len(symbols) // 20:
-            return np.array(marks[mark], np.uint8)
-    notice("The dictionary shows no subword marks (\u2581, \u0120, ## or @@), so each token is a whole word.")
-    return np.zeros(len(symbols), np.uint8)
+    """Return `Tokenizer.word_joins` for symbols that carry subword marks, as in SentencePiece, GPT-2, BERT or BPE.
+
+    Without `known_mark`, the first mark that more than a twentieth of the symbols have is used.
+    """
+    common = (mark for mark in _MARKS if sum(mark in symbol for symbol in symbols) > len(symbols) // 20)
+    mark = known_mark or next(common, None)
+    if mark is None:
+        notice("The dictionary shows no subword marks (\u2581, \u0120, ## or @@), so each token is a whole word.")
+        return np.zeros(len(symbols), np.uint8)
+    if mark == "@@":  # ends a token whose word goes on
+        joins = [JOINS_NEXT if symbol.endswith(mark) and symbol != mark else 0 for symbol in symbols]
+    elif mark == "##":  # starts a token that continues a word
+        joins = [JOINS_PREVIOUS if symbol.startswith(mark) and symbol != mark else 0 for symbol in symbols]
+    else:  # starts a token that begins a word
+        joins = [0 if symbol.startswith(mark) else JOINS_PREVIOUS for symbol in symbols]
+    return np.array(joins, np.uint8)

@@ -1,4 +1,4 @@
-"""A WordPiece `vocab.txt`: one token a line, whose id is its line's number from 0."""
+"""The `wordpiece` tokenizer, for BERT's `vocab.txt`: one token on each line, whose id is the line's number from 0."""
 
 import functools
 from collections.abc import Iterator
@@ -28,14 +28,25 @@ _SPECIALS = {
 
 @dataclass
 class WordPieceConfig:
-    tokenizer_source: str = option("", "a vocab.txt; the same as --tokenizer vocab.txt")
-    lowercase: bool | None = option(None, "lower-case text and strip accents (default: if the tokens have no capitals)")
-    pretokenized: bool | None = option(None, "the text is already cut into tokens (default: if its start looks so)")
+    """The options of the `wordpiece` tokenizer."""
+
+    tokenizer_source: str = option("", "the path of a WordPiece vocab.txt; the same as giving it to --tokenizer")
+    lowercase: bool | None = option(
+        None,
+        "convert the text to lower case and strip its accents (default: on if the vocabulary has no capital letters)",
+    )
+    pretokenized: bool | None = option(
+        None,
+        "read the text as WordPiece tokens that are already separated by spaces (default: detected from the start "
+        "of the text)",
+    )
 
 
 @register_tokenizer("wordpiece", dataclass=WordPieceConfig)
 class WordPieceTokenizer(HuggingFaceTokenizer):
-    reads_tokens = False  # only while preprocessing
+    """BERT's WordPiece tokenizer, from a `vocab.txt`."""
+
+    reads_tokens = False  # the value of --pretokenized; it applies only during preprocessing
 
     @classmethod
     def recognises(cls, source: str) -> bool:
@@ -50,12 +61,15 @@ class WordPieceTokenizer(HuggingFaceTokenizer):
         for role, spellings in _SPECIALS.items():
             if known := [name for name in spellings if name in vocabulary]:
                 names[role] = known[0]
-            elif role != "mask":  # a masked task adds its own
-                names[role] = spellings[names.get("unk") != "[UNK]"]
+            elif role != "mask":  # a task that masks adds the mask token itself
+                bert_spelling, fairseq_spelling = spellings
+                names[role] = bert_spelling if names.get("unk") == "[UNK]" else fairseq_spelling
                 vocabulary[names[role]] = max(vocabulary.values()) + 1
                 notice(f"{cfg.tokenizer_source} has no {names[role]}, so it gets the id {vocabulary[names[role]]}.")
         words = [token for token in tokens if token[:1] + token[-1:] not in ("[]", "<>")]
-        lowercase = not any("A" <= char <= "Z" for char in "".join(words)) if cfg.lowercase is None else cfg.lowercase
+        lowercase = cfg.lowercase
+        if lowercase is None:
+            lowercase = not any("A" <= char <= "Z" for char in "".join(words))
         backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=names["unk"]))
         backend.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=lowercase)
         backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
@@ -69,6 +83,7 @@ class WordPieceTokenizer(HuggingFaceTokenizer):
         return tokenizer
 
     def prepare(self, corpus: Corpus) -> None:
+        """Detect whether the text is already split into WordPiece tokens, unless the user has said so."""
         if self.reads_tokens is None:
             words = next(decoded_parts(next(corpus.chunks("Reading"), b"")), "").split()
             pieces = [word for word in words if word.startswith("##") and len(word) > 2]
@@ -96,8 +111,8 @@ def _read_vocabulary(path: Path) -> list[str]:
         raise UserError(f"{path} is empty. A WordPiece vocabulary has one token on each line.")
     for number, line in enumerate(lines, 1):
         if not line or " " in line or "\t" in line:
-            cure = "A dictionary with counts goes to --srcdict." if line else "Remove it; later ids then shift."
-            raise UserError(f"{path}, line {number} is not one token: {excerpt(line)}. {cure}")
+            hint = "A dictionary with counts goes to --srcdict." if line else "Remove it; later ids then shift."
+            raise UserError(f"{path}, line {number} is not one token: {excerpt(line)}. {hint}")
     if repeated := len(lines) - len(set(lines)):
         notice(f"{path} repeats {repeated} tokens. As in BERT, each gets the id of its last line.")
     return lines

@@ -1,1 +1,1 @@
-"""Base classes and scores that several tasks share."""
+"""Base classes and evaluation metrics that several tasks share."""

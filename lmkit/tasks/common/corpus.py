@@ -1,4 +1,4 @@
-"""The base of tasks on running text: where it comes from, and how it is divided and blended."""
+"""The base class of tasks on unlabelled text, which finds their corpora, divides them into splits and blends them."""
 
 import dataclasses
 import functools
@@ -20,12 +20,24 @@ from lmkit.tasks.base import Split, Task, TaskConfig
 
 @dataclass
 class CorpusConfig(TaskConfig):
+    """The options of a `CorpusTask`: where its text comes from, and how long a sample is."""
+
     tokens_per_sample: int = option(
-        128, "the most tokens of a sample, special ones included", min=2, aliases=("seq_length",)
+        128, "the maximum number of tokens in a sample, including special tokens", min=2, aliases=("seq_length",)
     )
-    data_path: list[str] = option([], "instead of DATA, corpora to blend: WEIGHT PATH WEIGHT PATH ...", many=True)
-    split: list[float] = option([], "divide one corpus by document into train,valid,test (default: 969,30,1)", min=0)
-    tokenizer: str | None = option(None, "what the ids of a Megatron corpus mean", aliases=("vocab_file",))
+    data_path: list[str] = option(
+        [], "train on a weighted mix of corpora instead of DATA: WEIGHT PATH WEIGHT PATH ...", many=True
+    )
+    split: list[float] = option(
+        [],
+        "for a corpus that has no splits, the shares of its documents for train,valid,test (default: 969,30,1)",
+        min=0,
+    )
+    tokenizer: str | None = option(
+        None,
+        "the tokenizer that a Megatron corpus was made with: hf:NAME, a vocab.txt or a SentencePiece .model",
+        aliases=("vocab_file",),
+    )
 
     def __post_init__(self) -> None:
         if len(self.split) > 3 or (self.split and not sum(self.split)):
@@ -35,25 +47,27 @@ class CorpusConfig(TaskConfig):
 
     @property
     def blend(self) -> list[tuple[float, str]]:
-        """The weights and the paths of `data_path`."""
-        words = (
-            self.data_path[0].split()
-            if len(self.data_path) == 1 and self.data_path[0][:1].isdigit()
-            else self.data_path
-        )
+        """The weight and the path of each corpus in `--data-path`. It is empty without that option."""
+        words = self.data_path
+        if len(words) == 1 and words[0][:1].isdigit():  # the whole list as one quoted string
+            words = words[0].split()
         if len(words) == 1:
             return [(1.0, words[0])]
         try:
             pairs = [(float(weight), path) for weight, path in zip(words[::2], words[1::2], strict=True)]
         except ValueError:
-            pairs = [(0, "")]
-        if not all(0 < weight < np.inf for weight, _ in pairs):
+            pairs = None
+        if pairs is None or not all(0 < weight < np.inf for weight, _ in pairs):
             raise UserError("--data-path takes a weight above 0 before each path, as in 0.7 wiki 0.3 books.")
         return pairs
 
 
 class CorpusTask(Task):
-    """A task on running text, which may be a data folder, a Megatron corpus, shards or a blend."""
+    """The base class of tasks on unlabelled text. A subclass implements `load_dataset` for a single corpus.
+
+    The text may be a data folder, a Megatron corpus, data shards (`a:b:c`, one for each epoch), or a weighted blend.
+    The arguments are those of `Task`.
+    """
 
     cfg: CorpusConfig
 
@@ -104,6 +118,11 @@ class CorpusTask(Task):
         return self.cfg.tokens_per_sample
 
     def dataset(self, split: Split) -> Dataset:
+        """Return the dataset of a split. For `--data-path`, it blends what `load_dataset` gives for each corpus.
+
+        Args:
+            split: The split. Outside training, the blend has each sample once, whatever the weights.
+        """
         weights = [weight for weight, _ in self.cfg.blend]
         if len(weights) < 2:
             return self.load_dataset(split)
@@ -120,9 +139,15 @@ class CorpusTask(Task):
         return Blend(parts, weights if split.training else None, split.seed, split.epoch)
 
     def fingerprint(self, split: str) -> dict[str, Any]:
-        own = {"tokens_per_sample": self.cfg.tokens_per_sample, "data_path": [weight for weight, _ in self.cfg.blend]}
-        return super().fingerprint(split) | own
+        options = {
+            "tokens_per_sample": self.cfg.tokens_per_sample,
+            "data_path": [weight for weight, _ in self.cfg.blend],
+        }
+        return super().fingerprint(split) | options
 
 
 def _paths(cfg: CorpusConfig) -> list[str]:
-    return [path for _, path in cfg.blend] or ([cfg.data] if prefix_of(cfg.data) else shard_paths(cfg.data))
+    """Return the paths of the blend's corpora, or else of the Megatron corpus or the data shards in DATA."""
+    if cfg.blend:
+        return [path for _, path in cfg.blend]
+    return [cfg.data] if prefix_of(cfg.data) else shard_paths(cfg.data)

@@ -1,4 +1,4 @@
-"""The figures of classification, regression and question answering, as their benchmarks define them."""
+"""The evaluation metrics of classification, regression and question answering, as their benchmarks define them."""
 
 import collections
 import re
@@ -21,42 +21,51 @@ _UNSPACED = re.compile(
 )
 
 
-def class_figures(labels: np.ndarray, guesses: np.ndarray, classes: int, positive: int = 1) -> dict[str, float]:
-    """F1 in percent, of the `positive` class if there are two and else averaged over the classes, and Matthews's r."""
-    true, guessed, right = (
-        np.bincount(ids, minlength=classes).astype(float) for ids in (labels, guesses, labels[labels == guesses])
-    )
-    f1 = 2 * right / np.maximum(true + guessed, 1)
-    spread = np.sqrt((len(labels) ** 2 - guessed @ guessed) * (len(labels) ** 2 - true @ true))
+def classification_metrics(
+    labels: np.ndarray, predicted: np.ndarray, classes: int, positive: int = 1
+) -> dict[str, float]:
+    """Return `f1` in percent and Matthews's correlation `mcc`, given the true and the predicted classes, [samples].
+
+    With two classes, F1 is that of the class `positive`. With more, it is the mean over the classes that occur.
+    """
+    true_counts = np.bincount(labels, minlength=classes).astype(float)
+    predicted_counts = np.bincount(predicted, minlength=classes).astype(float)
+    correct_counts = np.bincount(labels[labels == predicted], minlength=classes).astype(float)
+    f1 = 2 * correct_counts / np.maximum(true_counts + predicted_counts, 1)
+    total = len(labels)
+    covariance = correct_counts.sum() * total - true_counts @ predicted_counts
+    scale = np.sqrt((total**2 - predicted_counts @ predicted_counts) * (total**2 - true_counts @ true_counts))
     return {
-        "f1": 100 * float(f1[positive] if classes == 2 else f1[true + guessed > 0].mean()),
-        "mcc": float((right.sum() * len(labels) - true @ guessed) / spread) if spread else 0.0,
+        "f1": 100 * float(f1[positive] if classes == 2 else f1[true_counts + predicted_counts > 0].mean()),
+        "mcc": float(covariance / scale) if scale else 0.0,
     }
 
 
-def regression_figures(labels: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
+def regression_metrics(labels: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """Return `mse`, `pearson` and `spearman`, given the true and the predicted numbers, [samples]."""
     return {
-        "mse": float(np.mean((labels - guesses) ** 2)),
-        "pearson": _correlation(labels, guesses),
-        "spearman": _correlation(_ranks(labels), _ranks(guesses)),
+        "mse": float(np.mean((labels - predicted) ** 2)),
+        "pearson": _correlation(labels, predicted),
+        "spearman": _correlation(_ranks(labels), _ranks(predicted)),
     }
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    """Return Pearson's correlation, or 0 if either array is constant."""
     return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Ties share the mean of their ranks."""
+    """Return each value's rank, from 1. Equal values get the mean of their ranks."""
     _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - (counts - 1) / 2)[groups]
 
 
 def answer_words(text: str) -> list[str]:
-    """Split an answer into the units that are scored, after SQuAD's normalisation.
+    """Normalise an answer as SQuAD's evaluation does, and split it into the words that are scored.
 
-    That is lower case, with no ASCII punctuation and no English articles. In a text that has characters of a script
-    without spaces, such as Chinese, each of those is a unit of its own, and all other punctuation goes too.
+    The text is put in lower case, and loses ASCII punctuation and English articles. In a script without spaces, such as
+    Chinese, each character counts as a word, and all other punctuation is removed too.
     """
     text = re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_WITHOUT_PUNCTUATION))
     if _UNSPACED.search(text):
@@ -66,9 +75,18 @@ def answer_words(text: str) -> list[str]:
 
 
 def answer_scores(guess: str, golds: Sequence[str], version_2: bool = False) -> tuple[float, float]:
-    """Exact match and F1 against the best of the gold answers, in percent. No golds means "no answer"."""
+    """Return SQuAD's exact match and F1 of a predicted answer, in percent, against the best-matching gold answer.
+
+    Args:
+        guess: The predicted answer. An empty string means "no answer".
+        golds: The correct answers. If there are none, only "no answer" is correct.
+        version_2: Score as SQuAD 2.0 does, which ignores gold answers that are empty after normalisation.
+    """
     words, references = answer_words(guess), [answer_words(gold) for gold in golds]
-    references = [reference for reference in references if reference or not version_2] or [[]]
+    if version_2:
+        references = [reference for reference in references if reference]
+    if not references:
+        references = [[]]  # "no answer"
 
     def f1(reference: list[str]) -> float:
         if not words or not reference:
@@ -76,4 +94,5 @@ def answer_scores(guess: str, golds: Sequence[str], version_2: bool = False) -> 
         shared = (collections.Counter(words) & collections.Counter(reference)).total()
         return 2 * shared / (len(words) + len(reference))
 
-    return 100.0 * (words in references), 100 * max(map(f1, references))
+    exact_match = 100.0 if words in references else 0.0
+    return exact_match, 100 * max(map(f1, references))

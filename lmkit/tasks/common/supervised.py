@@ -1,4 +1,4 @@
-"""The base of tasks that fine-tune on labelled examples."""
+"""The base class of tasks that fine-tune on labelled examples."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,7 +12,7 @@ from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.tasks.base import Split, Task, TaskConfig
 
-# BERT's recipe: a tenth of the run to warm up, and the rest to fall.
+# BERT's recipe: the learning rate warms up for a tenth of the run, and decays over the rest.
 FINE_TUNING_DEFAULTS = {
     "arch": "modernbert_small",
     "dataset.batch_size": 32,
@@ -23,15 +23,23 @@ FINE_TUNING_DEFAULTS = {
 
 @dataclass
 class SupervisedConfig(TaskConfig):
+    """The options of a `SupervisedTask`: how long a sample is, and few-shot sampling."""
+
     tokens_per_sample: int = option(
-        512, "the most tokens of a sample, special ones included", min=8, aliases=("max_seq_length",)
+        512, "the maximum number of tokens in a sample, including special tokens", min=8, aliases=("max_seq_length",)
     )
-    few_shot: int | None = option(None, "train on only N examples, drawn at random", min=1, aliases=("num_examples",))
-    few_shot_seed: int | None = option(None, "draws them (default: --seed)", min=0)
+    few_shot: int | None = option(
+        None, "train on only N examples, drawn at random from the training split", min=1, aliases=("num_examples",)
+    )
+    few_shot_seed: int | None = option(None, "the seed that draws the examples for --few-shot (default: --seed)", min=0)
 
 
 class SupervisedTask(Task):
-    """The base of tasks on labelled examples, with few-shot sampling."""
+    """The base class of tasks on labelled examples. By default it trains for 3 epochs.
+
+    A subclass implements `load_dataset`, and calls `chosen_examples` there to honour `--few-shot`. The arguments are
+    those of `Task`.
+    """
 
     cfg: SupervisedConfig
     default_epochs = 3
@@ -39,9 +47,8 @@ class SupervisedTask(Task):
     @classmethod
     def setup(cls, cfg: Any) -> Self:
         task = super().setup(cfg)
-        if (
-            task.dictionary.is_fairseq and task.tokenizer.special_tokens_around is None
-        ):  # a masked model of this dictionary has it
+        # Masked pretraining appends <mask> to such a dictionary, and the sizes must match to fine-tune that model.
+        if task.dictionary.is_fairseq and task.tokenizer.special_tokens_around is None:
             task.dictionary.add_special("mask", "<mask>")
         return task
 
@@ -51,6 +58,7 @@ class SupervisedTask(Task):
 
     @property
     def special_tokens_around(self) -> tuple[list[int], list[int]]:
+        """The ids before and after a text: a pretrained tokenizer's own, or else `<s>` and `</s>`."""
         return self.tokenizer.special_tokens_around or (
             [self.dictionary.special("bos")],
             [self.dictionary.special("eos")],
@@ -58,7 +66,7 @@ class SupervisedTask(Task):
 
     @property
     def separator(self) -> list[int]:
-        """That of a pretrained tokenizer, or RoBERTa's."""
+        """The ids between the two texts of a pair: a pretrained tokenizer's own, or else RoBERTa's `</s></s>`."""
         return [self.dictionary.special("eos")] * 2 if self.tokenizer.separator is None else self.tokenizer.separator
 
     def encode(self, text: str) -> list[int]:
@@ -69,15 +77,23 @@ class SupervisedTask(Task):
         ]
 
     def chosen_examples(self, count: int, split: Split) -> np.ndarray:
-        """All of them, or the few-shot sample, which holds every smaller one of its seed."""
+        """Return the sorted indices of the examples to use: all, or in training the random sample of `--few-shot`.
+
+        With the same seed, a larger sample contains every smaller one.
+
+        Args:
+            count: The number of examples in the split.
+            split: The split that is being loaded.
+        """
         wanted, seed = self.cfg.few_shot, self.cfg.few_shot_seed
         if not split.training or not wanted:
             return np.arange(count)
         if wanted > count:
             raise UserError(f"--few-shot {wanted} is more than the {count:,} examples of {split.name}.")
         notice(f"Training on {wanted:,} of the {count:,} examples of {split.name}.")
-        return np.sort(np.argsort(keys(split.seed if seed is None else seed, np.arange(count)))[:wanted])
+        shuffled = np.argsort(keys(split.seed if seed is None else seed, np.arange(count)))
+        return np.sort(shuffled[:wanted])
 
     def fingerprint(self, split: str) -> dict[str, Any]:
-        own = ("tokens_per_sample", "few_shot", "few_shot_seed")
-        return super().fingerprint(split) | {name: getattr(self.cfg, name) for name in own}
+        options = ("tokens_per_sample", "few_shot", "few_shot_seed")
+        return super().fingerprint(split) | {name: getattr(self.cfg, name) for name in options}

@@ -1,4 +1,4 @@
-"""The base of tasks whose samples are blocks of running text."""
+"""The base classes of tasks and datasets whose samples are blocks of unlabelled text."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,15 +16,33 @@ from lmkit.tasks.common.corpus import CorpusConfig, CorpusTask
 
 @dataclass
 class TextConfig(CorpusConfig):
+    """The options of a `TextTask`: how its text is cut into samples."""
+
     sample_break_mode: BreakMode = option(
-        "none", "cut anywhere, fill with whole lines, do so within documents, or take one line a sample"
+        "none",
+        "how the text is cut into samples: none cuts anywhere, complete fills a sample with whole lines, "
+        "complete_doc does so within one document, and eos makes each line a sample",
     )
-    shorten_method: ShortenMethod = option("none", "cut lines that are too long; by default they are split")
-    shorten_data_split_list: str = option("", "shorten only these splits, separated by commas")
+    shorten_method: ShortenMethod = option(
+        "none",
+        "what to do with a line that is longer than a sample: none splits it into several samples, truncate keeps "
+        "its start, and random_crop keeps a random part",
+    )
+    shorten_data_split_list: str = option(
+        "", "apply --shorten-method only to these splits, separated by commas (default: to all)"
+    )
 
 
 class BlockDataset(Dataset):
-    """A sample for each block, with `extra` special tokens added to it."""
+    """The base class of datasets with one sample for each block of text. A subclass implements `item`.
+
+    In `item`, `self.blocks.get(index)` gives the block's token ids.
+
+    Args:
+        blocks: The corpus, as from `TextTask.load_blocks`.
+        pad: The id of the padding token: `dictionary.pad`.
+        extra: The number of tokens that `item` adds to each block, such as 1 for `<s>`.
+    """
 
     def __init__(self, blocks: TokenBlocks, pad: int, extra: int = 0) -> None:
         self.blocks, self.pad, self.extra = blocks, pad, extra
@@ -40,12 +58,20 @@ class BlockDataset(Dataset):
 
 
 class TextTask(CorpusTask):
-    """A task whose samples are blocks of running text, from `load_blocks`."""
+    """The base class of tasks whose samples are blocks of text. A subclass implements `load_dataset`.
+
+    There, `load_blocks` gives the blocks, usually for a `BlockDataset`. The arguments are those of `Task`.
+    """
 
     cfg: TextConfig
 
     def load_blocks(self, split: Split, extra: int = 0) -> TokenBlocks:
-        """The split's blocks, which leave room for `extra` special tokens."""
+        """Open a split, and cut it into blocks as `--tokens-per-sample` and `--sample-break-mode` say.
+
+        Args:
+            split: The split that `load_dataset` was asked for.
+            extra: The number of tokens that the dataset adds to each block. The blocks are shorter by this many.
+        """
         cfg, folder = self.cfg, self.folder(split)
         names = folder.parts(split.name) if split.combine else [split.name]
         files = [folder.open(name, len(self.dictionary)) for name in names]
@@ -56,10 +82,10 @@ class TextTask(CorpusTask):
             raise UserError(f"--tokens-per-sample {cfg.tokens_per_sample} leaves no room for text. Raise it.")
         blocks = TokenBlocks(files, size, cfg.sample_break_mode, method)
         if blocks.long_lines:
-            fate = "they are split, and no token is lost"
+            outcome = "they are split, and no token is lost"
             if blocks.cut_tokens:
-                fate = f"{method} leaves out {blocks.cut_tokens:,} of their {blocks.long_tokens:,} tokens"
-            notice(f"{split.name}: {blocks.long_lines:,} lines are longer than {size} tokens; {fate}.")
+                outcome = f"{method} leaves out {blocks.cut_tokens:,} of their {blocks.long_tokens:,} tokens"
+            notice(f"{split.name}: {blocks.long_lines:,} lines are longer than {size} tokens; {outcome}.")
         return blocks
 
     def encode(self, text: str) -> list[int]:

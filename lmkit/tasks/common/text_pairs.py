@@ -1,4 +1,4 @@
-"""The base of tasks on labelled texts or pairs of texts, from lmkit's data folders and from fairseq's."""
+"""The base class of tasks on labelled texts or pairs of texts, stored in lmkit's data folders or in fairseq's."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -22,18 +22,34 @@ from lmkit.tasks.common.supervised import SupervisedConfig, SupervisedTask
 
 @dataclass
 class TextPairsConfig(SupervisedConfig):
-    shorten_method: ShortenMethod = option("truncate", "cut the longer text of a sample that is too long, and count it")
-    num_classes: int | None = option(None, "for fairseq's folders; checked against the data", min=1)
-    init_token: int | None = option(None, "the id before the text (default: the tokenizer's)", min=0)
-    separator_token: int | None = option(None, "the id that opens the second text (default: the tokenizer's)", min=0)
+    """The options that `sentence_prediction` and `sentence_ranking` share."""
+
+    shorten_method: ShortenMethod = option(
+        "truncate",
+        "what to do with a sample that is too long: truncate cuts the end of its longer text; none and random_crop "
+        "stop with an error",
+    )
+    num_classes: int | None = option(
+        None,
+        "the number of classes or choices, for compatibility with fairseq; it is only checked against the data",
+        min=1,
+    )
+    init_token: int | None = option(
+        None, "the id of the token before the first text (default: the tokenizer's own)", min=0
+    )
+    separator_token: int | None = option(
+        None, "the id of the token before the second text of a pair (default: the tokenizer's own)", min=0
+    )
 
     @property
     def is_fairseqs(self) -> bool:
-        """Whether the data has a sub-folder for each text, and one for the labels."""
+        """Whether the data has fairseq's layout: the sub-folders `input0`, `input1`, ... for texts, and `label`."""
         return bool(self.data) and Path(self.data, "input0").expanduser().is_dir()
 
 
 class PairTemplate(NamedTuple):
+    """The special ids before the first text, between the two texts, and after the last text."""
+
     opening: list[int]
     separator: list[int]
     closing: list[int]
@@ -94,6 +110,8 @@ class LabelledTexts(Dataset):
 
 
 class TextPairsTask(SupervisedTask):
+    """The base class of tasks whose samples are a labelled text or a labelled pair of texts."""
+
     cfg: TextPairsConfig
 
     @classmethod
@@ -113,15 +131,16 @@ class TextPairsTask(SupervisedTask):
     @property
     def special_tokens_around(self) -> tuple[list[int], list[int]]:
         opening, closing = super().special_tokens_around
-        return opening if self.cfg.init_token is None else [self.cfg.init_token], closing
+        if self.cfg.init_token is not None:
+            opening = [self.cfg.init_token]
+        return opening, closing
 
     @property
     def separator(self) -> list[int]:
-        return (
-            super().separator
-            if self.cfg.separator_token is None
-            else [*self.special_tokens_around[1], self.cfg.separator_token]
-        )
+        if self.cfg.separator_token is None:
+            return super().separator
+        closing = self.special_tokens_around[1]
+        return [*closing, self.cfg.separator_token]
 
     def labelled(
         self, split: Split, texts: list[IndexedArrays], labels: np.ndarray, max_first_length: int | None = None
@@ -157,8 +176,8 @@ class TextPairsTask(SupervisedTask):
             f"{found}; truncating leaves out {cut.sum():,} of all {lengths.sum():,} tokens. See --tokens-per-sample."
         )
 
-    def named(self, split: Split, predictions: Mapping[int, Any]) -> Iterator[tuple[str, Any]]:
-        """Each prediction with its example's id."""
+    def with_ids(self, split: Split, predictions: Mapping[int, Any]) -> Iterator[tuple[str, Any]]:
+        """Yield each example's id from the input file, or else its number, with its prediction, in order."""
         ids = None if self.cfg.is_fairseqs else self.folder(split).open(f"{split.name}.id")
         return ((ids.text(index) if ids else str(index), output) for index, output in sorted(predictions.items()))
 
@@ -169,6 +188,7 @@ class TextPairsTask(SupervisedTask):
 
 
 def read_numbers(path: Path) -> np.ndarray:
+    """Read a file that has one number on each line, as fairseq's `.label` files do."""
     numbers = []
     for line, text in TextFile(path).lines():
         try:

@@ -1,1 +1,1 @@
-"""The task `sentence_prediction`: classification and regression for texts."""
+"""The task `sentence_prediction`: classification and regression for texts and pairs of texts."""

@@ -18,30 +18,38 @@ from lmkit.messages import excerpt, warn
 LabelType = Literal["class", "number", "combination"]
 
 MAX_CLASSES = 100_000
-_FEW_LABELS = 100  # so many different numbers may be codes
-REGRESSION = ["score"]  # stands in place of the names of the classes
+_FEW_LABELS = 100  # with at most this many different numbers, the labels may be codes of classes
+REGRESSION = ["score"]  # the list of class names that marks a regression
 _PLACEHOLDERS = ("-", "--", "?", "n/a", "na", "nan", "null")  # what data sets write where they have no label
-_NAMES_OF_NUMBERS = ("score", "rating", "similarity")  # the ends of the names of such columns
+_NAMES_OF_NUMBERS = ("score", "rating", "similarity")  # a column whose name ends like this holds numbers
 
 
 @dataclasses.dataclass(kw_only=True)
 class LabelConfig:
+    """The options that say how the labels of `sentence_prediction` are read."""
+
     label_type: LabelType | None = option(
         None,
-        "class takes each label as it is written; number makes a regression; combination splits a label into several "
-        "and takes each set of them as one class (default: number if the labels have decimals, else class)",
+        "how to read the labels: class takes each label as the name of a class; number trains a regression; "
+        "combination reads a label as a list, and makes each different set one class (default: number if the labels "
+        "have decimals, else class)",
     )
     labels: str | None = option(
         None,
-        'the classes in their order, separated by commas; write "a, b" for one that holds a comma (default: sorted)',
+        'the names of the classes in order, separated by commas; quote a name that holds a comma, as in "a, b" '
+        "(default: the labels of the training data, sorted)",
     )
     regression_target: bool | None = option(
-        None, "the same as --label-type number, and when off, as --label-type class", aliases=("regression",)
+        None,
+        "the same as --label-type number; --no-regression-target is the same as --label-type class",
+        aliases=("regression",),
     )
-    skip_label: list[str] = option([], "leave out and count the rows with this label, such as - or -1; may be repeated")
+    skip_label: list[str] = option(
+        [], "leave out the rows that have this label, such as - or -1, and report their number; may be repeated"
+    )
 
     def given_type(self) -> LabelType | None:
-        """Return the type of label that the flags ask for, if they do."""
+        """Return the type of label that the flags ask for, or None if they leave it open."""
         asked: dict[str, LabelType] = {}
         if self.label_type:
             asked[f"--label-type {self.label_type}"] = self.label_type
@@ -66,23 +74,24 @@ def label_text(value: Any, where: str) -> str:
 
 
 def class_name(label: str) -> str:
-    """Return one spelling for a whole number, which spreadsheets also write as 1.0 or 1,0."""
+    """Return a label with one spelling for whole numbers: 1.0 and 1,0, which spreadsheets write, become 1."""
     return re.sub(r"^([-+]?\d+)[.,]0{1,2}$", r"\1", label)
 
 
 class LabelSurvey:
-    """The different labels of some files, each with the place where it first stands. Its size is bounded."""
+    """The distinct labels of some files, each with the location where it first occurs. Its size is bounded."""
 
     def __init__(self) -> None:
         self.places: dict[str, str] = {}
-        self.columns: set[str] = set()  # the names of the columns that they are from
+        self.columns: set[str] = set()  # the names of the columns that the labels come from
 
     def add(self, label: str, where: str) -> None:
+        """Record a label and its location, unless the label is empty or already known."""
         if label and label not in self.places and len(self.places) <= MAX_CLASSES:
             self.places[label] = where
 
     def likely_type(self) -> LabelType:
-        """Return the type that the labels have by their looks. Raises a `UserError` if they may be several in one."""
+        """Guess whether the labels are classes or numbers. Raises a `UserError` if rows seem to have several."""
         numbers = [number for number in map(_number, self.places) if math.isfinite(number)]
         if several := self._with_several_labels():
             as_numbers = ""
@@ -100,7 +109,8 @@ class LabelSurvey:
             return "class"
         spellings: dict[float, str] = {}
         for label in self.places:
-            other = spellings.setdefault(number := _number(label), label)
+            number = _number(label)
+            other = spellings.setdefault(number, label)
             if other != label and not number.is_integer() and len(self.places) <= _FEW_LABELS:
                 warn(
                     f"{self.places[label]}: the labels {other} and {label} are read as the same number. "
@@ -110,7 +120,7 @@ class LabelSurvey:
         return "number"
 
     def check_commas(self) -> None:
-        """Refuse numbers such as 1,234 if no other label shows that the comma is a decimal one."""
+        """Raise a `UserError` for numbers such as 1,234, unless another label shows that the comma is decimal."""
         commas = [label for label in self.places if "," in label]
         if commas and all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", label) for label in commas):
             raise UserError(
@@ -122,17 +132,17 @@ class LabelSurvey:
         lists = {label: parts for label in self.places if len(parts := _parts(label)) > 1}
         if not lists or self._has_decimal_commas(lists):
             return None
-        sets_with: dict[str, int] = {}  # for each part, the number of labels that have it
+        labels_with: dict[str, int] = {}  # for each part, the number of labels that have it
         for part in (part for label in self.places for part in set(_parts(label))):
-            sets_with[part] = sets_with.get(part, 0) + 1
+            labels_with[part] = labels_with.get(part, 0) + 1
         seen_sets = set()
         for label, parts in lists.items():
             if label.startswith("[") or all(part.isdigit() for part in parts):
                 return label
             if re.search("[,;|]", label):
                 # The name of one class may hold a comma, but its words then seldom turn up in other labels.
-                is_list = "labels" in self.columns or any(sets_with[part] > 1 for part in parts)
-            else:  # "very good" is one label, even beside "good"
+                is_list = "labels" in self.columns or any(labels_with[part] > 1 for part in parts)
+            else:  # parts separated by spaces: "very good" is one label, even if "good" is another
                 is_list = all(part in self.places for part in parts) or frozenset(parts) in seen_sets
             if is_list:
                 return label
@@ -140,6 +150,7 @@ class LabelSurvey:
         return None
 
     def _has_decimal_commas(self, lists: Collection[str]) -> bool:
+        """Return whether labels that look like lists, such as 3,5, are numbers with a decimal comma."""
         if not all(re.fullmatch(r"[-+\u2212]?\d+,\d+", label) for label in lists):
             return False
         # A list of ids has no sign, no leading zero, and no id twice.
@@ -149,7 +160,7 @@ class LabelSurvey:
 
 
 class LabelEncoder:
-    """Turns a label's text into what is stored: the number of its class, or the number that it is."""
+    """Converts a label's text into the value that is stored: the index of its class, or its number in a regression."""
 
     def __init__(self, label_type: LabelType, classes: list[str]) -> None:
         self.label_type, self.classes = label_type, classes
@@ -200,6 +211,7 @@ class LabelEncoder:
 
 
 def _name(label: str, label_type: LabelType, where: str) -> str:
+    """Return the name of a label's class. For a combination, that is its parts, sorted and joined by commas."""
     if label_type != "combination":
         return class_name(label)
     parts = _parts(label)
@@ -209,19 +221,20 @@ def _name(label: str, label_type: LabelType, where: str) -> str:
 
 
 def _parts(label: str) -> list[str]:
-    """Split a label that may be a list: at commas, semicolons and bars, or without any of those at spaces."""
+    """Split a label that may be a list: at commas, semicolons and bars, or at spaces if it has none of those."""
     inner = label[1:-1] if label.startswith("[") and label.endswith("]") else label
     parts = re.split("[,;|]", inner) if re.search("[,;|]", inner) else inner.split()
     return [stripped for part in parts if (stripped := part.strip(" '\""))]
 
 
 def _sorted(names: Iterable[str]) -> list[str]:
-    """Sort by value if all are numbers, and otherwise as text."""
+    """Sort names by value if all are numbers, and otherwise alphabetically."""
     names = sorted(names)
     return sorted(names, key=_number) if all(math.isfinite(_number(name)) for name in names) else names
 
 
 def _number(text: str) -> float:
+    """Parse a number, which may have a decimal comma. Return NaN if the text is no number."""
     try:
         return math.nan if "_" in text else float(text.replace(",", ".").replace("\u2212", "-"))
     except ValueError:
@@ -229,7 +242,7 @@ def _number(text: str) -> float:
 
 
 def _warn_of_placeholders(places: dict[str, str]) -> None:
-    """Warn of each class that may stand for a missing label. `places` says where each class first stands."""
+    """Warn of each class that may stand for a missing label. `places` has each class's first location."""
     numbers = {name for name in places if math.isfinite(_number(name))}
     suspects = [name for name in places if name.casefold() in _PLACEHOLDERS and "+" not in places]
     if "-1" in places and not places.keys() <= {"-1", "0", "1", "+1"}:

@@ -1,4 +1,4 @@
-"""Preprocessing for sentence_prediction: from tables to texts, labels and ids. The files are streamed."""
+"""Preprocessing for `sentence_prediction`: streaming tables into arrays of texts, labels and example ids."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,8 @@ from lmkit.config import option
 from lmkit.data.readers.corpus import corpus_of
 from lmkit.data.readers.findings import Findings, checked_text
 from lmkit.data.readers.inputs import FilesConfig, input_files
-from lmkit.data.readers.table import TableConfig, TableFile, column_name
+from lmkit.data.readers.table import TableFile
+from lmkit.data.readers.table_format import TableConfig, column_name
 from lmkit.data.readers.text import TextFile
 from lmkit.data.storage.folder_writer import FolderWriter
 from lmkit.data.storage.row_writers import row_writers
@@ -30,9 +31,9 @@ from lmkit.tasks.sentence_prediction.labels import (
     label_text,
 )
 
-COLUMNS = "columns.json"  # the asset that remembers the columns of the training data
+COLUMNS = "columns.json"  # the asset that records the text columns of the training data
 
-# The columns that are found without a flag, as `column_name` spells them. The first that a table has is taken.
+# The normalized names of the columns that are found without a flag. The first that a table has is used.
 _IDS = ("id", "idx", "index", "guid", "uid", "pairid")
 _LABELS = (
     *("label", "goldlabel", "labels", "class", "target"),
@@ -47,23 +48,41 @@ _TEXTS = (
 
 @dataclasses.dataclass
 class SentenceDataConfig(LabelConfig, TableConfig, FilesConfig):
-    """Input and output: TSV, CSV or JSON Lines. Columns with usual names are found without a flag."""
+    """Input and output: tables in TSV, CSV, JSON Lines or Parquet. Columns with common names need no flag."""
 
-    text_column: str | None = option(None, "the column of the text", aliases=("text_key",))
-    pair_column: str | None = option(None, "the column of a second text", aliases=("text_pair_column",))
-    label_column: str | None = option(None, "the column of the class or the number", aliases=("label_key",))
-    id_column: str | None = option(None, "the column that names an example (default: id, idx or index, or its number)")
+    text_column: str | None = option(
+        None,
+        "the column that holds the text (default: found by its name, such as text or sentence)",
+        aliases=("text_key",),
+    )
+    pair_column: str | None = option(
+        None,
+        "the column that holds the second text of a pair (default: found by its name, such as sentence2)",
+        aliases=("text_pair_column",),
+    )
+    label_column: str | None = option(
+        None,
+        "the column that holds the class, or the number for a regression (default: found by its name, such as label)",
+        aliases=("label_key",),
+    )
+    id_column: str | None = option(
+        None,
+        "the column that holds each example's id, which predictions repeat (default: id, idx or index, or else the "
+        "row's number)",
+    )
 
 
 class _Example(NamedTuple):
+    """One row of a table. `where` is its location, for messages."""
+
     where: str
     id: str
     texts: list[str]
-    label: str  # empty if it has none
+    label: str  # empty if the row has no label
 
 
 class _Source(NamedTuple):
-    """A table, with the columns that are read from it."""
+    """A table, with the names of its columns for the texts, the label and the id."""
 
     table: TableFile
     texts: list[str]
@@ -77,7 +96,7 @@ class _Split:
     def __init__(self, name: str, sources: list[_Source], skipped_labels: Sequence[str]) -> None:
         self.name, self.sources, self.is_test = name, sources, name.startswith("test")
         self._skipped = {class_name(label_text(label, "--skip-label")) for label in skipped_labels}
-        self.left_out = Findings()  # by the last pass
+        self.left_out = Findings()  # the rows that --skip-label left out in the last pass
 
     def __iter__(self) -> Iterator[_Example]:
         self.left_out, numbers = Findings(), itertools.count()
@@ -94,10 +113,12 @@ class _Split:
 
 
 def preprocess_sentences(cfg: SentenceDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
+    """Read the tables of all splits, decide what their labels are, and write the data folder."""
     files = input_files(cfg, out.scratch)
     if not files:
         raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
-    columns: list[str] = json.loads(out.earlier_assets.get(COLUMNS, b"[]"))  # a model's, when predicting
+    # When predicting, those that the model was trained on.
+    columns: list[str] = json.loads(out.earlier_assets.get(COLUMNS, b"[]"))
     splits = {}
     for name, group in files.items():
         sources = []
@@ -105,10 +126,12 @@ def preprocess_sentences(cfg: SentenceDataConfig, make_tokenizer: TokenizerFacto
             sources.append(_open(file, cfg, columns, not name.startswith("test"), out.for_predicting))
             columns = columns or sources[-1].texts
         splits[name] = _Split(name, sources, cfg.skip_label)
-    # The training data decides what the labels are. Without any, all splits do.
+    # The training split decides what the labels are. If there is none, all splits decide.
     survey = LabelSurvey()
-    for split in [] if out.for_predicting else splits.values():
-        _survey(split, survey if split.name == "train" or "train" not in splits else LabelSurvey())
+    if not out.for_predicting:
+        for split in splits.values():
+            decides_labels = split.name == "train" or "train" not in splits
+            _survey(split, survey if decides_labels else LabelSurvey())
 
     def training_texts() -> Iterator[str]:
         return (text for example in splits["train"] for text in example.texts)
@@ -127,10 +150,10 @@ def preprocess_sentences(cfg: SentenceDataConfig, make_tokenizer: TokenizerFacto
         notice(f"The label is {encoder}.")
 
 
-def _open(file: TextFile, cfg: SentenceDataConfig, usual: list[str], needs_label: bool, predicting: bool) -> _Source:
-    """Open a table and choose its columns. `usual` are the text columns of the data that it must agree with."""
+def _open(file: TextFile, cfg: SentenceDataConfig, expected: list[str], needs_label: bool, predicting: bool) -> _Source:
+    """Open a table and choose its columns. `expected` are the text columns of earlier data, if there is any."""
     label_names = [column_name(cfg.label_column)] if cfg.label_column else _LABELS
-    choices = [[column_name(cfg.text_column)]] if cfg.text_column else [usual, *_TEXTS]
+    choices = [[column_name(cfg.text_column)]] if cfg.text_column else [expected, *_TEXTS]
     if cfg.pair_column:
         pair = column_name(cfg.pair_column)
         choices = [[names[0], pair] for names in choices if names and names[0] != pair]
@@ -157,9 +180,9 @@ def _open(file: TextFile, cfg: SentenceDataConfig, usual: list[str], needs_label
         raise table.missing_column("no column that is plainly the text.", "--text-column")
     if needs_label and not label:
         table.column(cfg.label_column or _LABELS[0], "--label-column")
-    if usual and len(usual) != len(texts):
+    if expected and len(expected) != len(texts):
         raise UserError(
-            f"{table.name} has {len(texts)} texts a row, and the other data {len(usual)}. "
+            f"{table.name} has {len(texts)} texts a row, and the other data {len(expected)}. "
             "Name them with --text-column and --pair-column."
         )
     if predicting:
@@ -171,7 +194,7 @@ def _open(file: TextFile, cfg: SentenceDataConfig, usual: list[str], needs_label
 
 
 def _survey(split: _Split, survey: LabelSurvey) -> None:
-    """Make a first pass that gathers the labels and finds mistakes, before any slow work."""
+    """Make a first pass that collects the labels in `survey` and reports mistakes, before any slow work."""
     unlabelled, has_text, count = Findings(places=20), False, 0
     survey.columns |= {source.label for source in split.sources if source.label}
     for example in split:
@@ -195,7 +218,7 @@ def _survey(split: _Split, survey: LabelSurvey) -> None:
 
 
 def _label_encoder(cfg: SentenceDataConfig, survey: LabelSurvey, out: FolderWriter, kept: list[str]) -> LabelEncoder:
-    """Decide what the labels are. If the folder keeps older splits, the new ones must be labelled as those are."""
+    """Decide whether the labels are classes or numbers. They must agree with the older splits that are `kept`."""
     given = cfg.given_type()
     if not kept and not out.for_predicting:
         encoder = LabelEncoder.of(cfg, survey, given or survey.likely_type())
@@ -215,6 +238,7 @@ def _label_encoder(cfg: SentenceDataConfig, survey: LabelSurvey, out: FolderWrit
 
 
 def _disagreement(out: FolderWriter, kept: list[str], what: str) -> UserError:
+    """Return the error for new data that does not match the older splits. `what` says what those have."""
     return UserError(
         f"{out.path} keeps the older {', '.join(kept)}, which has {what}. Give the files of all splits, choose "
         "another --destdir, or add --overwrite to remove the older ones."
@@ -222,9 +246,12 @@ def _disagreement(out: FolderWriter, kept: list[str], what: str) -> UserError:
 
 
 def _write(out: FolderWriter, split: _Split, tokenizer: Tokenizer, encoder: LabelEncoder, kept: list[str]) -> None:
+    """Encode and store a split, and print its size. Raises a `UserError` for labels that the encoder lacks."""
     is_number = encoder.label_type == "number"
     arrays = {f"{split.name}.label": np.float64 if is_number else np.int64, f"{split.name}.id": np.uint8}
-    text_arrays = [split.name, f"{split.name}.pair"][: len(split.sources[0].texts)]
+    text_arrays = [split.name]
+    if len(split.sources[0].texts) == 2:
+        text_arrays.append(f"{split.name}.pair")
     unknown, empty, count, unlabelled = Findings(places=20), Findings(), 0, 0
     unknown_tokens, unk = 0, tokenizer.dictionary.specials.get("unk", -1)
     with row_writers(out, arrays | dict.fromkeys(text_arrays)) as (labels, ids, *texts):

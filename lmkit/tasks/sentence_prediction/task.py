@@ -19,7 +19,7 @@ from lmkit.models.heads import LABELS, Heads
 from lmkit.models.inherited import MULTI_LABEL, PROBLEM_TYPE, REGRESSION, problem_type
 from lmkit.registry import register_task
 from lmkit.tasks.base import Predictor, Split
-from lmkit.tasks.common.scoring import class_figures, regression_figures
+from lmkit.tasks.common.scoring import classification_metrics, regression_metrics
 from lmkit.tasks.common.supervised import FINE_TUNING_DEFAULTS
 from lmkit.tasks.common.text_pairs import TextPairsConfig, TextPairsTask, read_numbers
 from lmkit.tasks.sentence_prediction.reader import SentenceDataConfig, preprocess_sentences
@@ -27,7 +27,11 @@ from lmkit.tasks.sentence_prediction.reader import SentenceDataConfig, preproces
 
 @dataclass
 class SentencePredictionConfig(TextPairsConfig):
-    regression_target: bool = option(False, "for fairseq's GLUE folders: the labels are numbers")
+    """The options of the task `sentence_prediction`."""
+
+    regression_target: bool = option(
+        False, "for a data folder in fairseq's GLUE layout: read the labels as numbers, and train a regression"
+    )
 
 
 @register_task(
@@ -36,15 +40,18 @@ class SentencePredictionConfig(TextPairsConfig):
     defaults=FINE_TUNING_DEFAULTS | {"criterion": "sentence_prediction"},
 )
 class SentencePredictionTask(TextPairsTask):
+    """Classify a text or a pair of texts, or predict a number for it."""
+
     cfg: SentencePredictionConfig
     preprocess_config = SentenceDataConfig
 
     def __init__(self, cfg: SentencePredictionConfig, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
         super().__init__(cfg, tokenizer, assets)
-        self._renumbered: np.ndarray | None = None  # the model's class for each of the data's
+        self._renumbered: np.ndarray | None = None  # for each class of the data, the index of that class in the model
         self._use_classes(json.loads(self.assets.get(LABELS, b"[]")))
 
     def _use_classes(self, names: list[str]) -> None:
+        """Set the names of the classes. A single name means a regression."""
         self.classes, self.heads = names, Heads(classes=len(names), vocabulary=False)
         self.goal = ("pearson" if len(names) == 1 else "accuracy", True)
         if names:
@@ -73,36 +80,39 @@ class SentencePredictionTask(TextPairsTask):
         return task
 
     def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:
-        """A classifier keeps the order of its classes."""
-        theirs, ours = json.loads(assets.get(LABELS, b"[]")), [name.casefold() for name in self.classes]
-        _check_problem_type(problem_type(assets, len(theirs)), len(theirs), source, exactly)
-        folded = [name.casefold() for name in theirs]
-        if len(ours) > 1 and (set(ours) == set(folded) or (exactly and set(ours) < set(folded))):
-            self._renumbered = np.array([folded.index(name) for name in ours])
-            self._use_classes(theirs)
-        elif exactly and theirs and (len(theirs) != len(ours) or (len(ours) > 1 and set(ours) & set(folded))):
-            raise UserError(f"{source} has the classes {', '.join(theirs)}, and the data {', '.join(self.classes)}.")
-        elif exactly and len(theirs) > 1:
-            notice(
-                f"Classes are matched by order: {', '.join(map(' as '.join, zip(self.classes, theirs, strict=True)))}."
-            )
+        """Match the data's classes to those of a trained classifier by name, keeping the classifier's order."""
+        model_classes = json.loads(assets.get(LABELS, b"[]"))
+        _check_problem_type(problem_type(assets, len(model_classes)), len(model_classes), source, exactly)
+        in_data, in_model = [name.casefold() for name in self.classes], [name.casefold() for name in model_classes]
+        is_classification = len(in_data) > 1
+        names_match = set(in_data) <= set(in_model) if exactly else set(in_data) == set(in_model)
+        if is_classification and names_match:
+            self._renumbered = np.array([in_model.index(name) for name in in_data])
+            self._use_classes(model_classes)
+        elif exactly and model_classes:
+            if len(in_model) != len(in_data) or (is_classification and set(in_data) & set(in_model)):
+                raise UserError(
+                    f"{source} has the classes {', '.join(model_classes)}, and the data {', '.join(self.classes)}."
+                )
+            if is_classification:
+                pairs = (f"{ours} as {theirs}" for ours, theirs in zip(self.classes, model_classes, strict=True))
+                notice(f"Classes are matched by order: {', '.join(pairs)}.")
 
     def load_dataset(self, split: Split) -> Dataset:
         cfg, size, folder = self.cfg, len(self.dictionary), self.folder(split)
         if cfg.is_fairseqs:
             texts = [each.open(split.name, size) for each in self.folders]
         else:
-            texts = [
-                folder.open(name, size)
-                for name in (split.name, f"{split.name}.pair")
-                if name == split.name or folder.has(name)
-            ]
+            texts = [folder.open(split.name, size)]
+            if folder.has(f"{split.name}.pair"):
+                texts.append(folder.open(f"{split.name}.pair", size))
         dataset = self.labelled(split, texts, self._labels(split, len(texts[0])))
         self.report_truncation(split, dataset.lengths.sum(1), dataset.kept.sum(1))
         chosen = self.chosen_examples(len(dataset), split)
         return dataset if len(chosen) == len(dataset) else Subset(dataset, chosen)
 
     def _labels(self, split: Split, count: int) -> np.ndarray:
+        """Return the label of each of the split's `count` examples. A missing class is IGNORE, and a number NaN."""
         if not self.cfg.is_fairseqs:
             stored = self.folder(split).open(f"{split.name}.label")
             labels = stored.read(0, stored.total)
@@ -112,47 +122,53 @@ class SentencePredictionTask(TextPairsTask):
             return np.full(count, IGNORE)
         else:
             stored = folder.open(split.name)
-            labels = np.array([stored[index][0] - 4 for index in range(len(stored))])
+            labels = np.array([stored[index][0] - 4 for index in range(len(stored))])  # after fairseq's 4 special ids
             if len(unknown := np.flatnonzero(labels < 0)):
                 raise UserError(f"{stored.prefix}: the example {unknown[0]} has a label that the training data lacks.")
-        return labels if self._renumbered is None else np.where(labels < 0, IGNORE, self._renumbered[labels.clip(0)])
+        if self._renumbered is None:
+            return labels
+        return np.where(labels < 0, IGNORE, self._renumbered[labels.clip(0)])
 
     def evaluate(self, split: Split, predictions: Mapping[int, Any]) -> Mapping[str, float]:
         labels = self._labels(split, len(predictions))[list(predictions)]
         outputs = np.array(list(predictions.values()))
         if len(self.classes) == 1:
-            return regression_figures(labels[~np.isnan(labels)], outputs[~np.isnan(labels), 0])
+            has_label = ~np.isnan(labels)
+            return regression_metrics(labels[has_label], outputs[has_label, 0])
         positive = next((self.classes.index(name) for name in ("1", "true") if name in self.classes), 1)
-        return class_figures(labels[labels >= 0], outputs[labels >= 0].argmax(1), len(self.classes), positive)
+        has_label = labels >= 0
+        return classification_metrics(labels[has_label], outputs[has_label].argmax(1), len(self.classes), positive)
 
     def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
         if len(self.classes) == 1 and self.assets.get(PROBLEM_TYPE) == b"":
             notice(
                 "This model names no problem_type. Its scores are raw, and transformers' pipeline gives their sigmoid."
             )
-        for name, output in (each for part in predictor.run_in_parts() for each in self.named(*part)):
-            row: dict[str, Any] = {"id": name}
-            names = self.classes or list(map(str, range(len(output))))
-            problem = problem_type(self.assets, len(output))
-            if problem == REGRESSION and len(output) == 1:
-                row["score"] = output[0]
-            elif problem == REGRESSION:
-                row["scores"] = dict(zip(names, output, strict=True))
-            else:
-                row["label"] = names[int(np.argmax(output))]
-                if problem == MULTI_LABEL:
-                    row["labels"] = [label for label, chance in zip(names, output, strict=True) if chance > 0.5]
-                row["probabilities"] = dict(zip(names, output, strict=True))
-            yield row
+        for split, predictions in predictor.run_in_parts():
+            for name, output in self.with_ids(split, predictions):
+                yield {"id": name} | self._prediction(output)
+
+    def _prediction(self, output: list[float]) -> dict[str, Any]:
+        """Return the fields of `lmkit-predict`'s row for one example's probabilities or scores."""
+        names = self.classes or list(map(str, range(len(output))))
+        by_name = dict(zip(names, output, strict=True))
+        problem = problem_type(self.assets, len(output))
+        if problem == REGRESSION:
+            return {"score": output[0]} if len(output) == 1 else {"scores": by_name}
+        row: dict[str, Any] = {"label": names[int(np.argmax(output))]}
+        if problem == MULTI_LABEL:
+            row["labels"] = [name for name, probability in zip(names, output, strict=True) if probability > 0.5]
+        return row | {"probabilities": by_name}
 
     def describe(self, batch: Batch, row: int) -> str:
         label = batch["target"][row]
-        shown = label if len(self.classes) == 1 else self.classes[label] if label >= 0 else "none"
-        return f"{super().describe({'net_input': batch['net_input']}, row)}\nlabel: {shown}"
+        if len(self.classes) > 1:
+            label = self.classes[label] if label >= 0 else "none"
+        return f"{super().describe({'net_input': batch['net_input']}, row)}\nlabel: {label}"
 
 
 def _check_problem_type(problem: str, outputs: int, source: str, exactly: bool) -> None:
-    """The data has one label a text, so it can neither score nor preserve a model that predicts several."""
+    """Refuse to evaluate a model that predicts several labels for a text, and warn before fine-tuning it."""
     if problem != MULTI_LABEL and (problem != REGRESSION or outputs == 1):
         return
     kind = "a multi-label classifier" if problem == MULTI_LABEL else f"a regression of {outputs} numbers"

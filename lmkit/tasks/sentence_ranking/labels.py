@@ -1,4 +1,4 @@
-"""Which choice a label points at. A label may be a position, a letter, or a choice's own name or text."""
+"""Finding the choice that a label points at. A label may be a position, a letter, or a choice's name or text."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,17 +11,19 @@ LabelFormat = Literal["name", "from-0", "from-1", "letter", "text"]
 
 
 class ChoiceExample(NamedTuple):
+    """One multiple-choice question, as read from a table. `where` is its location, for messages."""
+
     where: str
     id: str
     text: str
     choices: list[str]
     names: list[str]  # the choices' own labels, as in ARC and CommonsenseQA; empty if they have none
-    label: str  # empty if it has none
+    label: str  # empty if the row has no label
     is_numbered_from_1: bool  # the choices are in columns such as option1 and option2
 
 
 def position(example: ChoiceExample, label_format: LabelFormat) -> int | None:
-    """Return the index of the choice that the label means in that format, or None if it means none."""
+    """Return the index of the choice that the label points at in this format, or None if it points at none."""
     label, count = example.label, len(example.choices)
     if label_format in ("name", "text"):
         known = example.names if label_format == "name" else example.choices
@@ -35,12 +37,20 @@ def position(example: ChoiceExample, label_format: LabelFormat) -> int | None:
 
 
 def has_label(example: ChoiceExample) -> bool:
-    """Hugging Face's data sets mark a missing label by -1."""
+    """Return whether the example has a label. Hugging Face's data sets mark a missing label by -1."""
     return bool(example.label) and (_whole_number(example.label) != -1 or example.label in example.choices)
 
 
 class FormatSurvey:
-    """The formats in which each label of a file means a choice, and what the labels that are numbers look like."""
+    """Evidence about the format of a file's labels, from one pass over its examples.
+
+    Attributes:
+        fitting: The formats in which every label points at a choice.
+        has_labels: Whether any example has a label.
+        has_zero: Whether any label is 0, which suggests counting from 0.
+        has_last: Whether any label equals the number of choices, which suggests counting from 1.
+        first_number: The first example whose label is a number.
+    """
 
     def __init__(self, examples: Iterable[ChoiceExample]) -> None:
         self.fitting: set[LabelFormat] = {"name", "from-0", "from-1", "letter", "text"}
@@ -72,8 +82,11 @@ def choose_formats(surveys: Sequence[FormatSurvey]) -> list[list[LabelFormat]]:
     formats: list[list[LabelFormat]] = []
     for survey in surveys:
         fitting = [each for each in candidates if each in survey.fitting]
-        # The choices' own labels decide. If no format fits a whole file, its rows may each have their own.
-        formats.append(["name"] if "name" in survey.fitting else fitting or ["name", *candidates])
+        # The choices' names take priority. If no format fits a whole file, each row may have its own format.
+        if "name" in survey.fitting:
+            formats.append(["name"])
+        else:
+            formats.append(fitting or ["name", *candidates])
     return formats
 
 
@@ -92,6 +105,7 @@ def right_choice(example: ChoiceExample, formats: Sequence[LabelFormat]) -> int:
 
 
 def _ambiguous(example: ChoiceExample, *formats: LabelFormat) -> UserError:
+    """Return the error for a label that points at different choices in these formats."""
     readings = ""
     for label_format in formats:
         index = position(example, label_format)
@@ -103,7 +117,7 @@ def _ambiguous(example: ChoiceExample, *formats: LabelFormat) -> UserError:
 
 
 def _whole_number(label: str) -> int | None:
-    """Spreadsheets also write 1 as 1.0, 1,0 or 1E+00."""
+    """Return the whole number that a label is, or None. Spreadsheets also write 1 as 1.0, 1,0 or 1E+00."""
     if not re.fullmatch(r"-?\d{1,9}([.,]0{1,2})?(E\+0[0-2])?", label):
         return None
     return int(float(label.replace(",", ".")))

@@ -1,4 +1,4 @@
-"""Preprocessing for sentence_ranking: a text, its choices, and which of them is right. The files are streamed."""
+"""Preprocessing for `sentence_ranking`: streaming tables whose rows have a text, its choices and the right choice."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,8 @@ from lmkit.data.datasets.base import IGNORE
 from lmkit.data.readers.corpus import corpus_of
 from lmkit.data.readers.findings import Findings, checked_text
 from lmkit.data.readers.inputs import FilesConfig, input_files
-from lmkit.data.readers.table import Record, TableConfig, TableFile, column_name
+from lmkit.data.readers.table import Record, TableFile
+from lmkit.data.readers.table_format import TableConfig, column_name
 from lmkit.data.readers.text import TextFile
 from lmkit.data.storage.folder_writer import FolderWriter
 from lmkit.data.storage.row_writers import row_writers
@@ -32,9 +33,11 @@ from lmkit.tasks.sentence_ranking.labels import (
 
 MAX_CHOICES = 256
 
-# The columns that are found without a flag, as `column_name` spells them.
-_TEXTS = ("context", "passage", "article", "premise", "text", "sentence", "question")  # all that a table has, joined
-_OTHER_TEXTS = ("startphrase", "goal", "ctx", "query", "prompt")  # without any of those, the first of these
+# The normalized names of the columns that are found without a flag.
+# All of these that a table has are joined.
+_TEXTS = ("context", "passage", "article", "premise", "text", "sentence", "question")
+# Used if the table has none of _TEXTS; only the first is taken.
+_OTHER_TEXTS = ("startphrase", "goal", "ctx", "query", "prompt")
 _LISTS = ("choices", "options", "endings")
 _LABELS = ("label", "answerkey", "answer")
 _CHOICES = (r"(?:choice|option|ending)(\d{1,3}|[a-h])", "([a-h])", r"(?:answer|sol|solution)(\d{1,3}|[a-h])")
@@ -42,25 +45,36 @@ _CHOICES = (r"(?:choice|option|ending)(\d{1,3}|[a-h])", "([a-h])", r"(?:answer|s
 
 @dataclasses.dataclass
 class RankingDataConfig(TableConfig, FilesConfig):
-    """Input and output: a table with a context or a question, its choices, and a label"""
+    """Input and output: tables whose rows have a context or a question, its choices, and a label."""
 
     text_column: str | None = option(
-        None, "the column of the text, or several that are joined, separated by commas", aliases=("context_column",)
+        None,
+        "the column that holds the context or question; several columns, separated by commas, are joined (default: "
+        "found by name)",
+        aliases=("context_column",),
     )
     choice_columns: str | None = option(
-        None, "the columns of the choices, separated by commas, or one column that holds a list of them"
+        None,
+        "the columns that hold the choices, separated by commas, or one column that holds a list of choices "
+        "(default: found by name)",
     )
-    label_column: str | None = option(None, "the column that says which choice is right")
-    id_column: str | None = option(None, "the column that names an example (default: id, or its number)")
+    label_column: str | None = option(
+        None, "the column that says which choice is right (default: label, answerKey or answer)"
+    )
+    id_column: str | None = option(
+        None,
+        "the column that holds each example's id, which predictions repeat (default: id, or else the row's number)",
+    )
     label_format: LabelFormat | None = option(
         None,
-        "what a label is: the name that the file gives a choice, its position counted from 0 or from 1, its letter, "
-        "or its text (default: the one that fits the file)",
+        "how a label points at the right choice: name is the choice's own label in the file, from-0 and from-1 are "
+        "its position counted from 0 or 1, letter is A, B, C, ..., and text is its text (default: detected from the "
+        "file)",
     )
 
 
 class _Source:
-    """A table, with the columns that are read from it."""
+    """A table, with the names of its columns for the text, the choices, the label and the id."""
 
     def __init__(self, file: TextFile, cfg: RankingDataConfig, needs_label: bool, predicting: bool) -> None:
         named_texts = _names(cfg.text_column)
@@ -71,8 +85,12 @@ class _Source:
         if not self._texts:
             raise table.missing_column("no column that is plainly the context or the question.", "--text-column")
         named_choices = [table.column(name, "--choice-columns") for name in _names(cfg.choice_columns)]
-        if named_choices:
-            self._lists, self._choices = (named_choices, []) if len(named_choices) == 1 else ([], named_choices)
+        self._lists: list[str] = []  # columns that hold a list of all choices
+        self._choices: list[str] = []  # columns that hold one choice each
+        if len(named_choices) == 1:
+            self._lists = named_choices
+        elif named_choices:
+            self._choices = named_choices
         else:
             self._lists, self._choices = self._present(_LISTS), _choice_columns(table.columns)
         self._labels = self._present([column_name(cfg.label_column)] if cfg.label_column else _LABELS)
@@ -81,8 +99,8 @@ class _Source:
         if predicting:
             self._labels = []
         self._id = table.column(cfg.id_column, "--id-column") if cfg.id_column else "id"
-        self.formats: list[LabelFormat] = []  # that its labels may have
-        self.counts: set[int] = set()  # of the choices of its rows
+        self.formats: list[LabelFormat] = []  # the formats that this table's labels may have
+        self.counts: set[int] = set()  # the numbers of choices that its rows have
         table.report_columns(
             {
                 "text": self._texts,
@@ -93,7 +111,7 @@ class _Source:
         )
 
     def examples(self, numbers: Iterator[int]) -> Iterator[ChoiceExample]:
-        """Make one pass. `numbers` gives the ids of rows that have none."""
+        """Yield the table's examples. `numbers` gives the ids of rows that have none."""
         for (line, record), number in zip(self.table.records(), numbers, strict=False):
             example = self._example(record, self.table.file.place(line), number)
             self.counts.add(len(example.choices))
@@ -136,6 +154,7 @@ class _Source:
 
 
 def preprocess_choices(cfg: RankingDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
+    """Read the tables of all splits, detect the format of their labels, and write the data folder."""
     splits = {
         split: [_Source(file, cfg, not split.startswith("test"), out.for_predicting) for file in files]
         for split, files in input_files(cfg, out.scratch).items()
@@ -145,10 +164,10 @@ def preprocess_choices(cfg: RankingDataConfig, make_tokenizer: TokenizerFactory,
     sources = list(itertools.chain(*splits.values()))
     surveys = [FormatSurvey(source.examples(itertools.count())) for source in sources]
     formats = [[cfg.label_format]] * len(sources) if cfg.label_format else choose_formats(surveys)
-    for source, survey, own in zip(sources, surveys, formats, strict=True):
-        source.formats = own
+    for source, survey, own_formats in zip(sources, surveys, formats, strict=True):
+        source.formats = own_formats
         if survey.has_labels:
-            notice(f"{source.table.name}: the labels are read as --label-format {' or '.join(own)}.")
+            notice(f"{source.table.name}: the labels are read as --label-format {' or '.join(own_formats)}.")
 
     def training_texts() -> Iterator[str]:
         for source in splits["train"]:
@@ -162,7 +181,11 @@ def preprocess_choices(cfg: RankingDataConfig, make_tokenizer: TokenizerFactory,
 
 
 def _write(out: FolderWriter, split: str, sources: list[_Source], tokenizer: Tokenizer) -> None:
-    """A row with fewer choices than the most gets empty ones, and SPLIT.choice_count then says how many are real."""
+    """Encode and store a split, and print its size.
+
+    If rows differ in their number of choices, the missing ones are stored as empty texts, and the side array
+    SPLIT.choice_count holds each row's real number.
+    """
     counts = set().union(*(source.counts for source in sources))
     fewest, most = min(counts), max(counts)
     arrays: dict[str, Any] = {f"{split}.label": np.int64, f"{split}.id": np.uint8, split: None}
@@ -185,11 +208,13 @@ def _write(out: FolderWriter, split: str, sources: list[_Source], tokenizer: Tok
                     writer.add(tokenizer.encode(as_one_line(text, tokenizer)))  # type: ignore[union-attr]
                 if fewest < most:
                     writers[-1].add([len(example.choices)])
-    notice(f"{split}: {written:,} examples of {f'{fewest} to {most}' if fewest < most else most} choices")
+    how_many = f"{fewest} to {most}" if fewest < most else str(most)
+    notice(f"{split}: {written:,} examples of {how_many} choices")
     empty.report(warn, f"{split} has examples with empty texts")
 
 
 def _names(flag: str | None) -> list[str]:
+    """Split a flag's value at its commas."""
     return [name.strip() for name in (flag or "").split(",") if name.strip()]
 
 
@@ -203,7 +228,7 @@ def _choice_columns(columns: Sequence[str]) -> list[str]:
 
 
 def _texts_and_names(listed: Any) -> tuple[list[Any], list[Any]]:
-    """Return the choices and their own labels, from any of the layouts that data sets give them in."""
+    """Return the choices' texts, and their names such as "A" if they have any, from any common JSON layout."""
     if isinstance(listed, dict) and "text" in listed:  # {"text": [...], "label": [...]}
         texts, names = listed["text"], listed.get("label")
         return texts if isinstance(texts, list) else [], names if isinstance(names, list) else []

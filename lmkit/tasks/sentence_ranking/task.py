@@ -1,4 +1,4 @@
-"""Multiple choice: the model scores a text with each of its choices."""
+"""Multiple choice: the model scores a text together with each of its choices, and the highest score wins."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -24,8 +24,13 @@ from lmkit.tasks.sentence_ranking.reader import RankingDataConfig, preprocess_ch
 
 @dataclass
 class SentenceRankingConfig(TextPairsConfig):
+    """The options of the task `sentence_ranking`."""
+
     max_option_length: int | None = option(
-        None, "for fairseq's folders: cut each choice to this many tokens, without special ones", min=2
+        None,
+        "for a data folder in fairseq's RACE layout: truncate each choice to this many tokens, not counting special "
+        "tokens",
+        min=2,
     )
 
 
@@ -88,6 +93,8 @@ class Choices(Dataset):
     defaults=FINE_TUNING_DEFAULTS | {"criterion": "sentence_ranking", "dataset.batch_size": 16},
 )
 class SentenceRankingTask(TextPairsTask):
+    """Multiple choice: pick the right one of several choices for a text."""
+
     cfg: SentenceRankingConfig
     preprocess_config = RankingDataConfig
     heads = Heads(classes=1, vocabulary=False)
@@ -99,7 +106,7 @@ class SentenceRankingTask(TextPairsTask):
 
     def load_dataset(self, split: Split) -> Dataset:
         cfg, size, counts = self.cfg, len(self.dictionary), None
-        if cfg.is_fairseqs:  # where each choice comes before the text
+        if cfg.is_fairseqs:  # in fairseq's samples, the choice comes before the text
             text, *choices = (folder.open(split.name, size) for folder in self.folders)
             path, pairs = Path(cfg.data, "label", f"{split.name}.label"), [[choice, text] for choice in choices]
             labels = read_numbers(path).astype(np.int64) if path.exists() else np.full(len(text), IGNORE)
@@ -123,17 +130,16 @@ class SentenceRankingTask(TextPairsTask):
 
     def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
         for split, predictions in predictor.run_in_parts():
-            for name, output in self.named(split, predictions):
+            for name, output in self.with_ids(split, predictions):
                 yield {"id": name, "label": int(np.argmax(output)), "probabilities": output}
 
     def describe(self, batch: Batch, row: int) -> str:
-        shown = [
-            super(SentenceRankingTask, self).describe({"net_input": batch[key]}, row)
-            for key in batch
-            if "net_input" in key
-        ]
+        """Show a sample with one choice on each line. A star marks the right choice."""
+        inputs = [batch[key] for key in batch if "net_input" in key]
         if "choice_count" in batch:
-            shown = shown[: batch["choice_count"][row]]
-        return "".join(
-            f"\n{'*' if number == batch['target'][row] else ' '} {text}" for number, text in enumerate(shown)
-        )
+            inputs = inputs[: batch["choice_count"][row]]
+        lines = []
+        for number, net_input in enumerate(inputs):
+            mark = "*" if number == batch["target"][row] else " "
+            lines.append(f"\n{mark} {super().describe({'net_input': net_input}, row)}")
+        return "".join(lines)

@@ -1,4 +1,4 @@
-"""Preprocessing for span_qa: SQuAD 1.1 and 2.0, MRQA, and flat JSON Lines. JSON Lines is streamed."""
+"""Preprocessing for `span_qa`: reading SQuAD 1.1 and 2.0, MRQA, and JSON Lines with one question on each line."""
 
 import array
 import dataclasses
@@ -26,26 +26,30 @@ from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
 from lmkit.tasks.common.scoring import answer_words
 
-NO_ANSWERS = "no_answers.json"  # the asset that says whether "no answer" is an answer in this data
-_REMEMBERED_TEXTS = 1 << 17  # a repeated passage is stored once, unless so many others have come in between
+NO_ANSWERS = "no_answers.json"  # the asset that records whether the data has unanswerable questions
+_REMEMBERED_TEXTS = 1 << 17  # a repeated passage is stored once, unless this many other passages come in between
 
 
 @dataclasses.dataclass
 class SpanDataConfig(FilesConfig):
-    """Input and output: SQuAD 1.1 or 2.0, MRQA, or JSON Lines with id, question, context and answers"""
+    """Input and output: SQuAD 1.1 or 2.0, MRQA, or JSON Lines with id, question, context and answers."""
 
     bad_answers: Literal["error", "relocate", "skip"] = option(
-        "error", "if answer_start is wrong: stop, take the text's nearest place, or leave the question out"
+        "error",
+        "what to do if an answer's text is not at its answer_start: error stops, relocate uses the nearest place "
+        "where the text occurs, and skip leaves out the answer, and the question if it has no other",
     )
 
 
 class Question(NamedTuple):
+    """One question with its passage (`context`), as read from a file. `where` is its location, for messages."""
+
     where: str
     id: str
     text: str
     context: str
-    answers: list[str] | None  # None if they are not given, and empty if there is none
-    places: list[tuple[str, int, int]]  # each answer's text with the [start, end) that is claimed for it
+    answers: list[str] | None  # the gold answers: None if the file gives none, and empty for an unanswerable question
+    places: list[tuple[str, int, int]]  # each answer's text, and its start and end in the context according to the file
 
 
 class _Split:
@@ -53,7 +57,8 @@ class _Split:
 
     def __init__(self, name: str, files: list[TextFile], bad_answers: str, predicting: bool) -> None:
         self.name, self.files, self._bad_answers, self._predicting = name, files, bad_answers, predicting
-        self.problems, self.left_out = Findings(), 0  # of the last pass
+        # The wrong answers, and the number of questions left out, in the last pass.
+        self.problems, self.left_out = Findings(), 0
 
     def __iter__(self) -> Iterator[Question]:
         self.problems, self.left_out = Findings(places=20), 0
@@ -62,13 +67,13 @@ class _Split:
                 question = question._replace(answers=None, places=[])
             if question.answers is None and not self.name.startswith("test"):
                 raise UserError(f"{question.where} has no answers. Give such a file as --testpref.")
-            right = []
+            usable = []
             for claimed in question.places:
                 place = _located(question, *claimed, self.problems)
                 if place and (place == claimed or self._bad_answers == "relocate"):
-                    right.append(place)
-            if right or not question.places:
-                yield question._replace(places=right)
+                    usable.append(place)
+            if usable or not question.places:
+                yield question._replace(places=usable)
             else:
                 self.left_out += 1
 
@@ -93,8 +98,8 @@ class _Split:
             warn(f"{self.name}: {repeated:,} questions have the id of another. Each is still scored on its own.")
 
 
-class _Numbering:
-    """Numbers the different texts from 0. It forgets all of them now and then, so that its size is bounded."""
+class _TextNumbers:
+    """Gives each distinct text a number, from 0. To bound its memory, it forgets all texts when it is full."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -113,6 +118,7 @@ class _Numbering:
 
 
 def preprocess_questions(cfg: SpanDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
+    """Check the questions of all splits, and write the data folder."""
     files = input_files(cfg, out.scratch)
     if not files:
         raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
@@ -121,7 +127,7 @@ def preprocess_questions(cfg: SpanDataConfig, make_tokenizer: TokenizerFactory, 
         split.check()
 
     def training_texts() -> Iterator[str]:
-        seen = _Numbering()
+        seen = _TextNumbers()
         for question in splits["train"]:
             yield from (text for text in (question.context, question.text) if seen.number(text)[1])
 
@@ -133,6 +139,7 @@ def preprocess_questions(cfg: SpanDataConfig, make_tokenizer: TokenizerFactory, 
 
 
 def read_questions(file: TextFile) -> Iterator[Question]:
+    """Yield the questions of a file in any supported layout. Their answers' positions are not yet checked."""
     count = 0
     for line, value in json_records(file):
         where = file.place(line)
@@ -152,7 +159,7 @@ def read_questions(file: TextFile) -> Iterator[Question]:
 
 
 def _records(value: Any) -> Iterator[tuple[dict[str, Any], Any]]:
-    """Each question with its context, at whichever level of SQuAD's tree `value` stands."""
+    """Yield each question's record with its context, from a JSON value at any level of SQuAD's nesting."""
     for node in value if isinstance(value, list) else [value]:
         if "data" in node or "paragraphs" in node:
             yield from _records(node.get("data", node.get("paragraphs")))
@@ -163,42 +170,35 @@ def _records(value: Any) -> Iterator[tuple[dict[str, Any], Any]]:
 
 
 def _question(record: dict[str, Any], context: Any, name: str, where: str) -> Question:
-    text, context = (
-        checked_text(record["question"], f"{where}: the question"),
-        checked_text(context, f"{where}: the context"),
-    )
+    """Convert a question's record into a `Question` with the id `name`."""
+    text = checked_text(record["question"], f"{where}: the question").strip()
+    context = checked_text(context, f"{where}: the context")
     given = [] if record.get("is_impossible") in (True, "true") else record.get("answers")
     if "detected_answers" in record:  # MRQA, whose ends are inclusive
         places = [
             (each["text"], start, end + 1) for each in record["detected_answers"] for start, end in each["char_spans"]
         ]
-        return Question(
-            where,
-            name,
-            text.strip(),
-            context,
-            [str(answer) for answer in given or ()] or [p[0] for p in places],
-            places,
-        )
+        answers = [str(answer) for answer in given or ()] or [answer for answer, _, _ in places]
+        return Question(where, name, text, context, answers, places)
     if given is None:
-        return Question(where, name, text.strip(), context, None, [])
-    pairs = (
-        zip(given["text"], given["answer_start"], strict=True)
-        if isinstance(given, dict)
-        else ((a["text"], a["answer_start"]) for a in given)
-    )
+        return Question(where, name, text, context, None, [])
+    if isinstance(given, dict):  # Hugging Face's layout, with a list for each key
+        pairs = list(zip(given["text"], given["answer_start"], strict=True))
+    else:
+        pairs = [(answer["text"], answer["answer_start"]) for answer in given]
     places = [(str(answer), int(start), int(start) + len(str(answer))) for answer, start in pairs]
-    return Question(where, name, text.strip(), context, [answer for answer, _, _ in places], places)
+    return Question(where, name, text, context, [answer for answer, _, _ in places], places)
 
 
 def _located(question: Question, answer: str, start: int, end: int, problems: Findings) -> tuple[str, int, int] | None:
+    """Return an answer with its true start and end in the context, or None if the context lacks it.
+
+    If the answer is not at `start`, that is added to `problems`, and its nearest occurrence is returned.
+    """
     found = question.context[start:end] if start >= 0 else ""
     # MRQA's spans may differ from their text in case, articles and punctuation.
-    if found.strip() and (
-        found == answer
-        or (end - start != len(answer) and answer_words(found) == answer_words(answer))
-        or found.lower() == answer.lower()
-    ):
+    has_same_words = end - start != len(answer) and answer_words(found) == answer_words(answer)
+    if found.strip() and (found.lower() == answer.lower() or has_same_words):
         return answer, start, end
     problems.add("a wrong start", f"{question.where}: at {start} stands {excerpt(found)}, not {excerpt(answer)}")
     starts = [match.start() for match in re.finditer(re.escape(answer), question.context)] if answer.strip() else []
@@ -207,6 +207,7 @@ def _located(question: Question, answer: str, start: int, end: int, problems: Fi
 
 
 def _token_span(question: Question, offsets: np.ndarray) -> tuple[int, int]:
+    """Return the first and the last token of the question's first answer that covers any token, or NO_SPAN."""
     spans = token_spans(question.context, offsets, [place[1:] for place in question.places])
     return next(((first, end - 1) for first, end in spans if first < end), NO_SPAN)
 
@@ -215,7 +216,7 @@ def _write(out: FolderWriter, split: _Split, tokenizer: Tokenizer) -> int:
     """Encode and store a split, and report on it. Returns the number of its unanswerable questions."""
     sides = {"offsets": np.int32, "context": np.uint8, "question": None, "span": np.int32, "answers": np.uint8}
     arrays = {split.name: None} | {f"{split.name}.{name}": dtype for name, dtype in sides.items()}
-    numbering, context, offsets = _Numbering(), None, np.zeros((0, 2))
+    numbering, context, offsets = _TextNumbers(), None, np.zeros((0, 2))
     count = unanswerable = inexact = 0
     with row_writers(out, arrays) as (passages, all_offsets, contexts, questions, spans, answers):
         for question in split:

@@ -27,31 +27,48 @@ from lmkit.tasks.span_qa.reader import NO_ANSWERS, SpanDataConfig, preprocess_qu
 
 @dataclass
 class SpanQAConfig(SupervisedConfig):
-    doc_stride: int = option(128, "the tokens that neighbouring windows share; at most half a window", min=0)
+    """The options of the task `span_qa`."""
+
+    doc_stride: int = option(
+        128,
+        "the number of tokens by which consecutive windows of a long passage overlap; at most half a window is used",
+        min=0,
+    )
     max_question_length: int = option(
-        64, "cut and count longer questions; at most half a sample", min=1, aliases=("max_query_length",)
+        64,
+        "truncate questions to this many tokens, or to half a sample if that is fewer",
+        min=1,
+        aliases=("max_query_length",),
     )
-    max_answer_length: int = option(30, "the most tokens of a predicted answer", min=1)
+    max_answer_length: int = option(30, "the maximum number of tokens in a predicted answer", min=1)
     no_answer: bool | None = option(
-        None, "allow an empty answer (default: if the data has any)", aliases=("version_2_with_negative",)
+        None,
+        "let the model predict that a question has no answer (default: on if the data has unanswerable questions)",
+        aliases=("version_2_with_negative",),
     )
-    null_score_diff_threshold: float = option(0.0, "answer nothing if that scores this much above the best span")
+    null_score_diff_threshold: float = option(
+        0.0, "predict no answer if its score exceeds that of the best span by more than this"
+    )
 
 
 class QuestionWindows(SpanWindows):
+    """The samples of `span_qa`: a question, followed by a window of its passage. The task sets the attributes."""
+
     questions: IndexedArrays
     passages: IndexedArrays
-    passage_of: np.ndarray
-    special_tokens_around: tuple[list[int], int, list[int]]  # the opening, the most tokens of a question, the separator
+    passage_of: np.ndarray  # the index of each question's passage, [questions]
+    opening: list[int]  # the special ids before the question
+    separator: list[int]  # the special ids between the question and the passage
+    max_question_length: int
 
     def tokens(self, example: int) -> tuple[np.ndarray, np.ndarray]:
-        opening, most, separator = self.special_tokens_around
-        before = np.array([*opening, *self.questions[example][:most], *separator], np.int64)
+        question = self.questions[example][: self.max_question_length]
+        before = np.array([*self.opening, *question, *self.separator], np.int64)
         return before, self.passages[self.passage_of[example]]
 
 
-class _Shapes(Mapping[int, SpanExample]):
-    """The shapes of the chosen questions, made on demand from arrays, since a dict of millions would be large."""
+class _SpanExamples(Mapping[int, SpanExample]):
+    """The `SpanExample` of each chosen question, made on demand from arrays, since a dict of millions is large."""
 
     def __init__(self, chosen: np.ndarray, before: np.ndarray, passage_sizes: np.ndarray, spans: np.ndarray) -> None:
         self._chosen, self._before, self._passage_sizes, self._spans = chosen, before, passage_sizes, spans
@@ -69,13 +86,17 @@ class _Shapes(Mapping[int, SpanExample]):
 
 @register_task("span_qa", dataclass=SpanQAConfig, defaults=FINE_TUNING_DEFAULTS | {"criterion": "span"})
 class SpanQATask(SupervisedTask):
-    """Questions that a span of a passage answers."""
+    """Extractive question answering, as in SQuAD: predict the span of a passage that answers a question.
+
+    A long passage is read in overlapping windows, each of which is a sample; see `SpanWindows`. The arguments are those
+    of `Task`.
+    """
 
     cfg: SpanQAConfig
     preprocess_config: ClassVar[type[FilesConfig]] = SpanDataConfig
     heads = Heads(token_classes=2, vocabulary=False, span=True)
     goal = ("f1", True)
-    trailing = 0  # tokens at the end of each stored passage that are not part of it
+    trailing = 0  # the number of tokens to drop from the end of each stored passage, such as an end token
 
     @classmethod
     def preprocess(cls, cfg: Any, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
@@ -87,22 +108,24 @@ class SpanQATask(SupervisedTask):
         if not folder.has(f"{split.name}.question"):
             raise UserError(f"{folder.path} has no questions. Make it with lmkit-preprocess and this --task.")
         questions, spans = folder.open(f"{split.name}.question", size), self.spans(split)
-        opening, closing = (
-            self.special_tokens_around[0] or [self.dictionary.special("eos")],
-            self.special_tokens_around[1],
-        )  # position 0 is "no answer"
+        opening, closing = self.special_tokens_around
+        if not opening:  # position 0 stands for "no answer", so it must hold a special token
+            opening = [self.dictionary.special("eos")]
         specials = len(opening) + len(self.after_question)
-        most = min(cfg.max_question_length, (cfg.tokens_per_sample - specials - len(closing)) // 2)
+        limit = min(cfg.max_question_length, (cfg.tokens_per_sample - specials - len(closing)) // 2)
         chosen = self.chosen_examples(len(questions), split)
-        before = specials + np.minimum(questions.sizes, most)
-        examples = _Shapes(chosen, before, passages.sizes - self.trailing, spans)
+        before = specials + np.minimum(questions.sizes, limit)
+        examples = _SpanExamples(chosen, before, passages.sizes - self.trailing, spans)
         windows = QuestionWindows(examples, closing, cfg.tokens_per_sample, cfg.doc_stride, split.training)
         windows.questions, windows.passages, windows.passage_of = questions, passages, spans[:, 0].copy()
-        windows.special_tokens_around, windows.pad = (opening, most, self.after_question), self.dictionary.pad
-        if len(long := questions.sizes[chosen][questions.sizes[chosen] > most]):
+        windows.opening, windows.separator, windows.max_question_length = opening, self.after_question, limit
+        windows.pad = self.dictionary.pad
+        lengths = questions.sizes[chosen]
+        too_long = lengths[lengths > limit]
+        if len(too_long):
             notice(
-                f"{split.name}: {len(long):,} questions are truncated to {most} tokens, and lose "
-                f"{(long - most).sum():,}."
+                f"{split.name}: {len(too_long):,} questions are truncated to {limit} tokens, and lose "
+                f"{(too_long - limit).sum():,}."
             )
         if windows.unreachable:
             notice(
@@ -113,17 +136,32 @@ class SpanQATask(SupervisedTask):
 
     @property
     def after_question(self) -> list[int]:
-        """A model that was pretrained to ask at a `question` token gets it, as in Splinter and ReasonBERT."""
-        asking = self.dictionary.specials.get("question")
-        return self.separator if asking is None else [asking, *self.separator]
+        """The special ids between a question and its passage.
+
+        They start with the `question` token if the dictionary has one, as for a model pretrained like Splinter.
+        """
+        question_token = self.dictionary.specials.get("question")
+        return self.separator if question_token is None else [question_token, *self.separator]
 
     def spans(self, split: Split) -> np.ndarray:
-        """For each question: its passage, and its answer's first and last token."""
+        """Return each question's passage index and its answer's first and last token (or -1), as [questions, 3].
+
+        Args:
+            split: The split to read.
+        """
         stored = self.folder(split).open(f"{split.name}.span")
         return stored.read(0, stored.total).reshape(-1, 3)
 
     def answers(self, split: Split, predictions: Mapping[int, Span]) -> Iterator[tuple[dict[str, Any], Any]]:
-        """Each question's predicted answer, sliced from its passage, with its gold answers."""
+        """Yield each question's prediction, with the list of its gold answers, or with None if it is unlabelled.
+
+        A prediction is a dict of `id`, `answer` (text from the passage, or "" for no answer), `answer_start` and
+        `score`.
+
+        Args:
+            split: The split that was predicted.
+            predictions: The best span of each window, by sample id.
+        """
         folder, passage_of = self.folder(split), self.spans(split)[:, 0]
         contexts, offsets, golds = (folder.open(f"{split.name}.{part}") for part in ("context", "offsets", "answers"))
         may_abstain = self._has_unanswerable if self.cfg.no_answer is None else self.cfg.no_answer
@@ -145,28 +183,29 @@ class SpanQATask(SupervisedTask):
         if not pairs:
             raise UserError(f"The questions of {split.name} have no answers to score against. Use lmkit-predict.")
         scores = np.array([answer_scores(answer, golds, self._has_unanswerable) for answer, golds in pairs])
-        figures = dict(zip(("exact_match", "f1"), scores.mean(0), strict=True))
+        metrics = dict(zip(("exact_match", "f1"), scores.mean(0), strict=True))
         answerable = np.array([bool(golds) for _, golds in pairs])
         if 0 < answerable.sum() < len(pairs):
-            figures |= {
+            metrics |= {
                 "has_answer_f1": scores[answerable, 1].mean(),
                 "no_answer_accuracy": scores[~answerable, 0].mean(),
             }
-        return figures
+        return metrics
 
     def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
-        held: dict[int, Span] = {}  # the windows of a part's last question, which may have more in the next part
+        # The windows of a part's last question, whose other windows may be in the next part.
+        pending: dict[int, Span] = {}
         for split, predictions in predictor.run_in_parts():
-            windows = held | predictions
+            windows = pending | predictions
             last = max(span.example for span in windows.values())
-            held = {index: span for index, span in windows.items() if span.example == last}
+            pending = {index: span for index, span in windows.items() if span.example == last}
             complete = {index: span for index, span in windows.items() if span.example != last}
             yield from (row for row, _ in self.answers(split, complete))
-        yield from (row for row, _ in self.answers(split, held))
+        yield from (row for row, _ in self.answers(split, pending))
 
     def fingerprint(self, split: str) -> dict[str, Any]:
-        own = {"doc_stride": self.cfg.doc_stride, "max_question_length": self.cfg.max_question_length}
-        return super().fingerprint(split) | own
+        options = {"doc_stride": self.cfg.doc_stride, "max_question_length": self.cfg.max_question_length}
+        return super().fingerprint(split) | options
 
     def describe(self, batch: Batch, row: int) -> str:
         first, last = batch["target"][row]
