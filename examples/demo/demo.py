@@ -25,7 +25,7 @@ NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "
 
 
 def documents() -> Iterator[str]:
-    """The language reference, and the docstrings of the standard library, which is parsed and not imported."""
+    """Yield the language reference's topics and the standard library's docstrings, without importing its modules."""
     yield from topics.values()
     root = Path(sysconfig.get_path("stdlib"))
     for path in sorted(root.rglob("*.py")):
@@ -38,13 +38,19 @@ def documents() -> Iterator[str]:
 
 
 def paragraphs() -> list[str]:
-    """Each paragraph once, without code, tables or headings."""
+    """Return the distinct paragraphs of prose in the documents, without code, tables or headings."""
     found = (" ".join(block.split()) for text in documents() for block in re.split(r"\n\s*\n", text))
-    prose = (text for text in found if len(re.findall("[A-Za-z ]", text)) > 0.88 * len(text) > 20)
-    return [text for text in dict.fromkeys(prose) if ">>>" not in text and text.isprintable()]
+    return [text for text in dict.fromkeys(found) if is_prose(text)]
+
+
+def is_prose(text: str) -> bool:
+    """Return whether a paragraph is not too short, and consists almost wholly of letters and spaces."""
+    letters = len(re.findall("[A-Za-z ]", text))
+    return len(text) > 22 and letters > 0.88 * len(text) and ">>>" not in text and text.isprintable()
 
 
 def command(folder: Path, line: str) -> None:
+    """Print an lmkit command and run it in the folder. If it fails, exit with its status."""
     print(f"\n$ lmkit-{line}", flush=True)
     if status := subprocess.call([sys.executable, "-m", "lmkit", *shlex.split(line)], cwd=folder):
         sys.exit(status)
@@ -52,13 +58,16 @@ def command(folder: Path, line: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path(".demo"))
-    parser.add_argument("--updates", type=int, default=2000)
+    parser.add_argument(
+        "--folder", type=Path, default=Path(".demo"), help="the folder for the data and the checkpoints"
+    )
+    parser.add_argument("--updates", type=int, default=2000, help="train for this many updates")
     options = parser.parse_args()
 
     folder, prose = options.folder, paragraphs()
     folder.mkdir(parents=True, exist_ok=True)
     for name, held_out in (("train", False), ("valid", True)):
+        # Every 25th run of 20 paragraphs is held out for validation.
         lines = [f"{text}\n" for number, text in enumerate(prose) if (number // 20 % 25 == 0) == held_out]
         path, content = folder / f"{name}.txt", "".join(lines).encode()
         if path.exists() and path.read_bytes() != content:

@@ -14,18 +14,18 @@ import lmkit
 from .evidence import COLUMN, ROW
 from .model import TableEncoder
 
-_LONGEST_ANSWER = 64  # tokens that decoding considers
+_LONGEST_ANSWER = 64  # the most tokens of a predicted span
 
 
 class _Answers(NamedTuple):
-    """One row for each mention that answers a question. The tensors are on the host."""
+    """The mentions that answer a batch's questions. Each field has an entry for each mention, on the host."""
 
     sample: Tensor
     question: Tensor
-    first: Tensor
+    first: Tensor  # the position of the mention's first token, or 0 for "no answer"
     last: Tensor
-    is_main: Tensor
-    has_cell: Tensor  # it is a main one, and lies in a cell, in a passage that is tied to one, or nowhere
+    is_main: Tensor  # whether it is the mention that is a target even without --all-targets
+    has_cell: Tensor  # whether it is a main mention with a row and a column to predict, or is "no answer"
 
     @classmethod
     def of(cls, batch: lmkit.Batch) -> "_Answers":
@@ -38,6 +38,8 @@ class _Answers(NamedTuple):
 
 @lmkit.register_criterion("hybrid_table_mlm")
 class HybridTableCriterion(lmkit.Criterion):
+    """The sum of the masked-token loss and the cross-entropies of each answer's start, end, row and column."""
+
     objective = "masked"
 
     def __init__(self, cfg: Any, task: lmkit.Task) -> None:
@@ -49,15 +51,17 @@ class HybridTableCriterion(lmkit.Criterion):
     def counts(self, batch: lmkit.Batch) -> Mapping[str, Any]:
         answers = _Answers.of(batch)
         spans = len(answers.first) if self._all_targets else answers.is_main.sum()
-        cells = dict.fromkeys(("row", "column") if self._pooling != "none" else (), answers.has_cell.sum())
-        return {"mlm": lmkit.count_targets(batch["target"]), "start": spans, "end": spans} | cells
+        counts = {"mlm": lmkit.count_targets(batch["target"]), "start": spans, "end": spans}
+        if self._pooling != "none":
+            counts["row"] = counts["column"] = answers.has_cell.sum()
+        return counts
 
     def forward(self, model: Any, batch: lmkit.Batch) -> lmkit.Scores:
         if not isinstance(model, TableEncoder) or model.head is None:
             raise lmkit.UserError("hybrid_table_mlm needs one of the tapas_* architectures. Leave out --arch.")
         features, _ = model(**batch["net_input"], features_only=True)
         answers = _Answers.of(batch)
-        masked = _sent((lmkit.on_host(batch["target"]) != lmkit.IGNORE).nonzero(as_tuple=True), features.device)
+        masked = _to_device((lmkit.on_host(batch["target"]) != lmkit.IGNORE).nonzero(as_tuple=True), features.device)
         scores = model.scores(features, batch["questions"].reshape(len(features), -1, 2)[..., 0])
         candidates = batch["parts"] > 0
         candidates[:, 0] = True
@@ -75,42 +79,52 @@ class HybridTableCriterion(lmkit.Criterion):
         return lmkit.Scores(losses, _accuracies(scores, batch["parts"], answers))
 
     def _line_scores(self, scores: Tensor, types: Tensor, kind: int) -> tuple[Tensor, Tensor]:
-        """[batch, questions, 1 + lines]: "no answer", then each row or column. And which of them a sample has."""
+        """Pool token scores, [batch, questions, length], into a score for each row, or for each column.
+
+        `kind` is `ROW` or `COLUMN`. Returns the scores, [batch, questions, 1 + lines], in which index 0 is "no answer",
+        and a mask, [batch, 1 + lines], of the rows or columns that each sample has.
+        """
         by_question = scores.mT  # [batch, length, questions]
         sample, place = types[..., COLUMN].nonzero(as_tuple=True)
+        # One integer identifies a cell: 16 bits for its column, 16 for its row, and the rest for its sample.
         keys = sample << 32 | types[sample, place, ROW] << 16 | types[sample, place, COLUMN]
         cells, cell_of = keys.unique(return_inverse=True)
         lines = int(types[..., kind].max()) + 1
         line_of = (cells >> 32) * lines + (cells >> (16 if kind == ROW else 0) & 0xFFFF)
         present = torch.bincount(line_of, minlength=len(scores) * lines).view(len(scores), lines) > 0
 
-        sample, place, cell_of, line_of, present = _sent((sample, place, cell_of, line_of, present), scores.device)
+        sample, place, cell_of, line_of, present = _to_device((sample, place, cell_of, line_of, present), scores.device)
         by_cell = _pooled(by_question[sample, place], cell_of, len(cells), "mean")
         by_line = _pooled(by_cell, line_of, len(scores) * lines, self._pooling).unflatten(0, (len(scores), lines))
         return torch.cat([by_question[:, :1], by_line], 1).mT, torch.nn.functional.pad(present, (1, 0), value=True)
 
 
-def _sent(tensors: Iterable[Tensor], device: torch.device) -> tuple[Tensor, ...]:
-    """Copy host tensors to the device without waiting for it."""
+def _to_device(tensors: Iterable[Tensor], device: torch.device) -> tuple[Tensor, ...]:
+    """Copy host tensors to the device, without waiting for the copies."""
     return tuple(tensor.to(device, non_blocking=True) for tensor in tensors)
 
 
 def _pooled(values: Tensor, groups: Tensor, count: int, how: str) -> Tensor:
+    """Return the "mean" or the "max" of the rows of `values` in each of `count` groups, as [count, columns]."""
     pooled = values.new_zeros(count, values.size(1))
     reduction = "amax" if how == "max" else how
     return pooled.scatter_reduce(0, groups[:, None].expand_as(values), values, reduction, include_self=False)
 
 
 def _loss(scores: Tensor, candidates: Tensor, answers: _Answers, wanted: Tensor, counted: Tensor) -> lmkit.Mean:
+    """Return the cross-entropy of the `wanted` index among the `candidates`, for the answers that are `counted`."""
     log_probs = scores.masked_fill(~candidates[:, None], -torch.inf).log_softmax(-1)
-    places = _sent((answers.sample[counted], answers.question[counted], wanted[counted]), scores.device)
+    places = _to_device((answers.sample[counted], answers.question[counted], wanted[counted]), scores.device)
     return lmkit.Mean(-log_probs[places].sum(), len(places[0]))
 
 
 @torch.no_grad()
 def _accuracies(scores: Mapping[str, Tensor], parts: Tensor, answers: _Answers) -> dict[str, lmkit.Mean]:
-    """A question is right if the best span, or "no answer" if that scores higher, is exactly one of its answers."""
-    answers = _Answers(*_sent(answers, parts.device))
+    """Return the accuracies of the answerable and of the unanswerable questions, in percent.
+
+    The prediction is the best span, or "no answer" if that scores higher. It must match a mention exactly.
+    """
+    answers = _Answers(*_to_device(answers, parts.device))
     logits = torch.stack([scores["start"], scores["end"]], -1)[answers.sample, answers.question]
     first, last, best = lmkit.decode_spans(logits, parts[answers.sample], _LONGEST_ANSWER)
     abstains, answerable = logits[:, 0].sum(1) > best, answers.first > 0

@@ -1,4 +1,4 @@
-"""A sample as text to read: the query, the table as a table, the passages, with marks around the answers."""
+"""Drawing a sample as readable text for `lmkit-inspect`: the query, the table, the passages and the answers."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,15 @@ def show(
     names: Mapping[int, str],
     answers: Sequence[tuple[str, int, int]],
 ) -> str:
-    """`names` replace single tokens. Each answer is a label with its first and last position."""
+    """Return a sample as text, with its table as a grid and brackets around the answers.
+
+    Args:
+        tokenizer: Decodes the tokens.
+        tokens: The sample's token ids, [length].
+        types: Their type ids, [length, 7].
+        names: Texts to show instead of single tokens, by position.
+        answers: For each answer, a label and its first and last position.
+    """
     tokens = tokens.tolist()
     opening = {first: f"⟦{label}" for label, first, _ in answers}
     closing = {last for *_, last in answers}
@@ -29,7 +37,8 @@ def show(
             if place in opening or place in names:
                 words += [tokenizer.decode(run), opening.get(place, ""), names.get(place, "")]
                 run = []
-            run += [tokens[place]] * (place not in names)
+            if place not in names:
+                run.append(tokens[place])
             if place in closing:
                 words += [tokenizer.decode(run), "⟧"]
                 run = []
@@ -41,7 +50,7 @@ def show(
     lines = [f"\nquery: {text(query)}"]
     for places in evidence:
         by_cell = itertools.groupby(places, lambda place: (int(types[place, ROW]), int(types[place, COLUMN])))
-        cells = [(cell, text(list(its))) for cell, its in by_cell]
+        cells = [(cell, text(list(cell_places))) for cell, cell_places in by_cell]
         if len(cells) > 1:
             lines += _grid(cells)
         else:
@@ -51,12 +60,12 @@ def show(
 
 
 def _grid(cells: Sequence[tuple[tuple[int, int], str]]) -> list[str]:
+    """Return the lines of a Markdown table of ((row, column), text) cells."""
     columns = sorted({column for (_, column), _ in cells})
-    rows = [
-        [str(number or ""), *(texts.get(column, "") for column in columns)]
-        for number, its in itertools.groupby(cells, lambda cell: cell[0][0])
-        for texts in [{column: text for (_, column), text in its}]
-    ]
+    rows = []
+    for number, row_cells in itertools.groupby(cells, lambda cell: cell[0][0]):
+        texts = {column: text for (_, column), text in row_cells}
+        rows.append([str(number or ""), *(texts.get(column, "") for column in columns)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
     return [lines[0], f"|{'|'.join('-' * (width + 2) for width in widths)}|", *lines[1:]]

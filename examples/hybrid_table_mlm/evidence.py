@@ -1,4 +1,7 @@
-"""Tables and passages as tokens. Both tasks store them so, each once, in memory-mapped arrays."""
+"""Tokenizing and storing tables and passages, which are called evidence because answers are found in them.
+
+Both tasks store each table and passage once, in memory-mapped arrays.
+"""
 
 import contextlib
 import dataclasses
@@ -10,33 +13,39 @@ import numpy as np
 
 import lmkit
 
-from .ranks import MOST
+from .ranks import MAX_RANK
 
-WRAP = 128  # of rows and columns
+WRAP = 128  # row and column ids wrap around at this number
 TYPES = 7
-SEGMENT, COLUMN, ROW, RANK, INVERSE_RANK = 0, 1, 2, 4, 5  # among a token's type ids, in TAPAS's order
+SEGMENT, COLUMN, ROW, RANK, INVERSE_RANK = 0, 1, 2, 4, 5  # indices into a token's type ids, in TAPAS's order
 
 
 def entity_id(entity: str) -> int:
+    """Return a 63-bit hash of an entity's name, which identifies the entity in stored data."""
     return int.from_bytes(hashlib.blake2b(entity.encode(errors="replace"), digest_size=8).digest()) >> 1
 
 
 @dataclasses.dataclass
 class Encoded:
-    text: str  # of a table, its cells on a line each
+    """A passage or a table as token ids, with each token's place in the text."""
+
+    text: str  # for a table, one cell on each line
     ids: np.ndarray
-    offsets: np.ndarray  # [tokens, 2], in `text`
-    cell_starts: list[int]  # in `text`, row after row
-    cell_edges: list[int]  # in `ids`, with the end of the last
+    offsets: np.ndarray  # [tokens, 2]: each token's start and end in `text`
+    cell_starts: list[int]  # where each cell starts in `text`, row by row
+    cell_edges: list[int]  # where each cell starts in `ids`, and where the last one ends
 
     def spans(self, characters: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Convert [start, end) spans of characters to [first, end) spans of tokens."""
         return lmkit.token_spans(self.text, self.offsets, characters)
 
 
 class TextEncoder:
+    """Tokenizes passages and tables."""
+
     def __init__(self, tokenizer: lmkit.Tokenizer) -> None:
         self._tokenizer = tokenizer
-        # Byte-level tokenizers know a word best with the space before it, which a cell does not have.
+        # Byte-level tokenizers have learnt words with a leading space, so each cell gets one.
         spaced, bare = tokenizer.encode(" the"), tokenizer.encode("the")
         self._before_cell = " " if spaced != bare and len(spaced) <= len(bare) else ""
         self._specials = [index for role, index in tokenizer.dictionary.specials.items() if role != "unk"]
@@ -44,11 +53,12 @@ class TextEncoder:
     def passage(self, text: str) -> Encoded:
         ids, offsets = lmkit.token_offsets(text, self._tokenizer)
         tokens = np.array(ids, np.int64)
-        # A text that spells "[SEP]" or "[QUESTION]" must not act as one.
+        # A text that spells "[SEP]" or "[QUESTION]" must not get that special token.
         tokens[np.isin(tokens, self._specials)] = self._tokenizer.dictionary.specials.get("unk", 0)
         return Encoded(text, tokens, offsets, [0], [0, len(ids)])
 
     def table(self, rows: Sequence[Sequence[str]]) -> Encoded:
+        """Tokenize each cell on its own, and return the cells concatenated row by row."""
         texts = [cell for row in rows for cell in row]
         cells = [self.passage(self._before_cell + text if text else "") for text in texts]
         starts = np.cumsum([0, *(len(text) + 1 for text in texts)])[:-1].tolist()
@@ -58,29 +68,36 @@ class TextEncoder:
 
 
 def cell_table(encoded: Encoded, index: np.ndarray, ranks: np.ndarray, inverse_ranks: np.ndarray) -> np.ndarray:
-    """[rows, columns, 2 + TYPES]: each cell's [first, end) tokens, then their type ids."""
+    """Return an array [rows, columns, 2 + TYPES] with each cell's [first, end) tokens, followed by its type ids.
+
+    `index` is [rows, columns, 2], each cell's row and column in the original table. The ranks are [rows, columns].
+    """
     cells = np.zeros((*ranks.shape, 2 + TYPES), np.int64)
     cells[..., 0], cells[..., 1] = np.reshape([encoded.cell_edges[:-1], encoded.cell_edges[1:]], (2, *ranks.shape))
     types = cells[..., 2:]
     types[..., SEGMENT], types[..., COLUMN], types[..., ROW] = 1, index[..., 1] % WRAP + 1, index[..., 0] % WRAP
-    types[..., RANK], types[..., INVERSE_RANK] = ranks.clip(0, MOST), inverse_ranks.clip(0, MOST)
+    types[..., RANK], types[..., INVERSE_RANK] = ranks.clip(0, MAX_RANK), inverse_ranks.clip(0, MAX_RANK)
     return cells
 
 
 class Evidence(NamedTuple):
+    """A stored table or passage."""
+
     tokens: np.ndarray
-    cells: np.ndarray  # as from `cell_table`; a passage has none
-    mentions: np.ndarray  # [mentions, 3]: the entity and its [first, end) tokens, which are none if it has no place
+    cells: np.ndarray  # as `cell_table` returns them; empty for a passage
+    mentions: np.ndarray  # [mentions, 3]: an entity's id and [first, end) tokens; 0, 0 if its place is unknown
 
 
 class EvidenceWriter:
+    """Stores the tables and passages of one split."""
+
     def __init__(self, out: lmkit.FolderWriter, split: str, stack: contextlib.ExitStack) -> None:
         self._tokens = stack.enter_context(out.split(f"{split}.evidence"))
         self._cells = stack.enter_context(out.split(f"{split}.cells", np.int32))
         self._mentions = stack.enter_context(out.split(f"{split}.mentions", np.int64))
 
     def add(self, ids: np.ndarray, cells: np.ndarray | None, mentions: Sequence[Sequence[int]] = ()) -> int:
-        """Returns the evidence's number."""
+        """Store a table, or with `cells=None` a passage, and return the number by which `EvidenceStore` finds it."""
         self._tokens.add(ids)
         self._cells.add([0] if cells is None else np.append(cells.shape[1], cells))
         self._mentions.add(np.array(mentions, np.int64))
@@ -88,6 +105,8 @@ class EvidenceWriter:
 
 
 class EvidenceStore:
+    """Reads the tables and passages of one split by their number."""
+
     def __init__(self, folder: lmkit.DataFolder, split: str, vocab_size: int) -> None:
         self._tokens = folder.open(f"{split}.evidence", vocab_size)
         self._cells, self._mentions = folder.open(f"{split}.cells"), folder.open(f"{split}.mentions")
@@ -103,6 +122,6 @@ class EvidenceStore:
 
 
 def flatten(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The places of the tokens of several stretches, end to end."""
+    """Return the concatenation of `range(start, start + length)` for each start and length."""
     ends = lengths.cumsum()
     return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1])

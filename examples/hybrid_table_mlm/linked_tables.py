@@ -13,14 +13,18 @@ _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
 
 
 class Cell(NamedTuple):
+    """A table cell's text, and its links, such as `/wiki/London`."""
+
     text: str
     links: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass
 class LinkedTable:
+    """A table with the passages that its cells link to."""
+
     name: str
-    rows: list[list[Cell]]  # the header first; all of one length
+    rows: list[list[Cell]]  # the header comes first, and all rows have the same length
     passages: dict[str, str] = dataclasses.field(default_factory=dict)  # by link
 
     @property
@@ -32,17 +36,26 @@ class LinkedTable:
 class TablesConfig(lmkit.TableConfig, lmkit.FilesConfig):
     """Input and output"""
 
-    tables: list[str] = lmkit.option([], "JSON Lines with uid, header and data, or CSV files", many=True)
-    passages: list[str] = lmkit.option([], "JSON Lines with table_id and the passages of its links", many=True)
-    valid_share: float = lmkit.option(0.05, "the share that is held out, without a --validpref", min=0, max=0.9)
+    tables: list[str] = lmkit.option(
+        [],
+        "files of tables: JSON Lines with the keys uid, header and data, or CSV files that are one table each",
+        many=True,
+    )
+    passages: list[str] = lmkit.option(
+        [], "JSON Lines with the keys table_id and passages, which gives the text of each link in that table", many=True
+    )
+    valid_share: float = lmkit.option(
+        0.05, "the share of the --passages whose sentences go into the validation split", min=0, max=0.9
+    )
 
 
 def title_of(link: str) -> str:
+    """Return the title in a link: `New York` for `/wiki/New_York`."""
     return unquote(link.partition("/wiki/")[2] or link).partition("#")[0].replace("_", " ")
 
 
 def _is_grid(file: lmkit.TextFile) -> bool:
-    """Whether the file is one table, and not a record for each."""
+    """Return whether the file is itself one table, such as a CSV file, and not a list of table records."""
     if file.is_parquet:
         return not any({"header", "data"} <= row.keys() for _, row in itertools.islice(lmkit.read_json(file), 1))
     return file.suffix in _DELIMITED
@@ -51,23 +64,24 @@ def _is_grid(file: lmkit.TextFile) -> bool:
 def read_tables(
     files: Sequence[lmkit.TextFile],
     passage_files: Sequence[lmkit.TextFile],
-    mended: lmkit.Findings,
+    repairs: lmkit.Findings,
     cfg: lmkit.TableConfig | None = None,
 ) -> dict[str, LinkedTable]:
+    """Return the tables by name, with their passages. What is repaired or left out is added to `repairs`."""
     tables: dict[str, LinkedTable] = {}
     for where, name, rows in (found for file in files for found in _tables_of(file, cfg)):
         if name in tables:
             raise lmkit.UserError(f"{where}: a second table is called {name!r}. Give each its own uid.")
         if not any(cell.text for row in rows[1:] for cell in row):
-            mended.add("tables without text below the header, left out", f"{where} ({name})")
+            repairs.add("tables without text below the header, left out", f"{where} ({name})")
             continue
         if len({len(row) for row in rows}) > 1:
-            mended.add("tables with ragged rows, filled with empty cells", f"{where} ({name})")
+            repairs.add("tables with ragged rows, filled with empty cells", f"{where} ({name})")
         width = max(map(len, rows))
         tables[name] = LinkedTable(name, [row + [Cell("")] * (width - len(row)) for row in rows])
     if not tables:
-        raise lmkit.UserError(f"{', '.join(file.name for file in files)}: there is no table with any text.{mended}")
-    _add_passages(tables, passage_files, mended)
+        raise lmkit.UserError(f"{', '.join(file.name for file in files)}: there is no table with any text.{repairs}")
+    _add_passages(tables, passage_files, repairs)
     return tables
 
 
@@ -88,7 +102,7 @@ def _tables_of(file: lmkit.TextFile, cfg: lmkit.TableConfig | None) -> Iterator[
 
 
 def _cell(value: Any, where: str) -> Cell:
-    """`[text, [link, ...]]`, or the text alone."""
+    """Parse a cell that is written as `[text, [link, ...]]`, or as its text alone."""
     text, links = value if isinstance(value, list) and len(value) == 2 else (value, [])
     if not isinstance(links or [], list):
         raise lmkit.UserError(f'{where}: a cell must be its text, or [text, ["/wiki/Link", ...]].')
@@ -98,8 +112,8 @@ def _cell(value: Any, where: str) -> Cell:
     )
 
 
-def _add_passages(tables: dict[str, LinkedTable], files: Sequence[lmkit.TextFile], mended: lmkit.Findings) -> None:
-    """A link has one passage, whichever table's record brings it."""
+def _add_passages(tables: dict[str, LinkedTable], files: Sequence[lmkit.TextFile], repairs: lmkit.Findings) -> None:
+    """Give each table the passages of its links. A link's first passage in any record serves all tables."""
     texts: dict[str, str] = {}
     for file in files:
         for line, record in lmkit.read_json(file):
@@ -110,7 +124,7 @@ def _add_passages(tables: dict[str, LinkedTable], files: Sequence[lmkit.TextFile
             for link, value in passages.items():
                 text = lmkit.checked_text("" if value is None else value, f"{where}: the passage of {link}")
                 if text.strip() and texts.setdefault(link, text) != text:
-                    mended.add("second, different passages of a link, left out", f"{where} ({link})")
+                    repairs.add("second, different passages of a link, left out", f"{where} ({link})")
     used = set()
     for table in tables.values():
         for link in dict.fromkeys(link for row in table.rows for cell in row for link in cell.links):
@@ -118,6 +132,7 @@ def _add_passages(tables: dict[str, LinkedTable], files: Sequence[lmkit.TextFile
                 table.passages[link] = texts[link]
                 used.add(link)
             elif files:
-                mended.add("links without a passage", f"{table.name} ({link})")
-    for link in (link for link in texts if link not in used):
-        mended.add("passages that no table links to, left out", link)
+                repairs.add("links without a passage", f"{table.name} ({link})")
+    for link in texts:
+        if link not in used:
+            repairs.add("passages that no table links to, left out", link)

@@ -1,4 +1,4 @@
-"""Finding entities in text that has no links: by the titles of links, and by the text of cells."""
+"""Finding the entities in text without links, by matching the titles of links and the texts of table cells."""
 
 import collections
 import re
@@ -6,30 +6,35 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from .linked_tables import Cell, LinkedTable, title_of
 
-Name = tuple[str, ...]  # its words, so that spaces around punctuation do not matter
+Name = tuple[str, ...]  # a name as its words, so that spaces around punctuation do not matter
 Links = dict[str, list[tuple[int, int]]]  # each entity's [start, end) in characters
 
-VALUE = "text:"  # starts the entity of a cell without a link
+VALUE = "text:"  # the prefix of an entity that is a cell's text, and not a link
 _WORD = re.compile(r"\d+(?:[.,]\d+)+|\w+|[^\w\s]")
 _MOST_WORDS = 10
 
 
 def name_of(text: str) -> Name:
+    """Return the words and punctuation marks of a text."""
     return tuple(_WORD.findall(text))
 
 
 class Names:
-    """Finds the longest name at each place, in the case in which it is written."""
+    """Finds known names in a text. The longest name at each place wins, and case must match.
+
+    Args:
+        entities: Maps each name to its entity.
+        wider: More names to find. Where both have a name, `entities` decides what it means.
+    """
 
     def __init__(self, entities: Mapping[Name, str], wider: "Names | None" = None) -> None:
-        """Where both know a name, `entities` outranks `wider`."""
         self._entities: list[Mapping[Name, str]] = [entities, *(wider._entities if wider else ())]
         self._longest: list[dict[str, int]] = [{}, *(wider._longest if wider else ())]
         for name in entities:
             self._longest[0][name[0]] = max(self._longest[0].get(name[0], 0), len(name))
 
     def _longest_at(self, words: Name, place: int) -> tuple[int, str]:
-        """Where it ends, and its entity."""
+        """Return the end of the longest name that starts at `place`, and its entity, or "" if there is none."""
         best = (place, "")
         for entities, longest in zip(self._entities, self._longest, strict=True):
             for end in range(min(place + longest.get(words[place], 0), len(words)), best[0], -1):
@@ -39,28 +44,31 @@ class Names:
         return best
 
     def find(self, text: str) -> Links:
+        """Return the character spans of each entity's mentions in the text."""
         matches = list(_WORD.finditer(text))
         words = tuple(match[0] for match in matches)
-        openers = set().union(*(longest.keys() & words for longest in self._longest))
+        first_words = set().union(*(longest.keys() & words for longest in self._longest))
         found: Links = {}
-        free = 0
-        for place in (place for place, word in enumerate(words) if word in openers):
-            end, entity = self._longest_at(words, place) if place >= free else (place, "")
+        previous_end = 0
+        for place, word in enumerate(words):
+            if word not in first_words or place < previous_end:
+                continue
+            end, entity = self._longest_at(words, place)
             if entity and not _inside_longer_name(words, place, end):
                 found.setdefault(entity, []).append((matches[place].start(), matches[end - 1].end()))
-                free = end
+                previous_end = end
         return found
 
 
 def _inside_longer_name(words: Name, first: int, end: int) -> bool:
-    """As "York" is in "New York". A capital that only opens a sentence does not count."""
+    """Return whether a one-word match is part of a longer capitalized name, as "York" is of "New York"."""
     before = first > 1 and words[first - 1].istitle() and words[first - 2] not in ".!?" and words[first].istitle()
     after = end < len(words) and words[end].istitle() and words[end - 1].istitle()
     return end - first == 1 and (before or after)
 
 
 class Lexicon:
-    """The names that hold everywhere, and those that hold only near one table."""
+    """Knows which names refer to which entities: in all texts, near one table, and within one passage."""
 
     def __init__(self, tables: Iterable[LinkedTable], passages: Mapping[str, str]) -> None:
         self._uses = collections.Counter(word for text in passages.values() for word in text.split())
@@ -72,22 +80,25 @@ class Lexicon:
         self._everywhere = Names(numbers | self._titles)
 
     def entity_of(self, cell: Cell) -> str | None:
-        """What a whole cell stands for."""
+        """Return the entity that a whole cell stands for, or None."""
         name = name_of(cell.text)
         if cell.links:
             return cell.links[0] if len(cell.links) == 1 and name else None
         return self._titles.get(name, VALUE + " ".join(name)) if self._is_distinctive(name) else None
 
     def near(self, table: LinkedTable) -> Names:
+        """Return the names to look for in a table and its passages: its unambiguous ones, and the global ones."""
         meanings = collections.defaultdict(set)
         for cell in (cell for row in table.rows[1:] for cell in row):
             for name, entity in self._names_in(cell):
                 meanings[name].add(entity)
-        clear = {name: min(found) for name, found in meanings.items() if len(found) == 1}
-        return Names({name: entity for name, entity in clear.items() if self._is_distinctive(name)}, self._everywhere)
+        unambiguous = {name: min(found) for name, found in meanings.items() if len(found) == 1}
+        return Names(
+            {name: entity for name, entity in unambiguous.items() if self._is_distinctive(name)}, self._everywhere
+        )
 
     def within(self, link: str, passage: str, near: Names) -> Names:
-        """A passage also calls its subject by the full name that it opens with, and a person by the surname."""
+        """Return the names to look for in one passage: `near`, and its subject's short title, full name and surname."""
         short, own = _short_title(link), {}
         if self._is_distinctive(short):
             own[short] = link
@@ -104,6 +115,7 @@ class Lexicon:
         yield from ((_short_title(link), link) for link in cell.links)
 
     def _is_distinctive(self, name: Name) -> bool:
+        """Return whether a name is unlikely to occur by chance: it has a capital or a digit, and is no common word."""
         text = "".join(name)
         if not 0 < len(name) <= _MOST_WORDS or len(text) < 3 or not (text.lower() != text or re.search(r"\d", text)):
             return False
@@ -111,5 +123,5 @@ class Lexicon:
 
 
 def _short_title(link: str) -> Name:
-    """Without what tells namesakes apart: "(politician)" or ", Ohio"."""
+    """Return a link's title without a qualifier such as "(politician)" or ", Ohio"."""
     return name_of(re.split(r" \(|, ", title_of(link))[0])

@@ -1,4 +1,7 @@
-"""Making the authors' records from tables with linked passages."""
+"""Mining ReasonBERT's pretraining records from tables with linked passages.
+
+Each sentence with two entities becomes a query. Its evidence is the table rows and other sentences with the same two.
+"""
 
 import collections
 import dataclasses
@@ -20,14 +23,16 @@ T = TypeVar("T")
 Pair = tuple[str, str]
 Record = dict[str, Any]
 
-MOST_EVIDENCES = 3  # tables of a query, and passages of a pair
-MOST_PAIRS = 6  # of a query, for each kind of evidence
-MOST_ENTITIES = 24  # of a sentence or a row; one with more is a list
-COMMON = 40  # a pair in more sentences than this, such as a city and its country, says little about any of them
+MOST_EVIDENCES = 3  # the most tables of a query, and the most passages of an entity pair
+MOST_PAIRS = 6  # the most entity pairs of a query, for tables and for passages
+MOST_ENTITIES = 24  # a sentence or a row with more entities is a mere list, and is not used
+COMMON = 40  # a pair that occurs more often, such as a city and its country, is poor evidence
 
 
 class Sentence(NamedTuple):
-    link: str  # of its passage
+    """A sentence of a passage, with its span of characters there and its entities' mentions."""
+
+    link: str  # the link of its passage
     start: int
     end: int
     text: str
@@ -36,18 +41,26 @@ class Sentence(NamedTuple):
 
 @dataclasses.dataclass
 class _MarkedTable:
-    fields: Record  # what every record with this table repeats
+    """A table with the places of the entities in its cells."""
+
+    fields: Record  # the table's keys that are the same in every record
     rows: list[dict[str, list[Any]]]  # for each row, each entity's [[row, column], [start, end]]
     text: str
 
 
 def is_held_out(name: str, share: float, seed: int) -> bool:
-    """By a hash, so that more data moves nothing from one split to the other."""
+    """Return whether `name` belongs to the validation split. A hash decides, so adding data moves nothing."""
     return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:8]) < share * 2**64
 
 
 class Miner:
-    """Holds all passages and an index of their pairs in memory."""
+    """Finds the entities in tables and passages, and makes records of them. All texts are held in memory.
+
+    Args:
+        tables: The tables by name, with their passages.
+        valid_share: The share of passages that is held out for validation.
+        seed: Decides the split and the choice among too much evidence.
+    """
 
     def __init__(self, tables: Mapping[str, LinkedTable], valid_share: float, seed: int) -> None:
         self.skipped, self._seed = lmkit.Findings(places=0), seed
@@ -69,7 +82,7 @@ class Miner:
         self._seen_in_training = self._repeated_in_training()
 
     def records(self, split: str) -> Iterator[tuple[str, Record]]:
-        """Each with its place. Training sees no held-out passage, as a query or as evidence."""
+        """Yield (location, record) for a split. No held-out passage is in a training record, as query or evidence."""
         made = set()
         for sentence in (each for each in self._sentences if (each.link in self._held_out) == (split == "valid")):
             if not 2 <= len(sentence.links) <= MOST_ENTITIES:
@@ -112,7 +125,8 @@ class Miner:
         self._links[link] = collections.defaultdict(list)
         for text in filter(None, map(str.strip, sentencex.segment("en", passage))):
             start = passage.index(text, end)
-            sentence = Sentence(link, start, end := start + len(text), text, names.find(text))
+            end = start + len(text)
+            sentence = Sentence(link, start, end, text, names.find(text))
             self._sentences.append(sentence)
             for entity, spans in sentence.links.items():
                 self._links[link][entity] += [(start + first, start + last) for first, last in spans]
@@ -120,7 +134,7 @@ class Miner:
                 self._sentences_of[pair].append(sentence)
 
     def _repeated_in_training(self) -> set[str]:
-        """The held-out sentences that stand anywhere in a table or in a training passage."""
+        """Return the held-out sentences that also occur in a table or in a training passage."""
         texts = [text for link, text in self._passages.items() if link not in self._held_out]
         texts += [table.text for table in self._tables]
         uses = collections.Counter(word for text in texts for word in text.split())
@@ -137,6 +151,7 @@ class Miner:
         }
 
     def _record(self, query: Sentence, split: str) -> Record | None:
+        """Return the record whose query is this sentence, or None if the sentence has no evidence."""
         rng = random.Random(f"{self._seed} {query.link} {query.start}")
         pairs = sorted(_pairs(query.links), key=lambda pair: (query.link not in pair, len(self._sentences_of[pair])))
         by_sentence = [found for pair in pairs if (found := self._sentence_pair(query, pair, split, rng))]
@@ -156,11 +171,12 @@ class Miner:
         }
 
     def _sentence_pair(self, query: Sentence, pair: Pair, split: str, rng: random.Random) -> Record | None:
+        """Return the entry of `sentence_pairs` with other passages that mention the pair, or None."""
         others = self._sentences_of[pair] if len(self._sentences_of[pair]) <= COMMON else []
         evidence: dict[str, Sentence] = {}
         for other in others:
             is_allowed = split == "valid" or other.link not in self._held_out
-            # Two entities also meet by chance, unless one of them is what either passage is about.
+            # A pair with a plain value may occur by chance, unless its other entity is the subject of either passage.
             is_related = query.link in pair or other.link in pair or not any(e.startswith(VALUE) for e in pair)
             if is_allowed and is_related and query.text not in self._passages[other.link]:
                 evidence.setdefault(other.link, other)
@@ -187,13 +203,13 @@ class Miner:
         return table.fields | {"pairs": pairs}
 
     def _some(self, items: Sequence[T], most: int, rng: random.Random | None) -> list[T]:
-        """Drawn at random, or else the first."""
+        """Return at most `most` items: a random choice if `rng` is given, and otherwise the first ones."""
         if len(items) > most:
             self.skipped.add("further evidence for queries that have enough", count=len(items) - most)
         return (sorted(items, key=lambda _: rng.random()) if rng else list(items))[:most]
 
 
 def _pairs(entities: Mapping[str, Any]) -> Iterator[Pair]:
-    """Those of which at least one is a link."""
+    """Yield the pairs of entities in which at least one is a link. Too many entities give no pairs."""
     pairs = itertools.combinations(sorted(entities) if len(entities) <= MOST_ENTITIES else (), 2)
     return (pair for pair in pairs if not all(entity.startswith(VALUE) for entity in pair))

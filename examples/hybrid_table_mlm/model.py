@@ -1,4 +1,4 @@
-"""The encoder with TAPAS's type embeddings, and the heads that point from a `[QUESTION]` to its answer."""
+"""The encoder with TAPAS's type embeddings, and the heads that find the answer to a `[QUESTION]` token."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,41 +16,58 @@ TYPE_SIZES = (3, 256, 256, 2, 256, 256, 10)
 
 @dataclass
 class TableEncoderConfig(lmkit.EncoderConfig):
-    type_vocab_sizes: list[int] = lmkit.option(list(TYPE_SIZES), "the rows of the seven type embeddings", min=1)
-    reset_positions: bool = lmkit.option(False, "count positions from the start of each cell")
-    new_span_head: bool = lmkit.option(False, "draw a pretrained span head anew, as the authors do", tunable=True)
+    type_vocab_sizes: list[int] = lmkit.option(
+        list(TYPE_SIZES),
+        "the sizes of TAPAS's seven type embeddings: segment, column, row, previous label, rank, inverse rank and "
+        "numeric relation",
+        min=1,
+    )
+    reset_positions: bool = lmkit.option(
+        False, "restart the position count in each table cell, as TAPAS's reset models do"
+    )
+    new_span_head: bool = lmkit.option(
+        False,
+        "when fine-tuning, initialize the span heads at random instead of loading them, as ReasonBERT's authors do",
+        tunable=True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         least = (2, 129, 128, 1, 129, 129, 1)
-        if len(self.type_vocab_sizes) != TYPES or min(map(int.__sub__, self.type_vocab_sizes, least)) < 0:
+        sizes = self.type_vocab_sizes
+        if len(sizes) != TYPES or any(size < minimum for size, minimum in zip(sizes, least, strict=True)):
             raise lmkit.UserError(f"--type-vocab-sizes takes seven sizes of at least {','.join(map(str, least))}.")
 
 
 class TableEmbeddings(lmkit.Embeddings):
+    """Adds TAPAS's seven type embeddings, which tell a token's segment, column, row and rank, to the usual ones."""
+
     def __init__(self, spec: lmkit.StackSpec, cfg: TableEncoderConfig) -> None:
         super().__init__(spec)
         self.types = nn.ModuleList(nn.Embedding(size, spec.width) for size in cfg.type_vocab_sizes)
-        self.resets = cfg.reset_positions
-        if self.resets and spec.positions != "learned":
+        self.reset_positions = cfg.reset_positions
+        if self.reset_positions and spec.positions != "learned":
             raise lmkit.UserError("--reset-positions needs a model with learned positions. Drop it.")
 
     def embed(
         self, tokens: Tensor, layout: lmkit.Layout, src_segments: Tensor | None = None, **inputs: Tensor
     ) -> Tensor:
-        """Without `src_types`, the input is text: all types are 0, but for the segment."""
+        """Return the summed embeddings, [tokens, width], of packed token ids.
+
+        `src_types` is [tokens, 7]. Without it, the input is plain text, and every type but the segment is 0.
+        """
         types = inputs.pop("src_types", None)
         if types is None:
             types = tokens.new_zeros(len(tokens), TYPES)
             types[:, SEGMENT] = 0 if src_segments is None else src_segments
-        if self.resets:
+        if self.reset_positions:
             inputs["src_positions"] = _positions_in_cells(types, layout)
         x = super().embed(tokens, layout, types[:, SEGMENT], **inputs)
         return x + sum(table(ids) for table, ids in zip(self.types, types.unbind(1), strict=True))
 
 
 def _positions_in_cells(types: Tensor, layout: lmkit.Layout) -> Tensor:
-    """As in TAPAS, each token's distance from the first one of its sample that has its row and column."""
+    """Return each token's distance from the sample's first token with the same row and column, as TAPAS does."""
     positions = layout.positions
     samples = (positions == 0).cumsum(0)
     cells = samples << 32 | types[:, ROW] << 16 | types[:, COLUMN]
@@ -60,18 +77,23 @@ def _positions_in_cells(types: Tensor, layout: lmkit.Layout) -> Tensor:
 
 @lmkit.register_model("table_encoder", dataclass=TableEncoderConfig)
 class TableEncoder(lmkit.Encoder):
-    """For a task that asks for a start and an end of each token, the span heads are its output."""
+    """lmkit's encoder with `TableEmbeddings`, and with heads that score an answer's start, end, row and column.
+
+    If the task asks for span logits, `forward` returns those of the start and end heads.
+    """
 
     def __init__(self, cfg: TableEncoderConfig, task: lmkit.Task) -> None:
         super().__init__(cfg, task)
-        self.points = task.heads.token_classes == 2
-        self.asking, self.starts_anew = task.dictionary.specials.get("question", -1), cfg.new_span_head
-        names = ["start", "end"] if self.points or hasattr(task.cfg, "row_column_loss") else []
-        names += ["row", "column"] if getattr(task.cfg, "row_column_loss", "none") != "none" else []
+        self.predicts_spans = task.heads.predicts_spans
+        self.question_id = task.dictionary.specials.get("question", -1)
+        self.new_span_head = cfg.new_span_head
+        names = ["start", "end"] if self.predicts_spans or hasattr(task.cfg, "row_column_loss") else []
+        if getattr(task.cfg, "row_column_loss", "none") != "none":
+            names += ["row", "column"]
         width = cfg.encoder_embed_dim
         self.heads = nn.ModuleDict({name: nn.Linear(width, width, bias=False) for name in names})
         lmkit.initialize_normal(self.heads, std=1 / width)  # so that the first scores are nearly equal
-        if self.points:
+        if self.predicts_spans:
             self.token_classifier = None
 
     @classmethod
@@ -79,12 +101,12 @@ class TableEncoder(lmkit.Encoder):
         return lmkit.Stack(spec, TableEmbeddings(spec, cfg))
 
     def adapt_pretrained(self, weights: dict[str, Tensor]) -> None:
-        """Types that a text model lacks start at zero, so that its outputs stay what they were."""
+        """Start the type embeddings that a text model lacks at zero, so that its outputs do not change."""
         super().adapt_pretrained(weights)
         for name, weight in self.state_dict().items():
             if ".embeddings.types." in name:
                 weights.setdefault(name, torch.zeros_like(weight))
-            elif name.startswith("heads.") and self.starts_anew:
+            elif name.startswith("heads.") and self.new_span_head:
                 weights.pop(name, None)
 
     def forward(
@@ -95,21 +117,30 @@ class TableEncoder(lmkit.Encoder):
         *more: Any,
         **inputs: Any,
     ) -> tuple[Tensor, dict[str, Any]]:
-        """Spans are asked for at the first `[QUESTION]`, or at the first token if there is none."""
-        output, extra = super().forward(src_tokens, src_lengths, features_only or self.points, *more, **inputs)
-        if features_only or not self.points:
+        """Return the start and end logits, [batch, length, 2], if the task asks for spans, or else `Encoder`'s output.
+
+        The logits answer the first `[QUESTION]` token, or the first token of a sample that has none.
+        """
+        output, extra = super().forward(src_tokens, src_lengths, features_only or self.predicts_spans, *more, **inputs)
+        if features_only or not self.predicts_spans:
             return output, extra
-        questions = (src_tokens == self.asking).byte().argmax(1, keepdim=True)
+        questions = (src_tokens == self.question_id).byte().argmax(1, keepdim=True)
         scores = self.scores(output, questions)
         return torch.stack([scores["start"][:, 0], scores["end"][:, 0]], dim=-1), extra
 
     def scores(self, features: Tensor, questions: Tensor) -> dict[str, Tensor]:
-        """For each head, `(W q) . h`: [batch, questions, length], from the questions' positions."""
-        asked = features.gather(1, questions[..., None].expand(-1, -1, features.size(2)))
-        return {name: (head(asked) @ features.mT).float() for name, head in self.heads.items()}
+        """Return each head's score of every token for every question, as [batch, questions, length].
+
+        Args:
+            features: The encoder's output, [batch, length, width].
+            questions: The positions of the `[QUESTION]` tokens, [batch, questions].
+        """
+        question_features = features.gather(1, questions[..., None].expand(-1, -1, features.size(2)))
+        return {name: (head(question_features) @ features.mT).float() for name, head in self.heads.items()}
 
 
 def _preset(layers: int, width: int) -> Any:
+    """Return the preset of a TAPAS model with BERT's block at these sizes."""
     bert = lmkit.bert_preset(layers, width)
 
     def preset(given: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""The pretraining task."""
+"""The `hybrid_table_mlm` task: its options, its preprocessing and its dataset."""
 
 import contextlib
 import functools
@@ -19,32 +19,49 @@ from .sampling import Budget, HybridExamples
 from .shards import read_records
 
 QUESTION = "[QUESTION]"
-_SPECIAL_TOKENS = 4
+_SPECIAL_TOKENS = 4  # [CLS], and a [SEP] after the query and after each of two evidences
 
 Records = Callable[[], Iterable[tuple[str, Any]]]
 
 
 @dataclass
 class RecordsConfig(TablesConfig):
-    """Input: --tables with --passages, or the authors' records as --trainpref (tar shards or JSON Lines)"""
+    """Input: --tables with --passages, or ReasonBERT's records as --trainpref (tar shards or JSON Lines)"""
 
-    bad_records: Literal["error", "skip"] = lmkit.option("error", "on unreadable records and damaged shards")
+    bad_records: Literal["error", "skip"] = lmkit.option(
+        "error",
+        "what to do with unreadable records and damaged shards: error stops, and skip leaves them out with a warning",
+    )
 
 
 @dataclass
 class HybridConfig(lmkit.MaskingConfig, lmkit.TaskConfig):
-    tokens_per_sample: int = lmkit.option(512, "the most tokens of a sample; its parts shrink to fit", min=32)
-    max_query_length: int = lmkit.option(100, "the most tokens of the query", min=4)
-    max_evidence_length: int = lmkit.option(200, "of each of two evidences; one alone has twice that", min=10)
-    max_cell_length: int = lmkit.option(20, "of a cell", min=1)
-    max_columns: int = lmkit.option(5, "of a table", min=3, max=128)
-    all_targets: bool = lmkit.option(False, "every mention of an answer is a target, not only the first")
+    tokens_per_sample: int = lmkit.option(
+        512, "the most tokens of a sample; the query and the evidence are shortened to fit", min=32
+    )
+    max_query_length: int = lmkit.option(
+        100, "the most tokens of the query, which is the sentence in which an entity is hidden", min=4
+    )
+    max_evidence_length: int = lmkit.option(
+        200,
+        "the most tokens of the table or passage that holds the answer, in a sample with two of them; a single one "
+        "may have twice as many",
+        min=10,
+    )
+    max_cell_length: int = lmkit.option(20, "the most tokens that a sample keeps of each table cell", min=1)
+    max_columns: int = lmkit.option(5, "the most columns that a sample keeps of a table", min=3, max=128)
+    all_targets: bool = lmkit.option(
+        False, "train on every mention of an answer in the evidence, not only on the first"
+    )
     row_column_loss: Literal["mean", "max", "none"] = lmkit.option(
-        "mean", "also choose the answer's row and column, each scored by the mean or the maximum over its cells"
+        "mean",
+        "also train the model to choose the answer's row and column: mean scores a row or column by the mean of its "
+        "cells, max by its best cell, and none turns this loss off",
     )
 
     @property
     def budget(self) -> Budget:
+        """The token limits of a sample's parts, scaled down if they do not fit `--tokens-per-sample`."""
         share = min(
             (self.tokens_per_sample - _SPECIAL_TOKENS) / (self.max_query_length + 2 * self.max_evidence_length), 1
         )
@@ -63,6 +80,11 @@ class HybridConfig(lmkit.MaskingConfig, lmkit.TaskConfig):
     defaults={"arch": "tapas_small", "criterion": "hybrid_table_mlm", "dataset.batch_size": 16},
 )
 class HybridTableTask(lmkit.MaskingTask):
+    """ReasonBERT's pretraining: find an entity that is hidden in a sentence, and predict masked tokens.
+
+    The sentence is the query. The entity is to be found in the evidence, which is a table, passages, or both.
+    """
+
     cfg: HybridConfig
     preprocess_config = RecordsConfig
     fine_tuning_rate = 0.5  # this is more pretraining, and its heads are new
@@ -73,6 +95,7 @@ class HybridTableTask(lmkit.MaskingTask):
 
     @classmethod
     def preprocess(cls, cfg: RecordsConfig, make_tokenizer: lmkit.TokenizerFactory, out: lmkit.FolderWriter) -> None:
+        """Write a data folder of records, which are either read from files or mined from tables and passages."""
         unreadable, files = lmkit.Findings(places=20), lmkit.input_files(cfg, out.scratch)
         if bool(files) == bool(cfg.tables) or bool(cfg.tables) != bool(cfg.passages):
             raise lmkit.UserError("Give either --tables with --passages, or the authors' records as --trainpref.")
@@ -80,16 +103,15 @@ class HybridTableTask(lmkit.MaskingTask):
         texts = lmkit.corpus_of(lambda: texts_of(read_records(files["train"], lmkit.Findings())))
         miner = None
         if cfg.tables:
-            mended = lmkit.Findings()
+            repairs = lmkit.Findings()
             table_files, passage_files = (lmkit.named_files(f, cfg, out.scratch) for f in (cfg.tables, cfg.passages))
-            tables = read_tables(table_files, passage_files, mended, cfg)
-            mended.report(lmkit.warn, "In the tables")
+            tables = read_tables(table_files, passage_files, repairs, cfg)
+            repairs.report(lmkit.warn, "In the tables")
             passages = {link: text for table in tables.values() for link, text in table.passages.items()}
             lmkit.notice(f"Mining {len(tables):,} tables and {len(passages):,} passages.")
             miner = Miner(tables, cfg.valid_share, cfg.seed)
-            splits = {
-                name: functools.partial(miner.records, name) for name in ("train", "valid")[: 1 + bool(cfg.valid_share)]
-            }
+            names = ["train", "valid"] if cfg.valid_share else ["train"]
+            splits = {name: functools.partial(miner.records, name) for name in names}
             rows = [" ".join(row) for table in tables.values() for row in table.texts]
             texts = lmkit.corpus_of(lambda: [*passages.values(), *rows])
         out.use_tokenizer(tokenizer := make_tokenizer(texts if "train" in splits else None))
@@ -118,14 +140,13 @@ class HybridTableTask(lmkit.MaskingTask):
         return HybridExamples(folder, split.name, self.dictionary, masker, self.cfg.budget)
 
     def describe(self, batch: lmkit.Batch, row: int) -> str:
+        """Return a sample as readable text, with its table drawn and its questions, answers and masks marked."""
         inputs = batch["net_input"]
         tokens, target = inputs["src_tokens"][row, : inputs["src_lengths"][row]], batch["target"][row]
-        names = {
-            int(
-                place
-            ): f"[{self.tokenizer.decode([tokens[place]]).strip()}→{self.tokenizer.decode([target[place]]).strip()}]"
-            for place in np.flatnonzero(target != lmkit.IGNORE)
-        }
+        names = {}
+        for place in np.flatnonzero(target != lmkit.IGNORE).tolist():
+            shown, original = (self.tokenizer.decode([ids[place]]).strip() for ids in (tokens, target))
+            names[place] = f"[{shown}→{original}]"
         names |= dict.fromkeys(np.flatnonzero(tokens == self.dictionary.special("question")).tolist(), QUESTION)
         answers = [(f"{number}:", first, last) for number, first, last, _ in batch["answers"][row].tolist() if first]
         for number, (place, _) in enumerate(batch["questions"][row].tolist(), 1):
@@ -137,6 +158,7 @@ class HybridTableTask(lmkit.MaskingTask):
 def _write(
     out: lmkit.FolderWriter, split: str, records: Records, tokenizer: lmkit.Tokenizer, unreadable: lmkit.Findings
 ) -> int:
+    """Store the records of one split, report what they hold, and return their number."""
     with contextlib.ExitStack() as stack:
         writer = RecordWriter(out, split, TextEncoder(tokenizer), stack)
         writer.add_all(records(), unreadable)
@@ -145,5 +167,5 @@ def _write(
         f"{split}: {kinds.total():,} records; {kinds[True, True]:,} with both kinds of evidence, "
         f"{kinds[True, False]:,} with tables only, {kinds[False, True]:,} with sentences only"
     )
-    writer.mended.report(lmkit.warn, f"In {split}")
+    writer.repairs.report(lmkit.warn, f"In {split}")
     return kinds.total()

@@ -1,4 +1,4 @@
-"""Preprocessing for table_qa: each question gets its table, its best passages and the places of its answer."""
+"""Preprocessing for `table_qa`: each question is stored with its table, its best passages and its answer's places."""
 
 import contextlib
 import dataclasses
@@ -20,22 +20,30 @@ from .ranks import table_ranks
 
 @dataclasses.dataclass
 class TableQuestionsConfig(TablesConfig):
-    """Input: --tables, perhaps --passages, and questions as --questions or as --trainpref and --validpref"""
+    """Input: --tables, optionally --passages, and questions as --questions or as --trainpref and --validpref"""
 
-    questions: list[str] = lmkit.option([], "questions to split by table into train and valid", many=True)
-    question: list[str] = lmkit.option([], "for lmkit-predict: ask this about the input table; may be repeated")
-    valid_share: float = lmkit.option(0.15, "the share of tables that is held out", min=0, max=0.9)
-    top_passages: int = lmkit.option(3, "the passages that BM25 selects for a question", min=0)
+    questions: list[str] = lmkit.option(
+        [], "files of questions, which are split into train and valid so that no table is in both", many=True
+    )
+    question: list[str] = lmkit.option(
+        [], "for lmkit-predict: a question to ask about the input table; the flag may be repeated"
+    )
+    valid_share: float = lmkit.option(
+        0.15, "the share of tables whose --questions go into the validation split", min=0, max=0.9
+    )
+    top_passages: int = lmkit.option(3, "how many of a table's linked passages BM25 selects for each question", min=0)
 
 
 def preprocess_questions(
     cfg: TableQuestionsConfig, make_tokenizer: lmkit.TokenizerFactory, out: lmkit.FolderWriter
 ) -> None:
-    mended = lmkit.Findings()
-    tables, splits = _read(cfg, out, mended)
-    mended.report(lmkit.warn, "In the input")
-    for split in (split for split in splits if not splits[split]):
-        raise lmkit.UserError(f"{split} has no questions. Give more, or change --valid-share.")
+    """Read the tables, passages and questions that `cfg` names, and write the data folder of `table_qa`."""
+    repairs = lmkit.Findings()
+    tables, splits = _read(cfg, out, repairs)
+    repairs.report(lmkit.warn, "In the input")
+    for split, questions in splits.items():
+        if not questions:
+            raise lmkit.UserError(f"{split} has no questions. Give more, or change --valid-share.")
 
     def texts() -> Iterator[str]:
         yield from (question.text for question in splits["train"])
@@ -52,39 +60,44 @@ def preprocess_questions(
 
 
 def _read(
-    cfg: TableQuestionsConfig, out: lmkit.FolderWriter, mended: lmkit.Findings
+    cfg: TableQuestionsConfig, out: lmkit.FolderWriter, repairs: lmkit.Findings
 ) -> tuple[dict[str, LinkedTable], dict[str, list[Question]]]:
+    """Return the tables by name, and the questions of each split."""
     files = lmkit.input_files(cfg, out.scratch)
-    table_files, passages, undivided = (
+    table_files, passages, unsplit = (
         lmkit.named_files(words, cfg, out.scratch) for words in (cfg.tables, cfg.passages, cfg.questions)
     )
     if cfg.question:
-        if not out.for_predicting or table_files or undivided:
+        if not out.for_predicting or table_files or unsplit:
             raise lmkit.UserError("--question goes with one table, as in: lmkit-predict table.csv --question TEXT")
-        tables = read_tables(files["test"], passages, mended, cfg)
+        tables = read_tables(files["test"], passages, repairs, cfg)
         asked = [(text, table) for table in tables for text in cfg.question]
         return tables, {"test": [Question("--question", str(n), *pair) for n, pair in enumerate(asked)]}
-    if not table_files or not (files or undivided) or (undivided and files.keys() & {"train", "valid"}):
-        cure = "--question TEXT about the input table, or --tables FILE for the input's questions"
-        raise lmkit.UserError(f"Give {cure if out.for_predicting else '--tables, and --questions or --trainpref'}.")
-    tables = read_tables(table_files, passages, mended, cfg)
-    splits = {split: read_questions(group, tables, mended, cfg) for split, group in files.items()}
-    if undivided:
+    if not table_files or not (files or unsplit) or (unsplit and files.keys() & {"train", "valid"}):
+        hint = "--question TEXT about the input table, or --tables FILE for the input's questions"
+        raise lmkit.UserError(f"Give {hint if out.for_predicting else '--tables, and --questions or --trainpref'}.")
+    tables = read_tables(table_files, passages, repairs, cfg)
+    splits = {split: read_questions(group, tables, repairs, cfg) for split, group in files.items()}
+    if unsplit:
         splits |= {"train": [], "valid": []} if cfg.valid_share else {"train": []}
-        questions = read_questions(undivided, tables, mended, cfg)
+        questions = read_questions(unsplit, tables, repairs, cfg)
         names = sorted({question.table for question in questions})
         held = {name for name in names if is_held_out(name, cfg.valid_share, cfg.seed)}
-        if cfg.valid_share and len(names) > 1 and len(held) in (0, len(names)):  # as chance may have it with few
+        if (
+            cfg.valid_share and len(names) > 1 and len(held) in (0, len(names))
+        ):  # with few tables, a split may come out empty
             held = {names[-1]}
         for question in questions:
             splits["valid" if question.table in held else "train"].append(question)
-    for question in (q for split in splits if not split.startswith("test") for q in splits[split] if not q.answer):
-        raise lmkit.UserError(f"{question.where} has no answer-text. Give such questions as --testpref.")
+    for split, questions in splits.items():
+        for question in questions:
+            if not question.answer and not split.startswith("test"):
+                raise lmkit.UserError(f"{question.where} has no answer-text. Give such questions as --testpref.")
     return tables, splits
 
 
 class _Retriever:
-    """A passage is found by its own words, and by those of the row that links to it."""
+    """Ranks a table's passages for a question, by BM25 on the passage, on its row and on its column's heading."""
 
     def __init__(self, table: LinkedTable) -> None:
         self._places = [
@@ -99,6 +112,7 @@ class _Retriever:
         self._rows, self._header = Bm25(list(map(" ".join, table.texts))), Bm25(table.texts[0])
 
     def best(self, question: str, count: int) -> list[Node]:
+        """Return the `count` best passages, each as the cell that links to it."""
         passages, rows, columns = (index.scores(question) for index in (self._passages, self._rows, self._header))
 
         def score(place: Node) -> float:
@@ -111,6 +125,8 @@ class _Retriever:
 
 
 class _Writer:
+    """Stores the questions of one split with their tables and passages, and counts how many answers are retrieved."""
+
     def __init__(
         self, out: lmkit.FolderWriter, split: str, encoder: TextEncoder, top: int, stack: contextlib.ExitStack
     ) -> None:
@@ -134,7 +150,7 @@ class _Writer:
         if question.answer:
             reached = not gold.keys().isdisjoint({None, *(node.link for node in selected)})
             self._count(question, bool(gold), None in gold, reached)
-            if gold and not reached and self._split == "train":  # there is no learning from an answer that is not shown
+            if gold and not reached and self._split == "train":  # training needs the answer's passage
                 selected = [*selected[: self._top - 1], next(iter(gold.values()))[0][0]]
         number, encoded = self._stored_table(table)
         width = len(table.rows[0])
@@ -142,9 +158,9 @@ class _Writer:
         places = [[number, *span] for span in encoded.spans([(at + start, at + end) for at, (start, end) in in_cells])]
         passages = []
         for row, column, link in selected:
-            its_number, passage = self._stored_passage(str(link), table.passages[str(link)])
-            passages.append([its_number, row, column, link])
-            places += [[its_number, *span] for span in passage.spans([span for _, span in gold.get(link, [])])]
+            passage_number, passage = self._stored_passage(str(link), table.passages[str(link)])
+            passages.append([passage_number, row, column, link])
+            places += [[passage_number, *span] for span in passage.spans([span for _, span in gold.get(link, [])])]
         cells = question.nodes or [node for found in gold.values() for node, _ in found]
         record = {"id": question.id, "question": question.text, "table_id": table.name, "answer": question.answer}
         record |= {"table": number, "passages": passages, "cells": [node[:2] for node in cells]}  # type: ignore[dict-item]
@@ -162,10 +178,11 @@ class _Writer:
     def report(self, tables: int) -> None:
         lmkit.notice(f"{self._split}: {self._questions.count:,} questions on {tables:,} tables")
         if self._in_passages:
+            ending = ". Training gets the missed passages." if self._split == "train" else "."
             lmkit.notice(
                 f"{self._split}: BM25's recall at {self._top} passages is {self._retrieved / self._in_passages:.1%} of "
                 f"the {self._in_passages:,} answers that only a passage has; {self._reached / self._answered:.1%} of "
-                f"all answers are within reach{'. Training gets the missed passages' * (self._split == 'train')}."
+                f"all answers are within reach{ending}"
             )
         self._absent.report(lmkit.warn, f"In {self._split}")
 
@@ -188,9 +205,9 @@ class _Writer:
 
 
 def _answer_places(question: Question, table: LinkedTable) -> Mapping[str | None, list[tuple[Node, tuple[int, int]]]]:
-    """By link, or None for the table: the nodes that hold the answer, with its characters in each.
+    """Return where the answer occurs, as (node, character span) pairs by passage link, or under None for cells.
 
-    Without traced nodes, every cell and passage is searched. Whole words win over parts of words.
+    If the question names no nodes, all cells and passages are searched. Whole words are preferred to parts of words.
     """
     if not question.answer:
         return {}

@@ -1,4 +1,4 @@
-"""A question's table and passages as windows that fit a model. Every token of them is in some window."""
+"""Cutting a question's table and passages into windows that fit the model. Every token is in some window."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,20 +11,22 @@ import lmkit
 from .evidence import COLUMN, ROW, SEGMENT, TYPES, EvidenceStore, flatten
 
 _SPECIAL_TOKENS = 5  # [CLS], [QUESTION], and a [SEP] after the question, the table and the passage
-_CONTEXT_CELL = 20  # tokens of a cell that is only there to explain others
+_CONTEXT_CELL = 20  # the most tokens of a cell that is shown only as context
 
 
 class Window(NamedTuple):
+    """One sample of `table_qa`: a question with a part of its table, and perhaps a part of one passage."""
+
     question: int
-    cells: np.ndarray  # [cells, 3]: each one's number in the table, and the [first, end) tokens that are shown
-    passage: tuple[int, int, int] | None = None  # which of the question's, and its [first, end) tokens
+    cells: np.ndarray  # [cells, 3]: each cell's number in the table, and the [first, end) tokens that are shown
+    passage: tuple[int, int, int] | None = None  # its index among the question's, and [first, end) tokens
 
 
 def table_windows(cells: np.ndarray, room: int, overlap: int) -> Iterator[np.ndarray]:
-    """As many whole rows as fit, under the header. A row that is too long goes on in further windows."""
+    """Yield the `Window.cells` of a table: the header, with as many whole rows as fit into `room` tokens."""
     height, width, _ = cells.shape
     whole = np.concatenate([np.arange(height * width).reshape(height, width, 1), cells[..., :2]], axis=2)
-    if _size(whole[0]) > room // 2:  # each cell then comes under its own heading alone
+    if _size(whole[0]) > room // 2:  # the header is too long to repeat, so each cell gets only its own heading
         yield from (window for row in whole for window in _long_row(whole[0], row, room, overlap))
         return
     rows, size = [whole[0]], _size(whole[0])
@@ -41,7 +43,7 @@ def table_windows(cells: np.ndarray, room: int, overlap: int) -> Iterator[np.nda
 
 
 def _long_row(header: np.ndarray, row: np.ndarray, room: int, overlap: int) -> Iterator[np.ndarray]:
-    """Runs of its columns. A cell that is too long has windows of its own."""
+    """Yield windows of consecutive columns of a row that is too long. A cell that is too long is cut up too."""
     is_header = row[0, 0] == 0
     headings = _shortened(header, 0 if is_header else min(_CONTEXT_CELL, room // 4))
     run: list[int] = []
@@ -60,7 +62,7 @@ def _long_row(header: np.ndarray, row: np.ndarray, room: int, overlap: int) -> I
 
 
 def _context(cells: np.ndarray, row: int, column: int, room: int) -> np.ndarray:
-    """The header and the row that a passage belongs to, from the columns nearest to its cell."""
+    """Return the cells that accompany a passage: its row and the header, in the columns nearest to its own cell."""
     width = cells.shape[1]
     columns = np.sort(np.abs(np.arange(width) - column).argsort(kind="stable")[: max(room // 4, 1)])
     numbers = (np.unique([0, row])[:, None] * width + columns).ravel()
@@ -69,15 +71,25 @@ def _context(cells: np.ndarray, row: int, column: int, room: int) -> np.ndarray:
 
 
 def _shortened(cells: np.ndarray, most: int) -> np.ndarray:
+    """Return the cells cut to at most `most` tokens each."""
     return np.column_stack([cells[:, :2], np.minimum(cells[:, 2], cells[:, 1] + most)])
 
 
 def _size(cells: np.ndarray) -> int:
+    """Return the number of tokens in the cells."""
     return int((cells[:, 2] - cells[:, 1]).sum())
 
 
 class TableWindows(lmkit.Dataset):
-    """Batches for the `span` criterion. Answers are sought in a window's passage, or else in its cells."""
+    """The dataset of `table_qa`, for the `span` criterion. An answer lies in a window's passage, or else in a cell.
+
+    Args:
+        folder: The data folder.
+        split: The name of the split.
+        dictionary: The task's dictionary.
+        chosen: The numbers of the questions to use.
+        limits: The most tokens of a sample, the most of a question, and the overlap of neighbouring windows.
+    """
 
     def __init__(
         self,
@@ -87,11 +99,12 @@ class TableWindows(lmkit.Dataset):
         chosen: Sequence[int],
         limits: tuple[int, int, int],
     ) -> None:
-        """`limits` are the most tokens of a sample and of a question, and those that neighbouring windows share."""
         self._questions, self._records = folder.open(split, len(dictionary)), folder.open(f"{split}.asked")
         self.evidence, self.pad = EvidenceStore(folder, split, len(dictionary)), dictionary.pad
-        self._opening, self._asking, self._closing = (dictionary.special(role) for role in ("bos", "question", "eos"))
-        longest, self._most, overlap = limits
+        self._opening, self._question_id, self._closing = (
+            dictionary.special(role) for role in ("bos", "question", "eos")
+        )
+        longest, self._max_question, overlap = limits
         self.windows: list[Window] = []
         for question in chosen:
             record, room = self.record(question), longest - _SPECIAL_TOKENS - self._question_size(question)
@@ -105,6 +118,7 @@ class TableWindows(lmkit.Dataset):
         self._sizes = np.array([self._window_size(window) for window in self.windows], np.int64)
 
     def record(self, question: int) -> dict[str, Any]:
+        """Return what preprocessing has stored about a question: its id, text, answer, table and passages."""
         return dict(json.loads(self._records.text(question)))
 
     def __len__(self) -> int:
@@ -114,14 +128,14 @@ class TableWindows(lmkit.Dataset):
         return self._sizes[indices]
 
     def _question_size(self, question: int) -> int:
-        return min(int(self._questions.sizes[question]), self._most)
+        return min(int(self._questions.sizes[question]), self._max_question)
 
     def _window_size(self, window: Window) -> int:
         passage = window.passage[2] - window.passage[1] if window.passage else -1
         return self._question_size(window.question) + _size(window.cells) + passage + _SPECIAL_TOKENS
 
     def source(self, window: Window, record: Mapping[str, Any]) -> tuple[int, np.ndarray]:
-        """The evidence that answers are sought in, and the places there of the tokens that may be one."""
+        """Return the number of the table or passage that a window's answer lies in, and its shown tokens' positions."""
         if window.passage:
             return record["passages"][window.passage[0]][0], np.arange(*window.passage[1:])
         return record["table"], flatten(window.cells[:, 1], window.cells[:, 2] - window.cells[:, 1])
@@ -130,7 +144,12 @@ class TableWindows(lmkit.Dataset):
         window = self.windows[index]
         record, lengths = self.record(window.question), window.cells[:, 2] - window.cells[:, 1]
         table, (number, places) = self.evidence[record["table"]], self.source(window, record)
-        question = [self._opening, *self._questions[window.question][: self._most], self._asking, self._closing]
+        question = [
+            self._opening,
+            *self._questions[window.question][: self._max_question],
+            self._question_id,
+            self._closing,
+        ]
         tokens, types = np.full(self._sizes[index], self._closing), np.zeros((self._sizes[index], TYPES), np.int64)
         tokens[: len(question)], types[len(question) :, SEGMENT] = question, 1
         at = slice(len(question), len(question) + lengths.sum())
@@ -143,13 +162,13 @@ class TableWindows(lmkit.Dataset):
             types[at, ROW], types[at, COLUMN] = table.cells[row, column, 2 + ROW], table.cells[row, column, 2 + COLUMN]
         else:
             parts[at] = (1 + np.arange(len(lengths))).repeat(lengths)
-        shown = [
-            (at.start + first, at.start + first + end - start - 1)
-            for evidence, start, end in record["places"]
-            if evidence == number
-            for first in np.flatnonzero(places == start).tolist()
-            if places[first : first + end - start].tolist() == list(range(start, end))
-        ]
+        shown = []  # the first and last position of each occurrence of the answer that is whole in this window
+        for evidence, start, end in record["places"]:
+            if evidence != number:
+                continue
+            for first in np.flatnonzero(places == start).tolist():
+                if places[first : first + end - start].tolist() == list(range(start, end)):
+                    shown.append((at.start + first, at.start + first + end - start - 1))
         target = np.array(shown[rng.integers(len(shown))] if shown else (0, 0))
         item = {"src_tokens": tokens, "src_types": types, "in_passage": parts, "target": target}
         return item | {"example": window.question, "shift": -at.start}

@@ -1,4 +1,4 @@
-"""Reading questions about tables: HybridQA's records, a CSV file of them, or a question on each line."""
+"""Reading questions about tables from HybridQA's records, a CSV file, or a text file with one on each line."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from .linked_tables import LinkedTable
 
 
 class Node(NamedTuple):
-    """Where an answer was traced: a cell, or the passage of one of its links."""
+    """A place that can hold an answer: a cell, or with `link` the passage that the cell links to."""
 
     row: int  # the header is row 0
     column: int
@@ -17,6 +17,8 @@ class Node(NamedTuple):
 
 
 class Question(NamedTuple):
+    """A question about a table. `where` is its file and line, and `nodes` are the known places of its answer."""
+
     where: str
     id: str
     text: str
@@ -26,8 +28,9 @@ class Question(NamedTuple):
 
 
 def read_questions(
-    files: Sequence[lmkit.TextFile], tables: Mapping[str, LinkedTable], mended: lmkit.Findings, cfg: lmkit.TableConfig
+    files: Sequence[lmkit.TextFile], tables: Mapping[str, LinkedTable], repairs: lmkit.Findings, cfg: lmkit.TableConfig
 ) -> list[Question]:
+    """Return the questions in the files. Raise a `UserError` if one names a table that is not in `tables`."""
     questions: list[Question] = []
     problems = lmkit.Findings(places=20)
     for where, record in (found for file in files for found in _records(file, cfg)):
@@ -39,7 +42,7 @@ def read_questions(
         text = lmkit.checked_text(record.get("question"), f"{where}: the question").strip()
         answer = record.get("answertext", record.get("answer"))
         answer = None if answer in (None, "") else lmkit.checked_text(answer, f"{where}: the answer").strip()
-        nodes = _nodes(record.get("answernode") or [], tables[name], where, mended)
+        nodes = _nodes(record.get("answernode") or [], tables[name], where, repairs)
         questions.append(
             Question(where, str(record.get("questionid", record.get("id", len(questions)))), text, name, answer, nodes)
         )
@@ -58,7 +61,8 @@ def _records(file: lmkit.TextFile, cfg: lmkit.TableConfig) -> Iterator[tuple[str
     yield from ((f"{file.name}, line {line}", record) for line, record in table.rows)
 
 
-def _nodes(written: Any, table: LinkedTable, where: str, mended: lmkit.Findings) -> list[Node]:
+def _nodes(written: Any, table: LinkedTable, where: str, repairs: lmkit.Findings) -> list[Node]:
+    """Convert HybridQA's `answer-node` list, without the nodes that lie outside the table."""
     try:
         nodes = [
             Node(int(row) + 1, int(column), str(link) if kind == "passage" else None)
@@ -70,5 +74,5 @@ def _nodes(written: Any, table: LinkedTable, where: str, mended: lmkit.Findings)
         ) from None
     inside = [node for node in nodes if 0 < node.row < len(table.rows) and 0 <= node.column < len(table.rows[0])]
     if len(inside) < len(nodes):
-        mended.add("answer nodes outside their table, left out", where, len(nodes) - len(inside))
+        repairs.add("answer nodes outside their table, left out", where, len(nodes) - len(inside))
     return inside

@@ -1,10 +1,10 @@
-"""The order of a column's numbers or dates, read as tables really write them."""
+"""Ranking the cells of a table's columns by the numbers or dates in them, for TAPAS's rank embeddings."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 
-MOST = 128  # ranks beyond it are equal
+MAX_RANK = 128  # higher ranks are clipped to this one
 
 _NAMES = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _MONTHS = {name[:size]: number for number, name in enumerate(_NAMES, 1) for size in (3, 4, 9)}
@@ -30,21 +30,30 @@ _FEET = re.compile(r"""(\d) ?(?:ft|')[ .]*(\d\d?) ?(?:in|"|'')""")
 _NUMBER = re.compile(r"\d{1,3}(?:[ ']\d{3})+(?!\d)(?:[.,]\d+)?|\d+(?:[.,]\d+)*|\.\d+")
 _SCALE = re.compile(r" ?(thousand|million|billion|trillion|mn|bn)\b")
 _SCALES = {"thousand": 1e3, "million": 1e6, "mn": 1e6, "billion": 1e9, "bn": 1e9, "trillion": 1e12}
-_SHORT_SCALES = {"k": 1e3, "m": 1e6, "b": 1e9}  # only of money, since "5 m" is also a length
+_SHORT_SCALES = {"k": 1e3, "m": 1e6, "b": 1e9}  # only for amounts of money, since "5 m" is also a length
 _DECIMAL_COMMA = re.compile(r"(?<![\d,])\d[\d.]*,(?:\d\d?|\d{4,})(?![\d,])|\d\.\d{3}[.,]\d|(?<!\d)0,\d")
-_LONGEST_VALUE = 80  # characters; beyond it a cell is prose
+_LONGEST_VALUE = 80  # a cell with more characters is prose, and has no value
 
 
 def table_ranks(rows: Sequence[Sequence[str]]) -> tuple[list[list[int]], list[list[int]]]:
-    """Each cell's rank in its column, and its rank from the other end. The header's, and that of text, is 0."""
+    """Return each cell's rank in its column from the lowest value, and from the highest, as [rows][columns].
+
+    Cells of the header, and cells without a value, have the rank 0.
+    """
     columns = [[0, *column_ranks(column[1:])] for column in zip(*rows, strict=True)]
-    inverse = [[rank and highest + 1 - rank for rank in ranks] for ranks in columns for highest in [max(ranks)]]
-    first, second = ([[min(n, MOST) for n in row] for row in zip(*part, strict=True)] for part in (columns, inverse))
-    return first, second
+    inverse = []
+    for ranks in columns:
+        highest = max(ranks)
+        inverse.append([highest + 1 - rank if rank else 0 for rank in ranks])
+    return _clipped_rows(columns), _clipped_rows(inverse)
+
+
+def _clipped_rows(columns: list[list[int]]) -> list[list[int]]:
+    return [[min(rank, MAX_RANK) for rank in row] for row in zip(*columns, strict=True)]
 
 
 def column_ranks(cells: Sequence[str]) -> list[int]:
-    """From 1, with equal values sharing a rank. A column that is mostly text has none."""
+    """Return each cell's rank, from 1. Equal values share a rank. In a column that is mostly text, all are 0."""
     texts = [_plain(cell) for cell in cells]
     numeric_dates = [match for text in texts if (match := _NUMERIC_DATE.match(text))]
     month_first = not any(int(match[1]) > 12 for match in numeric_dates) and any(
@@ -68,17 +77,20 @@ def _count(values: Sequence[float | None]) -> int:
 
 
 def _plain(cell: str) -> str:
+    """Return a cell's text in a normal form: lower case, plain dashes and spaces, and no footnote marks."""
     text = unicodedata.normalize("NFKC", cell[: _LONGEST_VALUE + 1].replace("½", ".5")).casefold()
     text = " ".join(re.sub("[\u2010-\u2015\u2212]", "-", re.sub(r"\[[^]]*\]", "", text)).split())
     return "prose" if len(cell) > _LONGEST_VALUE else re.sub(r"(?<=\d) ([:,]) (?=\d{2,3}\b)", r"\1", text)
 
 
 def _date(text: str, month_first: bool) -> float | None:
-    """As the number YYYYMMDD, with zeros for what is not given."""
+    """Return the date that the text starts with as the number YYYYMMDD, with zeros for missing parts, or None."""
     text = text[weekday.end() :] if (weekday := _WEEKDAY.match(text)) else text
     if match := _NUMERIC_DATE.match(text):
         day, month = (int(match[3]), int(match[1])) if month_first else (int(match[1]), int(match[3]))
-        year = int(match[4]) + (0 if len(match[4]) == 4 else 2000 if int(match[4]) < 50 else 1900)
+        year = int(match[4])
+        if len(match[4]) == 2:
+            year += 2000 if year < 50 else 1900
     elif match := next(filter(None, (pattern.match(text) for pattern in _NAMED_DATES)), None):
         parts = match.groupdict()
         month = _MONTHS.get(parts["month"]) or int(parts["month"])
@@ -89,7 +101,7 @@ def _date(text: str, month_first: bool) -> float | None:
 
 
 def _number(text: str, decimal_comma: bool) -> float | None:
-    """The number that the cell starts with, such as a range's first."""
+    """Return the number, amount, time or height that the text starts with, or None. A range gives its first."""
     sign, rest = 1, text
     for _ in range(2):  # a sign may stand before a currency, or after it
         if rest[:1] in ("-", "+"):
@@ -98,7 +110,7 @@ def _number(text: str, decimal_comma: bool) -> float | None:
     if clock := _CLOCK.match(rest):
         parts = [float(part) for part in clock[0].removesuffix(clock["half"] or "").split(":")]
         if clock["half"]:
-            parts[0] = parts[0] % 12 + 12 * ("p" in clock["half"])
+            parts[0] = parts[0] % 12 + (12 if "p" in clock["half"] else 0)
         return sign * sum(part * 60**place for place, part in enumerate(reversed(parts)))
     if height := _FEET.match(rest):
         return int(height[1]) + int(height[2]) / 12

@@ -1,4 +1,4 @@
-# The authors' recipe, on one device. Give --finetune-from-model too: see README.md.
+# The recipe of ReasonBERT's authors, for one device. Give --finetune-from-model too: see README.md.
 task:
   _name: hybrid_table_mlm
   tokens_per_sample: 512

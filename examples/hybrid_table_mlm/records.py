@@ -1,4 +1,7 @@
-"""From records in the authors' schema to tokens: checked, mended where that is safe, and stored."""
+"""Checking, repairing, tokenizing and storing records in ReasonBERT's schema.
+
+A record has a query sentence, and tables and passages (its evidence) that share a pair of entities with it.
+"""
 
 import collections
 import contextlib
@@ -14,32 +17,38 @@ import lmkit
 from .evidence import Encoded, EvidenceWriter, TextEncoder, cell_table, entity_id
 from .ranks import table_ranks
 
-_REMEMBERED = 1 << 16  # tables and passages; one that comes again after more than these is stored again
+_REMEMBERED = 1 << 16  # duplicates are recognized among this many recent tables and passages
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 
-Marks = dict[str, set[tuple[int, ...]]]  # each entity's places
+Marks = dict[str, set[tuple[int, ...]]]  # each entity's (start, end) characters, in a table after (row, column)
 
 
 class _Stored(NamedTuple):
+    """What is remembered of a table or passage after it has been stored."""
+
     number: int
     offsets: np.ndarray
     rows: dict[str, set[int]]  # the rows that mention each entity; a passage is row 0
 
 
 class RecordWriter:
-    """One split. A record is the query's tokens, and JSON that names its mentions and its evidence."""
+    """Stores the records of one split: each query's tokens, and JSON that lists its mentions and its evidence."""
 
     def __init__(self, out: lmkit.FolderWriter, split: str, encoder: TextEncoder, stack: contextlib.ExitStack) -> None:
-        self.mended, self.kinds = lmkit.Findings(), collections.Counter[tuple[bool, bool]]()
+        self.repairs = lmkit.Findings()
+        self.kinds = collections.Counter[tuple[bool, bool]]()  # counts records by (has tables, has passages)
         self._queries = stack.enter_context(out.split(split))
         self._records = stack.enter_context(out.split(f"{split}.record", np.uint8))
         self._sizes = stack.enter_context(out.split(f"{split}.size", np.int32))
         self._evidence, self._encoder = EvidenceWriter(out, split, stack), encoder
         self._stored: collections.OrderedDict[bytes, _Stored] = collections.OrderedDict()
-        self._where, self._longest = "", [0, 0]
+        self._where = ""  # the location of the current record, for messages
+        self._longest = [0, 0]  # the tokens of its longest table, and of its longest passage
 
     def add_all(self, records: Iterable[tuple[str, Any]], unreadable: lmkit.Findings) -> None:
-        for self._where, record in records:
+        """Store (location, record) pairs. Records that do not follow the schema are added to `unreadable`."""
+        for where, record in records:
+            self._where = where
             try:
                 self._add(record)
             except lmkit.UserError as error:
@@ -56,12 +65,12 @@ class RecordWriter:
         for pair in (pair for table in by_table for pair in table["pairs"]):
             _marks(zip(pair["pair"], pair.get("s1_pair_locs") or ([], []), strict=True), marks)
         mentions = self._mentions(query, self._inside(query.text, marks))
-        asked = {entity for entity, *_ in mentions}
+        in_query = {entity for entity, *_ in mentions}
         self._longest = [0, 0]
-        tables = [found for table in by_table if (found := self._table(table, asked))]
-        passages = [found for pair in by_sentence if (found := self._sentence_pair(pair, asked))]
+        tables = [found for table in by_table if (found := self._table(table, in_query))]
+        passages = [found for pair in by_sentence if (found := self._sentence_pair(pair, in_query))]
         if not tables and not passages:
-            self.mended.add("records without usable evidence, left out", self._where)
+            self.repairs.add("records without usable evidence, left out", self._where)
             return
         self.kinds[bool(tables), bool(passages)] += 1
         numbered = [[entity_id(entity), *span] for entity, *span in mentions]
@@ -69,11 +78,11 @@ class RecordWriter:
         self._records.add(json.dumps([numbered, tables, passages], separators=(",", ":")))
         self._sizes.add([*self._longest, len(passages)])
 
-    def _table(self, table: Mapping[str, Any], asked: set[str]) -> list[Any] | None:
-        """[evidence, [[entity, entity, rows], ...]]"""
+    def _table(self, table: Mapping[str, Any], in_query: set[str]) -> list[Any] | None:
+        """Store a record's table. Return [its number, [[entity, entity, rows], ...]], or None if it is unusable."""
         rows = [["" if cell is None else cell for cell in row] for row in table["text"]]
         if not any(map(any, rows)):
-            self.mended.add("empty tables, left out", self._where)
+            self.repairs.add("empty tables, left out", self._where)
             return None
         marks: Marks = {}
         located = [
@@ -88,40 +97,45 @@ class RecordWriter:
         stored = self._once([rows, given], marks, lambda: self._store_table(rows, given, marks))
         pairs = []
         for pair in table["pairs"]:
-            shared = self._rows_with(pair["pair"], stored, asked) & set(map(int, pair["table_pair_locs"]))
+            shared = self._rows_with(pair["pair"], stored, in_query) & set(map(int, pair["table_pair_locs"]))
             if shared:
                 pairs.append([*(entity_id(str(entity)) for entity in pair["pair"]), sorted(shared)])
         self._longest[0] = max(self._longest[0], len(stored.offsets) if pairs else 0)
         return [stored.number, pairs] if pairs else None
 
-    def _sentence_pair(self, pair: Mapping[str, Any], asked: set[str]) -> list[Any] | None:
-        """[entity, entity, [[evidence, first, end], ...]], with the tokens of the matching sentence."""
+    def _sentence_pair(self, pair: Mapping[str, Any], in_query: set[str]) -> list[Any] | None:
+        """Store the passages of an entity pair. Return [entity, entity, [[number, first, end], ...]], or None.
+
+        `first` and `end` are the tokens of the sentence in which the pair occurs.
+        """
         found = []
         for passage in pair["s2s"]:
             text = lmkit.checked_text(passage["text"], f"{self._where}: a passage")
             marks = _marks((passage.get("all_links") or {}).items())
             _marks(zip(pair["pair"], passage["pair_locs"], strict=True), marks)
             stored = self._once(text, marks, lambda: self._store_passage(text, marks))  # noqa: B023
-            if self._rows_with(pair["pair"], stored, asked):
+            if self._rows_with(pair["pair"], stored, in_query):
                 start, end = map(int, passage.get("s_loc") or (0, len(text)))
                 if not 0 <= start < end <= len(text):
-                    self.mended.add("matching sentences outside their passage, taken as all of it", self._where)
+                    self.repairs.add("matching sentences outside their passage, taken as all of it", self._where)
                     start, end = 0, len(text)
                 found.append([stored.number, *lmkit.token_spans(text, stored.offsets, [(start, end)])[0]])
                 self._longest[1] = max(self._longest[1], len(stored.offsets))
         return [*(entity_id(str(entity)) for entity in pair["pair"]), found] if found else None
 
-    def _rows_with(self, pair: Sequence[Any], stored: _Stored, asked: set[str]) -> set[int]:
+    def _rows_with(self, pair: Sequence[Any], stored: _Stored, in_query: set[str]) -> set[int]:
+        """Return the rows that mention both entities of the pair, or none unless the query has both too."""
         first, second = map(str, pair)
         rows = stored.rows.get(first, set()) & stored.rows.get(second, set())
-        if first == second or not rows or not {first, second} <= asked:
-            self.mended.add("evidence whose pair is not marked in both it and the query, left out", self._where)
+        if first == second or not rows or not {first, second} <= in_query:
+            self.repairs.add("evidence whose pair is not marked in both it and the query, left out", self._where)
             return set()
         return rows
 
     def _once(self, content: Any, marks: Marks, store: Callable[[], _Stored]) -> _Stored:
-        spelt = json.dumps([content, sorted((entity, sorted(places)) for entity, places in marks.items())])
-        key = hashlib.blake2b(spelt.encode(), digest_size=16).digest()
+        """Call `store` for a table or passage, unless an equal one has been stored recently."""
+        serialized = json.dumps([content, sorted((entity, sorted(places)) for entity, places in marks.items())])
+        key = hashlib.blake2b(serialized.encode(), digest_size=16).digest()
         self._stored[key] = self._stored.pop(key) if key in self._stored else store()
         if len(self._stored) > _REMEMBERED:
             self._stored.popitem(last=False)
@@ -134,12 +148,16 @@ class RecordWriter:
     def _store_table(self, written: list[list[Any]], given: list[Any], marks: Marks) -> _Stored:
         width = max(map(len, written))
         if min(map(len, written)) < width:
-            self.mended.add("tables with ragged rows, filled with empty cells", self._where)
+            self.repairs.add("tables with ragged rows, filled with empty cells", self._where)
         rows = [[lmkit.checked_text(cell, f"{self._where}: a cell") for cell in row] for row in written]
         rows = [row + [""] * (width - len(row)) for row in rows]
-        own = [np.indices((len(rows), width)).transpose(1, 2, 0)]
-        own.extend(map(np.array, table_ranks(rows)) if None in given[1:] else np.zeros((2, len(rows), width), np.int64))
-        for array, values in zip(own, given, strict=True):
+        # Each cell's index, rank and inverse rank: computed here, and overwritten by those that the record gives.
+        arrays = [np.indices((len(rows), width)).transpose(1, 2, 0)]
+        if None in given[1:]:
+            arrays.extend(map(np.array, table_ranks(rows)))
+        else:
+            arrays.extend(np.zeros((2, len(rows), width), np.int64))
+        for array, values in zip(arrays, given, strict=True):
             for number, row in enumerate((values or [])[: len(rows)]):
                 array[number, : len(row)] = np.reshape(row, (-1, *array.shape[2:]))[:width]
         encoded = self._encoder.table(rows)
@@ -149,8 +167,8 @@ class RecordWriter:
                 at = encoded.cell_starts[row * width + column]
                 spans.append((entity, at + start, at + end))
             else:
-                self.mended.add("spans outside their text, left out", self._where)
-        return self._store(encoded, cell_table(encoded, *own), marks, self._mentions(encoded, spans))
+                self.repairs.add("spans outside their text, left out", self._where)
+        return self._store(encoded, cell_table(encoded, *arrays), marks, self._mentions(encoded, spans))
 
     def _store(
         self, encoded: Encoded, cells: np.ndarray | None, marks: Marks, mentions: list[tuple[str, int, int]]
@@ -164,19 +182,20 @@ class RecordWriter:
         return _Stored(self._evidence.add(encoded.ids, cells, numbered), encoded.offsets.astype(np.int32), dict(rows))
 
     def _inside(self, text: str, marks: Marks) -> list[tuple[str, int, int]]:
+        """Return the marks as (entity, start, end) in characters, without those that lie outside the text."""
         spans = [(entity, start, end) for entity, (start, end) in _each(marks)]
         kept = [span for span in spans if 0 <= span[1] < span[2] <= len(text)]
         if len(kept) < len(spans):
-            self.mended.add("spans outside their text, left out", self._where, len(spans) - len(kept))
+            self.repairs.add("spans outside their text, left out", self._where, len(spans) - len(kept))
         return kept
 
     def _mentions(self, encoded: Encoded, spans: list[tuple[str, int, int]]) -> list[tuple[str, int, int]]:
-        """In tokens, in the order of the text. Those of one entity that overlap become one."""
+        """Convert character spans to token spans, in the text's order. Overlapping spans of one entity are merged."""
         entities = [entity for entity, *_ in spans]
         merged: list[tuple[str, int, int]] = []
         for entity, (first, end) in sorted(zip(entities, encoded.spans([span[1:] for span in spans]), strict=True)):
             if first == end:
-                self.mended.add("spans without a token, left out", self._where)
+                self.repairs.add("spans without a token, left out", self._where)
             elif merged and merged[-1][0] == entity and first < merged[-1][2]:
                 merged[-1] = (entity, merged[-1][1], max(end, merged[-1][2]))
             else:
@@ -185,6 +204,7 @@ class RecordWriter:
 
 
 def _marks(links: Iterable[tuple[Any, Any]], marks: Marks | None = None) -> Marks:
+    """Add (entity, spans) pairs to `marks`, or to a new dict, and return it."""
     marks = {} if marks is None else marks
     for entity, spans in links:
         marks.setdefault(str(entity), set()).update((int(start), int(end)) for start, end in spans)
@@ -196,18 +216,18 @@ def _each(marks: Marks) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 
 def _cell_links(links: Iterable[str]) -> Iterator[tuple[str, list[Any]]]:
-    """The authors' loader reads only the keys. Values count as places where they have the shape of one."""
+    """Yield each entity of a table's `all_links` with its valid places. The authors' loader reads only the keys."""
     for entity in links:
         places = links[entity] if isinstance(links, Mapping) and isinstance(links[entity], list) else []
-        yield entity, [place for place in places if _is_couple(place) and all(map(_is_couple, place))]
+        yield entity, [place for place in places if _has_two_items(place) and all(map(_has_two_items, place))]
 
 
-def _is_couple(value: Any) -> bool:
+def _has_two_items(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) == 2
 
 
 def texts_of(records: Iterable[tuple[str, Any]]) -> Iterator[str]:
-    """For training a tokenizer. What is malformed is reported when the records are stored."""
+    """Yield the records' texts, for training a tokenizer. Malformed records are skipped here and reported later."""
     for _, record in records:
         with contextlib.suppress(*_MALFORMED):
             texts = [record["s1_text"]]

@@ -1,4 +1,4 @@
-"""One example from a record: its evidence, its hidden entities and its masks, all drawn from one generator."""
+"""Making a pretraining sample from a record, by drawing its evidence, its hidden entities and its masks."""
 
 import dataclasses
 import json
@@ -16,27 +16,27 @@ Span = tuple[int, int]  # [first, end) tokens
 
 
 class Budget(NamedTuple):
-    """The most tokens of each part."""
+    """The size limits of a sample: the tokens of the query, of an evidence and of a cell, and a table's columns."""
 
     query: int
-    evidence: int  # of each of two; one alone has twice that
+    evidence: int  # for each of two evidences; a single one may have twice as many
     cell: int
     columns: int
 
 
 @dataclasses.dataclass
 class _Shown:
-    """The part of an evidence that an example has."""
+    """The part of a table or passage that a sample contains."""
 
     evidence: Evidence
-    places: np.ndarray  # of its tokens in the whole evidence, rising
+    places: np.ndarray  # the positions of the shown tokens in the whole evidence, ascending
     types: np.ndarray  # [tokens, TYPES]
     maskable: int  # how many of the first tokens may be masked: a passage, or a table's header
-    hidden: int | None  # the entity that it is to answer for
-    answer: Span  # in the whole evidence
+    hidden: int | None  # the hidden entity that is to be found in this evidence
+    answer: Span  # that entity's main mention, in the whole evidence
 
     def locate(self, span: Sequence[int]) -> Span | None:
-        """Where a span of the whole evidence is shown, if all of it is."""
+        """Convert a token span of the whole evidence to one of the shown part. Return None if some of it is cut off."""
         first, last = self.places.searchsorted((span[0], span[1] - 1)).tolist()
         is_whole = (
             last < len(self.places) and self.places[last] == span[1] - 1 and last - first == span[1] - 1 - span[0]
@@ -44,11 +44,13 @@ class _Shown:
         return (first, last + 1) if is_whole and self.places[first] == span[0] else None
 
     def mentions_of(self, entity: int) -> list[Span]:
+        """Return the spans of the entity's mentions that are shown whole."""
         mentions = self.evidence.mentions
         spans = mentions[mentions[:, 0] == entity, 1:].tolist()
         return [found for span in spans if span[1] and (found := self.locate(span))]
 
     def protected(self) -> np.ndarray:
+        """Return a mask of the shown tokens that must not be masked: mentions, and the body of a table."""
         marked = np.zeros(len(self.evidence.tokens), bool)
         limit = self.places[self.maskable - 1] if self.maskable else -1
         for _, first, end in self.evidence.mentions[self.evidence.mentions[:, 1] <= limit].tolist():
@@ -59,8 +61,10 @@ class _Shown:
 
 
 class _Draws:
+    """Random choices for one sample, from numbers that are drawn all at once for speed."""
+
     def __init__(self, rng: np.random.Generator) -> None:
-        self.rng, self._numbers = rng, rng.random(16).tolist()  # more than an example uses, and cheaper at once
+        self.rng, self._numbers = rng, rng.random(16).tolist()  # more than a sample needs
 
     def below(self, count: int) -> int:
         return int(self._numbers.pop() * count)
@@ -70,12 +74,15 @@ class _Draws:
 
 
 class _Query:
+    """A query's tokens and mentions, and the entities that have been chosen to be hidden in it."""
+
     def __init__(self, tokens: list[int], mentions: list[list[int]]) -> None:
         self.tokens, self.mentions = tokens, mentions
         self.hidden: list[int] = []
         self._taken: set[int] = set()
 
     def can_hide(self, entity: int) -> bool:
+        """Return whether the entity's mentions overlap none of those that are already hidden."""
         return not self._taken or self._taken.isdisjoint(self._places(entity))
 
     def hide(self, entity: int) -> None:
@@ -85,14 +92,18 @@ class _Query:
     def _places(self, entity: int) -> list[int]:
         return [place for each, first, end in self.mentions if each == entity for place in range(first, end)]
 
-    def written(self, asking: int, longest: int) -> tuple[list[int], list[bool], dict[int, int]]:
-        """The tokens, which of them are protected, and the place at which each hidden entity is asked for."""
-        tokens, owners = list(self.tokens), [0] * len(self.tokens)  # an entity where hidden, 1 in other mentions
+    def with_questions(self, question_id: int, longest: int) -> tuple[list[int], list[bool], dict[int, int]]:
+        """Replace each hidden mention by the `[QUESTION]` token, and cut the query to `longest` tokens.
+
+        Returns the tokens, which of them must not be masked, and each hidden entity's first position.
+        """
+        tokens = list(self.tokens)
+        owners = [0] * len(tokens)  # the entity's id at a hidden mention, 1 in any other mention, and 0 elsewhere
         for _, first, end in self.mentions:
             owners[first:end] = [1] * (end - first)
         for entity, first, end in reversed(self.mentions):
             if entity in self.hidden:
-                tokens[first:end], owners[first:end] = [asking], [entity]
+                tokens[first:end], owners[first:end] = [question_id], [entity]
         if len(tokens) > longest:
             firsts = [(owners.index(entity), owners.index(entity) + 1) for entity in self.hidden]
             start = _window(firsts or [(0, 1)], len(tokens), longest, 0.5)
@@ -101,9 +112,9 @@ class _Query:
 
 
 def _window(wanted: Iterable[Sequence[int]], length: int, room: int, slack: float) -> int:
-    """The start of `room` tokens that hold as many of the spans as fit, the earlier ones first.
+    """Return the start of a window of `room` tokens that holds as many of the `wanted` spans as fit.
 
-    `slack` is the share of the spare room that comes before them.
+    Earlier spans have priority. `slack` is the share of the spare room that comes before the spans.
     """
     first, end = length, 0
     for span in wanted:
@@ -114,11 +125,15 @@ def _window(wanted: Iterable[Sequence[int]], length: int, room: int, slack: floa
 
 
 class HybridExamples(lmkit.Dataset):
-    """`[CLS] query [SEP] table [SEP] passage [SEP]`.
+    """The pretraining dataset. A sample is `[CLS] query [SEP] table [SEP] passage [SEP]`.
 
-    Beside the inputs and the masked `target`, an item has a row for each question in `questions` (its position,
-    and its entity) and for each mention that answers one in `answers` (the question, counted from 1, the first
-    and the last position, and 1 for the one mention that is always a target). Position 0 is "no answer".
+    Besides `src_tokens` and the masked `target`, an item has:
+
+    - `src_types`, [length, 7]: TAPAS's type ids.
+    - `parts`, [length]: 1 or 2 for the tokens of the first or the second evidence, and otherwise 0.
+    - `questions`, [questions, 2]: the position of each `[QUESTION]` token, and the entity that it hides.
+    - `answers`, [mentions, 4]: the question's number from 1, the mention's first and last position, and 1 if it is
+      the main mention, which is always a target. The position 0 means "no answer".
     """
 
     def __init__(
@@ -127,7 +142,9 @@ class HybridExamples(lmkit.Dataset):
         self._queries, self._records = folder.open(split, len(dictionary)), folder.open(f"{split}.record")
         self._sizes, self._evidence = folder.open(f"{split}.size"), EvidenceStore(folder, split, len(dictionary))
         self._masker, self._budget, self.pad = masker, budget, dictionary.pad
-        self._opening, self._closing, self._asking = (dictionary.special(role) for role in ("bos", "eos", "question"))
+        self._opening, self._closing, self._question_id = (
+            dictionary.special(role) for role in ("bos", "eos", "question")
+        )
 
     def __len__(self) -> int:
         return len(self._queries)
@@ -145,14 +162,17 @@ class HybridExamples(lmkit.Dataset):
         query, draws = _Query(self._queries[index].tolist(), mentions), _Draws(rng)
         shown = self._draw_evidence(query, tables, sentence_pairs, draws)
         known = {entity for part in shown for entity in part.evidence.mentions[:, 0].tolist()}
-        if absent := [e for e in dict.fromkeys(m[0] for m in mentions) if e not in known and query.can_hide(e)]:
+        # An entity that the evidence lacks makes a question without an answer.
+        entities = dict.fromkeys(entity for entity, _, _ in mentions)
+        if absent := [entity for entity in entities if entity not in known and query.can_hide(entity)]:
             query.hide(draws.one_of(absent))
         return self._assemble(query, shown, int(rng.integers(2**63)))
 
     def _draw_evidence(self, query: _Query, tables: list[Any], pairs: list[Any], draws: _Draws) -> list[_Shown]:
+        """Choose one or two tables or passages, and for each of them hide an entity in the query."""
         if tables:
-            number, its_pairs = draws.one_of(tables)
-            *pair, rows = draws.one_of(its_pairs)
+            number, table_pairs = draws.one_of(tables)
+            *pair, rows = draws.one_of(table_pairs)
         else:
             *pair, passages = draws.one_of(pairs)
         others = [other for other in pairs if set(other[:2]) != set(pair)]
@@ -165,16 +185,20 @@ class HybridExamples(lmkit.Dataset):
             *pair, passages = draws.one_of(others)
             shown.append(self._passage(draws.one_of(passages), pair, room, query, draws))
             if tables:
-                _tie(shown[1], shown[0], pair)
+                _link_to_cell(shown[1], shown[0], pair)
         return shown
 
     def _choose_hidden(
         self, evidence: Evidence, pair: list[int], within: Span, longest: int, query: _Query, draws: _Draws
     ) -> tuple[int | None, list[Span]]:
-        """The entity to hide, if either can be. Then the first mention of each in `within`, the answer's first."""
+        """Hide one entity of the pair in the query, if possible.
+
+        Returns that entity or None, and both entities' first mentions in the span `within`, the hidden one's first.
+        """
         mentions, hidden = evidence.mentions, None
         spans: list[Span] = []
-        for entity in pair[:: 1 - 2 * draws.below(2)]:
+        shuffled = pair[::-1] if draws.below(2) else pair
+        for entity in shuffled:
             own = [(first, end) for first, end in mentions[mentions[:, 0] == entity, 1:].tolist() if end]
             own = [span for span in own if within[0] <= span[0] < within[1]] or own
             fitting = [span for span in own if span[1] - span[0] <= longest]
@@ -186,6 +210,7 @@ class HybridExamples(lmkit.Dataset):
         return hidden, spans
 
     def _passage(self, located: list[int], pair: list[int], room: int, query: _Query, draws: _Draws) -> _Shown:
+        """Choose a window of a passage around the matching sentence. `located` is [passage, first, end]."""
         evidence, sentence = self._evidence[located[0]], (located[1], located[2])
         hidden, spans = self._choose_hidden(evidence, pair, sentence, room, query, draws)
         start = _window([*spans, sentence], len(evidence.tokens), room, draws.below(1001) / 1000)
@@ -195,6 +220,7 @@ class HybridExamples(lmkit.Dataset):
         return _Shown(evidence, places, types, len(places), hidden, spans[0])
 
     def _table(self, evidence: Evidence, pair: list[int], row: int, room: int, query: _Query, draws: _Draws) -> _Shown:
+        """Choose columns and rows of a table that fit `room` tokens. They include the header and the matching `row`."""
         cells = evidence.cells
         height, width, _ = cells.shape
         count = min(self._budget.columns, width)
@@ -202,25 +228,26 @@ class HybridExamples(lmkit.Dataset):
         starts, ends = cells[row, :, 0].tolist(), cells[row, :, 1]
         hidden, spans = self._choose_hidden(evidence, pair, (starts[0], ends[-1]), longest, query, draws)
         in_row = [span for span in spans if starts[0] <= span[0] < ends[-1]]
-        own = ends.searchsorted([span[0] for span in in_row], "right").tolist()
-        columns = sorted(list(dict.fromkeys([*own, 0, *draws.rng.permutation(width).tolist()]))[:count])
+        pair_columns = ends.searchsorted([span[0] for span in in_row], "right").tolist()
+        columns = sorted(list(dict.fromkeys([*pair_columns, 0, *draws.rng.permutation(width).tolist()]))[:count])
         cells = cells[:, columns]
         lengths = np.minimum(cells[..., 1] - cells[..., 0], longest)
-        lots = draws.rng.random((height,))
-        lots[0] = lots[row] = -1
-        order = lots.argsort()
+        priorities = draws.rng.random((height,))
+        priorities[0] = priorities[row] = -1  # the header and the matching row come first
+        order = priorities.argsort()
         rows = order[: lengths.sum(1)[order].cumsum().searchsorted(room, "right")]
         rows.sort()
-        for column in set(own):
+        for column in set(pair_columns):  # a long cell is cut around its mention
             wanted = [(first - starts[column], end - starts[column]) for first, end in in_row]
-            wanted = [span for span, at in zip(wanted, own, strict=True) if at == column]
+            wanted = [span for span, at in zip(wanted, pair_columns, strict=True) if at == column]
             cells[row, columns.index(column), 0] += _window(wanted, ends[column] - starts[column], longest, 1.0)
         cells, kept = cells[rows].reshape(-1, 2 + TYPES), lengths[rows].ravel()
         places, types = flatten(cells[:, 0], kept), cells[:, 2:].repeat(kept, axis=0)
         return _Shown(evidence, places, types, int(lengths[0].sum()), hidden, spans[0])
 
     def _assemble(self, query: _Query, shown: list[_Shown], key: int) -> dict[str, np.ndarray]:
-        words, marked, asked = query.written(self._asking, self._budget.query)
+        """Join the query and the evidence into an item, and mask its tokens with the random `key`."""
+        words, marked, question_places = query.with_questions(self._question_id, self._budget.query)
         starts = [len(words) + 2]
         for part in shown:
             starts.append(starts[-1] + len(part.places) + 1)
@@ -233,17 +260,12 @@ class HybridExamples(lmkit.Dataset):
             tokens[at], types[at], parts[at] = part.evidence.tokens[part.places], part.types, number
             protected[at] = part.protected()
         answers = []
-        for number, entity in enumerate(asked, 1):
-            found = [
-                (
-                    number,
-                    start + first,
-                    start + end - 1,
-                    part.hidden == entity and (first, end) == part.locate(part.answer),
-                )
-                for part, start in zip(shown, starts, strict=False)
-                for first, end in part.mentions_of(entity)
-            ]
+        for number, entity in enumerate(question_places, 1):
+            found = []
+            for part, start in zip(shown, starts, strict=False):
+                for first, end in part.mentions_of(entity):
+                    is_main = part.hidden == entity and (first, end) == part.locate(part.answer)
+                    found.append((number, start + first, start + end - 1, is_main))
             answers += found or [(number, 0, 0, True)]
         source, target = self._masker(tokens, key, protected)
         return {
@@ -251,13 +273,15 @@ class HybridExamples(lmkit.Dataset):
             "src_types": types,
             "target": target,
             "parts": parts,
-            "questions": np.array([(1 + place, entity) for entity, place in asked.items()], np.int64).reshape(-1, 2),
+            "questions": np.array([(1 + place, entity) for entity, place in question_places.items()], np.int64).reshape(
+                -1, 2
+            ),
             "answers": np.array(answers, np.int64).reshape(-1, 4),
         }
 
 
-def _tie(passage: _Shown, table: _Shown, pair: list[int]) -> None:
-    """The passage takes the row and the column of a cell with one of its pair, that in the matching row if any."""
+def _link_to_cell(passage: _Shown, table: _Shown, pair: list[int]) -> None:
+    """Give the passage the row and column ids of a cell that mentions its pair, preferably in the answer's row."""
     places = [first for entity in pair for first, _ in table.mentions_of(entity)]
     if places:
         row = table.types[min(int(table.places.searchsorted(table.answer[0])), len(table.places) - 1), ROW]

@@ -1,4 +1,4 @@
-"""Reading the authors' records from WebDataset shards or JSON Lines. Nothing is extracted to disk."""
+"""Reading ReasonBERT's records from WebDataset tar shards or JSON Lines. Nothing is extracted to disk."""
 
 import bz2
 import contextlib
@@ -32,7 +32,7 @@ _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdErro
 
 
 def read_records(files: Sequence[lmkit.TextFile], unreadable: lmkit.Findings) -> Iterator[tuple[str, Any]]:
-    """Each record with its place."""
+    """Yield (location, record) for each record in the files. Damaged ones are added to `unreadable`."""
     with lmkit.progress_bar("Reading records", len(files)) as advance:
         for file in files:
             if _is_shard(file):
@@ -45,7 +45,7 @@ def read_records(files: Sequence[lmkit.TextFile], unreadable: lmkit.Findings) ->
 
 @contextlib.contextmanager
 def _decompressed(path: Path) -> Iterator[Any]:
-    """Open a file's unpacked bytes. Unlike tarfile's own streams, these check that compressed data is whole."""
+    """Open a file and decompress it. Unlike tarfile's own streams, this notices truncated compressed data."""
     with path.open("rb") as raw:
         magic = raw.peek(16)
         opener = next((opener for start, opener in _OPENERS.items() if magic.startswith(start)), contextlib.nullcontext)
@@ -54,6 +54,7 @@ def _decompressed(path: Path) -> Iterator[Any]:
 
 
 def _is_shard(file: lmkit.TextFile) -> bool:
+    """Return whether the file is a tar archive, by its name or else by its content."""
     if _SUFFIXES & set(Path(file.name.lower()).suffixes):
         return True
     try:
@@ -64,7 +65,7 @@ def _is_shard(file: lmkit.TextFile) -> bool:
 
 
 class _TrackedStream:
-    """A stream that knows how many bytes were read, and where the last of them that is not zero ends."""
+    """Wraps a stream, and records how many bytes were read and where the last non-zero byte ends."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -79,9 +80,9 @@ class _TrackedStream:
 
 
 def _whole_archive(path: Path) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
-    """Yield each member with its archive. Raise a ReadError unless a block of zeros, and only zeros, follow the last.
+    """Yield each member of a tar file with its archive. Raise a `ReadError` unless the file ends properly, in zeros.
 
-    tarfile by itself takes a header that is missing, cut short or garbled for the end of the archive.
+    tarfile by itself mistakes a missing, truncated or garbled header for the end of the archive.
     """
     with _decompressed(path) as unpacked:
         stream: Any = _TrackedStream(unpacked)
@@ -100,6 +101,7 @@ def _whole_archive(path: Path) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInf
 
 
 def _members(file: lmkit.TextFile, unreadable: lmkit.Findings) -> Iterator[tuple[str, Any]]:
+    """Yield (location, record) for each `.json` member of a tar shard."""
     last, others = "", lmkit.Findings()
     try:
         for shard, member in _whole_archive(file.path):

@@ -16,9 +16,18 @@ from .qa_windows import TableWindows
 
 @dataclass
 class TableQAConfig(lmkit.SupervisedConfig):
-    tokens_per_sample: int = lmkit.option(512, "the most tokens of a window, special ones included", min=32)
-    doc_stride: int = lmkit.option(64, "the tokens that neighbouring windows of a long passage or cell share", min=0)
-    max_question_length: int = lmkit.option(64, "cut and count longer questions; at most a third of a window", min=1)
+    tokens_per_sample: int = lmkit.option(
+        512,
+        "the most tokens of a sample, with the question and the special tokens; a larger table is read in several "
+        "windows",
+        min=32,
+    )
+    doc_stride: int = lmkit.option(
+        64, "the number of tokens by which neighbouring windows of a long passage or cell overlap", min=0
+    )
+    max_question_length: int = lmkit.option(
+        64, "cut questions to this many tokens, and at most to a third of --tokens-per-sample", min=1
+    )
     max_answer_length: int = lmkit.option(30, "the most tokens of a predicted answer", min=1)
 
 
@@ -28,6 +37,8 @@ class TableQAConfig(lmkit.SupervisedConfig):
     defaults=lmkit.FINE_TUNING_DEFAULTS | {"arch": "tapas_small", "criterion": "span", "dataset.batch_size": 16},
 )
 class TableQATask(lmkit.SupervisedTask):
+    """Question answering in which the answer is a span of a table's cell, or of a passage that a cell links to."""
+
     cfg: TableQAConfig
     preprocess_config = TableQuestionsConfig
     heads = lmkit.Heads(token_classes=2, vocabulary=False)
@@ -63,7 +74,10 @@ class TableQATask(lmkit.SupervisedTask):
     def answers(
         self, split: lmkit.Split, predictions: Mapping[int, lmkit.Span]
     ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        """Each question's best span over all its windows, with its stored record. Rows and columns count from 0."""
+        """Yield each question's predicted answer, the best span of all its windows, with its stored record.
+
+        The answer's row and column count from 0, and the header is not counted.
+        """
         folder = self.folder(split)
         texts, offsets = folder.open(f"{split.name}.text"), folder.open(f"{split.name}.offsets")
         dataset = TableWindows(folder, split.name, self.dictionary, range(len(folder.open(split.name))), self._limits)
@@ -91,6 +105,7 @@ class TableQATask(lmkit.SupervisedTask):
             )
 
     def evaluate(self, split: lmkit.Split, predictions: Mapping[int, lmkit.Span]) -> Mapping[str, float]:
+        """Return `exact_match`, `f1` and `cell_accuracy`, in percent."""
         scores = [
             (
                 *lmkit.answer_scores(found["answer"], [record["answer"]]),
@@ -119,5 +134,5 @@ class TableQATask(lmkit.SupervisedTask):
 
 
 def _margin(span: lmkit.Span) -> float:
-    """Over "no answer here", which puts the windows on one scale."""
+    """Return by how much a span outscores "no answer" in its window, which makes windows comparable."""
     return span.score - span.null_score

@@ -1,4 +1,4 @@
-"""Hugging Face's TAPAS, in and out."""
+"""Converting TAPAS models to and from Hugging Face."""
 
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ _FIRST_TYPE = "stack.embeddings.types.0.weight"
 
 @lmkit.register_huggingface_family("tapas")
 class Tapas(lmkit.BertFamily):
-    """Of its heads, only the masked language model's is one of ours."""
+    """Converts TAPAS with its masked language modelling head. Its other heads have no equivalent here."""
 
     arch, body, pretraining_kind, kinds = "tapas_base", "tapas", "MaskedLM", ()
     keys: ClassVar = {ours: theirs for ours, theirs in lmkit.BertFamily.keys.items() if ours != "num_segments"}
@@ -44,7 +44,10 @@ class Tapas(lmkit.BertFamily):
         )
 
     def config(self, loaded: lmkit.LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
-        """A text model's own segments join the first type, and RoBERTa's unused positions go."""
+        """Return the arguments of `TapasConfig`, and adapt the weights of a model that began as BERT or RoBERTa.
+
+        Its segment embeddings are added to the first type embedding, and RoBERTa's unused positions are removed.
+        """
         cfg = loaded.cfg.model
         if cfg.family == "modernbert":
             lmkit.require_options(cfg, self.name, family="bert")

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# A training that outlives its time limit and preemption:  sbatch train.sbatch DATA --task masked_lm [FLAGS]
+# Train under SLURM, and resume after the time limit or a preemption:
+#   sbatch train.sbatch DATA --task masked_lm [FLAGS]
 # Give --save-dir a folder that all nodes share.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
@@ -24,8 +25,8 @@ case $status in
     138)
         scontrol requeue "$SLURM_JOB_ID"
         ;;
-    # A restart may cure these: a lost rank or node (1), an abort by NCCL's watchdog (134), a killed rank (137).
-    # It would not cure a mistake in the command or in the network's settings (2).
+    # A restart may help after these: a lost rank or node (1), an abort by NCCL's watchdog (134), a killed rank (137).
+    # It would not help after a mistake in the command or in the network's settings (2).
     1 | 134 | 137)
         if [[ ${SLURM_RESTART_COUNT:-0} -lt ${MAX_RESTARTS:-20} ]]; then
             scontrol requeue "$SLURM_JOB_ID"

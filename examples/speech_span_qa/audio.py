@@ -1,4 +1,4 @@
-"""Reading recordings of any format, rate and number of channels."""
+"""Reading audio files of any format, sample rate and number of channels, and writing clips."""
 
 import io
 import re
@@ -11,14 +11,16 @@ import numpy as np
 import lmkit
 
 SUFFIXES = (".wav", ".flac", ".mp3", ".ogg")
-SHORTEST, LONGEST = 0.1, 7200.0  # seconds of a file
+SHORTEST, LONGEST = 0.1, 7200.0  # the limits of a file's length, in seconds
 _MOST_SAMPLES = 1 << 30
 _CLIP_COMMENT = "An answer, cut by lmkit"
-_SILENCE = 1e-4  # of the full scale; three steps of 16 bits
-_STREAMED = 0x7FFF0000  # a program that writes into a pipe cannot know the size, and claims about this or more
+_SILENCE = 1e-4  # an amplitude below this share of the full scale is silence
+_STREAMED = 0x7FFF0000  # a WAV file written into a pipe claims at least this size, as its file_rate is unknown
 
 
 class BadAudio(lmkit.UserError):
+    """Raised for an audio file that is missing, damaged, silent, too short or too long."""
+
     def __init__(self, kind: str, path: Path, detail: str = "") -> None:
         self.kind, self.where = kind, f"{path}{f' ({detail})' if detail else ''}"
         super().__init__(f"{self.where}: {kind}.")
@@ -29,7 +31,7 @@ def _speech_library(name: str) -> Any:
 
 
 def read_file(path: Path) -> tuple[np.ndarray, int]:
-    """One channel, with its rate."""
+    """Return an audio file's samples, mixed down to one channel, and its sample rate."""
     soundfile = _speech_library("soundfile")
     if not path.is_file():
         raise BadAudio("missing audio", path)
@@ -40,7 +42,7 @@ def read_file(path: Path) -> tuple[np.ndarray, int]:
             if claimed > LONGEST * rate or claimed * stream.channels > _MOST_SAMPLES:
                 raise BadAudio(f"audio over the limit of {LONGEST:,.0f} s or 2^30 samples; give segments", path)
             channels = stream.read(dtype="float32", always_2d=True)
-            # An MP3 file without a header of its length has only an estimate.
+            # An MP3 file's length may be only an estimate, if no header gives it.
             is_cut = len(channels) < claimed * (0.9 if stream.format == "MP3" else 1)
     except soundfile.SoundFileError as error:
         raise BadAudio("damaged audio", path, str(error).rpartition(": ")[2].strip(".")) from None
@@ -49,20 +51,20 @@ def read_file(path: Path) -> tuple[np.ndarray, int]:
         raise BadAudio("damaged audio", path, "it is cut short, or holds values that are no numbers")
     if len(channels) < SHORTEST * rate:
         raise BadAudio(f"audio shorter than {SHORTEST} s", path)
-    wave, swings = channels.mean(1), np.ptp(channels, axis=0)
-    if np.ptp(wave) < swings.max() / 10:  # channels of opposite phase cancel
-        wave = channels[:, swings.argmax()]
+    wave, amplitudes = channels.mean(1), np.ptp(channels, axis=0)
+    if np.ptp(wave) < amplitudes.max() / 10:  # channels of opposite phase cancel
+        wave = channels[:, amplitudes.argmax()]
     if np.ptp(wave) < 2 * _SILENCE:
         raise BadAudio("silent audio", path)
     return wave, int(rate)
 
 
 def read_recording(paths: Sequence[Path], rate: int | None = None) -> tuple[np.ndarray, int]:
-    """The segments end to end, at `rate` or else at that of the first."""
+    """Return the files' samples concatenated, and their sample rate, which is `rate` or else the first file's."""
     waves = []
-    for wave, own in map(read_file, paths):
-        rate = rate or own
-        waves.append(wave if own == rate else _speech_library("soxr").resample(wave, own, rate))
+    for wave, file_rate in map(read_file, paths):
+        rate = rate or file_rate
+        waves.append(wave if file_rate == rate else _speech_library("soxr").resample(wave, file_rate, rate))
     return np.concatenate(waves), rate or 0
 
 
@@ -77,6 +79,7 @@ def is_clip(path: Path) -> bool:
 
 
 def write_clip(path: Path, wave: np.ndarray, rate: int) -> None:
+    """Write samples to an audio file, in the format that its suffix names."""
     soundfile, content = _speech_library("soundfile"), io.BytesIO()
     try:
         with soundfile.SoundFile(content, "w", rate, 1, format=path.suffix[1:]) as clip:

@@ -1,4 +1,4 @@
-"""Reading k-means centroids from `.npy`, or from a scikit-learn model's file without running anything in it."""
+"""Fitting k-means centroids, and reading them from `.npy` or scikit-learn files without running code in those."""
 
 import io
 import lzma
@@ -23,7 +23,10 @@ _ALLOWED = re.compile(
 
 
 class _Reader(pickle._Unpickler):
-    """joblib puts an array's bytes into the stream after a wrapper's state, where only Python's unpickler can go."""
+    """Reads a joblib or pickle file, with stand-ins for the classes that it names.
+
+    It extends the pure Python unpickler, because joblib puts an array's raw bytes between the pickle's instructions.
+    """
 
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
@@ -65,6 +68,7 @@ def _array(raw: bytes, dtype: lmkit.PickleStandIn, shape: tuple[int, ...], order
 
 
 def _unpickled_centroids(raw: bytes, path: Path) -> np.ndarray:
+    """Return the centroids in a pickle, which may be compressed, of a k-means model or an array."""
     if raw.startswith((b"\x78", b"\x1f\x8b")):
         raw = zlib.decompressobj(wbits=47).decompress(raw, MAX_BYTES)
     elif raw.startswith(b"\xfd7zXZ"):
@@ -82,7 +86,7 @@ def _unpickled_centroids(raw: bytes, path: Path) -> np.ndarray:
 
 
 def read_centroids(path: Path) -> np.ndarray:
-    """[units, width]"""
+    """Return the centroids in a file, as [units, width]."""
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise lmkit.UserError(f"--centroids {path} does not exist, or is over the limit of {MAX_BYTES:,} bytes.")
     raw = path.read_bytes()
@@ -101,6 +105,7 @@ def read_centroids(path: Path) -> np.ndarray:
 
 
 def fit_centroids(features: np.ndarray, units: int, seed: int) -> np.ndarray:
+    """Return `units` k-means centroids, [units, width], of features of shape [frames, width]."""
     if len(features) < units:
         raise lmkit.UserError(f"The training audio has {len(features):,} frames, too few for --units {units}.")
     cluster = lmkit.import_extra("sklearn.cluster", "speech", "Fitting centroids")
@@ -111,5 +116,6 @@ def fit_centroids(features: np.ndarray, units: int, seed: int) -> np.ndarray:
 
 
 def nearest(features: np.ndarray, centroids: np.ndarray) -> np.ndarray:
+    """Return the number of the nearest centroid for each row of `features`, which is [frames, width]."""
     exact = centroids.astype(np.float64)
     return np.asarray(((exact**2).sum(1) - 2 * features @ exact.T).argmin(1))

@@ -1,4 +1,4 @@
-"""The core's span loss, with DUAL's weights in decoding."""
+"""The `speech_span` criterion."""
 
 from dataclasses import dataclass
 
@@ -10,12 +10,22 @@ import lmkit
 
 @dataclass
 class SpeechSpanConfig:
-    start_weight: float = lmkit.option(0.4, "of the start in a span's score; the end has the rest", min=0.01, max=0.99)
+    start_weight: float = lmkit.option(
+        0.4,
+        "the weight of the start's log-probability in a predicted span's score; the end gets 1 minus this",
+        min=0.01,
+        max=0.99,
+    )
 
 
 @lmkit.register_criterion("speech_span", dataclass=SpeechSpanConfig)
 class SpeechSpanCriterion(lmkit.SpanCriterion):
+    """lmkit's span loss. In decoding, the start and the end are weighted as in DUAL."""
+
     def decoding_scores(self, logits: Tensor, candidates: Tensor) -> Tensor:
-        """Log-probabilities. A window that lacks the answer puts its weight on "no answer", so windows compare."""
+        """Return the weighted log-probabilities of each start and end, [batch, length, 2].
+
+        They are comparable across windows, since a window without the answer gives its probability to "no answer".
+        """
         log_probs = logits.float().masked_fill(~candidates[..., None], -torch.inf).log_softmax(1)
         return log_probs * log_probs.new_tensor([self.cfg.start_weight, 1 - self.cfg.start_weight])

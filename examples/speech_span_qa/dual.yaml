@@ -1,4 +1,4 @@
-# The authors' recipe, on one device. Give --finetune-from-model hf:allenai/longformer-base-4096 too.
+# The recipe of DUAL's authors, for one device. Give --finetune-from-model hf:allenai/longformer-base-4096 too.
 task:
   _name: speech_span_qa
   tokens_per_sample: 4096

@@ -1,4 +1,4 @@
-"""The authors' folder: tables of answers, and a file of units for each passage and question."""
+"""Reading the data folder of DUAL's authors: CSV files of answers, and a unit file for each passage and question."""
 
 import collections
 import functools
@@ -20,6 +20,8 @@ _MAX_FILE_BYTES = 64 << 20
 
 
 class DualSplit:
+    """One split of such a folder. `suffix` chooses among the unit folders of several encoders."""
+
     def __init__(self, root: Path, name: str, suffix: str | None, cfg: lmkit.TableConfig) -> None:
         self._cfg = cfg
         self.name, self._root = "valid" if name == "dev" else name, root
@@ -28,34 +30,38 @@ class DualSplit:
         chosen = [path for path in folders if not suffix or path.name.endswith(suffix)]
         if len(chosen) != 1:
             found = ", ".join(path.name for path in folders)
-            cure = (
+            hint = (
                 f"Choose among {found} with --unit-folder." if found else f"The authors call it {name}-hubert-128-22."
             )
-            raise lmkit.UserError(f"{root} must have one folder of {name}'s .code files, and has {len(chosen)}. {cure}")
+            raise lmkit.UserError(f"{root} must have one folder of {name}'s .code files, and has {len(chosen)}. {hint}")
         self.folder = chosen[0]
 
     @classmethod
     def all_in(cls, root: Path, suffix: str | None, cfg: lmkit.TableConfig) -> list["DualSplit"]:
-        if not (
-            splits := [cls(root, name, suffix, cfg) for name, table in _TABLES.items() if (root / table).is_file()]
-        ):
+        """Return the splits whose CSV file is in the folder `root`."""
+        splits = [cls(root, name, suffix, cfg) for name, table in _TABLES.items() if (root / table).is_file()]
+        if not splits:
             raise lmkit.UserError(f"--dual-dir {root} has none of {', '.join(_TABLES.values())}. Check its path.")
         return splits
 
     @property
     def units(self) -> int | None:
-        """As the folder's name says: ENCODER-UNITS-LAYER."""
+        """The number of different units, from a folder name that ends in ENCODER-UNITS-LAYER, or None."""
         return int(named[1]) if (named := re.search(r"-([1-9]\d{0,3})-\d+$", self.folder.name)) else None
 
     def questions(self, units: int, problems: lmkit.Findings) -> Iterator[SpokenQuestion]:
-        """Those that are whole. Whatever is wrong with the others is added to `problems`."""
+        """Yield the usable questions. What is wrong with the others is added to `problems`."""
         read = functools.lru_cache(256)(functools.partial(self._numbers, problems=problems))
         has_lengths = self.name != "train" or any(self.folder.glob("*.cnt"))
         if not has_lengths:
             lmkit.warn(f"{self.folder} has no .cnt files, so code_start and code_end are the labels.")
         for (name, passage_name, question_name), rows in self._rows(problems).items():
             ids = read(f"{passage_name}.code", units)
-            frames = read(f"{passage_name}.cnt", None) if has_lengths else ids if ids is None else np.ones_like(ids)
+            frames = None
+            if has_lengths:
+                frames = read(f"{passage_name}.cnt", None)
+            elif ids is not None:
+                frames = np.ones_like(ids)
             question = read(f"{question_name}.code", units) if question_name else None
             if ids is None or frames is None:
                 continue
@@ -68,12 +74,13 @@ class DualSplit:
                 yield SpokenQuestion(name, question, Units(ids, frames), list(dict.fromkeys(filter(None, answers))))
 
     def _rows(self, problems: lmkit.Findings) -> Mapping[tuple[str, str, str], list[tuple[int, dict[str, Any]]]]:
-        """By the question's id, and the names of its passage's and its own file."""
+        """Return the CSV file's (line, row) pairs, grouped by (question id, passage file, question file)."""
         is_test = self.name == "test"
         keys = {"nameid": "name_id"} if is_test else {"hash": "hash", "contextid": "context_id"}
         table = lmkit.read_table(lmkit.TextFile(self._table), lambda columns: set(keys) <= set(columns), self._cfg)
-        for name in (name for key, name in keys.items() if key not in table.columns):
-            raise lmkit.UserError(f"{self._table} has no column {name}. Its header has: {', '.join(table.columns)}.")
+        if missing := [name for key, name in keys.items() if key not in table.columns]:
+            header = ", ".join(table.columns)
+            raise lmkit.UserError(f"{self._table} has no column {missing[0]}. Its header has: {header}.")
         names = {} if is_test else self._question_names()
         grouped = collections.defaultdict(list)
         for line, row in table.rows:
@@ -95,7 +102,7 @@ class DualSplit:
         return values[0]
 
     def _numbers(self, name: str, units: int | None, problems: lmkit.Findings) -> np.ndarray | None:
-        """Unit ids, or without `units` run lengths."""
+        """Read a file of unit ids below `units`, or with `units=None` of frame counts. Return None if it is faulty."""
         path = self.folder / name
         if path.parent != self.folder or not path.is_file():
             problems.add("missing unit files", str(path))
@@ -119,14 +126,14 @@ class DualSplit:
     def _answer(
         self, line: int, name: str, row: Mapping[str, Any], frames: np.ndarray, timed: bool, problems: lmkit.Findings
     ) -> Interval | None:
-        """Seconds win over unit positions, which the authors' tables have off by one."""
+        """Return a row's answer in seconds, or None. It prefers times: the CSV's unit positions are off by one."""
         start, end, first, last = (number_of(row.get(key)) for key in ("newstart", "newend", "codestart", "codeend"))
         seconds, where = frames.sum() * FRAME_SECONDS, f"{self._table}, line {line} ({name})"
         if timed and not math.isnan(start + end):
             if is_inside((start, end), seconds):
                 return start, end
             problems.add("answers outside their passage", f"{where}: {start:g} to {end:g} of {seconds:g} s")
-        elif -1 <= first <= last < len(frames) and last >= 0:  # an answer at 0.0 s stands there as -1
+        elif -1 <= first <= last < len(frames) and last >= 0:  # the CSV has -1 for an answer that starts at 0 s
             return interval_of(frames, max(int(first), 0), int(last))
         elif math.isnan(first + last):
             problems.add("rows with neither new_start and new_end nor code_start and code_end", where)

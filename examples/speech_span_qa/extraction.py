@@ -1,4 +1,4 @@
-"""From recordings to units. What has been computed is kept on disk, so that an interrupted run goes on."""
+"""Turning recordings into speech units. Results are cached on disk, so that an interrupted run can resume."""
 
 import dataclasses
 import hashlib
@@ -17,12 +17,12 @@ from .centroids import fit_centroids, nearest
 from .speech_encoder import SpeechEncoder
 from .timing import FRAME_SECONDS, Units
 
-SETTINGS, CENTROIDS = "units.json", "centroids.npy"  # assets
+SETTINGS, CENTROIDS = "units.json", "centroids.npy"  # the names of the recipe's assets
 
 
 @dataclasses.dataclass
 class UnitRecipe:
-    """What turns audio into the units of some data. It travels with the data into checkpoints."""
+    """The encoder, layer and centroids that turn audio into units. Data folders and checkpoints store them."""
 
     encoder: str | None = None
     layer: int | None = None
@@ -32,24 +32,28 @@ class UnitRecipe:
 
     @classmethod
     def of(cls, assets: Mapping[str, bytes]) -> "UnitRecipe":
+        """Return the recipe that is stored in the assets of a data folder or a checkpoint."""
         centroids = np.load(io.BytesIO(assets[CENTROIDS])) if CENTROIDS in assets else None
         return cls(**json.loads(assets.get(SETTINGS, b"{}")), centroids=centroids)
 
     def assets(self) -> dict[str, bytes]:
+        """Return the recipe as files, by name, to store in a data folder."""
         settings = {SETTINGS: json.dumps({k: v for k, v in vars(self).items() if k != "centroids"}).encode()}
         return settings if self.centroids is None else settings | {CENTROIDS: _npy(self.centroids)}
 
     def contradicts(self, other: "UnitRecipe") -> bool:
-        """An encoder may have moved to another path, but other centroids or another layer are other units."""
-        both = [(a, b) for a, b in ((self.centroids, other.centroids), (self.layer, other.layer))]
+        """Return whether two recipes differ in their centroids or their layer. The encoder's path may differ."""
+        both = [(self.centroids, other.centroids), (self.layer, other.layer)]
         return any(a is not None and b is not None and not np.array_equal(a, b) for a, b in both)
 
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
+    """A question's or a passage's audio, which may consist of several files."""
+
     paths: tuple[Path, ...] = dataclasses.field(compare=False)
-    lengths: tuple[float, ...] = dataclasses.field(compare=False)  # of each segment, in seconds
-    digest: str  # of the content, so that a copy is the same recording
+    lengths: tuple[float, ...] = dataclasses.field(compare=False)  # each file's length in seconds
+    digest: str  # a hash of the audio, so that a copy counts as the same recording
 
     @property
     def seconds(self) -> float:
@@ -57,8 +61,9 @@ class Recording:
 
 
 class Extractor:
+    """Computes the units of recordings. It fills in what `recipe` leaves unset, and caches results in `cache`."""
+
     def __init__(self, recipe: UnitRecipe, cache: Path) -> None:
-        """Completes the recipe."""
         assert recipe.encoder is not None
         self._encoder = encoder = SpeechEncoder(recipe.encoder, recipe.layer, recipe.chunk_seconds)
         recipe.encoder, recipe.layer, recipe.frame_seconds = encoder.source, encoder.layer, encoder.frame_seconds
@@ -70,18 +75,19 @@ class Extractor:
         self._recipe, self._cache = recipe, cache
 
     def fit(self, recordings: Sequence[Recording], units: int, minutes: float, seed: int) -> None:
-        """On a random sample of the recordings."""
+        """Fit `units` k-means centroids on about `minutes` of random recordings, and put them in the recipe."""
         order = [recordings[number] for number in lmkit.keys(seed, np.arange(len(recordings))).argsort()]
         sample = order[: int(np.cumsum([each.seconds for each in order]).searchsorted(minutes * 60)) + 1]
 
         def fitted() -> np.ndarray:
-            features = self._each("Encoding a sample", sample, self._features_path, self._whole_features)
+            features = self._compute_each("Encoding a sample", sample, self._features_path, self._whole_features)
             lmkit.notice(f"Fitting {units} centroids on {sum(each.seconds for each in sample) / 60:.1f} minutes.")
             return fit_centroids(np.concatenate([np.load(path) for path in features]), units, seed)
 
-        self._recipe.centroids = np.load(_kept(self._path(units, seed, [each.digest for each in sample]), fitted))
+        self._recipe.centroids = np.load(_cached(self._path(units, seed, [each.digest for each in sample]), fitted))
 
     def extract(self, recordings: Sequence[Recording]) -> Callable[[Recording], Units]:
+        """Compute the units of all recordings, and return a function that loads those of one recording."""
         centroids = self._recipe.centroids
         assert centroids is not None
         version = hashlib.sha256(centroids.tobytes()).hexdigest()
@@ -94,24 +100,24 @@ class Extractor:
             chunks = [np.load(sampled)] if sampled.exists() else self._encoder.features(self._wave(recording))
             return np.concatenate([nearest(chunk, centroids) for chunk in chunks]).astype(np.int32)
 
-        self._each("Extracting units", recordings, path_of, labels)
+        self._compute_each("Extracting units", recordings, path_of, labels)
         return lambda recording: Units.of_frames(np.load(path_of(recording)))
 
-    def _each(
+    def _compute_each(
         self,
         title: str,
         recordings: Sequence[Recording],
         path_of: Callable[[Recording], Path],
         compute: Callable[[Recording], np.ndarray],
     ) -> list[Path]:
+        """Compute and cache an array for each recording that has none yet. Return the paths of all the arrays."""
         left = [recording for recording in recordings if not path_of(recording).exists()]
         seconds, done = sum(each.seconds for each in left), len(recordings) - len(left)
-        lmkit.notice(
-            f"{title}: {len(left):,} recordings, {seconds:,.0f} s{f'; {done:,} were done before' * bool(done)}."
-        )
+        resumed = f"; {done:,} were done before" if done else ""
+        lmkit.notice(f"{title}: {len(left):,} recordings, {seconds:,.0f} s{resumed}.")
         with lmkit.progress_bar(title, seconds) as advance:
             for recording in left:
-                _kept(path_of(recording), lambda: compute(recording))  # noqa: B023
+                _cached(path_of(recording), lambda: compute(recording))  # noqa: B023
                 advance(recording.seconds)
         return list(map(path_of, recordings))
 
@@ -130,7 +136,8 @@ class Extractor:
         return self._cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
 
 
-def _kept(path: Path, compute: Callable[[], np.ndarray]) -> Path:
+def _cached(path: Path, compute: Callable[[], np.ndarray]) -> Path:
+    """Save the result of `compute` at `path`, unless that file exists, and return the path."""
     if not path.exists():
         content = _npy(compute())
         with lmkit.atomic_write(path) as stream:

@@ -1,4 +1,4 @@
-"""A manifest: for each question its recording, that of its passage, and the times of its answers."""
+"""Reading manifests, which list each question's audio file, its passage's audio files and its answers' times."""
 
 import dataclasses
 import hashlib
@@ -23,6 +23,8 @@ _FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 
 @dataclasses.dataclass
 class Entry:
+    """One question of a manifest. Its answers are in seconds from the start of the passage."""
+
     id: str
     question: Recording
     passage: Recording
@@ -30,14 +32,17 @@ class Entry:
 
 
 class ManifestReader:
-    """Decodes every file once, so that all that is wrong is known before any slow work."""
+    """Reads manifests, and decodes each audio file once, so that all `problems` are found before the slow work."""
 
     def __init__(self, problems: lmkit.Findings, cfg: lmkit.TableConfig) -> None:
         self._problems, self._cfg = problems, cfg
         self._files: dict[Path, tuple[float, str] | None] = {}
 
     def entries(self, files: Sequence[lmkit.TextFile], answers: str) -> list[Entry]:
-        """`answers` are required, optional or unused. Rows with one id and the same audio are one question."""
+        """Return the questions in the manifests. Rows with the same id and audio are merged into one question.
+
+        `answers` says whether a row's answer is "required", "optional" or "unused".
+        """
         found: dict[tuple[str, Recording, Recording], Entry] = {}
         for file in files:
             table = lmkit.read_table(file, lambda columns: bool(set(_QUESTION) & set(columns)), self._cfg)
@@ -57,6 +62,7 @@ class ManifestReader:
         return list(found.values())
 
     def recording(self, paths: Sequence[Path]) -> Recording | None:
+        """Return the recording that consists of these files, or None if one of them is faulty."""
         files = [found for path in paths if (found := self._file(path))]
         if len(files) < len(paths):
             return None
@@ -64,6 +70,7 @@ class ManifestReader:
         return Recording(tuple(path.resolve() for path in paths), lengths, " ".join(digests))
 
     def _file(self, path: Path) -> tuple[float, str] | None:
+        """Return an audio file's length in seconds and a hash of its samples, or None if it is faulty."""
         if path not in self._files:
             try:
                 wave, rate = read_file(path)
@@ -74,7 +81,7 @@ class ManifestReader:
         return self._files[path]
 
     def _answers(self, row: Mapping[str, Any], passage: Recording, where: str, need: str) -> list[Interval] | None:
-        """In seconds from the start of the passage. None if the row cannot be used."""
+        """Return a row's answers in seconds from the start of the passage, or None if the row is faulty."""
         written = row.get("answers") or [row]
         times = []
         for answer in written if isinstance(written, list) else [written]:
@@ -101,7 +108,7 @@ class ManifestReader:
 
 
 def _paths(value: Any, home: Path, where: str) -> list[Path]:
-    """A list of segments, or in a spreadsheet their names with | between them."""
+    """Return the audio files that a cell names, as a list or separated by `|`, relative to the folder `home`."""
     names = value if isinstance(value, list) and value else lmkit.checked_text(value, f"{where}: a file").split("|")
     texts = [lmkit.checked_text(name, f"{where}: a file").strip().replace("\\", "/") for name in names]
     if not all(texts) or any("\0" in text or len(text) > 1024 for text in texts):
@@ -110,6 +117,6 @@ def _paths(value: Any, home: Path, where: str) -> list[Path]:
 
 
 def _as_on_disk(home: Path, name: str) -> Path:
-    """macOS writes an accent as a character of its own, so a manifest and a folder may differ in that."""
+    """Return the path in the Unicode form that exists. macOS stores an accent as a separate character."""
     spellings = [home / spelt for spelt in (name, *(unicodedata.normalize(form, name) for form in _FORMS))]
     return next(filter(os.path.exists, spellings), spellings[0])

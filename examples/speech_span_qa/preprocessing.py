@@ -1,4 +1,4 @@
-"""The two ways in: the authors' folder of units, and manifests of audio."""
+"""Preprocessing for `speech_span_qa`, from manifests of audio files or from the unit files of DUAL's authors."""
 
 import dataclasses
 from pathlib import Path
@@ -14,31 +14,61 @@ from .manifest import Entry, ManifestReader
 from .store import SpokenQuestion, unit_tokenizer, write_split
 
 AUTHORS_ENCODER, AUTHORS_UNITS = "hf:facebook/hubert-large-ll60k", 128
-_MOST_NAMED = 1000  # problems of each kind
+_MOST_NAMED = 1000  # the most problems of each kind that a message lists
 
 
 @dataclasses.dataclass
 class SpeechDataConfig(lmkit.TableConfig, lmkit.FilesConfig):
     """Input: --dual-dir, or manifests of audio as --trainpref, --validpref and --testpref"""
 
-    dual_dir: str | None = lmkit.option(None, "a folder in the authors' layout")
-    unit_folder: str | None = lmkit.option(None, "if it has several encoders' units: the end of the folders' names")
-    encoder: str | None = lmkit.option(None, f"a HuBERT or wav2vec 2.0 folder, or hf:NAME (default: {AUTHORS_ENCODER})")
-    layer: int | None = lmkit.option(None, "its layer (default: 22 of 24, else the middle one)", min=0)
-    centroids: str | None = lmkit.option(
-        None, "a .npy or a joblib k-means file (default: fitted here)", aliases=("kmeans",)
+    dual_dir: str | None = lmkit.option(
+        None, "a folder of precomputed speech units in the layout of DUAL's authors, to read instead of audio"
     )
-    units: int | None = lmkit.option(None, "how many units there are (default: 128)", min=2, max=MAX_UNITS)
-    kmeans_minutes: float = lmkit.option(30.0, "fit the centroids on this much of the training audio", min=0.01)
-    chunk_seconds: float | None = lmkit.option(None, "encode this much at a time (default: 20)", min=1, max=600)
-    bad_records: Literal["error", "skip"] = lmkit.option("error", "on questions with missing or faulty parts")
-    question: list[str] = lmkit.option([], "for lmkit-predict: a spoken question about the input; may be repeated")
+    unit_folder: str | None = lmkit.option(
+        None, "if --dual-dir has the units of several encoders, use the sub-folders whose names end with this"
+    )
+    encoder: str | None = lmkit.option(
+        None,
+        "the speech model whose output is clustered into units: a HuBERT or wav2vec 2.0 folder, or hf:NAME "
+        f"(default: {AUTHORS_ENCODER})",
+    )
+    layer: int | None = lmkit.option(
+        None, "the layer of --encoder whose output is used (default: 22 if it has 24, otherwise the middle one)", min=0
+    )
+    centroids: str | None = lmkit.option(
+        None,
+        "the k-means centroids that define the units, as a .npy or joblib file (default: fit them on the training "
+        "audio)",
+        aliases=("kmeans",),
+    )
+    units: int | None = lmkit.option(
+        None,
+        "the number of different speech units, which is the number of k-means centroids (default: 128)",
+        min=2,
+        max=MAX_UNITS,
+    )
+    kmeans_minutes: float = lmkit.option(
+        30.0, "fit the k-means centroids on this many minutes of the training audio", min=0.01
+    )
+    chunk_seconds: float | None = lmkit.option(
+        None, "give --encoder this many seconds of audio at a time (default: 20)", min=1, max=600
+    )
+    bad_records: Literal["error", "skip"] = lmkit.option(
+        "error",
+        "what to do with questions whose audio, units or answer is missing or faulty: error stops, and skip leaves "
+        "them out with a warning",
+    )
+    question: list[str] = lmkit.option(
+        [], "for lmkit-predict: an audio file with a question about the input recording; the flag may be repeated"
+    )
     clip: str | None = lmkit.option(
-        None, "for lmkit-predict: write the answer to this audio file, or each into a folder"
+        None,
+        "for lmkit-predict: cut the answer out of the recording into this audio file, or all answers into this folder",
     )
 
 
 def preprocess_speech(cfg: SpeechDataConfig, out: lmkit.FolderWriter) -> None:
+    """Write the data folder, with the `UnitRecipe` that turns more audio into the same units."""
     files, problems = lmkit.input_files(cfg, out.scratch), lmkit.Findings(_MOST_NAMED)
     if bool(files) == bool(cfg.dual_dir):
         raise lmkit.UserError("Give either --dual-dir FOLDER, or a manifest of audio as --trainpref.")
@@ -49,18 +79,18 @@ def preprocess_speech(cfg: SpeechDataConfig, out: lmkit.FolderWriter) -> None:
         splits = DualSplit.all_in(Path(cfg.dual_dir).expanduser(), cfg.unit_folder, cfg)
         units = _use_units(cfg, recipe, out, splits[0].units)
         counts = {s.name: write_split(out, s.name, s.questions(units, problems), recipe.frame_seconds) for s in splits}
-        _settle(problems, cfg, counts)
+        _report_problems(problems, cfg, counts)
     else:
         reader = ManifestReader(problems, cfg)
         entries = {split: _entries(cfg, reader, split, group, out.for_predicting) for split, group in files.items()}
-        _settle(problems, cfg, {split: len(found) for split, found in entries.items()})
+        _report_problems(problems, cfg, {split: len(found) for split, found in entries.items()})
         _from_audio(cfg, recipe, out, entries)
     for name, content in recipe.assets().items():
         out.add_asset(name, content)
 
 
 def _recipe(cfg: SpeechDataConfig, out: lmkit.FolderWriter) -> UnitRecipe:
-    """The flags, on top of what the model or the folder's other splits were made with."""
+    """Return the recipe of the model, or of the folder's existing splits, with the user's flags applied."""
     earlier = out.earlier_assets
     if not out.for_predicting and not cfg.overwrite and (out.path / "manifest.json").exists():
         earlier = lmkit.DataFolder(out.path).assets()
@@ -69,12 +99,13 @@ def _recipe(cfg: SpeechDataConfig, out: lmkit.FolderWriter) -> UnitRecipe:
     given = {"encoder": cfg.encoder, "layer": cfg.layer, "chunk_seconds": cfg.chunk_seconds, "centroids": centroids}
     recipe = dataclasses.replace(before, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
     if recipe.contradicts(before):
-        owner, cure = ("The model", "Drop them") if out.for_predicting else (out.path, "Add --overwrite")
-        raise lmkit.UserError(f"{owner} has the units of other --centroids or another --layer. {cure}.")
+        owner, hint = ("The model", "Drop them") if out.for_predicting else (out.path, "Add --overwrite")
+        raise lmkit.UserError(f"{owner} has the units of other --centroids or another --layer. {hint}.")
     return recipe
 
 
 def _use_units(cfg: SpeechDataConfig, recipe: UnitRecipe, out: lmkit.FolderWriter, default: int | None = None) -> int:
+    """Give the folder a dictionary with a symbol for each unit, and return the number of units."""
     known = None if recipe.centroids is None else len(recipe.centroids)
     if known and cfg.units not in (None, known):
         raise lmkit.UserError(f"--units is {cfg.units}, and there are {known} centroids. Drop the flag.")
@@ -83,35 +114,41 @@ def _use_units(cfg: SpeechDataConfig, recipe: UnitRecipe, out: lmkit.FolderWrite
     return units
 
 
-def _settle(problems: lmkit.Findings, cfg: SpeechDataConfig, counts: dict[str, int]) -> None:
+def _report_problems(problems: lmkit.Findings, cfg: SpeechDataConfig, counts: dict[str, int]) -> None:
+    """Raise or warn about the `problems`, as `--bad-records` says, and refuse a split without questions."""
     if problems and cfg.bad_records == "error":
         raise lmkit.UserError(f"Some input cannot be used:{problems}\nMend it, or add --bad-records skip.")
     problems.report(lmkit.warn, "Left out, with their questions")
-    for split in (split for split, count in counts.items() if not count):
-        raise lmkit.UserError(f"No question of {split} is left.")
+    for split, count in counts.items():
+        if not count:
+            raise lmkit.UserError(f"No question of {split} is left.")
 
 
 def _entries(
     cfg: SpeechDataConfig, reader: ManifestReader, split: str, files: list[lmkit.TextFile], predicting: bool
 ) -> list[Entry]:
+    """Return the questions of a split: those of its manifests, or those that `--question` asks about the input."""
     if cfg.question:
         passage = reader.recording([file.path for file in files])
         questions = {Path(name).expanduser(): reader.recording([Path(name).expanduser()]) for name in cfg.question}
         return [Entry(path.stem, question, passage, []) for path, question in questions.items() if question and passage]
     if files[0].name.lower().endswith(SUFFIXES):
-        cure = "Add --question FILE to ask about it" if predicting else "List it in a manifest"
-        raise lmkit.UserError(f"{files[0].name} is audio. {cure}.")
-    return reader.entries(files, "unused" if predicting else "optional" if split.startswith("test") else "required")
+        hint = "Add --question FILE to ask about it" if predicting else "List it in a manifest"
+        raise lmkit.UserError(f"{files[0].name} is audio. {hint}.")
+    if predicting:
+        return reader.entries(files, answers="unused")
+    return reader.entries(files, answers="optional" if split.startswith("test") else "required")
 
 
 def _from_audio(
     cfg: SpeechDataConfig, recipe: UnitRecipe, out: lmkit.FolderWriter, splits: dict[str, list[Entry]]
 ) -> None:
+    """Fit the centroids if there are none, extract the units of all recordings, and write the splits."""
     if recipe.centroids is None and "train" not in splits:
-        owner = "The model's data came as units, so it does not know how they were made" if out.for_predicting else ""
-        raise lmkit.UserError(
-            f"{owner or 'There is no --trainpref to fit centroids on'}. Give --centroids, --encoder and --layer."
-        )
+        reason = "There is no --trainpref to fit centroids on"
+        if out.for_predicting:
+            reason = "The model's data came as units, so it does not know how they were made"
+        raise lmkit.UserError(f"{reason}. Give --centroids, --encoder and --layer.")
     recipe.encoder = recipe.encoder or AUTHORS_ENCODER
     units, extractor = _use_units(cfg, recipe, out), Extractor(recipe, out.cache)
     recordings = {name: [r for each in split for r in (each.passage, each.question)] for name, split in splits.items()}

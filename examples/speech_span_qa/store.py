@@ -1,4 +1,4 @@
-"""Spoken questions in a data folder, in the arrays of `span_qa`, so that its windows serve them."""
+"""Writing spoken questions into a data folder, in the format of `span_qa`, whose dataset then reads them."""
 
 import contextlib
 import hashlib
@@ -13,10 +13,12 @@ import lmkit
 
 from .timing import Interval, Units, unit_span
 
-FIRST_UNIT = 5  # the id of unit 0, as the authors have it
+FIRST_UNIT = 5  # the token id of unit 0, as in DUAL
 
 
 class SpokenQuestion(NamedTuple):
+    """A question and its passage as speech units, with the times of its answers."""
+
     id: str
     question: np.ndarray
     passage: Units
@@ -25,6 +27,7 @@ class SpokenQuestion(NamedTuple):
 
 
 def unit_tokenizer(units: int) -> lmkit.Tokenizer:
+    """Return a tokenizer whose symbols are the unit numbers. Unit 0 has the id `FIRST_UNIT`."""
     dictionary = lmkit.Dictionary()
     for symbol in ("madeupword0000", *map(str, range(units))):
         dictionary.add_symbol(symbol)
@@ -32,7 +35,7 @@ def unit_tokenizer(units: int) -> lmkit.Tokenizer:
 
 
 def number_of(value: Any) -> float:
-    """A cell's number, with a point or a comma. NaN if it has none."""
+    """Parse a number with a decimal point or comma. Return NaN if the value is no number."""
     try:
         return float(str(value).replace(",", "."))
     except ValueError:
@@ -40,22 +43,27 @@ def number_of(value: Any) -> float:
 
 
 def write_split(out: lmkit.FolderWriter, split: str, questions: Iterable[SpokenQuestion], frame_seconds: float) -> int:
-    """Each passage is stored once, and ends like a line of text, so that `masked_lm` reads the split too."""
+    """Store the questions of a split, and return their number.
+
+    Each passage is stored once, with an end token like a line of text, so that `masked_lm` can train on it too.
+    """
     assert out.tokenizer is not None
     closing = out.tokenizer.dictionary.special("eos")
     numbers: dict[bytes, int] = {}
     kinds = {"": None, ".frames": np.int32, ".question": None, ".span": np.int32, ".answers": np.uint8}
     with contextlib.ExitStack() as stack:
-        passages, frames, asked, spans, answers = (stack.enter_context(out.split(split + n, kinds[n])) for n in kinds)
+        passages, frames, question_units, spans, answers = (
+            stack.enter_context(out.split(split + n, kinds[n])) for n in kinds
+        )
         for each in questions:
             key = hashlib.sha256(np.array(each.passage, np.int64).tobytes()).digest()
             if key not in numbers:
                 numbers[key] = len(numbers)
                 passages.add(np.append(each.passage.ids + FIRST_UNIT, closing))
                 frames.add(each.passage.frames)
-            asked.add(each.question + FIRST_UNIT)
+            question_units.add(each.question + FIRST_UNIT)
             span = unit_span(each.passage.frames, each.answers[0], frame_seconds) if each.answers else (-1, -1)
             spans.add([numbers[key], *span])
             answers.add(json.dumps({"id": each.id, "answers": each.answers, "audio": each.audio}))
-    lmkit.notice(f"{split}: {asked.count:,} questions on {len(numbers):,} passages of {frames.total:,} units")
-    return asked.count
+    lmkit.notice(f"{split}: {question_units.count:,} questions on {len(numbers):,} passages of {frames.total:,} units")
+    return question_units.count

@@ -1,7 +1,7 @@
-"""Make a spoken QA set from a SQuAD file, with a Piper voice and true answer times.
+"""Make a spoken question-answering data set from a SQuAD file, with a Piper voice and exact answer times.
 
-Needs: pip install piper-tts onnx. A sentence is spoken whole, and the voice tells how long each phoneme took, so
-no pause or seam gives an answer away.
+It needs: pip install piper-tts onnx. Each sentence is spoken whole, and the answer's times come from the voice's
+phoneme durations, so no pause or cut in the audio gives an answer away.
 """
 
 import argparse
@@ -18,12 +18,13 @@ import sentencex
 
 import lmkit
 
-_RECORD = ".synthesized-by-lmkit"  # lets the script replace what it has written into a folder before
+_RECORD = ".synthesized-by-lmkit"  # this file marks a folder whose content the script may replace
 
 
 class Voice:
+    """A Piper text-to-speech voice. `name` is an .onnx file, or a voice of rhasspy/piper-voices on the hub."""
+
     def __init__(self, name: str) -> None:
-        """`name` is an .onnx file, or one of rhasspy/piper-voices on the hub."""
         import piper
 
         if not Path(name).is_file():
@@ -35,7 +36,7 @@ class Voice:
         self.rate: int = self._piper.config.sample_rate
 
     def speak(self, text: str, places: Sequence[int] = ()) -> tuple[np.ndarray, list[float]]:
-        """The wave, and the time at which each of these places in the text is reached."""
+        """Return the spoken text's samples, and the second at which each character offset in `places` begins."""
         phonemes = self._phonemes(text)
         wave, samples = self._piper.phoneme_ids_to_audio(self._piper.phonemes_to_ids(phonemes), include_alignments=True)
         if samples is None:
@@ -48,7 +49,10 @@ class Voice:
         return [phoneme for sentence in self._piper.phonemize(text) for phoneme in (" ", *sentence)][1:]
 
     def _phonemes_before(self, text: str, place: int, whole: list[str]) -> int:
-        """A word sounds a little different at the end of a part, so the parts are matched against the whole."""
+        """Return how many of the text's phonemes, `whole`, come before the character offset `place`.
+
+        A word sounds a little different at the end of a text, so the two parts are aligned with the whole.
+        """
         before, after = self._phonemes(text[:place]), self._phonemes(text[place:])
         steps = difflib.SequenceMatcher(None, [*before, " ", *after], whole, autojunk=False).get_opcodes()
         _, first, _, start, end = next(step for step in steps if step[1] <= len(before) < step[2])
@@ -56,17 +60,19 @@ class Voice:
 
 
 def paragraphs_of(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the paragraphs of a SQuAD file that have answerable questions, with only those questions."""
     try:
         for _, squad in lmkit.read_json(lmkit.TextFile(path)):
             for paragraph in (paragraph for article in squad["data"] for paragraph in article["paragraphs"]):
                 answered = [question for question in paragraph["qas"] if question["answers"]]
-                yield from [{"context": paragraph["context"], "qas": answered}] * bool(answered)
+                if answered:
+                    yield {"context": paragraph["context"], "qas": answered}
     except (LookupError, TypeError) as error:
         raise lmkit.UserError(f"{path} is not in SQuAD's layout ({error!r}).") from None
 
 
 def speak_paragraph(voice: Voice, paragraph: dict[str, Any], folder: Path, name: str) -> list[dict[str, Any]]:
-    """Writes a file for each sentence and each question, and gives the rows of the manifest."""
+    """Write an audio file for each sentence and each question of a paragraph, and return the manifest's rows."""
     soundfile, context = lmkit.import_extra("soundfile", "speech", "Writing audio"), paragraph["context"]
     spans = [
         list(dict.fromkeys((a["answer_start"], a["answer_start"] + len(a["text"])) for a in question["answers"]))
@@ -76,23 +82,22 @@ def speak_paragraph(voice: Voice, paragraph: dict[str, Any], folder: Path, name:
     segments: list[str] = []
     times: dict[int, float] = {}
     starts: list[int] = []
-    end, clock = 0, 0.0
+    end, elapsed = 0, 0.0
     for sentence in (each.strip() for each in sentencex.segment("en", context) if any(map(str.isalnum, each))):
         starts.append(context.index(sentence, end) if starts else 0)
         end = context.index(sentence, end) + len(sentence)
     for start, end in itertools.pairwise([*starts, len(context) + 1]):
-        own = [place for place in places if start <= place < end]
-        wave, reached = voice.speak(context[start:end], [place - start for place in own])
+        inside = [place for place in places if start <= place < end]
+        wave, reached = voice.speak(context[start:end], [place - start for place in inside])
         segments.append(f"audio/{name}-{len(segments)}.flac")
         soundfile.write(folder / segments[-1], wave, voice.rate)
-        times |= {place: round(clock + time, 3) for place, time in zip(own, reached, strict=True)}
-        clock += len(wave) / voice.rate
+        times |= {place: round(elapsed + time, 3) for place, time in zip(inside, reached, strict=True)}
+        elapsed += len(wave) / voice.rate
     rows = []
-    for number, (question, its_spans) in enumerate(zip(paragraph["qas"], spans, strict=True)):
-        if answers := [[times[start], times[end]] for start, end in its_spans if times[start] < times[end]]:
-            soundfile.write(
-                folder / (audio := f"audio/{name}-q{number}.flac"), voice.speak(question["question"])[0], voice.rate
-            )
+    for number, (question, answer_spans) in enumerate(zip(paragraph["qas"], spans, strict=True)):
+        if answers := [[times[start], times[end]] for start, end in answer_spans if times[start] < times[end]]:
+            audio = f"audio/{name}-q{number}.flac"
+            soundfile.write(folder / audio, voice.speak(question["question"])[0], voice.rate)
             row = {"id": question["id"], "question": audio, "passage": segments, "answers": answers}
             rows.append(row | {"answer_text": question["answers"][0]["text"]})
         else:
@@ -103,16 +108,18 @@ def speak_paragraph(voice: Voice, paragraph: dict[str, Any], folder: Path, name:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("squad", type=Path, help="a SQuAD 1.1 or 2.0 file; unanswerable questions are not spoken")
-    parser.add_argument("folder", type=Path, help="gets audio/, train.jsonl and valid.jsonl")
+    parser.add_argument("folder", type=Path, help="the folder for audio/, train.jsonl and valid.jsonl")
     parser.add_argument("--voice", default="en_US-ljspeech-medium", help="a Piper voice's name, or its .onnx file")
-    parser.add_argument("--paragraphs", type=int, help="speak only N, drawn evenly from the file")
-    parser.add_argument("--max-characters", type=int, default=10_000, help="and none that is longer")
-    parser.add_argument("--valid-every", type=int, default=5, help="hold out every N-th paragraph")
+    parser.add_argument("--paragraphs", type=int, help="speak only this many paragraphs, spread evenly over the file")
+    parser.add_argument(
+        "--max-characters", type=int, default=10_000, help="skip paragraphs with more characters than this"
+    )
+    parser.add_argument("--valid-every", type=int, default=5, help="put every N-th paragraph into valid.jsonl")
     options = parser.parse_args()
     paragraphs = [each for each in paragraphs_of(options.squad) if len(each["context"]) <= options.max_characters]
-    paragraphs = paragraphs[:: max(len(paragraphs) // (options.paragraphs or len(paragraphs) or 1), 1)][
-        : options.paragraphs
-    ]
+    if options.paragraphs is not None:
+        step = max(len(paragraphs) // max(options.paragraphs, 1), 1)
+        paragraphs = paragraphs[::step][: options.paragraphs]
     outputs = [options.folder / name for name in ("audio", "train.jsonl", "valid.jsonl")]
     if options.squad.resolve() in [path.resolve() for path in outputs]:
         raise lmkit.UserError(f"Writing into {options.folder} would overwrite the input. Choose another folder.")

@@ -1,4 +1,4 @@
-"""The task: a spoken question and a spoken passage go in, and the answer's times come out."""
+"""The `speech_span_qa` task."""
 
 import json
 import re
@@ -27,23 +27,34 @@ _DEFAULTS = {
 
 @dataclass
 class SpeechSpanQAConfig(lmkit.SupervisedConfig):
-    doc_stride: int = lmkit.option(512, "the units that neighbouring windows share; at most half a window", min=0)
-    max_question_length: int = lmkit.option(1024, "cut and count longer questions; at most half a sample", min=1)
-    max_answer_length: int = lmkit.option(275, "the most units of a predicted answer", min=1)
+    doc_stride: int = lmkit.option(
+        512,
+        "the number of speech units by which neighbouring windows of a long passage overlap; at most half a window",
+        min=0,
+    )
+    max_question_length: int = lmkit.option(
+        1024, "cut questions to this many speech units, and at most to half of --tokens-per-sample", min=1
+    )
+    max_answer_length: int = lmkit.option(275, "the most speech units of a predicted answer", min=1)
 
 
 @lmkit.register_task("speech_span_qa", dataclass=SpeechSpanQAConfig, defaults=_DEFAULTS)
 class SpeechSpanQATask(lmkit.SpanQATask):
+    """Predicts the start and end time of the answer to a spoken question, in a spoken passage."""
+
     preprocess_config = SpeechDataConfig
     goal, higher_is_better = ("frame_f1", True), ("frame_f1", "aos")
     pretrained_arch = "longformer"
-    trailing, default_epochs, fine_tuning_rate = 1, 0, 0.3
+    trailing = 1  # each stored passage ends with the end token
+    default_epochs = 0
+    fine_tuning_rate = 0.3
 
     @classmethod
     def preprocess(cls, cfg: SpeechDataConfig, make_tokenizer: lmkit.TokenizerFactory, out: lmkit.FolderWriter) -> None:
         preprocess_speech(cfg, out)
 
     def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:
+        """Refuse a model whose speech units were made in another way than those of the data."""
         if UnitRecipe.of(assets).contradicts(UnitRecipe.of(self.assets)):
             raise lmkit.UserError(
                 f"{source} knows the units of other centroids or another layer than {self.cfg.data}. Preprocess "
@@ -51,7 +62,10 @@ class SpeechSpanQATask(lmkit.SpanQATask):
             )
 
     def pretrained_ids(self, dictionary: lmkit.Dictionary) -> Sequence[int] | None:
-        """From a text model, unit u takes the embedding of id u + 5, passing over ids that it never trained."""
+        """Return, for each id of the data, the id whose embedding it takes from a pretrained text model.
+
+        Unit u takes that of id u + 5, skipping special and unused ids. Returns None for a model trained on units.
+        """
         if dictionary.symbols[: FIRST_UNIT + 2] == self.dictionary.symbols[: FIRST_UNIT + 2]:
             return None
         roles = {index: role for role, index in self.dictionary.specials.items()}
@@ -60,12 +74,12 @@ class SpeechSpanQATask(lmkit.SpanQATask):
             for index, symbol in enumerate(dictionary.symbols)
             if index >= FIRST_UNIT and index not in dictionary.specials.values() and not symbol.startswith("[unused")
         )
-        ids = [
-            next(ordinary, -1)
-            if own >= FIRST_UNIT and own not in roles
-            else dictionary.specials.get(roles.get(own, ""), 0)
-            for own in range(len(self.dictionary))
-        ]
+        ids = []
+        for index in range(len(self.dictionary)):
+            if index >= FIRST_UNIT and index not in roles:
+                ids.append(next(ordinary, -1))
+            else:
+                ids.append(dictionary.specials.get(roles.get(index, ""), 0))
         if -1 in ids:
             raise lmkit.UserError(f"The model has {len(dictionary):,} symbols, too few to lend one to each unit.")
         return ids
@@ -73,7 +87,7 @@ class SpeechSpanQATask(lmkit.SpanQATask):
     def answers(
         self, split: lmkit.Split, predictions: Mapping[int, lmkit.Span]
     ) -> Iterator[tuple[dict[str, Any], Any]]:
-        """Each question's predicted times, with its stored record."""
+        """Yield each question's predicted start and end in seconds, with its stored record."""
         folder, passage_of = self.folder(split), self.spans(split)[:, 0]
         frames, records = folder.open(f"{split.name}.frames"), folder.open(f"{split.name}.answers")
         step = UnitRecipe.of(folder.assets()).frame_seconds
@@ -83,12 +97,13 @@ class SpeechSpanQATask(lmkit.SpanQATask):
             yield {"id": record["id"], "start": start, "end": end, "score": span.score}, record
 
     def results(self, split: lmkit.Split, predictions: Mapping[int, lmkit.Span]) -> list[dict[str, Any]]:
-        return [
-            found | {"answers": record["answers"], "frame_f1": f1, "aos": aos}
-            for found, record in self.answers(split, predictions)
-            if record["answers"]
-            for f1, aos in [interval_scores((found["start"], found["end"]), record["answers"])]
-        ]
+        """Return a row for each question with gold answers: the prediction, its `frame_f1` and its `aos`."""
+        rows = []
+        for found, record in self.answers(split, predictions):
+            if record["answers"]:
+                f1, aos = interval_scores((found["start"], found["end"]), record["answers"])
+                rows.append(found | {"answers": record["answers"], "frame_f1": f1, "aos": aos})
+        return rows
 
     def evaluate(self, split: lmkit.Split, predictions: Mapping[int, lmkit.Span]) -> Mapping[str, float]:
         if not (rows := self.results(split, predictions)):
@@ -96,6 +111,7 @@ class SpeechSpanQATask(lmkit.SpanQATask):
         return {name: float(np.mean([row[name] for row in rows])) for name in ("frame_f1", "aos")}
 
     def predict(self, predictor: lmkit.Predictor) -> Iterator[dict[str, Any]]:
+        """Return each question's predicted times. With `--clip`, also write the answers as audio files."""
         answers = list(self.answers(*predictor.run()))
         clips = _clip_paths(predictor.options, answers) if predictor.options.clip else []
         for (found, record), path in zip(answers, clips, strict=False):
@@ -107,14 +123,15 @@ class SpeechSpanQATask(lmkit.SpanQATask):
     def describe(self, batch: lmkit.Batch, row: int) -> str:
         inputs, (first, last) = batch["net_input"], batch["target"][row].tolist()
         words = [self.dictionary[token] for token in inputs["src_tokens"][row, : inputs["src_lengths"][row]].tolist()]
-        if first:
-            words[first] = f"⟦{words[first]}"
-            words[last] += "⟧"
-        return " ".join(words) + "\nThis window has no answer." * (not first)
+        if not first:
+            return " ".join(words) + "\nThis window has no answer."
+        words[first] = f"⟦{words[first]}"
+        words[last] += "⟧"
+        return " ".join(words)
 
 
 def _clip_paths(options: SpeechDataConfig, answers: Sequence[tuple[dict[str, Any], Any]]) -> list[Path]:
-    """In a folder, a clip is named by its number and by what is safe of its id."""
+    """Return the file to write each answer to. In a folder, it is named by the answer's number and its id."""
     target = Path(options.clip or "").expanduser()
     if not all(record["audio"] for _, record in answers):
         raise lmkit.UserError("This data came as units, so there is no audio to cut. Drop --clip.")

@@ -1,27 +1,30 @@
-"""Between seconds and units, and the scores of a predicted stretch of time."""
+"""Converting between seconds and positions of speech units, and scoring a predicted time interval."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-FRAME_SECONDS = 0.02  # of HuBERT and wav2vec 2.0
+FRAME_SECONDS = 0.02  # the length of a frame in HuBERT and wav2vec 2.0
 
 Interval = tuple[float, float]
 
 
 class Units(NamedTuple):
+    """A recording as speech units, in which consecutive frames of one unit are merged."""
+
     ids: np.ndarray
-    frames: np.ndarray  # the length of each one's run
+    frames: np.ndarray  # the number of frames that each unit lasts
 
     @classmethod
     def of_frames(cls, labels: np.ndarray) -> "Units":
+        """Return the units of a recording, given each frame's unit id."""
         starts = np.flatnonzero(np.diff(labels, prepend=-1))
         return cls(labels[starts], np.diff(starts, append=len(labels)))
 
 
 def unit_span(frames: np.ndarray, interval: Interval, frame_seconds: float = FRAME_SECONDS) -> tuple[int, int]:
-    """The first and the last unit that the interval overlaps."""
+    """Return the first and the last unit that a time interval overlaps. `frames` is `Units.frames`."""
     start, end = np.round(np.array(interval) / frame_seconds, 6)  # or 0.14 s would be just past 7 frames
     ends = frames.cumsum()[:-1]
     first = int(ends.searchsorted(start, "right"))
@@ -29,18 +32,18 @@ def unit_span(frames: np.ndarray, interval: Interval, frame_seconds: float = FRA
 
 
 def interval_of(frames: np.ndarray, first: int, last: int, frame_seconds: float = FRAME_SECONDS) -> Interval:
-    return round(float(frames[:first].sum()) * frame_seconds, 6), round(
-        float(frames[: last + 1].sum()) * frame_seconds, 6
-    )
+    """Return the start of the unit `first` and the end of the unit `last`, in seconds."""
+    start, end = float(frames[:first].sum()), float(frames[: last + 1].sum())
+    return round(start * frame_seconds, 6), round(end * frame_seconds, 6)
 
 
 def is_inside(interval: Interval, seconds: float) -> bool:
-    """Encoders lose a frame or so of each chunk, so an answer may end a little after the last unit."""
+    """Return whether an interval lies in a recording. It may end a little late, since encoders lose a few frames."""
     return 0 <= interval[0] < min(interval[1], seconds) and interval[1] <= seconds + max(0.1, seconds / 100)
 
 
 def interval_scores(predicted: Interval, golds: Sequence[Interval]) -> tuple[float, float]:
-    """Frame-F1 and the audio overlap score in percent, each against the gold answer that suits it best."""
+    """Return the frame-level F1 and the audio overlap score in percent, each for the best-matching gold answer."""
     starts, ends = np.array(golds).T
     overlaps = (np.minimum(ends, predicted[1]) - np.maximum(starts, predicted[0])).clip(0)
     both = ends - starts + predicted[1] - predicted[0]

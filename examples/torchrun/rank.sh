@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One rank, as train.sh has torchrun start it:  rank.sh STATE_FOLDER DATA [FLAGS]
+# Runs one rank. train.sh has torchrun start it as:  rank.sh STATE_FOLDER DATA [FLAGS]
 # torchrun restarts after every status but 0. So a status that must end the job goes into a file, and torchrun sees 0.
 
 state=$1

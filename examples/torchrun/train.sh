@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Train under torchrun, with restarts only after failures that a restart can cure. Run it on every machine:
+# Train under torchrun, and restart only after failures where that may help. Run it on every machine:
 #   train.sh --nnodes 2 --rdzv-backend c10d --rdzv-endpoint HOST:29400 -- DATA --task masked_lm [FLAGS]
-# What stands before -- goes to torchrun, and the rest to lmkit-train.
+# The arguments before -- go to torchrun, and the rest to lmkit-train.
 
 options=()
 while [[ $# -gt 0 && $1 != -- ]]; do

@@ -1,6 +1,6 @@
-"""What `import fairseq` gives a plugin: fairseq's names for lmkit's parts, in that process only.
+"""The adapter that runs fairseq plugins: it answers a plugin's `import fairseq`, in that process only.
 
-`api/` has what a plugin sees. The other files register its classes with lmkit.
+`api/` has the classes and functions that a plugin imports. The other files register a plugin's classes with lmkit.
 """
 
 import importlib
@@ -15,31 +15,34 @@ PORTING = "See docs/fairseq.md, which lists what is there and how to port the re
 
 
 class MissingModule(UserError, ImportError):
-    pass
+    """Raised when a plugin imports a fairseq module that the adapter does not have."""
 
 
 class MissingName(UserError, AttributeError):
-    pass
+    """Raised when a plugin uses a name of a fairseq module that the adapter does not have."""
 
 
 class _Loader:
+    """Creates a `fairseq.*` module whose attributes are imported from this package when they are first used."""
+
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        homes = {name: home for home, names in MODULES[module.__name__].items() for name in names.split()}
+        defined_in = {name: file for file, names in MODULES[module.__name__].items() for name in names.split()}
 
         def find(name: str) -> Any:
-            if name in homes:
-                return getattr(importlib.import_module(f"{__name__}.{homes[name]}"), name)
+            if name in defined_in:
+                return getattr(importlib.import_module(f"{__name__}.{defined_in[name]}"), name)
             if f"{module.__name__}.{name}" in MODULES:
                 return importlib.import_module(f"{module.__name__}.{name}")
             raise MissingName(f"lmkit does not have {module.__name__}.{name}. {PORTING}")
 
-        vars(module).update(__getattr__=find, __all__=sorted(homes))
+        vars(module).update(__getattr__=find, __all__=sorted(defined_in))
 
 
 def spec_of(name: str) -> importlib.machinery.ModuleSpec:
+    """Return the import spec of the adapter's version of the fairseq module `name`."""
     if name not in MODULES:
         raise MissingModule(f"lmkit does not have {name}. {PORTING}")
     return importlib.machinery.ModuleSpec(name, _Loader(), is_package=True)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""A fairseq task's batches, as one of lmkit's datasets."""
+"""Presenting the batches of a fairseq plugin's task as an lmkit dataset."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,12 +15,20 @@ from lmkit.interop.fairseq_plugins.api.iterators import EpochBatchIterator
 
 
 class PluginBatches(Dataset):
-    """They come in fairseq's order. Where a built-in model or criterion gets them, they take on its conventions."""
+    """An lmkit dataset that yields a fairseq task's batches, in fairseq's order.
 
-    def __init__(self, plan: EpochBatchIterator, training: bool, ranks: int, pad: int, ours: set[str]) -> None:
-        """`ours` says which of `model` and `criterion` are lmkit's."""
-        self._plan, self._training, self._ours, self.pad = plan, training, ours, pad
-        self._copies = ranks // plan.num_shards  # a task that shards by itself has other data on each rank
+    Args:
+        plan: What the task's `get_batch_iterator` has returned.
+        training: Whether to shuffle the batches.
+        ranks: The number of data-parallel processes.
+        pad: The padding id.
+        built_in: Which of "model" and "criterion" are lmkit's own. The batches are adapted to those.
+    """
+
+    def __init__(self, plan: EpochBatchIterator, training: bool, ranks: int, pad: int, built_in: set[str]) -> None:
+        self._plan, self._training, self._built_in, self.pad = plan, training, built_in, pad
+        # lmkit deals the batches out to the ranks. If the task has done that itself, each rank needs all of its own.
+        self._copies = ranks // plan.num_shards
         self._epoch: int | None = None
 
     def __len__(self) -> int:
@@ -29,7 +37,7 @@ class PluginBatches(Dataset):
     def sizes(self, indices: np.ndarray) -> np.ndarray:
         try:
             return np.array([self._plan.dataset.num_tokens(index) for index in indices.tolist()])
-        except (AttributeError, NotImplementedError):  # its task makes the batches without them
+        except (AttributeError, NotImplementedError):  # the task makes its batches without sizes
             return np.ones(len(indices), np.int64)
 
     def ordered_batches(self, seed: int, epoch: int) -> Sequence[np.ndarray]:
@@ -39,19 +47,26 @@ class PluginBatches(Dataset):
         dataset, items = self._plan.dataset, []
         if epoch != self._epoch:
             self._epoch = epoch
-            getattr(dataset, "set_epoch", lambda _: None)(max(epoch, 1))
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(max(epoch, 1))
         for index, key in zip(indices.tolist(), keys(seed, epoch, indices).tolist(), strict=True):
             with numpy_seed(key % 2**32):  # for a dataset that draws without a seed of its own
                 items.append(dataset[index])
         batch = dict(self._plan.collate_fn(items))
-        for name in (name for name in batch if name.startswith("net_input") and "model" in self._ours):
-            batch[name] = self._with_lengths(batch[name])
+        if "model" in self._built_in:
+            batch |= {name: self._with_lengths(batch[name]) for name in batch if name.startswith("net_input")}
         target = batch.get("target")
-        if "criterion" in self._ours and isinstance(target, torch.Tensor) and target.ndim == 2 and target.size(1) > 1:
+        if (
+            "criterion" in self._built_in
+            and isinstance(target, torch.Tensor)
+            and target.ndim == 2
+            and target.size(1) > 1
+        ):
             batch["target"] = target.masked_fill(target == self.pad, IGNORE)
         return batch
 
     def _with_lengths(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Return the model's inputs with `src_lengths`, and refuse padding on the left."""
         is_padding = inputs["src_tokens"] == self.pad
         lengths = (
             torch.as_tensor(np.asarray(inputs["src_lengths"])) if "src_lengths" in inputs else (~is_padding).sum(1)

@@ -1,4 +1,4 @@
-"""Registering a fairseq plugin's criterions, and turning what they log into lmkit's sums."""
+"""Registering a fairseq plugin's criterions with lmkit, and converting what they log into lmkit's metrics."""
 
 import contextlib
 import math
@@ -10,18 +10,18 @@ from lmkit.config import option
 from lmkit.criterions.base import Criterion
 from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.interop.fairseq_plugins.api import metrics
-from lmkit.interop.fairseq_plugins.options import Bound, add_entry, config_for, namespace_of
+from lmkit.interop.fairseq_plugins.options import PluginConfig, add_entry, config_for, namespace_of
 from lmkit.interop.fairseq_plugins.views import seen_model, seen_task
 from lmkit.metrics import Mean, Scores
 from lmkit.registry import CRITERIONS
 from lmkit.tasks.base import Task
 
 T = TypeVar("T")
-_OURS = ("ntokens", "nsentences", "sample_size", "wps", "gflops")
+_LOGGED_BY_LMKIT = ("ntokens", "nsentences", "sample_size", "wps", "gflops")
 
 
-class _Deferred:
-    """Stands for the optimizer in `train_step`. lmkit makes the backward pass, after it has weighed the loss."""
+class _DeferredBackward:
+    """Replaces the optimizer in `train_step`, and only collects the loss. lmkit runs the backward pass later."""
 
     loss: Any = 0.0
 
@@ -30,7 +30,7 @@ class _Deferred:
 
 
 class Stepper:
-    """One pass by fairseq's protocol. It remembers the figures that the plugin derives."""
+    """Runs a fairseq task's `train_step` or `valid_step` on a batch, and converts its logging output to `Scores`."""
 
     def __init__(self) -> None:
         self.updates = 0
@@ -39,7 +39,7 @@ class Stepper:
     def __call__(self, task: Any, criterion: Any, model: Any, sample: Batch) -> Scores:
         with metrics.catching() as logged:
             if model.training:
-                optimizer = _Deferred()
+                optimizer = _DeferredBackward()
                 _, size, output = task.train_step(sample, seen_model(model), criterion, optimizer, self.updates)
                 loss = optimizer.loss
             else:
@@ -47,10 +47,14 @@ class Stepper:
             task.reduce_metrics([output], criterion)
         self._logged.derived |= logged.derived
         self._logged.totals |= logged.totals
-        return Scores({"loss": Mean(loss, size)}, {k: mean for k, mean in logged.means.items() if k not in _OURS})
+        own_metrics = {name: mean for name, mean in logged.means.items() if name not in _LOGGED_BY_LMKIT}
+        return Scores({"loss": Mean(loss, size)}, own_metrics)
 
     def log_row(self, figures: dict[str, float], sums: Mapping[str, Mean]) -> dict[str, float]:
-        """As in fairseq, `loss` is what the plugin logs as that, and a name that starts with _ is not shown."""
+        """Return a row of the log as fairseq would show it, with the plugin's derived metrics.
+
+        `loss` is the value that the plugin logs under that name. Metrics whose names start with `_` are hidden.
+        """
         meters = {
             name: types.SimpleNamespace(sum=total, count=count, avg=total / count, val=total / count)
             for name, (total, count) in sums.items()
@@ -61,13 +65,15 @@ class Stepper:
         if "loss" in meters:
             figures |= {"loss": meters["loss"].avg, "loss_nats": meters["loss"].avg * math.log(2)}
         for name, derive in self._logged.derived.items():
-            with contextlib.suppress(KeyError):  # it was derived in validation, and this is training
+            with contextlib.suppress(KeyError):  # its inputs are logged only in validation, or only in training
                 figures[name] = float(derive(meters))
         return {name: value for name, value in figures.items() if not name.startswith("_")}
 
 
 class PluginCriterion(Criterion):
-    def __init__(self, plugin: Any, cfg: Bound, task: Task) -> None:
+    """An lmkit criterion that wraps a fairseq plugin's criterion."""
+
+    def __init__(self, plugin: Any, cfg: PluginConfig, task: Task) -> None:
         super().__init__(cfg, task)
         self._seen_task, self._step = seen_task(task, namespace_of(cfg.run)), Stepper()
         self.plugin = plugin.build_criterion(cfg.for_plugin(), self._seen_task)
@@ -76,7 +82,7 @@ class PluginCriterion(Criterion):
         self._step.updates = updates
 
     def forward(self, model: Any, batch: Batch) -> Scores:
-        if not hasattr(self.task, "plugin") and self.task.objective:  # fairseq's targets are padded like its tokens
+        if not hasattr(self.task, "plugin") and self.task.objective:  # fairseq pads targets with the padding id
             batch = batch | {"target": batch["target"].masked_fill(batch["target"] == IGNORE, self.task.dictionary.pad)}
         return self._step(self._seen_task, self.plugin, model, batch)
 
@@ -85,8 +91,11 @@ class PluginCriterion(Criterion):
 
 
 def register_criterion(name: str, dataclass: type | None = None) -> Callable[[T], T]:
+    """Return fairseq's decorator that registers a criterion class as `--criterion NAME`."""
+
     def decorate(plugin: Any) -> Any:
-        extra = [("sentence_avg", bool, option(False, "if the criterion reads it: divide by samples, not by tokens"))]
+        text = "divide the loss by the number of samples, not of tokens; it applies if the criterion reads it"
+        extra = [("sentence_avg", bool, option(False, text))]
         config = config_for(plugin, dataclass, "criterion", extra)
         add_entry(CRITERIONS, name, plugin, lambda cfg, task: PluginCriterion(plugin, cfg, task), config)
         return plugin

@@ -1,4 +1,4 @@
-"""Registering a fairseq plugin's models and architectures."""
+"""Registering a fairseq plugin's models and architectures with lmkit."""
 
 import argparse
 import inspect
@@ -12,7 +12,7 @@ from lmkit.config.fields import flag_of, options_of
 from lmkit.errors import UserError
 from lmkit.interop.fairseq_plugins import PORTING
 from lmkit.interop.fairseq_plugins.api.models import NO_LIMIT, FairseqLanguageModel
-from lmkit.interop.fairseq_plugins.options import ARCHITECTURE_FUNCTIONS, Bound, add_entry, config_for
+from lmkit.interop.fairseq_plugins.options import ARCHITECTURE_FUNCTIONS, PluginConfig, add_entry, config_for
 from lmkit.interop.fairseq_plugins.views import seen_task
 from lmkit.registry import ARCHITECTURES, MODELS
 from lmkit.tasks.base import Task
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class PluginModel(nn.Module):
-    """It holds the plugin's parameters under their own names, so that fairseq's checkpoints fit it."""
+    """Wraps a fairseq plugin's model. The parameters keep their names, so that fairseq's checkpoints load."""
 
     plugin: Any
 
@@ -42,17 +42,20 @@ class PluginModel(nn.Module):
         self.plugin.set_num_updates(updates)
 
     def forward(self, src_tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
-        """For lmkit's criterions."""
+        """Call the plugin's model, and return `(output, {})` as lmkit's criterions expect."""
         if heads := list(getattr(self.plugin, "classification_heads", ())):
             inputs |= {"features_only": True, "classification_head_name": heads[0]}
         output = self.plugin(src_tokens, **inputs)
-        output = output["encoder_out"] if isinstance(output, dict) else output
+        if isinstance(output, dict):
+            output = output["encoder_out"]
         return (output, {}) if isinstance(output, Tensor) else (output[0], {})
 
 
 def register_model(name: str, dataclass: type | None = None) -> Callable[[T], T]:
+    """Return fairseq's decorator that registers a model class as `--arch NAME`."""
+
     def decorate(plugin: Any) -> Any:
-        def build(cfg: Bound, task: Task) -> PluginModel:
+        def build(cfg: PluginConfig, task: Task) -> PluginModel:
             values = cfg.for_plugin()
             return PluginModel(plugin.build_model(values, seen_task(task, values)))
 
@@ -65,6 +68,8 @@ def register_model(name: str, dataclass: type | None = None) -> Callable[[T], T]
 
 
 def register_model_architecture(model_name: str, arch_name: str) -> Callable[[T], T]:
+    """Return fairseq's decorator that registers a function, which sets a model's default options, as an `--arch`."""
+
     def decorate(function: Any) -> Any:
         if model_name in ("roberta", "transformer_lm"):
             base = ARCHITECTURES[model_name]
@@ -81,6 +86,8 @@ def register_model_architecture(model_name: str, arch_name: str) -> Callable[[T]
 
 
 def _preset(function: Callable[[Any], None], base: str) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
+    """Convert a fairseq architecture function, which edits a namespace, to a preset of the built-in model `base`."""
+
     def preset(given: Mapping[str, Any]) -> Mapping[str, Any]:
         args, known = argparse.Namespace(**given), options_of(ARCHITECTURES[base].options())
         function(args)
@@ -97,12 +104,12 @@ def _preset(function: Callable[[Any], None], base: str) -> Callable[[Mapping[str
 
 
 def base_architecture(args: Any) -> None:
-    """lmkit's own preset fills in what an architecture leaves unset."""
+    """Do nothing. Plugins call this for fairseq's default options, which lmkit's own preset fills in later."""
 
 
 base_lm_architecture = base_architecture
 
 
 def build_model(cfg: Any, task: Any, from_checkpoint: bool = False) -> Any:
-    """Inside a task's `build_model`: the model of `--arch`."""
+    """Build and return the model that `--arch` names. It works only inside a task's `build_model`."""
     return task.build_chosen_model()

@@ -1,4 +1,4 @@
-"""For each of fairseq's modules that the adapter has: its names, by the file here that defines them."""
+"""The fairseq modules that the adapter provides. Each maps files of this package to the names that they define."""
 
 _METRICS = {"api.metrics": "log_scalar log_scalar_sum log_derived safe_round"}
 _WRAPPERS = (

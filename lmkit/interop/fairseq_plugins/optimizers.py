@@ -1,4 +1,4 @@
-"""Registering a fairseq plugin's optimizers and schedules."""
+"""Registering a fairseq plugin's optimizers and learning-rate schedules with lmkit."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lmkit.interop.fairseq_plugins.options import Bound, add_entry, config_for, refuse_overrides
+from lmkit.interop.fairseq_plugins.options import PluginConfig, add_entry, config_for, refuse_overrides
 from lmkit.optim.adam import FAIRSEQ_DEFAULTS
 from lmkit.optim.lr_schedulers.base import Schedule
 from lmkit.registry import LR_SCHEDULERS, OPTIMIZERS
@@ -15,13 +15,14 @@ T = TypeVar("T")
 
 
 def register_optimizer(name: str, dataclass: type | None = None) -> Callable[[T], T]:
+    """Return fairseq's decorator that registers an optimizer class as `--optimizer NAME`."""
+
     def decorate(plugin: Any) -> Any:
-        def build(cfg: Bound, module: torch.nn.Module) -> torch.optim.Optimizer:
+        def build(cfg: PluginConfig, module: torch.nn.Module) -> torch.optim.Optimizer:
             refuse_overrides(plugin, "step", "backward", "clip_grad_norm", "set_lr")
-            made: torch.optim.Optimizer = plugin(
-                cfg.for_plugin(), [p for p in module.parameters() if p.requires_grad]
-            ).optimizer
-            return made
+            parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+            optimizer: torch.optim.Optimizer = plugin(cfg.for_plugin(), parameters).optimizer
+            return optimizer
 
         add_entry(
             OPTIMIZERS, name, plugin, build, config_for(plugin, dataclass, "optimizer"), lambda _: FAIRSEQ_DEFAULTS
@@ -32,11 +33,14 @@ def register_optimizer(name: str, dataclass: type | None = None) -> Callable[[T]
 
 
 class PluginSchedule(Schedule):
-    """It stands for the optimizer, whose rate the plugin sets. `step` gets no validation loss."""
+    """An lmkit schedule that wraps a fairseq plugin's learning-rate scheduler.
+
+    The plugin gets this object as its optimizer, and calls `set_lr` on it. Its `step` gets no validation loss.
+    """
 
     per_epoch = True
 
-    def __init__(self, plugin: Any, cfg: Bound, rates: Sequence[float], total: int | None) -> None:
+    def __init__(self, plugin: Any, cfg: PluginConfig, rates: Sequence[float], total: int | None) -> None:
         super().__init__(cfg, rates, total)
         self._rate, self._epoch = rates[0], 0
         self._plugin = plugin(cfg.for_plugin(), self)
@@ -65,6 +69,8 @@ class PluginSchedule(Schedule):
 
 
 def register_lr_scheduler(name: str, dataclass: type | None = None) -> Callable[[T], T]:
+    """Return fairseq's decorator that registers a scheduler class as `--lr-scheduler NAME`."""
+
     def decorate(plugin: Any) -> Any:
         config = config_for(plugin, dataclass, "lr_scheduler")
         add_entry(LR_SCHEDULERS, name, plugin, functools.partial(PluginSchedule, plugin), config)

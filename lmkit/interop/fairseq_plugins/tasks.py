@@ -1,4 +1,4 @@
-"""Registering a fairseq plugin's tasks."""
+"""Registering a fairseq plugin's tasks with lmkit."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from lmkit.interop.fairseq_plugins.api.tasks import FairseqTask
 from lmkit.interop.fairseq_plugins.batches import PluginBatches
 from lmkit.interop.fairseq_plugins.criterions import PluginCriterion, Stepper
 from lmkit.interop.fairseq_plugins.models import PluginModel
-from lmkit.interop.fairseq_plugins.options import Bound, add_entry, config_for, namespace_of, refuse_overrides
+from lmkit.interop.fairseq_plugins.options import PluginConfig, add_entry, config_for, namespace_of, refuse_overrides
 from lmkit.interop.fairseq_plugins.views import CriterionView, ModelView
 from lmkit.metrics import Scores
 from lmkit.registry import TASKS
@@ -25,18 +25,26 @@ from lmkit.tasks.base import Split, Task
 from lmkit.training.train_loader import DEFAULT_MAX_TOKENS
 
 T = TypeVar("T")
-_DATA = "fairseq_data"  # the asset that remembers the folder, since a fairseq task cannot be set up without it
+_DATA = "fairseq_data"  # the asset with the data folder's path, which a fairseq task needs for its set-up
+# The options that fairseq gives every task: the name, the type, the default and the help text.
 _FOR_EVERY_TASK = (
-    ("data", str, "", "the data folder"),
-    ("bpe", Literal["gpt2", "sentencepiece"] | None, None, "for a task that calls encoders.build_bpe"),
-    *(
-        (name, str | None, None, "a file of --bpe")
-        for name in ("gpt2_encoder_json", "gpt2_vocab_bpe", "sentencepiece_model")
+    ("data", str, "", "the folder with the task's data"),
+    (
+        "bpe",
+        Literal["gpt2", "sentencepiece"] | None,
+        None,
+        "the subword tokenizer for a task that calls encoders.build_bpe: gpt2 is GPT-2's byte-level BPE, and "
+        "sentencepiece uses --sentencepiece-model",
     ),
+    ("gpt2_encoder_json", str | None, None, "the encoder.json of --bpe gpt2 (default: GPT-2's, from the hub)"),
+    ("gpt2_vocab_bpe", str | None, None, "the vocab.bpe of --bpe gpt2 (default: GPT-2's, from the hub)"),
+    ("sentencepiece_model", str | None, None, "the .model file of --bpe sentencepiece"),
 )
 
 
 class PluginTask(Task):
+    """An lmkit task that wraps a fairseq plugin's task. `register_task` makes a subclass for each plugin class."""
+
     kind: ClassVar[Any]  # the plugin's class
 
     def __init__(self, cfg: Any, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
@@ -49,8 +57,11 @@ class PluginTask(Task):
         plugin = cls._set_up_plugin(cfg)
         found = [each for each in (plugin.source_dictionary, plugin.target_dictionary) if each is not None]
         dictionary, folder = found[0].inner if found else Dictionary(), Path(shard_paths(cfg.data)[0])
-        ours = DataFolder(folder).tokenizer() if cfg.data and (folder / MANIFEST).exists() else None
-        tokenizer = restore_tokenizer(ours.name if ours else "whitespace", dictionary, ours.files() if ours else {})
+        if cfg.data and (folder / MANIFEST).exists():  # lmkit-preprocess wrote the folder, so it has a tokenizer
+            stored = DataFolder(folder).tokenizer()
+            tokenizer = restore_tokenizer(stored.name, dictionary, stored.files())
+        else:
+            tokenizer = restore_tokenizer("whitespace", dictionary, {})
         task = cls(cfg, tokenizer, {_DATA: str(folder.resolve()).encode()} if cfg.data else {})
         task.plugin = plugin
         return task
@@ -62,13 +73,14 @@ class PluginTask(Task):
 
     @functools.cached_property
     def plugin(self) -> Any:
+        """The plugin's own task object. For a task made from a checkpoint, it is set up when first needed."""
         return self._set_up_plugin(self.cfg)
 
     def parts(self, split: str) -> list[str]:
         return [split]
 
     def fingerprint(self, split: str) -> dict[str, Any]:
-        """Which files a plugin reads is unknown; those named after the split stand for them."""
+        """Identify the data by the names and sizes of the split's files. Which ones the plugin reads is unknown."""
         files = [path for folder in shard_paths(self.cfg.data) for path in sorted(Path(folder).glob(f"{split}*"))]
         listed = [(path.name, path.stat().st_size) for path in files if path.is_file() and self.cfg.data]
         return {"data": hashlib.sha256(repr(listed).encode()).hexdigest()[:16]}
@@ -92,10 +104,14 @@ class PluginTask(Task):
             shard_id=utils.get_data_parallel_rank(),
             epoch=split.epoch,
         )
-        ours = {section for section in ("model", "criterion") if not isinstance(getattr(run, section), Bound)}
-        return PluginBatches(plan, split.training, ranks, self.dictionary.pad, ours)
+        built_in = {
+            section for section in ("model", "criterion") if not isinstance(getattr(run, section), PluginConfig)
+        }
+        return PluginBatches(plan, split.training, ranks, self.dictionary.pad, built_in)
 
     def build_model(self, build: Callable[[], Any]) -> Any:
+        """Return the model from the plugin's `build_model`, in which fairseq's `build_model` calls `build`."""
+
         def with_classes(count: int) -> Any:
             self.heads = dataclasses.replace(self.heads, classes=count)
             return build()
@@ -108,7 +124,7 @@ class PluginTask(Task):
         run, self.plugin.build_chosen_model = self.cfg.run, chosen
         try:
             model = self.plugin.build_model(
-                run.model.for_plugin() if isinstance(run.model, Bound) else namespace_of(run)
+                run.model.for_plugin() if isinstance(run.model, PluginConfig) else namespace_of(run)
             )
         finally:
             del self.plugin.build_chosen_model
@@ -118,10 +134,10 @@ class PluginTask(Task):
         self._step.updates = updates
 
     def score(self, criterion: Any, model: Any, batch: Batch) -> Scores:
+        """Score a batch. If the plugin has its own `train_step`, an lmkit criterion is called through that."""
         steps = ("train_step", "valid_step", "reduce_metrics")
-        if isinstance(criterion, PluginCriterion) or all(
-            getattr(self.kind, n) is getattr(FairseqTask, n) for n in steps
-        ):
+        has_own_steps = any(getattr(self.kind, name) is not getattr(FairseqTask, name) for name in steps)
+        if isinstance(criterion, PluginCriterion) or not has_own_steps:
             return super().score(criterion, model, batch)
         view, criterion.log_row = CriterionView(criterion, model), self._step.log_row
         scores = self._step(self.plugin, view, model, batch)
@@ -129,6 +145,8 @@ class PluginTask(Task):
 
 
 def register_task(name: str, dataclass: type | None = None) -> Callable[[T], T]:
+    """Return fairseq's decorator that registers a task class as `--task NAME`."""
+
     def decorate(plugin: Any) -> Any:
         extra = [(field, kind, option(default, text)) for field, kind, default, text in _FOR_EVERY_TASK]
         target = type(plugin.__name__, (PluginTask,), {"kind": plugin})

@@ -1,4 +1,4 @@
-"""lmkit's own tasks, models and criterions, as a fairseq plugin expects to see them."""
+"""Wrappers that give lmkit's own tasks, models and criterions the interface that a fairseq plugin expects."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,11 +10,14 @@ from lmkit.interop.fairseq_plugins import PORTING
 from lmkit.interop.fairseq_plugins.api.dictionary import Dictionary
 from lmkit.interop.fairseq_plugins.api.models import normalized
 from lmkit.interop.fairseq_plugins.api.tasks import LegacyFairseqTask
-from lmkit.models.base import LanguageModel, hooks_of
+from lmkit.models.base import hooks_of
+from lmkit.models.language_model import LanguageModel
 from lmkit.tasks.base import Task
 
 
 class TaskView(LegacyFairseqTask):
+    """Gives an lmkit task the interface of a fairseq task, for a plugin's model or criterion."""
+
     def __init__(self, task: Task, args: Any) -> None:
         super().__init__(args)
         self.dictionary = Dictionary.over(task.dictionary)
@@ -28,12 +31,17 @@ class TaskView(LegacyFairseqTask):
 
 
 def seen_task(task: Task, args: Any) -> Any:
-    """The plugin's own task, or a view of lmkit's."""
+    """Return the task to pass to a fairseq plugin: the plugin's own task object, or a `TaskView` of lmkit's."""
     return getattr(task, "plugin", None) or TaskView(task, args)
 
 
 class ModelView:
-    """Of a model that was not written for fairseq. Its one classifier answers to any name."""
+    """Gives an lmkit model the interface of a fairseq model. Any `classification_head_name` selects its classifier.
+
+    Args:
+        model: The lmkit model.
+        with_classes: Builds the model again with a classifier of the given number of classes.
+    """
 
     def __init__(self, model: Any, with_classes: Callable[[int], Any] | None = None) -> None:
         self.model, self._with_classes = model, with_classes
@@ -80,17 +88,19 @@ class ModelView:
 
 
 class _AnyName:
+    """A container that has every name, for plugins that check `name in model.classification_heads`."""
+
     def __contains__(self, name: str) -> bool:
         return True
 
 
 def seen_model(model: Any) -> Any:
-    """The plugin's own model, or a view of lmkit's."""
+    """Return the model to pass to a fairseq plugin: the plugin's own model, or a `ModelView` of lmkit's."""
     return vars(model).get("plugin") or ModelView(model)
 
 
 class CriterionView:
-    """Of one of lmkit's criterions with one term, for a task that has its own `train_step`."""
+    """Gives an lmkit criterion with one loss term fairseq's interface, for a task with its own `train_step`."""
 
     def __init__(self, criterion: Any, model: Any) -> None:
         self._criterion, self._model = criterion, model
@@ -98,12 +108,10 @@ class CriterionView:
 
     def __call__(self, model: Any, sample: Any) -> tuple[Any, Any, dict[str, Any]]:
         scores = self._criterion(self._model, sample)
-        ((loss, size),), self.metrics = scores.losses.values(), scores.metrics
-        return (
-            loss,
-            size,
-            {"loss": loss.detach(), "sample_size": size} | {k: sample[k] for k in ("ntokens", "nsentences")},
-        )
+        self.metrics = scores.metrics
+        ((loss, size),) = scores.losses.values()
+        counts = {name: sample[name] for name in ("ntokens", "nsentences")}
+        return loss, size, {"loss": loss.detach(), "sample_size": size, **counts}
 
     def reduce_metrics(self, logging_outputs: Sequence[Mapping[str, Any]]) -> None:
-        """lmkit logs the loss itself."""
+        """Do nothing, since lmkit logs the loss of its own criterions itself."""

@@ -1,4 +1,4 @@
-"""The bases of fairseq's criterions, and its cross-entropy, which plugins extend."""
+"""The base classes of `fairseq.criterions`, and the cross-entropy criterion that plugins extend."""
 
 import dataclasses
 import inspect
@@ -14,6 +14,8 @@ from lmkit.interop.fairseq_plugins.api.dataclass import FairseqDataclass
 
 
 class FairseqCriterion(nn.Module):
+    """fairseq's base class of criterions. `forward(model, sample)` returns (loss, sample size, logging output)."""
+
     def __init__(self, task: Any) -> None:
         super().__init__()
         self.task, dictionary = task, getattr(task, "target_dictionary", None)
@@ -25,7 +27,7 @@ class FairseqCriterion(nn.Module):
 
     @classmethod
     def build_criterion(cls, cfg: Any, task: Any) -> Self:
-        """The constructor's arguments are found by their names."""
+        """Construct the criterion, passing each constructor argument the option of the same name."""
         known = vars(cfg) | {"task": task, "cfg": cfg}
         return cls(**{name: known[name] for name in inspect.signature(cls).parameters if name in known})
 
@@ -36,7 +38,7 @@ class FairseqCriterion(nn.Module):
 
     @staticmethod
     def aggregate_logging_outputs(logging_outputs: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-        """What older criterions have in place of `reduce_metrics`."""
+        """Return the metrics to log. Older criterions override this instead of `reduce_metrics`."""
         return {}
 
     @staticmethod
@@ -45,6 +47,8 @@ class FairseqCriterion(nn.Module):
 
 
 class LegacyFairseqCriterion(FairseqCriterion):
+    """fairseq's base class of criterions that are constructed from `(args, task)`."""
+
     def __init__(self, args: Any, task: Any) -> None:
         super().__init__(task)
         self.args = args
@@ -60,6 +64,8 @@ class CrossEntropyCriterionConfig(FairseqDataclass):
 
 
 class CrossEntropyCriterion(FairseqCriterion):
+    """fairseq's `cross_entropy`: the summed loss of the targets that are not padding."""
+
     def __init__(self, task: Any, sentence_avg: bool = False) -> None:
         super().__init__(task)
         self.sentence_avg = sentence_avg
@@ -72,8 +78,8 @@ class CrossEntropyCriterion(FairseqCriterion):
 
     def compute_loss(self, model: Any, net_output: Any, sample: Any, reduce: bool = True) -> Any:
         log_probs = model.get_normalized_probs(net_output, log_probs=True).flatten(0, -2)
-        how: dict[str, Any] = {"ignore_index": self.padding_idx, "reduction": "sum" if reduce else "none"}
-        loss = F.nll_loss(log_probs, model.get_targets(sample, net_output).flatten(), **how)
+        targets = model.get_targets(sample, net_output).flatten()
+        loss = F.nll_loss(log_probs, targets, ignore_index=self.padding_idx, reduction="sum" if reduce else "none")
         return loss, loss
 
     @classmethod

@@ -1,7 +1,8 @@
-"""`fairseq.data.data_utils`"""
+"""`fairseq.data.data_utils`: padding, batching, seeding and opening binarized files."""
 
 import contextlib
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from lmkit.data.loading import batching
 from lmkit.data.storage.indexed import IndexedArrays, paths_of
 from lmkit.interop.fairseq_plugins.api.datasets import IndexedDataset
 
-_GENERATOR = threading.RLock()  # NumPy has one, and batches are made in a thread
+_GENERATOR = threading.RLock()  # guards NumPy's global generator, since a background thread makes the batches
 
 
 def collate_tokens(
@@ -28,7 +29,9 @@ def collate_tokens(
     pad_to_multiple: int = 1,
     pad_to_bsz: int | None = None,
 ) -> Tensor:
-    longest = -(-max(*map(len, values), pad_to_length or 0) // pad_to_multiple) * pad_to_multiple
+    """Pad 1-D tensors of token ids to one length, and return them as [batch, length]."""
+    longest = max(*map(len, values), pad_to_length or 0)
+    longest = math.ceil(longest / pad_to_multiple) * pad_to_multiple
     padded = values[0].new_full((max(len(values), pad_to_bsz or 0), longest), pad_idx)
     for row, tokens in zip(padded, values, strict=False):
         if move_eos_to_beginning:
@@ -40,6 +43,7 @@ def collate_tokens(
 def load_indexed_dataset(
     path: str, dictionary: Any = None, dataset_impl: Any = None, combine: bool = False, default: str = "cached"
 ) -> IndexedDataset | None:
+    """Open `path.bin` and `path.idx`, or return None if they are absent. `combine` adds `path1`, `path2`, ..."""
     prefixes = (Path(f"{path}{number or ''}") for number in (itertools.count() if combine else [0]))
     found = itertools.takewhile(lambda prefix: paths_of(prefix)[1].exists(), prefixes)
     files = [IndexedArrays(prefix) for prefix in found]
@@ -48,7 +52,7 @@ def load_indexed_dataset(
 
 @contextlib.contextmanager
 def numpy_seed(seed: int | None, *addl_seeds: int) -> Iterator[None]:
-    """The same numbers as in fairseq, so that a plugin's order and masks stay what they were."""
+    """Seed NumPy's global generator inside the `with` block. It draws the same numbers as under fairseq."""
     if seed is None:
         yield
         return
@@ -69,6 +73,7 @@ def batch_by_size(
     max_sentences: int | None = None,
     required_batch_size_multiple: int = 1,
 ) -> list[np.ndarray]:
+    """Cut `indices`, in their order, into batches of at most `max_tokens` tokens and `max_sentences` samples."""
     indices = np.asarray(indices, np.int64)
     sizes = [num_tokens_fn(index) for index in indices.tolist()] if num_tokens_vec is None else num_tokens_vec
     limits = batching.Limits(max_tokens, max_sentences, required_batch_size_multiple)
@@ -76,4 +81,5 @@ def batch_by_size(
 
 
 def lengths_to_padding_mask(lens: Tensor) -> Tensor:
+    """Return a [batch, longest] mask that is True at padding, for lengths of shape [batch]."""
     return torch.arange(int(lens.max()), device=lens.device) >= lens[:, None]

@@ -1,4 +1,4 @@
-"""`fairseq.dataclass`"""
+"""`fairseq.dataclass`: the base class of configs, and enums for options with fixed choices."""
 
 import dataclasses
 import enum
@@ -12,8 +12,9 @@ class FairseqDataclass:
 
 
 class _Choice(enum.StrEnum):
-    """A member equals its name."""
+    """An enum whose members compare equal to their names."""
 
 
 def ChoiceEnum(choices: Sequence[str]) -> Any:
+    """Return an enum type with a member for each choice, to be used as the type of a config field."""
     return _Choice("Choices", {choice: choice for choice in choices})  # type: ignore[call-arg]

@@ -1,4 +1,4 @@
-"""The bases of fairseq's datasets, and those that read binarized text."""
+"""The base classes of fairseq's datasets, and the datasets that read binarized text."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,8 @@ from lmkit.data.storage.indexed import IndexedArrays
 
 
 class FairseqDataset(Dataset[Any]):
+    """fairseq's base class of datasets. `collater` makes a batch, and `num_tokens` gives a sample's size."""
+
     supports_prefetch, can_reuse_epoch_itr_across_epochs = False, True
 
     def __len__(self) -> int:
@@ -35,6 +37,8 @@ class FairseqDataset(Dataset[Any]):
 
 
 class BaseWrapperDataset(FairseqDataset):
+    """fairseq's base class of datasets that wrap another. By default, every method calls the wrapped dataset."""
+
     def __init__(self, dataset: Any) -> None:
         super().__init__()
         self.dataset = dataset
@@ -62,16 +66,19 @@ class BaseWrapperDataset(FairseqDataset):
         return np.asarray(self.dataset.ordered_indices())
 
     def set_epoch(self, epoch: int) -> None:
-        getattr(self.dataset, "set_epoch", lambda _: None)(epoch)
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
 
 
 def collated(dataset: Any, samples: list[Any]) -> Any:
-    """By the dataset's own collater, if it has one."""
+    """Make a batch of samples with the dataset's own `collater`, or with torch's default if it has none."""
     has_own = getattr(type(dataset), "collater", FairseqDataset.collater) is not FairseqDataset.collater
     return dataset.collater(samples) if has_own else default_collate(samples)
 
 
 class _Sized(FairseqDataset):
+    """A dataset whose `sizes` array gives its length and the number of tokens of each sample."""
+
     sizes: np.ndarray
 
     def __len__(self) -> int:
@@ -84,7 +91,7 @@ class _Sized(FairseqDataset):
 
 
 class IndexedDataset(_Sized):
-    """Files end to end."""
+    """The lines of one or more binarized files, concatenated. A sample is one line's token ids."""
 
     def __init__(self, files: Sequence[IndexedArrays]) -> None:
         self.files, self._ends = files, np.cumsum([len(file) for file in files])
@@ -97,6 +104,12 @@ class IndexedDataset(_Sized):
 
 
 class TokenBlockDataset(_Sized):
+    """fairseq's dataset that cuts lines of token ids into blocks of at most `block_size` tokens.
+
+    With `include_targets`, a sample is (source, target, past target). `storage` takes fairseq's arguments about
+    shared memory, which have no effect here.
+    """
+
     def __init__(
         self,
         dataset: Any,
@@ -108,7 +121,6 @@ class TokenBlockDataset(_Sized):
         include_targets: bool = False,
         **storage: Any,
     ) -> None:
-        """`storage` takes the arguments about plasma, which change no sample."""
         self.dataset, self.pad, self.eos, self.include_targets = dataset, pad, eos, include_targets
         sizes, mode = np.asarray(sizes), str(break_mode or "none")
         self._edges = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
@@ -122,5 +134,6 @@ class TokenBlockDataset(_Sized):
         start, end = start - self._edges[first], end - self._edges[first]
         if not self.include_targets:
             return lines[start:end]
-        earlier = torch.cat([lines.new_tensor([self.pad, self.eos]), lines])  # as the input, and as the past target
+        # The source is the block shifted by one token, and the past target the block shifted by two.
+        earlier = torch.cat([lines.new_tensor([self.pad, self.eos]), lines])
         return earlier[start + 1 : end + 1], lines[start:end], earlier[start:end]

@@ -1,4 +1,4 @@
-"""`fairseq.data.Dictionary`, over one of lmkit's."""
+"""`fairseq.data.Dictionary`."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -13,6 +13,8 @@ from lmkit.data.storage.folder import DICTIONARY, MANIFEST, DataFolder
 
 
 class Dictionary:
+    """Maps symbols to ids with fairseq's interface. The data is in `inner`, which is an lmkit `Dictionary`."""
+
     def __init__(
         self,
         *,
@@ -29,16 +31,19 @@ class Dictionary:
 
     @classmethod
     def over(cls, inner: dictionary.Dictionary) -> Self:
-        made = cls()
-        made.inner = inner
-        return made
+        """Return a fairseq-style dictionary that shares its symbols with the lmkit dictionary `inner`."""
+        wrapper = cls()
+        wrapper.inner = inner
+        return wrapper
 
     @classmethod
     def load(cls, f: str | Path) -> Self:
-        """A data folder of lmkit's may have the special symbols at other ids."""
+        """Read a `dict.txt`. In a folder from `lmkit-preprocess`, the manifest gives the ids of the special symbols."""
         path = Path(f)
-        is_ours = path.name == DICTIONARY and path.with_name(MANIFEST).exists()
-        return cls.over(DataFolder(path.parent).tokenizer().dictionary if is_ours else dictionary.Dictionary.load(path))
+        has_manifest = path.name == DICTIONARY and path.with_name(MANIFEST).exists()
+        return cls.over(
+            DataFolder(path.parent).tokenizer().dictionary if has_manifest else dictionary.Dictionary.load(path)
+        )
 
     def __getattr__(self, name: str) -> Any:
         if match := re.fullmatch("(bos|pad|eos|unk)_(index|word)", name):
@@ -104,17 +109,22 @@ class Dictionary:
         append_eos: bool = True,
         reverse_order: bool = False,
     ) -> Tensor:
-        words = line_tokenizer(line)[:: -1 if reverse_order else 1]
+        words = line_tokenizer(line)
+        if reverse_order:
+            words = words[::-1]
         ids = [self.add_symbol(word) if add_if_not_exist else self.index(word) for word in words]
-        for word, index in zip(words, ids, strict=True) if consumer else ():
-            consumer(word, index)  # type: ignore[misc]
-        return torch.tensor(ids + [self.eos()] * append_eos, dtype=torch.int32)
+        if consumer:
+            for word, index in zip(words, ids, strict=True):
+                consumer(word, index)
+        if append_eos:
+            ids.append(self.eos())
+        return torch.tensor(ids, dtype=torch.int32)
 
     def string(self, tensor: Any, bpe_symbol: str | None = None, extra_symbols_to_ignore: Any = None, **_: Any) -> str:
         if getattr(tensor, "ndim", 1) == 2:
             return "\n".join(self.string(row, bpe_symbol, extra_symbols_to_ignore) for row in tensor)
-        silent = {self.bos(), self.eos(), *(extra_symbols_to_ignore or ())}
-        text = " ".join(self[index] for index in map(int, tensor) if index not in silent)
+        skipped = {self.bos(), self.eos(), *(extra_symbols_to_ignore or ())}
+        text = " ".join(self[index] for index in map(int, tensor) if index not in skipped)
         if bpe_symbol == "sentencepiece":
             return text.replace(" ", "").replace("\u2581", " ").strip()
         return f"{text} ".replace(bpe_symbol, "").strip() if bpe_symbol else text

@@ -1,4 +1,4 @@
-"""`fairseq.data.encoders`: GPT-2's and SentencePiece's subwords, as text with spaces between them."""
+"""`fairseq.data.encoders`: the GPT-2 and SentencePiece tokenizers, which return subwords separated by spaces."""
 
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ _GPT2 = "hf:openai-community/gpt2"
 
 
 class _Gpt2:
+    """`--bpe gpt2`. As in fairseq, the encoded text consists of GPT-2's token ids, written as numbers."""
+
     def __init__(self, args: Any) -> None:
         files = [getattr(args, name, None) for name in ("gpt2_encoder_json", "gpt2_vocab_bpe")]
         if not any(files):
@@ -27,6 +29,8 @@ class _Gpt2:
 
 
 class _SentencePiece:
+    """`--bpe sentencepiece`. The encoded text consists of the pieces."""
+
     def __init__(self, args: Any) -> None:
         if not getattr(args, "sentencepiece_model", None):
             raise UserError("--bpe sentencepiece needs --sentencepiece-model FILE.model.")
@@ -40,9 +44,12 @@ class _SentencePiece:
 
 
 def build_bpe(args: Any) -> _Gpt2 | _SentencePiece | None:
+    """Return the subword tokenizer that `--bpe` names, or None if the flag is not given."""
     name = getattr(args, "bpe", None)
-    return None if not name else _Gpt2(args) if name == "gpt2" else _SentencePiece(args)
+    if not name:
+        return None
+    return _Gpt2(args) if name == "gpt2" else _SentencePiece(args)
 
 
 def build_tokenizer(args: Any) -> None:
-    """fairseq's `--tokenizer` (Moses, NLTK) is refused as a flag, so there never is one."""
+    """Return None, since lmkit refuses fairseq's `--tokenizer` flag for Moses and NLTK."""

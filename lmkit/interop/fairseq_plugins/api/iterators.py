@@ -1,4 +1,4 @@
-"""`fairseq.data.iterators`. lmkit does the iterating, so this only holds the plan."""
+"""`fairseq.data.iterators`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,11 @@ from lmkit.interop.fairseq_plugins.api.data_utils import numpy_seed
 
 
 class EpochBatchIterator:
+    """Holds a dataset and its batches, under the name of fairseq's iterator. lmkit's loader does the iterating.
+
+    The arguments about workers and buffers have no effect, since lmkit's own flags set those.
+    """
+
     def __init__(
         self,
         dataset: Any,
@@ -24,12 +29,11 @@ class EpochBatchIterator:
         disable_shuffling: bool = False,
         **loading: Any,
     ) -> None:
-        """`loading` takes the arguments about workers and remainders, which lmkit has flags of its own for."""
         self.dataset, self.collate_fn, self.seed, self.num_shards = dataset, collate_fn, seed, num_shards
         self.batch_sampler, self.disable_shuffling = batch_sampler, disable_shuffling
 
     def batches(self, epoch: int, shuffle: bool) -> list[np.ndarray]:
-        """In fairseq's order."""
+        """Return the sample indices of each batch of an epoch, in the order that fairseq would give them."""
         sampler = self.batch_sampler(self.dataset, epoch) if callable(self.batch_sampler) else self.batch_sampler
         batches = [np.asarray(batch, np.int64) for batch in sampler]
         if shuffle and not self.disable_shuffling:

@@ -1,18 +1,21 @@
-"""The bases of fairseq's models."""
+"""The base classes of `fairseq.models`."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-NO_LIMIT = 1_000_000
+NO_LIMIT = 1_000_000  # what fairseq's `max_positions` returns for inputs of any length
 
 
 def normalized(net_output: Any, log_probs: bool) -> Tensor:
+    """Return the probabilities, or with `log_probs` their logarithms, of the logits in a model's output."""
     logits: Tensor = (net_output if isinstance(net_output, Tensor) else net_output[0]).float()
     return logits.log_softmax(-1) if log_probs else logits.softmax(-1)
 
 
 class _Base(nn.Module):
+    """The methods that fairseq's models, encoders and decoders share."""
+
     def max_positions(self) -> Any:
         return NO_LIMIT
 
@@ -27,6 +30,8 @@ class _Base(nn.Module):
 
 
 class BaseFairseqModel(_Base):
+    """fairseq's base class of models. A subclass implements `build_model(args, task)` and `forward`."""
+
     @classmethod
     def add_args(cls, parser: Any) -> None:
         pass
@@ -48,19 +53,23 @@ class BaseFairseqModel(_Base):
 
 
 class FairseqEncoder(_Base):
+    """fairseq's base class of encoders."""
+
     def __init__(self, dictionary: Any) -> None:
         super().__init__()
         self.dictionary = dictionary
 
 
 class FairseqDecoder(FairseqEncoder):
+    """fairseq's base class of decoders. A subclass implements `extract_features` and `output_layer`."""
+
     def forward(self, prev_output_tokens: Tensor, encoder_out: Any = None, **named: Any) -> Any:
         features, extra = self.extract_features(prev_output_tokens, encoder_out=encoder_out, **named)  # type: ignore[operator]
         return self.output_layer(features), extra  # type: ignore[operator]
 
 
 class FairseqIncrementalDecoder(FairseqDecoder):
-    """lmkit calls it on whole inputs only, so there is never any incremental state."""
+    """fairseq's base class of decoders with a cache. lmkit always passes whole inputs, so the cache is unused."""
 
     def get_incremental_state(self, incremental_state: Any, key: str) -> Any:
         return (incremental_state or {}).get((id(self), key))
@@ -72,6 +81,8 @@ class FairseqIncrementalDecoder(FairseqDecoder):
 
 
 class FairseqLanguageModel(BaseFairseqModel):
+    """fairseq's base class of models that consist of a decoder."""
+
     supported_targets = frozenset({"future"})
 
     def __init__(self, decoder: Any) -> None:
@@ -97,6 +108,8 @@ class FairseqLanguageModel(BaseFairseqModel):
 
 
 class FairseqEncoderModel(BaseFairseqModel):
+    """fairseq's base class of models that consist of an encoder."""
+
     def __init__(self, encoder: Any) -> None:
         super().__init__()
         self.encoder = encoder

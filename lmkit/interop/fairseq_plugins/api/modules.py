@@ -1,4 +1,4 @@
-"""The small parts of `fairseq.modules`."""
+"""The layers of `fairseq.modules` that the adapter provides, as thin wrappers around torch's."""
 
 import functools
 
@@ -26,5 +26,6 @@ class FairseqDropout(nn.Dropout):
 
 
 def checkpoint_wrapper(m: nn.Module, offload_to_cpu: bool = False) -> nn.Module:
+    """Make the module recompute its activations in the backward pass, and return it. Nothing is offloaded."""
     m.forward = functools.partial(checkpoint, m.forward, use_reentrant=False)
     return m

@@ -1,4 +1,4 @@
-"""The bases of fairseq's optimizers and schedules."""
+"""The base classes of `fairseq.optim` and `fairseq.optim.lr_scheduler`."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import torch
 
 
 class FairseqOptimizer:
+    """fairseq's base class of optimizers. A subclass stores a torch optimizer in `_optimizer`, which lmkit steps."""
+
     _optimizer: torch.optim.Optimizer
 
     def __init__(self, cfg: Any) -> None:
@@ -21,6 +23,8 @@ class FairseqOptimizer:
 
 
 class FairseqLRScheduler:
+    """fairseq's base class of learning-rate schedulers. A subclass calls `self.optimizer.set_lr`."""
+
     def __init__(self, cfg: Any, optimizer: Any) -> None:
         self.cfg = self.args = cfg
         self.optimizer, self.best = optimizer, None

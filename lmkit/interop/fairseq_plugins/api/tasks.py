@@ -1,4 +1,4 @@
-"""The bases of fairseq's tasks."""
+"""The base classes of `fairseq.tasks`."""
 
 import importlib
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,8 @@ from lmkit.interop.fairseq_plugins.api.iterators import EpochBatchIterator
 
 
 class FairseqTask:
+    """fairseq's base class of tasks. A subclass implements `load_dataset`, which fills `self.datasets[split]`."""
+
     def __init__(self, cfg: Any, **_: Any) -> None:
         self.cfg = cfg
         self.datasets: dict[str, Any] = {}
@@ -85,6 +87,8 @@ class FairseqTask:
 
 
 class LegacyFairseqTask(FairseqTask):
+    """fairseq's base class of tasks that take their options as the namespace `args`."""
+
     def __init__(self, args: Any) -> None:
         super().__init__(args)
         self.args = args

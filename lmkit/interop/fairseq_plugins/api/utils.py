@@ -1,4 +1,4 @@
-"""`fairseq.utils`, and the questions of `fairseq.distributed.utils`."""
+"""`fairseq.utils`, and the rank and world size of `fairseq.distributed.utils`."""
 
 import ast
 import functools
@@ -17,7 +17,9 @@ from lmkit.models.activations import ActivationName, kernel_activation
 
 
 def item(tensor: Any) -> Any:
-    return tensor.item() if hasattr(tensor, "item") else tensor[0] if hasattr(tensor, "__getitem__") else tensor
+    if hasattr(tensor, "item"):
+        return tensor.item()
+    return tensor[0] if hasattr(tensor, "__getitem__") else tensor
 
 
 def split_paths(paths: str, separator: str = ":") -> list[str]:
@@ -48,6 +50,7 @@ def get_activation_fn(activation: str) -> Callable[[Tensor], Tensor]:
 
 
 def make_positions(tensor: Tensor, padding_idx: int, onnx_trace: bool = False) -> Tensor:
+    """Return each token's position, counted from `padding_idx + 1`. Padding gets `padding_idx`."""
     is_real = tensor != padding_idx
     return is_real.cumsum(1) * is_real + padding_idx
 

@@ -1,4 +1,4 @@
-"""fairseq's small datasets, which a task nests to describe its batch."""
+"""fairseq's small wrapper datasets, which a task nests to describe its batch."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +12,8 @@ from lmkit.interop.fairseq_plugins.api.datasets import BaseWrapperDataset, Fairs
 
 
 class IdDataset(FairseqDataset):
+    """A dataset whose sample is its own index. Its length is 0, so that it fits beside any other dataset."""
+
     def __getitem__(self, index: int) -> Any:
         return index
 
@@ -23,11 +25,15 @@ class IdDataset(FairseqDataset):
 
 
 class NumSamplesDataset(IdDataset):
+    """A dataset whose batch is the number of samples in the batch."""
+
     def collater(self, samples: list[Any]) -> int:
         return len(samples)
 
 
 class RawLabelDataset(IdDataset):
+    """A dataset of the given labels. A batch is a tensor of them."""
+
     def __init__(self, labels: Any) -> None:
         self.labels = labels
 
@@ -39,6 +45,8 @@ class RawLabelDataset(IdDataset):
 
 
 class NumelDataset(BaseWrapperDataset):
+    """The number of elements in each sample of another dataset. With `reduce`, a batch is their sum."""
+
     def __init__(self, dataset: Any, reduce: bool = False) -> None:
         super().__init__(dataset)
         self.reduce = reduce
@@ -51,6 +59,8 @@ class NumelDataset(BaseWrapperDataset):
 
 
 class PadDataset(BaseWrapperDataset):
+    """Wraps a dataset of token ids, and pads the samples of a batch to one length."""
+
     def __init__(self, dataset: Any, pad_idx: int, left_pad: bool, pad_length: int | None = None) -> None:
         super().__init__(dataset)
         self.pad_idx, self.left_pad, self.pad_length = pad_idx, left_pad, pad_length
@@ -60,16 +70,22 @@ class PadDataset(BaseWrapperDataset):
 
 
 class LeftPadDataset(PadDataset):
+    """Pads the samples of a batch on the left."""
+
     def __init__(self, dataset: Any, pad_idx: int) -> None:
         super().__init__(dataset, pad_idx, left_pad=True)
 
 
 class RightPadDataset(PadDataset):
+    """Pads the samples of a batch on the right."""
+
     def __init__(self, dataset: Any, pad_idx: int) -> None:
         super().__init__(dataset, pad_idx, left_pad=False)
 
 
 class _WithSizes(BaseWrapperDataset):
+    """A wrapper whose samples have other sizes than those of the wrapped dataset."""
+
     _sizes: Any
 
     @property
@@ -83,6 +99,8 @@ class _WithSizes(BaseWrapperDataset):
 
 
 class ListDataset(_WithSizes):
+    """Wraps a list. A batch is a list of its items."""
+
     def __init__(self, dataset: Any, sizes: Any = None) -> None:
         super().__init__(dataset)
         self._sizes = sizes
@@ -92,24 +110,30 @@ class ListDataset(_WithSizes):
 
 
 class PrependTokenDataset(_WithSizes):
+    """Puts `token` before each sample of a dataset of token ids."""
+
     def __init__(self, dataset: Any, token: int | None = None) -> None:
         super().__init__(dataset)
         self.token, self._sizes = token, np.asarray(dataset.sizes) + (token is not None)
 
     def __getitem__(self, index: int) -> Tensor:
         item = self.dataset[index]
-        return item if self.token is None else self._with(item, item.new_tensor([self.token]))
+        return item if self.token is None else self._add_token(item, item.new_tensor([self.token]))
 
-    def _with(self, item: Tensor, token: Tensor) -> Tensor:
+    def _add_token(self, item: Tensor, token: Tensor) -> Tensor:
         return torch.cat([token, item])
 
 
 class AppendTokenDataset(PrependTokenDataset):
-    def _with(self, item: Tensor, token: Tensor) -> Tensor:
+    """Puts `token` after each sample of a dataset of token ids."""
+
+    def _add_token(self, item: Tensor, token: Tensor) -> Tensor:
         return torch.cat([item, token])
 
 
 class SortDataset(BaseWrapperDataset):
+    """Orders a dataset's samples by the arrays in `sort_order`, of which the last is the primary key."""
+
     def __init__(self, dataset: Any, sort_order: Any) -> None:
         super().__init__(dataset)
         self.sort_order = sort_order if isinstance(sort_order, list | tuple) else [sort_order]
@@ -119,6 +143,8 @@ class SortDataset(BaseWrapperDataset):
 
 
 class NestedDictionaryDataset(FairseqDataset):
+    """Combines a nested dict of datasets. A batch is the same nested dict, with each dataset's batch in its place."""
+
     def __init__(self, defn: Mapping[str, Any], sizes: Any = None) -> None:
         self.defn = dict(_leaves(defn, ()))
         self.sizes = sizes if isinstance(sizes, list | tuple) else [sizes]
@@ -135,10 +161,10 @@ class NestedDictionaryDataset(FairseqDataset):
     def collater(self, samples: list[Any]) -> dict[str, Any]:
         batch: dict[str, Any] = {}
         for path, dataset in self.defn.items():
-            home = batch
+            parent = batch
             for key in path[:-1]:
-                home = home.setdefault(key, {})
-            home[path[-1]] = collated(dataset, [sample[path] for sample in samples])
+                parent = parent.setdefault(key, {})
+            parent[path[-1]] = collated(dataset, [sample[path] for sample in samples])
         return batch
 
     def num_tokens(self, index: int) -> int:
@@ -149,10 +175,12 @@ class NestedDictionaryDataset(FairseqDataset):
 
     def set_epoch(self, epoch: int) -> None:
         for dataset in self.defn.values():
-            getattr(dataset, "set_epoch", lambda _: None)(epoch)
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(epoch)
 
 
 def _leaves(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yield each dataset in nested dicts and lists, with the tuple of keys that leads to it."""
     if isinstance(node, Mapping | list):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
             yield from _leaves(child, (*path, key))
