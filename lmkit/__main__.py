@@ -1,4 +1,4 @@
-"""`python -m lmkit COMMAND ...`"""
+"""Runs a command as `python -m lmkit COMMAND ...`, which does the same as `lmkit-COMMAND ...`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The errors that commands report without a traceback."""
+"""The errors that the Python functions raise, and that commands report without a traceback."""
 
 import difflib
 import importlib

@@ -15,7 +15,7 @@ _changed: dict[int, int] = {}  # the allocator settings that lmkit has made
 
 
 def keep_freed_memory() -> None:
-    """Make the allocator keep freed blocks. It would hand them to the system, and each update fault them in again."""
+    """Make the allocator keep freed blocks, so that each update reuses them without page faults."""
     restore_allocator(_changed | {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 1 << 30})
 
 
@@ -54,12 +54,12 @@ def _glibc() -> Any:
 
 
 def collect_rarely() -> None:
-    """Make garbage collections rare. They take a third of the time of importing torch, and find nothing there."""
+    """Make garbage collections rare. They take a third of the time of importing torch, and free nothing there."""
     gc.set_threshold(_RARELY)
 
 
 def collect_as_usual() -> None:
-    """Undo `collect_rarely` before a model runs, since its cycles may hold large tensors. Older objects are frozen."""
+    """Undo `collect_rarely`, since cycles may hold large tensors once a model runs. Freezes existing objects."""
     if gc.get_threshold()[0] == _RARELY:
         gc.freeze()
         gc.set_threshold(_AS_USUAL)

@@ -1,3 +1,3 @@
-"""The release that this is."""
+"""lmkit's version number."""
 
 VERSION = "0.1.0"

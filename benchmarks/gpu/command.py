@@ -55,6 +55,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _is_taken(path: Path) -> bool:
+    """Return whether something other than an earlier report has this path."""
     return os.path.lexists(path) and not report.is_report(path)
 
 
@@ -95,6 +96,7 @@ def _save(text: str, named: Path | None) -> bool:
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run the command with these arguments, and return its exit status."""
     start, options = time.monotonic(), _parse(argv)
     outcomes: list[Outcome] = []
 

@@ -23,16 +23,18 @@ COMPILER = "inductor" if HAS_GPU else "eager"
 
 
 def has_bfloat16() -> bool:
+    """Return whether the device can compute in bfloat16."""
     return not HAS_GPU or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def require_precision(precision: str) -> None:
+    """Skip the running part if the device cannot compute in this precision."""
     if precision == "bf16" and not has_bfloat16():
         raise SkippedError("This GPU has no bfloat16.")
 
 
 def describe() -> Finding:
-    """Name the devices and the versions. The value is the GPU's name, or None."""
+    """Return a finding that names the devices and the library versions. Its value is the GPU's name, or None."""
     facts = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
     for package in ("triton", "transformers"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -64,11 +66,11 @@ def gpu_flags_apply() -> Iterator[None]:
 
 
 def forget_compiled_graphs() -> None:
-    """torch compiles a function only 8 times, and then runs it uncompiled. Its cache on disk stays."""
+    """Reset `torch.compile`, which stops compiling a function after 8 times. Its cache on disk stays."""
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
 
 
 def compiled_graphs() -> int:
-    """Count the graphs since `forget_compiled_graphs`."""
+    """Return the number of graphs that were compiled since `forget_compiled_graphs`."""
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])

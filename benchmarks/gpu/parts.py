@@ -1,4 +1,4 @@
-"""A part of the command, and what became of it."""
+"""The types for a part of the GPU command, which is one check or one timing, and for its result."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -8,7 +8,7 @@ FAILURES = ("failed", "crashed", "hung")
 
 
 class Part(NamedTuple):
-    """A function that a worker calls in an empty folder. It returns a `Finding`, or fails by raising."""
+    """One check or timing: a function that a worker calls in an empty folder. It returns a `Finding`, or raises."""
 
     name: str
     function: str  # as `module:name`
@@ -17,15 +17,19 @@ class Part(NamedTuple):
 
 
 class Finding(NamedTuple):
+    """What a part that has passed returns."""
+
     text: str  # one line for the report
-    value: Any = None  # of Python's own types
+    value: Any = None  # a measurement or other data, of built-in types only
 
 
 class SkippedError(Exception):
-    """The part does not apply on this machine, for the reason in the message."""
+    """Raised by a part that does not apply on this machine. The message gives the reason."""
 
 
 class Outcome(NamedTuple):
+    """How a part has ended, for the report."""
+
     name: str
     status: Status
     text: str

@@ -1,4 +1,4 @@
-"""The parts of the command, in the order in which they start."""
+"""The lists of the GPU command's checks and timings, in the order in which they start."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ _KERNELS, _RUNS = "benchmarks.gpu.kernel_checks", "benchmarks.gpu.run_checks"
 
 
 def checks() -> list[Part]:
+    """Return the checks. Those that train each task are added once the sample data exists."""
     parts = [
         Part(MACHINE, "benchmarks.gpu.machine:describe"),
         Part("sample data for every task", f"{_RUNS}:sample_data", then=_trainings),
@@ -31,7 +32,7 @@ def checks() -> list[Part]:
 
 
 def _trainings(cases: dict[str, Any]) -> list[Part]:
-    """The compiled ones come last, since each costs as much as all the others together."""
+    """Return a training check for each task and precision. The slow compiled ones come last."""
     parts = []
     for compiled in (False, True):
         for precision in ("bf16", "fp16"):
@@ -44,10 +45,11 @@ def _trainings(cases: dict[str, Any]) -> list[Part]:
 
 
 def timing_name(model: str, toolkit: str) -> str:
+    """Return the name of the part that times this model in this toolkit."""
     return f"timing {model}, {toolkit}"
 
 
 def timings() -> list[Part]:
-    """Those that the targets need come first."""
+    """Return the timings. Those that the report compares with its speed targets come first."""
     order = [(GPT2, COMPILED), (BERT, PEER), (BERT, COMPILED), (GPT2, PEER), (GPT2, EAGER), (BERT, EAGER)]
     return [Part(timing_name(*each), "benchmarks.gpu.timing:tokens_per_second", each) for each in order]

@@ -1,4 +1,4 @@
-"""The report, in Markdown."""
+"""Writes the outcomes of the GPU command as a report in Markdown."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -20,11 +20,13 @@ def is_report(path: Path) -> bool:
 
 
 def summary(outcomes: Sequence[Outcome]) -> str:
+    """Return a sentence that counts the parts by their status."""
     counts = collections.Counter(outcome.status for outcome in outcomes)
     return f"Of {len(outcomes)} parts: {', '.join(f'{count} {status}' for status, count in counts.most_common())}."
 
 
 def render(outcomes: Sequence[Outcome], seconds: float, budget: float) -> str:
+    """Return the report's text. The command took `seconds` of its `budget` of seconds."""
     by_name = {outcome.name: outcome for outcome in outcomes}
     lines = [MARKER, "# lmkit on a GPU", "", f"{summary(outcomes)} They took {seconds:.0f} s of {budget:.0f}.", ""]
     machine = by_name[MACHINE]
@@ -48,6 +50,7 @@ def render(outcomes: Sequence[Outcome], seconds: float, budget: float) -> str:
 
 
 def _speed(outcomes: Mapping[str, Outcome], gpu: str | None) -> list[str]:
+    """Return the lines of the section on speed. `gpu` is the GPU's name, or None."""
     lines = ["## Speed", "", "Real tokens a second, on one device.", ""]
     lines += [f"| Model | {EAGER} | {COMPILED} | {PEER}, not compiled |", "|---|---|---|---|"]
     speeds: dict[tuple[str, str], float] = {}
@@ -72,7 +75,7 @@ def _speed(outcomes: Mapping[str, Outcome], gpu: str | None) -> list[str]:
 
 
 def _against(figure: float | None, target: float, spec: str, gpu: str | None) -> str:
-    """Return the two cells that set a figure against its target."""
+    """Return two table cells: the measured value, and whether it meets the target."""
     if figure is None:
         return "nothing | not judged"
     if gpu is None or "H100" not in gpu:

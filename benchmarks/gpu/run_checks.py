@@ -1,4 +1,4 @@
-"""Whole commands on the device, each compared with a run that does not have the thing that it checks."""
+"""Checks of whole commands on the device. Each compares a run with a simpler one, such as the same run on the CPU."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ Rows = Sequence[dict[str, Any]]
 
 
 def compare_rows(found: Rows, expected: Rows) -> str:
-    """Raise unless two logs have the same updates and validations, with close losses and gradient norms."""
+    """Check that two logs have the same rows, with close losses and gradient norms. Returns the largest errors."""
     steps = [[(row["split"], row["num_updates"]) for row in rows] for rows in (found, expected)]
     if steps[0] != steps[1] or not expected:
         raise AssertionError(f"The log has the rows {steps[0]}, and should have {steps[1]}.")
@@ -55,6 +55,7 @@ def compare_rows(found: Rows, expected: Rows) -> str:
 
 
 def sample_data() -> Finding:
+    """Write a small data set for every task. The finding's value holds each one's flags and paths."""
     cases = {}
     for name, (flags, source) in every_task().items():
         task = flags.partition("--task ")[2].split()[0]
@@ -106,7 +107,7 @@ def _weights(folder: str) -> torch.Tensor:
 
 
 def _compare_weights(found: torch.Tensor, expected: torch.Tensor, start: torch.Tensor, tolerance: float) -> str:
-    """Measure the distance between two runs' weights against the way that they have come since `start`."""
+    """Check the distance between two runs' weights, relative to how far training has moved them from `start`."""
     error = float((found - expected).norm() / (expected - start).norm())
     if math.isnan(error) or error > tolerance:
         raise AssertionError(f"The weights differ by {error:.1%} of their change in training.")
@@ -114,7 +115,7 @@ def _compare_weights(found: torch.Tensor, expected: torch.Tensor, start: torch.T
 
 
 def resume(precision: str) -> Finding:
-    """Compare a run with dropout that stops halfway with one that does not. A GPU's sums have no fixed order."""
+    """Check that a stopped and resumed run stays close to an unbroken one. A GPU's sums have no fixed order."""
     machine.require_precision(precision)
     make_data("data", prose(100), prose(10, seed=1))
     train = f"train data {LLAMA} {STEADY} {ALONE} {DEVICE_FLAG} {PRECISION_FLAGS[precision]} --batch-size 8"
@@ -129,7 +130,7 @@ def resume(precision: str) -> Finding:
 
 
 def generation(precision: str) -> Finding:
-    """Generate greedily from a random model. By a full pass on the CPU, each token must be the best, or nearly tie."""
+    """Check that greedy generation picks tokens that a full pass on the CPU ranks best, or nearly best."""
     machine.require_precision(precision)
     make_data("data", prose(100))
     path = random_model("data", f"{LLAMA} --decoder-ffn-embed-dim 64")
@@ -166,7 +167,7 @@ def _run_ranks(count: int, command: Sequence[str]) -> None:
 
 
 def ranks(backend: str) -> Finding:
-    """Compare a rank on each GPU, and at least two ranks, with one process that makes the same updates."""
+    """Check that a rank on each GPU, and at least two ranks, train as one process with the same updates does."""
     gpus = torch.cuda.device_count()
     count = max(gpus, 2)
     make_data("data", prose(40 * count), prose(20, seed=1))

@@ -1,4 +1,4 @@
-"""Running parts in worker processes, under a limit for each part and a deadline for all."""
+"""Runs the checks and timings in worker processes, with a time limit for each and a deadline for all."""
 
 import collections
 import contextlib
@@ -49,6 +49,7 @@ class _Worker:
             )
 
     def start(self, part: Part) -> None:
+        """Send the worker a part to run, in a new empty folder."""
         self.part, self.started = part, time.monotonic()
         self._folder = Path(tempfile.mkdtemp(prefix="part-", dir=self._root))
         (self._folder / LOG).touch()
@@ -73,6 +74,7 @@ class _Worker:
         time.sleep(0.2)
 
     def outcome(self, status: Status, text: str, value: object = None) -> Outcome:
+        """Return the current part's `Outcome`, with the end of its log if it did not pass."""
         lines = []
         if status not in ("passed", "skipped"):
             lines = (self._folder / LOG).read_text(errors="replace").splitlines()[-_LOG_LINES:]

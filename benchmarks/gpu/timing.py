@@ -26,6 +26,8 @@ GPT2_SYMBOLS = 50_257
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
+    """The sizes of the timed models and of their runs."""
+
     layers: int
     width: int
     heads: int
@@ -42,7 +44,7 @@ SIZES = FULL if HAS_GPU else SMALL
 
 
 def tokens_per_second(model: str, toolkit: str) -> Finding:
-    """Time one model in one toolkit. The value is the number of real tokens a second."""
+    """Time one model in one toolkit. The finding's value is the number of real tokens a second."""
     if toolkit == PEER and not importlib.util.find_spec("transformers"):
         raise SkippedError("transformers is not installed.")
     if toolkit == COMPILED and not HAS_GPU:
@@ -115,7 +117,7 @@ def _time_lmkit(model: str, precision: str, compiled: bool) -> tuple[int, float,
 
 
 def _transformers_gpt2() -> tuple[torch.nn.Module, list[dict[str, torch.Tensor]], int]:
-    """Return the model, an update's micro-batches and its tokens. A whole batch's float32 logits would not fit."""
+    """Return transformers' GPT-2, an update's micro-batches and their tokens. One batch's logits would not fit."""
     import transformers
 
     config = transformers.GPT2Config(
@@ -135,7 +137,7 @@ def _transformers_gpt2() -> tuple[torch.nn.Module, list[dict[str, torch.Tensor]]
 
 
 def _transformers_bert() -> tuple[torch.nn.Module, list[dict[str, torch.Tensor]], int]:
-    """Return the same for BERT with both heads, whose samples are padded to the longest."""
+    """Return transformers' BERT with both heads, an update's padded batch in a list, and its real tokens."""
     import transformers
 
     config = transformers.BertConfig(
@@ -159,7 +161,7 @@ def _transformers_bert() -> tuple[torch.nn.Module, list[dict[str, torch.Tensor]]
 
 
 def _time_transformers(name: str, precision: str) -> tuple[int, float]:
-    """A bare loop with clipping and fused AdamW, on batches that are on the device already."""
+    """Return the tokens and seconds of a bare loop with clipping and fused AdamW, on batches kept on the device."""
     torch.manual_seed(0)
     with DEVICE:
         model, batches, tokens = _transformers_gpt2() if name == GPT2 else _transformers_bert()

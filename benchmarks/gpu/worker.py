@@ -34,6 +34,7 @@ def _run(function: str, arguments: tuple[Any, ...]) -> tuple[Status, str, Any]:
 
 
 def serve(connection: Connection) -> None:
+    """Run each part that arrives on the connection and send back its result, until the connection closes."""
     collect_rarely()
     faulthandler.enable()
     faulthandler.register(SHOW_STACKS)

@@ -1,4 +1,4 @@
-"""`lmkit-generate`"""
+"""The command `lmkit-generate`."""
 
 import contextlib
 import dataclasses
@@ -31,17 +31,21 @@ if TYPE_CHECKING:
 class GenerateConfig(PluginConfig):
     """Input and output"""
 
-    path: str = option("", "the model; it may also stand alone, without the flag")
-    data: str | None = option(None, "the folder with the dict.txt of a fairseq checkpoint")
-    prompt: list[str] = option([], "a text to continue; may be repeated")
+    path: str = option("", "the model: a checkpoint, a Hugging Face folder or hf:NAME; the word --path is optional")
+    data: str | None = option(None, "the folder with the dict.txt of a fairseq checkpoint, which has none inside it")
+    prompt: list[str] = option([], "a text for the model to continue; repeat the flag for several")
     input: str | None = option(None, "a file with a prompt on each line (default without --prompt: standard input)")
-    interactive: bool = option(False, "answer each line as it is typed (default in a terminal)")
-    stream: bool = option(False, "print text as it is made (default for one prompt in a terminal)")
-    num_samples: int = option(1, "continuations of each prompt", min=1, max=10**6, aliases=("nbest",))
-    batch_size: int = option(16, "prompts that are continued together", min=1)
-    log_format: Literal["simple", "json"] = option("simple", "json prints an object for each continuation")
+    interactive: bool = option(
+        False, "read prompts from the keyboard, and continue each at once (default in a terminal)"
+    )
+    stream: bool = option(False, "print the text while it is being generated (default for one prompt in a terminal)")
+    num_samples: int = option(1, "generate N continuations of each prompt", min=1, max=10**6, aliases=("nbest",))
+    batch_size: int = option(16, "continue up to N prompts at a time", min=1)
+    log_format: Literal["simple", "json"] = option(
+        "simple", "simple: print each prompt with its continuation; json: print a JSON object for each"
+    )
     cpu: bool = option(False, "use the CPU even if there is a GPU")
-    bf16: bool | None = option(None, "compute in bfloat16 on a GPU (default: if the model was trained so)")
+    bf16: bool | None = option(None, "compute in bfloat16 on a GPU (default: on if the model was trained in bfloat16)")
     fp16: bool = option(False, "compute in float16 on a GPU")
 
 
@@ -55,6 +59,7 @@ LINE = CommandLine(
 
 
 def run(argv: Sequence[str]) -> int:
+    """Run the command with these arguments, and return its exit status."""
     arguments = Arguments(LINE, argv)
     if arguments.answer_help():
         return 0
@@ -63,25 +68,25 @@ def run(argv: Sequence[str]) -> int:
     source = required_model(cfg.path)
     model = _load(source, cfg)
     model.prompt_ids("")  # refuses a model that cannot generate
-    how = with_model_defaults(resolved, generation_config(model.task.assets))
-    given = [(f"--prompt {number}", text) for number, text in enumerate(cfg.prompt, 1)]
+    sampling = with_model_defaults(resolved, generation_config(model.task.assets))
+    prompts = [(f"--prompt {number}", text) for number, text in enumerate(cfg.prompt, 1)]
     if cfg.input not in (None, "-"):
-        given += [
+        prompts += [
             (f"{cfg.input}, line {number}", text)
             for number, text in TextFile(Path(cfg.input or "").expanduser()).lines()
         ]
-    reads_lines = cfg.interactive or cfg.input == "-" or not (given or cfg.input)
+    reads_lines = cfg.interactive or cfg.input == "-" or not (prompts or cfg.input)
     if reads_lines and (cfg.interactive or sys.stdin.isatty()):
-        _continue(model, given, cfg, how, streams=True)
-        for number, typed in enumerate(_typed_lines(), len(given)):
+        _continue(model, prompts, cfg, sampling, streams=True)
+        for number, typed in enumerate(_typed_lines(), len(prompts)):
             try:
-                _continue(model, [("The prompt", typed)], cfg, how, streams=True, first=number)
+                _continue(model, [("The prompt", typed)], cfg, sampling, streams=True, first=number)
             except UserError as error:
                 notice(str(error))
     else:
-        piped = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if reads_lines else ""
-        given += [(f"Standard input, line {n}", text) for n, text in enumerate(lines_of(piped) if piped else (), 1)]
-        _continue(model, given, cfg, how, streams=cfg.stream or (len(given) == 1 and sys.stderr.isatty()))
+        if reads_lines and (piped := sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")):
+            prompts += [(f"Standard input, line {number}", text) for number, text in enumerate(lines_of(piped), 1)]
+        _continue(model, prompts, cfg, sampling, streams=cfg.stream or (len(prompts) == 1 and sys.stderr.isatty()))
     return 0
 
 
@@ -111,28 +116,32 @@ def _continue(
     model: "Handle",
     prompts: Iterable[tuple[str, str]],
     cfg: GenerateConfig,
-    how: Sampling,
+    sampling: Sampling,
     streams: bool,
     first: int = 0,
 ) -> None:
-    """`prompts` are pairs of a place, for messages, and a text. All are checked before any is continued."""
-    jobs = [(text, _checked(model, place, text)) for place, text in prompts for _ in range(cfg.num_samples)]
-    numbers = itertools.count(first * cfg.num_samples)
+    """Continue the prompts and print the results. All prompts are checked before any is continued.
+
+    Each prompt is a pair of its place, for messages, and its text. With `streams`, text is printed as it is generated.
+    `first` is the number of the first prompt, on which the random draws depend.
+    """
+    encoded = [(text, _checked(model, place, text)) for place, text in prompts for _ in range(cfg.num_samples)]
     if streams and cfg.log_format != "json":
-        for (text, ids), number in zip(jobs, numbers, strict=False):
-            for piece in itertools.chain([text], model.stream_ids(ids, how, number), ["\n"]):
+        for number, (text, ids) in enumerate(encoded, first * cfg.num_samples):
+            for piece in itertools.chain([text], model.stream_ids(ids, sampling, number), ["\n"]):
                 emit(printable(piece), end="")
         return
-    for start in range(0, len(jobs), cfg.batch_size):
-        batch = jobs[start : start + cfg.batch_size]
-        made = model.generate_ids([ids for _, ids in batch], how, first * cfg.num_samples + start)
-        for (text, ids), new in zip(batch, made, strict=True):
+    for start in range(0, len(encoded), cfg.batch_size):
+        batch = encoded[start : start + cfg.batch_size]
+        generated = model.generate_ids([ids for _, ids in batch], sampling, first * cfg.num_samples + start)
+        for (text, ids), new in zip(batch, generated, strict=True):
             added = model.continuation(ids, new)
             row = {"prompt": text, "continuation": added, "text": text + added, "ids": new}
             emit(json.dumps(row) if cfg.log_format == "json" else printable(text + added))
 
 
 def _checked(model: "Handle", place: str, text: str) -> list[int]:
+    """Return the prompt's token ids, or raise a `UserError` if it is not UTF-8 or is too long for the model."""
     if any("\ud800" <= char <= "\udfff" for char in text):
         raise UserError(f"{place} is not valid UTF-8. Convert it to that.")
     ids, limit = model.prompt_ids(text), getattr(model.model, "max_positions", None)

@@ -1,4 +1,4 @@
-"""`lmkit-inspect`"""
+"""The command `lmkit-inspect`."""
 
 import dataclasses
 import json
@@ -27,11 +27,13 @@ from lmkit.tasks.base import Split, Task
 class InspectConfig:
     """What to show"""
 
-    data: str = option("", "a data folder or a model")
-    subset: str = option("train", "the split whose samples are shown")
-    samples: int = option(3, "how many of them", min=0, aliases=("num_samples",))
-    sample_ids: list[int] = option([], "show these samples, as in 17,4", min=0)
-    epoch: int = option(1, "show the masks and the shard of this epoch", min=1)
+    data: str = option("", "the data folder or the model to describe")
+    subset: str = option("train", "with --task, the split whose samples are shown")
+    samples: int = option(3, "with --task, show the first N samples", min=0, aliases=("num_samples",))
+    sample_ids: list[int] = option([], "with --task, show the samples with these indices, as in 17,4", min=0)
+    epoch: int = option(
+        1, "with --task, show the samples as they are in epoch N, whose masks and shard may differ", min=1
+    )
 
 
 LINE = CommandLine(
@@ -45,6 +47,7 @@ LINE = CommandLine(
 
 
 def run(argv: Sequence[str]) -> int:
+    """Run the command with these arguments, and return its exit status."""
     arguments = Arguments(LINE, argv)
     if arguments.answer_help():
         return 0
@@ -76,6 +79,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _is_data(source: str) -> bool:
+    """Return whether the path means a data folder, and not a model."""
     path = Path(shard_paths(source)[0]).expanduser()
     if path.is_dir():
         return any(path.glob("*.idx")) or not any([*path.glob("*.pt"), *path.glob("config.json")])
@@ -83,6 +87,7 @@ def _is_data(source: str) -> bool:
 
 
 def _samples(task: Task, split: Split, options: InspectConfig) -> Iterator[dict[str, Any]]:
+    """Yield a summary of the split, and then the samples that the options ask for."""
     dataset = task.dataset(split)
     yield {"split": split.name, "samples": len(dataset), "longest": dataset.max_size()}
     for index in options.sample_ids or range(min(options.samples, len(dataset))):
@@ -131,6 +136,7 @@ def _describe_model(source: str) -> dict[str, Any]:
 
 
 def _lines(report: Mapping[str, Any], indent: str = "") -> Iterator[str]:
+    """Yield a nested dict as indented lines of `name: value`."""
     for name, value in report.items():
         if isinstance(value, Mapping):
             yield from (f"{indent}{name}:", *_lines(value, indent + "  "))

@@ -1,4 +1,4 @@
-"""`lmkit-plot`"""
+"""The command `lmkit-plot`."""
 
 import json
 import math
@@ -26,12 +26,24 @@ Rows = list[dict[str, Any]]
 
 
 def run(argv: Sequence[str]) -> int:
-    parser = Parser("lmkit-plot", description="Draw the curves of one or more runs.", add_help=False)
-    parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a save folder, or a file of JSON rows")
-    parser.add_argument("--output", "--out", "-o", type=Path, default=Path("curves.png"), help="a .png, .svg or .pdf")
-    parser.add_argument("--metrics", default="loss,lr,wps", help="a panel for each (default: loss,lr,wps)")
-    parser.add_argument("--label", action="append", default=[], help="a run's name in the legend; may be repeated")
-    parser.add_argument("--user-dir", action="append", help="accepted as in every command; rows need no plugin")
+    """Run the command with these arguments, and return its exit status."""
+    parser = Parser("lmkit-plot", description="Plot the loss and other metrics of one or more runs.", add_help=False)
+    parser.add_argument("runs", nargs="+", metavar="RUN", type=Path, help="a run's save folder, or its metrics.jsonl")
+    parser.add_argument(
+        "--output",
+        "--out",
+        "-o",
+        type=Path,
+        default=Path("curves.png"),
+        help="the .png, .svg or .pdf file to write (default: curves.png)",
+    )
+    parser.add_argument(
+        "--metrics", default="loss,lr,wps", help="the metrics to plot, separated by commas (default: loss,lr,wps)"
+    )
+    parser.add_argument(
+        "--label", action="append", default=[], help="a run's name in the legend; give it once for each RUN"
+    )
+    parser.add_argument("--user-dir", action="append", help="has no effect, since plotting needs no plugin")
     if {"-h", "--help"} & set(argv):
         emit(parser.format_help(), end="")
         return 0
@@ -45,10 +57,8 @@ def run(argv: Sequence[str]) -> int:
         note_input(log)
     refuse_input(output, "--output")
     runs = list(zip(options.label or map(str, options.runs), map(_read, options.runs), strict=True))
-    metrics, logged = (
-        options.metrics.replace(",", " ").split(),
-        {key for _, rows in runs for row in rows for key in row},
-    )
+    metrics = options.metrics.replace(",", " ").split()
+    logged = {key for _, rows in runs for row in rows for key in row}
     for metric in metrics or ["--metrics"]:
         if metric not in logged - {"split"}:
             hint = suggestion(metric, logged) or f" They have: {', '.join(sorted(logged))}"
@@ -66,8 +76,10 @@ def _log_file(run: Path) -> Path:
 
 
 def _read(run: Path) -> Rows:
+    """Return the rows of a run's log. A last line that is cut short is left out, with a warning."""
     path = _log_file(run)
-    lines, rows = [(number, line) for number, line in TextFile(path).lines() if line.strip()], []
+    lines = [(number, line) for number, line in TextFile(path).lines() if line.strip()]
+    rows = []
     for number, line in lines:
         try:
             row = json.loads(line)
@@ -84,7 +96,7 @@ def _read(run: Path) -> Rows:
 
 
 def _draw(runs: Sequence[tuple[str, Rows]], metrics: Sequence[str]) -> Any:
-    """A colour for each run: a line for its training, and markers for its validations."""
+    """Return a figure with a panel for each metric. Each run has a colour, and its validations have markers."""
     figure = import_extra("matplotlib.figure", "logs", "lmkit-plot").Figure(
         (_PANEL_WIDTH * len(metrics), _PANEL_HEIGHT), dpi=_DPI, layout="constrained"
     )
@@ -92,18 +104,18 @@ def _draw(runs: Sequence[tuple[str, Rows]], metrics: Sequence[str]) -> Any:
     for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
         for colour, (label, rows) in enumerate(runs):
             others = sorted({row["split"] for row in rows} - {"train"}) if metric not in _ONLY_TRAINING else []
-            for kind, split in enumerate(["train", *others]):
+            for split in ["train", *others]:
                 numbers = (row for row in rows if row["split"] == split and isinstance(row.get(metric), int | float))
                 points = sorted((row["num_updates"], row[metric]) for row in numbers if math.isfinite(row[metric]))
-                if points:
-                    marker = _MARKERS[(kind - 1) % len(_MARKERS)] if kind else "." * (len(points) == 1)
-                    style = {
-                        "color": f"C{colour}",
-                        "marker": marker,
-                        "linestyle": ":" if kind else "-",
-                        "markersize": 5,
-                    }
-                    (legend[printable(f"{label}, {split}")],) = axes.plot(*zip(*points, strict=True), **style)
+                if not points:
+                    continue
+                if split == "train":
+                    style = {"linestyle": "-", "marker": "." if len(points) == 1 else ""}
+                else:
+                    style = {"linestyle": ":", "marker": _MARKERS[others.index(split) % len(_MARKERS)]}
+                updates, values = zip(*points, strict=True)
+                (line,) = axes.plot(updates, values, color=f"C{colour}", markersize=5, **style)
+                legend[printable(f"{label}, {split}")] = line
         axes.set_title(_TITLES.get(metric, printable(metric)), parse_math=False)
         axes.set_xlabel("update")
         axes.grid(alpha=0.3)
@@ -119,7 +131,7 @@ def _add_legend(figure: Any, lines: dict[str, Any]) -> None:
     labels = [textwrap.fill(label, _LABEL_WIDTH * len(figure.axes), break_on_hyphens=False) for label in lines]
     for columns in range(_LEGEND_COLUMNS, 0, -1):
         legend = figure.legend(lines.values(), ["label"] * len(lines), loc="outside lower center", ncols=columns)
-        for text, label in zip(legend.get_texts(), labels, strict=True):  # as they are, whatever $ or _ they hold
+        for text, label in zip(legend.get_texts(), labels, strict=True):  # set late, so that $ and _ are not markup
             text.set(text=label, parse_math=False)
         legend_width, legend_height = legend.get_window_extent().size / figure.dpi
         needed_width = 1.05 * legend_width + _LEGEND_MARGIN  # text is a little wider in some file formats

@@ -1,4 +1,4 @@
-"""fairseq's Adam. Naming it also brings fairseq's other defaults, so that its commands keep their meaning."""
+"""`--optimizer adam`, as in fairseq. It also sets fairseq's other defaults, so that its commands keep their meaning."""
 
 import math
 from dataclasses import dataclass
@@ -21,16 +21,21 @@ FAIRSEQ_DEFAULTS = {
 
 @dataclass
 class AdamConfig:
-    adam_betas: tuple[float, float] = option((0.9, 0.999), "the decay of the two moments", min=0, max=1 - 1e-9)
-    adam_eps: float = option(1e-8, "added to the root of the second moment, before bias correction", min=0)
-    weight_decay: float = option(0.0, "decoupled decay of every parameter", min=0, aliases=("wd",))
+    """The options of `--optimizer adam`."""
+
+    adam_betas: tuple[float, float] = option(
+        (0.9, 0.999), "Adam's beta1 and beta2, the decay rates of its two moment estimates", min=0, max=1 - 1e-9
+    )
+    adam_eps: float = option(1e-8, "Adam's epsilon, which is added to the denominator before bias correction", min=0)
+    weight_decay: float = option(0.0, "the decoupled weight decay, applied to every parameter", min=0, aliases=("wd",))
 
 
 @register_optimizer("adam", dataclass=AdamConfig, defaults=FAIRSEQ_DEFAULTS)
 def adam(cfg: AdamConfig, module: "torch.nn.Module") -> "torch.optim.Optimizer":
+    """Return a fused torch optimizer whose steps equal those of fairseq's Adam."""
     import torch
 
-    def move_epsilon(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    def rescale_epsilon(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
         # torch adds epsilon after the bias correction and fairseq before it; this makes the two equal.
         for group in optimizer.param_groups:
             group["steps"] = group.get("steps", 0) + 1
@@ -38,5 +43,5 @@ def adam(cfg: AdamConfig, module: "torch.nn.Module") -> "torch.optim.Optimizer":
 
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, betas=cfg.adam_betas, weight_decay=cfg.weight_decay, fused=True)
-    optimizer.register_step_pre_hook(move_epsilon)
+    optimizer.register_step_pre_hook(rescale_epsilon)
     return optimizer

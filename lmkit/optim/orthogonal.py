@@ -1,4 +1,7 @@
-"""Muon's step. torch's own iterates in bfloat16, which most CPUs lack, and takes no sharded or other parameters."""
+"""The Muon optimizer.
+
+`torch.optim.Muon` is not used: it computes in bfloat16, which most CPUs lack, and takes only unsharded matrices.
+"""
 
 from typing import Any
 
@@ -8,21 +11,26 @@ from torch import Tensor, nn
 from lmkit.kernels.matmul import product
 from lmkit.modules.block import Block
 
-_QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's: it drives every singular value to between 0.7 and 1.2
-_NARROWEST = 8
+_QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's coefficients, which bring every singular value into [0.7, 1.2]
+_NARROWEST = 8  # a matrix with fewer rows or columns is left to AdamW
 
 
 def hidden_matrices(module: nn.Module) -> list[Tensor]:
-    """The linear layers of the blocks. In a model without blocks, those that are no output layer by their shape."""
+    """Return the weights that Muon updates: those of the linear layers inside the transformer blocks.
+
+    In a model without lmkit's blocks, they are those of all linear layers whose output is not the size of a vocabulary.
+    """
     blocks: list[nn.Module] = [part for part in module.modules() if isinstance(part, Block)]
-    symbols = {part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding) and not blocks}
-    layers = (part for home in blocks or [module] for part in home.modules() if isinstance(part, nn.Linear))
-    inner = (layer.weight for layer in layers if layer.out_features not in symbols)
-    return list(dict.fromkeys(w for w in inner if w.requires_grad and min(w.shape) >= _NARROWEST))
+    layers = [part for parent in blocks or [module] for part in parent.modules() if isinstance(part, nn.Linear)]
+    if not blocks:
+        vocabulary_sizes = {part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding)}
+        layers = [layer for layer in layers if layer.out_features not in vocabulary_sizes]
+    weights = dict.fromkeys(layer.weight for layer in layers)  # a shared weight is listed once
+    return [weight for weight in weights if weight.requires_grad and min(weight.shape) >= _NARROWEST]
 
 
 def orthogonalize(matrix: Tensor, iterations: int) -> Tensor:
-    """Nearly U V' of the matrix U S V', by Newton-Schulz iteration."""
+    """Return approximately U V^T for a matrix whose SVD is U S V^T, by Newton-Schulz iteration."""
     a, b, c = _QUINTIC
     is_tall = matrix.size(0) > matrix.size(1)
     x = (matrix / matrix.norm().clamp(min=1e-7)).to(torch.bfloat16 if matrix.is_cuda else matrix.dtype)
@@ -34,7 +42,10 @@ def orthogonalize(matrix: Tensor, iterations: int) -> Tensor:
 
 
 class MuonWithAdamW(torch.optim.AdamW):
-    """The last group is Muon's. Its steps are scaled as in Liu et al. (2025), so that AdamW's rates suit it."""
+    """Updates the last parameter group with Muon, and the other groups with AdamW.
+
+    Muon's updates are scaled as in Liu et al. (2025), so that AdamW's learning rates suit them.
+    """
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -43,9 +54,11 @@ class MuonWithAdamW(torch.optim.AdamW):
             state = self.state[weight]
             if not state:  # AdamW looks for `step` in every state that it loads
                 state.update(step=torch.zeros((), device=weight.device), momentum=torch.zeros_like(weight))
-            ahead = weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - group["momentum"]), group["momentum"])
-            size = group["lr"] * group["scale"] * max(weight.shape) ** 0.5
-            weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(_whole(ahead, group["iterations"]), alpha=size)
+            momentum = state["momentum"].lerp_(weight.grad, 1 - group["momentum"])
+            nesterov = weight.grad.lerp(momentum, group["momentum"])
+            update = _orthogonalize_maybe_sharded(nesterov, group["iterations"])
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(update, alpha=group["lr"] * group["scale"] * max(weight.shape) ** 0.5)
         self.param_groups.pop()
         try:
             return super().step(closure)
@@ -53,9 +66,9 @@ class MuonWithAdamW(torch.optim.AdamW):
             self.param_groups.append(group)
 
 
-def _whole(matrix: Any, iterations: int) -> Tensor:
-    """`orthogonalize`, for which every rank needs all of a sharded matrix."""
-    if not hasattr(matrix, "full_tensor"):  # it is no DTensor, whose module takes long to import
+def _orthogonalize_maybe_sharded(matrix: Any, iterations: int) -> Tensor:
+    """Orthogonalize a matrix. A sharded one is first gathered on every rank, and the result is sharded again."""
+    if not hasattr(matrix, "full_tensor"):  # tests for a DTensor without importing its slow module
         return orthogonalize(matrix, iterations)
     from torch.distributed.tensor import distribute_tensor
 

@@ -1,4 +1,4 @@
-"""The schedule contract: the learning rate as a function of the update and the epoch."""
+"""The base class of learning-rate schedules."""
 
 import abc
 from collections.abc import Sequence
@@ -8,27 +8,37 @@ from lmkit.errors import UserError
 
 
 class Schedule(abc.ABC):
-    """The base of learning-rate schedules. Implement `rate(updates, epoch)`."""
+    """The base class of learning-rate schedules. Implement `rate`, and register it with `register_lr_scheduler`.
 
-    per_epoch = False  # whether --lr may list a rate for each epoch
+    Args:
+        cfg: The schedule's options.
+        rates: The values of `--lr`.
+        total: The number of updates in the whole run, or None if it has no limit of updates or epochs.
+
+    Attributes:
+        peak: The first value of `--lr`.
+        per_epoch: Set it to True in a subclass that accepts one `--lr` for each epoch.
+    """
+
+    per_epoch = False
 
     def __init__(self, cfg: Any, rates: Sequence[float], total: int | None) -> None:
-        """`rates` is `--lr`. `total` is the run's number of updates, if it has a limit of updates or epochs."""
         if len(rates) > 1 and not self.per_epoch:
             raise UserError("This schedule takes one --lr. A rate for each epoch needs --lr-scheduler fixed.")
         self.cfg, self.rates, self.peak, self.total = cfg, rates, rates[0], total
 
     @abc.abstractmethod
     def rate(self, updates: int, epoch: int) -> float:
-        """The rate of the next update, when `updates` have been made."""
+        """Return the learning rate of the next update, after `updates` updates. `epoch` counts from 1."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a schedule that is no pure function must keep over a resume."""
+        """Return the state to save in checkpoints. Override it only if `rate` depends on more than its arguments."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        pass
+        """Restore what `state_dict` has returned, when a run resumes."""
 
 
 def ramp(start: float, end: float, step: int, steps: int) -> float:
+    """Return the value after `step` of `steps` steps on a straight line from `start` to `end`."""
     return start + (end - start) * step / steps

@@ -1,4 +1,4 @@
-"""A linear warm-up, then half a cosine, which may restart."""
+"""`--lr-scheduler cosine`: a linear warm-up, then cosine decay with optional warm restarts."""
 
 import math
 from collections.abc import Sequence
@@ -12,16 +12,26 @@ from lmkit.registry import register_lr_scheduler
 
 @dataclass
 class CosineConfig:
-    warmup_updates: int = option(0, "raise the rate linearly over N updates", min=0)
-    warmup_init_lr: float = option(-1.0, "the rate of the first update; below 0 means --min-lr")
-    min_lr: float = option(0.0, "the rate at the end of a period", min=0)
-    lr_period_updates: float = option(-1.0, "the first period; below 1 means all updates after the warm-up")
-    t_mult: float = option(1.0, "each period is this many times as long as the last", min=1)
-    lr_shrink: float = option(0.1, "each period's rates are this many times the last's", min=0, max=1)
+    """The options of `--lr-scheduler cosine`."""
+
+    warmup_updates: int = option(0, "warm up: raise the learning rate linearly over the first N updates", min=0)
+    warmup_init_lr: float = option(
+        -1.0, "the learning rate at the start of the warm-up; a negative value means --min-lr"
+    )
+    min_lr: float = option(0.0, "the learning rate at the end of each cosine period", min=0)
+    lr_period_updates: float = option(
+        -1.0, "the number of updates in the first cosine period; below 1 means all updates after the warm-up"
+    )
+    t_mult: float = option(1.0, "make each cosine period this many times as long as the one before", min=1)
+    lr_shrink: float = option(
+        0.1, "multiply the learning rate by this factor at each restart of the cosine", min=0, max=1
+    )
 
 
 @register_lr_scheduler("cosine", dataclass=CosineConfig)
 class Cosine(Schedule):
+    """Warms up linearly, then lowers the learning rate along half a cosine, which restarts after each period."""
+
     cfg: CosineConfig
 
     def __init__(self, cfg: CosineConfig, rates: Sequence[float], total: int | None) -> None:
@@ -38,10 +48,10 @@ class Cosine(Schedule):
         if updates < cfg.warmup_updates:
             first = cfg.min_lr if cfg.warmup_init_lr < 0 else cfg.warmup_init_lr
             return ramp(first, self.peak, updates, cfg.warmup_updates)
-        period, into, restarts = self.period, float(updates - cfg.warmup_updates), 0.0
+        period, elapsed, restarts = self.period, float(updates - cfg.warmup_updates), 0.0
         if cfg.t_mult == 1:
-            restarts, into = divmod(into, period)
-        while into >= period:
-            period, into, restarts = period * cfg.t_mult, into - period, restarts + 1
-        height = (1 + math.cos(math.pi * into / period)) / 2
+            restarts, elapsed = divmod(elapsed, period)
+        while elapsed >= period:
+            period, elapsed, restarts = period * cfg.t_mult, elapsed - period, restarts + 1
+        height = (1 + math.cos(math.pi * elapsed / period)) / 2
         return float(cfg.lr_shrink**restarts * (cfg.min_lr + (self.peak - cfg.min_lr) * height))

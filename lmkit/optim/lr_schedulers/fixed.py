@@ -1,4 +1,4 @@
-"""A constant rate, or one for each epoch, after an optional warm-up."""
+"""`--lr-scheduler fixed`: a constant learning rate, or one for each epoch."""
 
 from dataclasses import dataclass
 
@@ -9,13 +9,21 @@ from lmkit.registry import register_lr_scheduler
 
 @dataclass
 class FixedConfig:
-    warmup_updates: int = option(0, "raise the rate linearly over N updates", min=0)
-    force_anneal: int | None = option(None, "shrink the rate in each epoch from epoch N on", min=1)
-    lr_shrink: float = option(0.1, "the factor of that shrinking", min=0)
+    """The options of `--lr-scheduler fixed`."""
+
+    warmup_updates: int = option(0, "warm up: raise the learning rate linearly over the first N updates", min=0)
+    force_anneal: int | None = option(
+        None, "from epoch N on, multiply the learning rate by --lr-shrink in every epoch", min=1
+    )
+    lr_shrink: float = option(
+        0.1, "with --force-anneal, the factor by which the learning rate shrinks in every epoch", min=0
+    )
 
 
 @register_lr_scheduler("fixed", dataclass=FixedConfig)
 class Fixed(Schedule):
+    """Keeps the learning rate constant, or takes one for each epoch, after an optional warm-up."""
+
     cfg: FixedConfig
     per_epoch = True
 

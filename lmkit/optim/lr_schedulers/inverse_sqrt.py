@@ -1,4 +1,4 @@
-"""A linear warm-up, then a fall with the inverse square root of the update."""
+"""`--lr-scheduler inverse_sqrt`: a linear warm-up, then inverse square root decay."""
 
 import math
 from dataclasses import dataclass
@@ -10,12 +10,16 @@ from lmkit.registry import register_lr_scheduler
 
 @dataclass
 class InverseSqrtConfig:
-    warmup_updates: int = option(4000, "raise the rate linearly over N updates", min=1)
-    warmup_init_lr: float = option(0.0, "the rate of the first update")
+    """The options of `--lr-scheduler inverse_sqrt`."""
+
+    warmup_updates: int = option(4000, "warm up: raise the learning rate linearly over the first N updates", min=1)
+    warmup_init_lr: float = option(0.0, "the learning rate at the start of the warm-up")
 
 
 @register_lr_scheduler("inverse_sqrt", dataclass=InverseSqrtConfig)
 class InverseSqrt(Schedule):
+    """Warms up linearly, then lowers the learning rate with the inverse square root of the update number."""
+
     cfg: InverseSqrtConfig
 
     def rate(self, updates: int, epoch: int) -> float:

@@ -1,4 +1,4 @@
-"""A linear warm-up from 0, then a polynomial fall; with the default power, a linear one."""
+"""`--lr-scheduler polynomial_decay`: a linear warm-up, then polynomial decay, which by default is linear."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,14 +11,20 @@ from lmkit.registry import register_lr_scheduler
 
 @dataclass
 class PolynomialDecayConfig:
-    warmup_updates: int = option(0, "raise the rate from 0 over N updates", min=0)
-    total_num_update: int | None = option(None, "reach the end rate at update N (default: the last)", min=1)
-    end_learning_rate: float = option(0.0, "the rate at the end", min=0)
-    power: float = option(1.0, "the exponent of the fall", min=0)
+    """The options of `--lr-scheduler polynomial_decay`."""
+
+    warmup_updates: int = option(0, "warm up: raise the learning rate linearly over the first N updates", min=0)
+    total_num_update: int | None = option(
+        None, "reach --end-learning-rate at update N (default: the run's last update)", min=1
+    )
+    end_learning_rate: float = option(0.0, "the learning rate at the end of the decay", min=0)
+    power: float = option(1.0, "the exponent of the learning rate's polynomial decay; 1 is linear", min=0)
 
 
 @register_lr_scheduler("polynomial_decay", dataclass=PolynomialDecayConfig)
 class PolynomialDecay(Schedule):
+    """Warms up linearly from 0, then lowers the learning rate along a polynomial, by default a straight line."""
+
     cfg: PolynomialDecayConfig
 
     def __init__(self, cfg: PolynomialDecayConfig, rates: Sequence[float], total: int | None) -> None:

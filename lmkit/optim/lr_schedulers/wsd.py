@@ -1,4 +1,4 @@
-"""Warm-up, stable, decay: the default. A run without a known end stays at the stable rate."""
+"""`--lr-scheduler wsd` (warm-up, stable, decay), the default learning-rate schedule."""
 
 from dataclasses import dataclass
 
@@ -9,17 +9,30 @@ from lmkit.registry import register_lr_scheduler
 
 @dataclass
 class WarmupStableDecayConfig:
-    warmup_updates: int | None = option(None, "raise the rate linearly over N updates", min=0)
-    warmup_fraction: float | None = option(
-        None, "or over this share of the run (default: a fifth, but from 50 to 2000 updates)", min=0, max=1
+    """The options of `--lr-scheduler wsd`."""
+
+    warmup_updates: int | None = option(
+        None, "warm up: raise the learning rate linearly over the first N updates", min=0
     )
-    decay_fraction: float = option(0.4, "lower the rate linearly over this last share of the run", min=0, max=1)
-    total_num_update: int | None = option(None, "reach the end rate at update N (default: the last)", min=1)
-    end_learning_rate: float = option(0.0, "the rate at the end", min=0)
+    warmup_fraction: float | None = option(
+        None,
+        "without --warmup-updates, warm up over this fraction of the run (default: a fifth, within 50 to 2000 updates)",
+        min=0,
+        max=1,
+    )
+    decay_fraction: float = option(
+        0.4, "lower the learning rate linearly over this final fraction of the run", min=0, max=1
+    )
+    total_num_update: int | None = option(
+        None, "reach --end-learning-rate at update N (default: the run's last update)", min=1
+    )
+    end_learning_rate: float = option(0.0, "the learning rate at the end of the decay", min=0)
 
 
 @register_lr_scheduler("wsd", dataclass=WarmupStableDecayConfig)
 class WarmupStableDecay(Schedule):
+    """Warms up, holds the peak learning rate, then decays linearly. A run without a known end never decays."""
+
     cfg: WarmupStableDecayConfig
 
     def rate(self, updates: int, epoch: int) -> float:
@@ -28,7 +41,7 @@ class WarmupStableDecay(Schedule):
         warmup = cfg.warmup_updates
         if warmup is None and cfg.warmup_fraction is not None and total:
             warmup = round(total * cfg.warmup_fraction)
-        elif warmup is None:  # with less, a small model can stay at the loss of word frequencies for long
+        elif warmup is None:  # after a shorter warm-up, a small model may long predict only word frequencies
             warmup = min(max(total // 5, 50), 2000) if total else 500
         if updates < warmup:
             return ramp(0, self.peak, updates + 1, warmup)
