@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from tools import flags, interface
+from tools import api, flags, interface
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = {ROOT / "docs/flags.md": flags.page, ROOT / "docs/api.md": interface.page}
+PAGES = {ROOT / "docs/flags.md": flags.page, ROOT / "docs/api.md": api.page}
 PROMISED = ROOT / "tests/release/interface.txt"
 
 if __name__ == "__main__":
