@@ -268,11 +268,18 @@ def register_task(name: str, *, dataclass: type = NoOptions, defaults: Defaults 
     Args:
         name: The name for `--task`.
         dataclass: A dataclass whose fields become flags, usually a subclass of `TaskConfig`. The task receives an
-            instance as `cfg`.
+            instance as `cfg`. By default, the task has the options of its base class.
         defaults: Defaults for any other options of the run, such as `{"arch": "llama_small", "lr": 1e-3}`. A key is a
             flag's name or "section.option", and a value is whatever that flag takes. The user's own options win.
     """
-    return TASKS.register(name, dataclass=dataclass, defaults=defaults)
+    register = TASKS.register(name, dataclass=dataclass, defaults=defaults)  # which checks the arguments at once
+    if dataclass is not NoOptions:
+        return register
+
+    def with_inherited_options(task: Any) -> Any:
+        return TASKS.register(name, dataclass=task._inherited_config(), defaults=defaults)(task)
+
+    return with_inherited_options
 
 
 def register_criterion(name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None) -> Callable[[T], T]:

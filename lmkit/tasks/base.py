@@ -4,7 +4,7 @@ import abc
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -135,6 +135,15 @@ class Task(KeepsOldNames, abc.ABC):
             heads = heads.fget
         if inspect.isfunction(heads):
             cls.heads = _ComputedUnlessSet(heads)  # type: ignore[assignment]
+
+    @classmethod
+    def _inherited_config(cls) -> type:
+        """Return the config of a task that is registered without one: the type that its class declares for `cfg`."""
+        for base in cls.__mro__:
+            declared = inspect.get_annotations(base).get("cfg")
+            if isinstance(declared, type) and is_dataclass(declared):
+                return declared
+        return TaskConfig
 
     def __init__(self, cfg: Any, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
         self.cfg, self.tokenizer, self.assets = cfg, tokenizer, dict(assets)
