@@ -17,6 +17,8 @@ class ReplacedTokensConfig(lmkit.TextConfig):
 
 
 class CorruptedBlocks(lmkit.BlockDataset):
+    """Blocks of text in which some tokens are replaced at random. The target is 1 where a token was replaced."""
+
     def __init__(self, blocks: lmkit.TokenBlocks, dictionary: lmkit.Dictionary, share: float) -> None:
         super().__init__(blocks, dictionary.pad)
         self.share = share
@@ -34,6 +36,8 @@ class CorruptedBlocks(lmkit.BlockDataset):
     "replaced_tokens", dataclass=ReplacedTokensConfig, defaults={"arch": "detector", "criterion": "detection"}
 )
 class ReplacedTokensTask(lmkit.TextTask):
+    """Tell, for each token of a text, whether it was replaced."""
+
     cfg: ReplacedTokensConfig
 
     def load_dataset(self, split: lmkit.Split) -> CorruptedBlocks:
@@ -42,6 +46,7 @@ class ReplacedTokensTask(lmkit.TextTask):
         return CorruptedBlocks(self.load_blocks(split), self.dictionary, self.cfg.replace_prob)
 
     def predict_line(self, text: str, handle: lmkit.Handle) -> dict[str, Any]:
+        """Return the tokens of the text that the model takes for replacements."""
         ids = handle.encode(text)
         logits, _ = handle.model(ids[None].to(handle.device), torch.tensor([len(ids)]))
         return {"replaced": [self.dictionary[token] for token in ids[logits[0].cpu() > 0].tolist()]}
@@ -49,22 +54,33 @@ class ReplacedTokensTask(lmkit.TextTask):
 
 @dataclass
 class DetectorConfig:
-    layers: int = lmkit.option(2, "the number of blocks", min=1)
-    width: int = lmkit.option(128, "the width", min=8)
+    layers: int = lmkit.option(2, "the number of transformer blocks", min=1)
+    width: int = lmkit.option(128, "the hidden size", min=8)
     heads: int = lmkit.option(4, "the number of attention heads", min=1)
 
 
 @lmkit.register_model("detector", dataclass=DetectorConfig, defaults={"optimization.lr": 2e-3})
 class Detector(lmkit.Model):
+    """A bidirectional transformer with a binary classifier on each token."""
+
     def __init__(self, cfg: DetectorConfig, task: ReplacedTokensTask) -> None:
         super().__init__()
-        sizes = (len(task.dictionary), task.max_positions, cfg.layers, cfg.width, cfg.heads, 4 * cfg.width)
-        self.stack = lmkit.Stack(lmkit.StackSpec(*sizes, positions="rotary", embedding_norm=True))
+        spec = lmkit.StackSpec(
+            vocab_size=len(task.dictionary),
+            max_positions=task.max_positions,
+            layers=cfg.layers,
+            width=cfg.width,
+            heads=cfg.heads,
+            ffn_width=4 * cfg.width,
+            positions="rotary",
+            embedding_norm=True,
+        )
+        self.stack = lmkit.Stack(spec)
         self.judge = nn.Linear(cfg.width, 1)
         lmkit.initialize_normal(self)
 
     def forward(self, src_tokens: Tensor, src_lengths: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        """One logit for each token, [batch, length]."""
+        """Return each token's logit of having been replaced, [batch, length]."""
         layout = lmkit.Layout.of(src_tokens, src_lengths, self.training)
         features = self.stack(src_tokens, layout)  # [real tokens, width]
         return layout.unpack(self.judge(features).squeeze(1)), {}
@@ -72,11 +88,11 @@ class Detector(lmkit.Model):
 
 @lmkit.register_criterion("detection")
 class DetectionCriterion(lmkit.Criterion):
+    """The binary cross-entropy of each token, with the precision and the recall of the replaced ones."""
+
     def forward(self, model: nn.Module, batch: lmkit.Batch) -> lmkit.Scores:
         logits, _ = model(**batch["net_input"])
-        # The real tokens are found on the host, since indexing with a mask would make it wait for a GPU.
-        places = (lmkit.on_host(batch["target"]) != lmkit.IGNORE).nonzero()
-        real = places.to(logits.device, non_blocking=True).unbind(1)
+        real = lmkit.target_positions(batch["target"])  # every position but the padding
         logits, replaced = logits[real].float(), batch["target"][real].bool()
         loss = F.binary_cross_entropy_with_logits(logits, replaced.float(), reduction="sum")
         found = (logits > 0) & replaced

@@ -60,23 +60,19 @@ def test_the_plugin_passes_every_check(tmp_path):
 
 
 def write_plugin(folder: Path) -> str:
-    """Gives the name of its package and its task."""
+    """Write a new plugin into the folder, and return the name of its package, which is also that of its task."""
     name = re.sub(r"[- ]", "_", folder.name).lower()
     if not re.fullmatch(r"[a-z]([a-z0-9_]*[a-z0-9])?", name) or keyword.iskeyword(name):
         raise UserError(f"{folder.name!r} cannot name a package. Use a letter, then letters, digits, - and _.")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} exists. Choose another name; nothing was changed.")
-    found = importlib.util.find_spec(name)
-    if (
-        any(name in choices for choices in (TASKS, ARCHITECTURES, CRITERIONS))
-        or (found and found.origin)
-        or name == "tests"
-    ):
+    module = importlib.util.find_spec(name)
+    is_module = name == "tests" or (module is not None and module.origin is not None)
+    if is_module or any(name in registry for registry in (TASKS, ARCHITECTURES, CRITERIONS)):
         raise UserError(f"{name} is already the name of a module, or of a part of lmkit. Choose another.")
     code = (EXAMPLES / "replaced_tokens" / "__init__.py").read_text(encoding="utf-8")
-    code = re.sub(r"replaced_tokens|(?<=\")(detector|detection)(?=\")", name, code).replace(
-        " docs/plugins.md walks through it.", ""
-    )
+    code = code.replace(" docs/plugins.md walks through it.", "").replace("replaced_tokens", name)
+    code = code.replace('"detector"', f'"{name}"').replace('"detection"', f'"{name}"')
     files = {
         "pyproject.toml": _PYPROJECT.format(name=name, group=ENTRY_POINTS),
         "README.md": _README.format(name=name),
