@@ -39,6 +39,12 @@ class Handle:
 
     Its methods compute no gradients. `model` is an ordinary module, in evaluation mode. On a GPU, the methods
     compute in bf16 if the model was trained so, and else in fp32, unless `lmkit.load` was given `bf16` or `fp16`.
+
+    Attributes:
+        model: The model, an `nn.Module`.
+        task: The model's `Task`, which has the tokenizer and no data.
+        dictionary: The `Dictionary` of the model's tokens.
+        cfg: The options that the model was built with, by section, as in `cfg.model` and `cfg.task`.
     """
 
     def __init__(self, cfg: Config, task: Task, model: nn.Module) -> None:

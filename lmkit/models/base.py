@@ -24,7 +24,12 @@ class ModelHooks:
         """
 
     def fit_weight(self, name: str, saved: Tensor) -> Tensor | None:
-        """Resize a pretrained weight whose shape differs from this model's. Return None to initialize it at random."""
+        """Resize a pretrained weight whose shape differs from this model's. Return None to initialize it at random.
+
+        Args:
+            name: The weight's name in the state dict.
+            saved: The pretrained tensor.
+        """
         return saved
 
     def shard_units(self) -> Iterable[nn.Module] | None:
@@ -72,6 +77,11 @@ class Model(ModelHooks, nn.Module):
         """Optional: return the [batch, vocabulary] logits after the tokens, which continue those in the cache.
 
         Without it, or if a subclass has overridden only `forward`, generation makes a full pass for each token.
+
+        Args:
+            src_tokens: [batch, length]. The first call gets the prompts, and each later one a single token a row.
+            src_lengths: [batch], the number of real tokens in each row. None means that there is no padding.
+            cache: The earlier tokens' keys and values. Pass it on, as in `Layout.of(..., cache=cache)`.
         """
         raise NotImplementedError
 

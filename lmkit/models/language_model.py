@@ -20,6 +20,12 @@ class LanguageModel(Model):
     Args:
         stack: The transformer.
         head: The layer that predicts tokens, or None if the model predicts none.
+
+    Attributes:
+        stack: The `Stack`. Its sizes are in `stack.spec`.
+        head: The `VocabularyHead`, or None.
+        classifier: The linear layer that classifies a whole text, or None.
+        token_classifier: The linear layer that classifies each token, or None.
     """
 
     def __init__(self, stack: Stack, head: VocabularyHead | None) -> None:

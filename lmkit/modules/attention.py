@@ -71,6 +71,8 @@ class Attention(nn.Module):
         heads: The number of query heads.
         kv_heads: The number of key and value heads.
         head_width: The width of each head.
+        causal: Whether a token attends only to itself and to earlier tokens.
+        window: How many positions this layer's attention reaches to each side, or None if there is no limit.
         qkv: The joint linear layer for queries, keys and values.
         out: The output projection, which the block applies to the result of `forward`.
         supports_cache: Set it to False if a hook needs earlier tokens' inputs or queries, which the cache does not

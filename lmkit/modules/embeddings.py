@@ -25,6 +25,11 @@ class Embeddings(nn.Module):
 
     Args:
         spec: The sizes and options of the stack.
+
+    Attributes:
+        tokens: The `nn.Embedding` of the token ids, which a `VocabularyHead` can be tied to.
+        segments: The `nn.Embedding` of the segments, or None.
+        positions: The `nn.Embedding` of the positions. It exists only if they are learned.
     """
 
     def __init__(self, spec: StackSpec) -> None:

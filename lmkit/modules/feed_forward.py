@@ -17,6 +17,10 @@ class FeedForward(nn.Module):
         spec: The sizes and options of the stack. This layer reads `width`, `ffn_width`, `activation`, `gated`,
             `bias` and `activation_dropout`.
         index: The number of the block, from 0.
+
+    Attributes:
+        up: The linear layer from `width` to `ffn_width`, or to twice that if the activation is gated.
+        down: The linear layer from `ffn_width` back to `width`.
     """
 
     def __init__(self, spec: StackSpec, index: int) -> None:

@@ -33,6 +33,12 @@ class Stack(nn.Module):
         attention: A subclass of `Attention`, or a function that returns an instance. Each block calls it with
             `(spec, index)`. Use `functools.partial` to pass options of your own.
         feed_forward: The same for the feed-forward layer, such as a subclass of `FeedForward`.
+
+    Attributes:
+        spec: The sizes and options.
+        embeddings: The `Embeddings`.
+        blocks: An `nn.ModuleList` of the transformer blocks. Each has its `Attention` as `attention`, and either the
+            linear layers `up` and `down`, or your own layer as `feed_forward`.
     """
 
     def __init__(

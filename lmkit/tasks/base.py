@@ -96,6 +96,10 @@ class Task(KeepsOldNames, abc.ABC):
         assets: Small files, such as the list of labels, that go from the data folder into every checkpoint.
 
     Attributes:
+        cfg: The values of the task's options.
+        tokenizer: The `Tokenizer`.
+        dictionary: The tokenizer's `Dictionary`.
+        assets: The small files of the data folder or the checkpoint, as bytes by name.
         heads: The output layers that a built-in model gets, as `Heads`. It may be set in `__init__`, or be a property.
         objective: "masked" or "causal" if the task suits only such models and criterions.
         preprocess_config: The dataclass whose fields are the flags of `lmkit-preprocess --task`.
@@ -186,7 +190,7 @@ class Task(KeepsOldNames, abc.ABC):
 
     @classmethod
     def offer_tokenizer(cls, cfg: Any, source: str) -> None:
-        """Called before `setup` with the path of the command's model, so that data without a tokenizer can use its."""
+        """Called before `setup` with `source`, the path of the command's model, whose tokenizer the data may need."""
 
     def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:
         """Called after `setup` if the command starts from a model, so that the task can take over its labels.
@@ -265,7 +269,7 @@ class Task(KeepsOldNames, abc.ABC):
         }
 
     def evaluate(self, split: Split, predictions: Mapping[int, Any]) -> Mapping[str, float]:
-        """Return metrics of a whole split that are no means, such as F1, from `Scores.predictions` by sample id."""
+        """Return a split's metrics that are not averages, such as F1, from `Scores.predictions` by sample id."""
         return {}
 
     def results(self, split: Split, predictions: Mapping[int, Any]) -> list[dict[str, Any]] | None:
@@ -330,7 +334,7 @@ class Task(KeepsOldNames, abc.ABC):
         )
 
     def describe(self, batch: Batch, row: int) -> str:
-        """Return one sample of a batch as text, for `lmkit-inspect`. A target is shown as `[input→target]`."""
+        """Return one `row` of a batch as text, for `lmkit-inspect`. A target is shown as `[input→target]`."""
         inputs = batch["net_input"]
         tokens = np.asarray(inputs["src_tokens"][row])
         tokens = tokens[: int(inputs["src_lengths"][row])] if "src_lengths" in inputs else tokens

@@ -102,5 +102,9 @@ class Encoder(LanguageModel):
         """Return the model's stack. Override it to bring your own attention, feed-forward layer or embeddings.
 
         The linear layers and embeddings of the stack are initialized afterwards, as the model's family does it.
+
+        Args:
+            cfg: The model's options, including those that your config class adds.
+            spec: The sizes and options that follow from `cfg`. Change them with `dataclasses.replace`.
         """
         return Stack(spec)
