@@ -74,7 +74,7 @@ VALUES = {
         The type of a batch, which is a dict. `batch["net_input"]` holds the model's keyword arguments, such as
         `src_tokens` [batch, length] and `src_lengths` [batch]. `batch["target"]` is padded with `IGNORE`,
         `batch["id"]` holds the samples' indices, and `batch["ntokens"]` is the number of input tokens without padding.
-        `Dataset.collate` makes it of NumPy arrays, and a criterion receives it with tensors on the device.
+        A dataset makes it of NumPy arrays, and a criterion receives it with tensors on the model's device.
     """,
     "FINE_TUNING_DEFAULTS": "The `defaults` of the built-in fine-tuning tasks, to pass to `register_task`.",
     "IGNORE": "The value of a target that adds nothing to the loss, such as padding. It is PyTorch's `ignore_index`.",
@@ -105,6 +105,21 @@ def page() -> str:
             for name in names:
                 blocks += [f"#### lmkit.{name}", *_entry(name)]
     return "\n\n".join(_escaped(block.strip()) for block in blocks if block) + "\n"
+
+
+def undocumented() -> list[str]:
+    """Return the public names, methods, properties and attributes that the page has no description for."""
+    found = []
+    for name in sorted(set(lmkit.__all__) - set(VALUES)):
+        value = getattr(lmkit, name)
+        if not members.is_ours(value) or not Docstring.of(value).text:
+            found.append(name)
+        elif inspect.isclass(value):
+            for member, method in members.methods(value).items():
+                if not Docstring.of(members.function_of(method)).text:
+                    found.append(f"{name}.{member}")
+            found += [f"{name}.{each.name}" for each in _attributes(value) if not each.description]
+    return found
 
 
 def _escaped(markdown: str) -> str:
@@ -154,12 +169,7 @@ def _prose(docstring: Docstring) -> list[str]:
 
 def _class(cls: type) -> list[str]:
     blocks = [_constructor(cls), _bases(cls), *_prose(Docstring.of(cls))]
-    if cls.__name__.endswith("Config"):
-        inherited = {name for base in _public_bases(cls) for name in options_of(base)}
-        attributes = [_option(option) for name, option in options_of(cls).items() if name not in inherited]
-    else:
-        attributes = members.attributes(cls)
-    methods = []
+    attributes, methods = _attributes(cls), []
     for name, member in members.methods(cls).items():
         function = members.function_of(member)
         if isinstance(member, property | functools.cached_property):
@@ -169,13 +179,19 @@ def _class(cls: type) -> list[str]:
             attributes.append(Attribute(name, members.return_type(function), description=text))
         else:
             methods.append(_method(cls, name, member))
-    attributes = [each for each in attributes if each.name != "cfg" or each.description]  # it only narrows the type
     if attributes:
         blocks.append(
             "\n".join(["| Attribute | Type | Default | Meaning |", "|---|---|---|---|", *map(_row, attributes)])
         )
     earlier = [f"`{old}` is an earlier name of `{new}`." for old, new in members.old_names(cls).items()]
     return [*blocks, *methods, " ".join(earlier)]
+
+
+def _attributes(cls: type) -> list[Attribute]:
+    if not cls.__name__.endswith("Config"):
+        return members.attributes(cls)
+    inherited = {name for base in _public_bases(cls) for name in options_of(base)}
+    return [_option(option) for name, option in options_of(cls).items() if name not in inherited]
 
 
 def _constructor(cls: type) -> str:
@@ -211,7 +227,9 @@ def _option(option: Option) -> Attribute:
     if choices_of(option.type):
         kind = "str"
     default = "" if option.default is dataclasses.MISSING else repr(option.default)
-    return Attribute(option.name, f"{kind} | None" if option.nullable else kind, default, option.metadata["help"])
+    return Attribute(
+        option.name, f"{kind} | None" if option.nullable else kind, default, option.metadata.get("help", "")
+    )
 
 
 def _row(attribute: Attribute) -> str:

@@ -124,6 +124,8 @@ def methods(cls: type) -> dict[str, Any]:
             if not isinstance(node, ast.FunctionDef) or node.name in found:
                 continue
             is_documented = bool(ast.get_docstring(node))
+            if node.name == "extra_repr":  # PyTorch's hook for printing
+                continue
             is_special = node.name in ("__call__", "__len__", "__getitem__", "__iter__", "__contains__")
             is_override = any(
                 is_ours(base) and node.name in vars(base) for public in public_bases for base in public.__mro__

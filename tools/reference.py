@@ -12,5 +12,5 @@ if __name__ == "__main__":
     for path, make in PAGES.items():
         path.write_text(make(), encoding="utf-8")
     PROMISED.write_text(
-        "".join(f"{fact}\n" for fact in sorted({*PROMISED.read_text().splitlines(), *interface.facts()}))
+        "".join(f"{fact}\n" for fact in sorted({*PROMISED.read_text().splitlines(), *interface.promises()}))
     )

@@ -1,21 +1,38 @@
 """A program that was written against a release keeps working."""
 
+import concurrent.futures
 import inspect
+import multiprocessing
 import re
+
+import pytest
 
 import lmkit
 from support import ROOT
-from tools import interface, reference
+from tools import api, flags, interface, reference
 
 
-def test_every_promised_name_argument_and_flag_is_still_there():
-    promised, true = set(reference.PROMISED.read_text().splitlines()), interface.facts()
-    assert sorted(promised - interface.facts(with_inherited=True)) == []
-    assert sorted(true - promised) == [], "run make docs"
+@pytest.fixture(scope="module")
+def call():
+    """Calls a function in another process, since the tools import every bundled plugin, which other tests would see."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield lambda function, **arguments: pool.submit(function, **arguments).result()
 
 
-def test_the_generated_pages_are_current():
-    assert [path.name for path, make in reference.PAGES.items() if path.read_text() != make()] == [], "run make docs"
+def test_every_promised_name_argument_and_flag_is_still_there(call):
+    promised = set(reference.PROMISED.read_text().splitlines())
+    assert sorted(promised - call(interface.facts, with_inherited=True)) == []
+    assert sorted(call(interface.promises) - promised) == [], "run make docs"
+
+
+def test_the_generated_pages_are_current(call):
+    stale = [path.name for path, make in reference.PAGES.items() if path.read_text(encoding="utf-8") != call(make)]
+    assert stale == [], "run make docs"
+
+
+def test_every_public_name_and_member_has_a_docstring_and_every_flag_has_help(call):
+    assert api.undocumented() == []
+    assert call(flags.flags_without_help) == []
 
 
 def test_every_public_name_can_be_imported():
