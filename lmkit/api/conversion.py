@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkit.api.isolation import call_isolated
-from lmkit.api.keywords import KeywordRequest
+from lmkit.api.keywords import KeywordRequest, refuse_loaded_model
 from lmkit.api.request import Outcome
 from lmkit.config.resolve import Schema, resolve
 from lmkit.config.schema import PluginConfig
@@ -43,6 +43,7 @@ def convert(model: str | os.PathLike[str], destination: str | os.PathLike[str], 
     def work() -> Outcome:
         if model is None:
             raise UserError("lmkit.convert: model is None. A run has no best checkpoint unless it validates and saves.")
+        refuse_loaded_model("lmkit.convert: model", model)
         schema = Schema({"convert": _Options}, {})
         cfg = resolve(schema, KeywordRequest("convert", options).settings(schema)).sections["convert"]
         written = run_conversion(os.fspath(model), os.fspath(destination), cfg.to, cfg.data, cfg.overwrite)

@@ -1,7 +1,7 @@
 """Keyword arguments as a `Request`."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from lmkit.api.rank_process import start_python_ranks
@@ -15,6 +15,8 @@ from lmkit.distributed.job import Job
 from lmkit.errors import UserError
 from lmkit.plugins import import_user_dir
 
+_SEPARATORS = {"data": ":", "valid_subset": ","}  # these options hold several items in one string
+
 
 class KeywordRequest(Request):
     """The options of a call such as `lmkit.train(...)`. Creating it reads `config=` and imports `user_dir=`.
@@ -26,7 +28,7 @@ class KeywordRequest(Request):
 
     def __init__(self, function: str, options: Mapping[str, Any]) -> None:
         self._function = function
-        self._options = {name: _plain_value(name, value) for name, value in options.items()}
+        self._options = {name: _option_value(function, name, value) for name, value in options.items()}
         given = [Setting(name, value, f"lmkit.{function}: {name}") for name, value in self._options.items()]
         config = last_value(given, "config")
         from_file = read_config(locate(str(config))) if config else []
@@ -52,15 +54,38 @@ def import_plugins(settings: Sequence[Setting]) -> None:
                 import_user_dir(str(path))
 
 
-def _plain_value(name: str, value: Any) -> Any:
-    """Return an argument as a config file could hold it: paths become strings, and iterators become lists."""
+def _option_value(function: str, name: str, value: Any) -> Any:
+    """Return a keyword's value as a config file could hold it, or raise a `UserError` if no option takes its like."""
+    origin = f"lmkit.{function}: {name}"
+    value = _plain_value(origin, value)
+    if isinstance(value, list) and name in _SEPARATORS:
+        return _SEPARATORS[name].join(map(str, value))
+    if name == "config" and isinstance(value, dict | list):
+        raise UserError(f"{origin} takes the path of one YAML or JSON file. Pass a dict of options as **options.")
+    return value
+
+
+def _plain_value(origin: str, value: Any) -> Any:
+    """Return the value with paths as strings, and with tuples, ranges, arrays and iterators as lists."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, list | tuple | Iterator):
-        return [_plain_value(name, item) for item in value]
+    if isinstance(value, list | tuple | range | Iterator) or getattr(value, "ndim", 0):
+        return [_plain_value(origin, item) for item in value]
+    if isinstance(value, Set):
+        raise UserError(f"{origin} is a set, whose order may differ from run to run. Give a list.")
+    refuse_loaded_model(origin, value)
     if callable(value):
-        raise UserError(f"{name} is {value!r}, but takes a name or a value. Register a class, and give its name.")
+        raise UserError(f"{origin} is {value!r}, but takes a name or a value. Register a class, and give its name.")
     return plain(value)
+
+
+def refuse_loaded_model(origin: str, value: Any) -> None:
+    """Raise a `UserError` for a `Run` or a `Handle`, which are easily passed where a model's path belongs."""
+    kind = type(value)  # compared by name, since importing `Handle` would import torch
+    if (kind.__module__, kind.__name__) == ("lmkit.api.training", "Run"):
+        raise UserError(f"{origin} is a Run. Give its best_checkpoint or its last_checkpoint.")
+    if (kind.__module__, kind.__name__) == ("lmkit.inference.handle", "Handle"):
+        raise UserError(f"{origin} is a loaded model. Give the path that it was loaded from.")
 
 
 def _without_negation(setting: Setting, options: Sequence[Option]) -> Setting:

@@ -55,6 +55,10 @@ def predict(input: str | os.PathLike[str] | None = None, **options: Any) -> Iter
     Raises:
         UserError: An option, the model or the input is wrong.
     """
+    if isinstance(input, list | tuple):
+        raise UserError(
+            "lmkit.predict reads one file or data folder, not a list. For texts in memory, use lmkit.load(MODEL)."
+        )
     if input is not None:
         options["input"] = input
     result = call_isolated(lambda: run_prediction(KeywordRequest("predict", options)))

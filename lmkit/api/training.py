@@ -39,13 +39,13 @@ class Run:
     metrics: list[dict[str, Any]] = dataclasses.field(repr=False)
 
 
-def train(data: str | os.PathLike[str] | None = None, **options: Any) -> Run:
+def train(data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None, **options: Any) -> Run:
     """Train a model, or resume the training in `save_dir`, and return the `Run` with its metrics and checkpoints.
 
     Ctrl-C, or a notebook's interrupt button, saves a checkpoint and then raises `KeyboardInterrupt`.
 
     Args:
-        data: The data folder that `lmkit.preprocess` has written.
+        data: The data folder that `lmkit.preprocess` has written, or a list of folders, one for each epoch in turn.
         **options: The flags of `lmkit-train`, with underscores, such as `task="masked_lm"`, `max_update=100` and
             `save_dir="run"`. `config` names a YAML file of options, and `user_dir` a plugin or a list of plugins.
 

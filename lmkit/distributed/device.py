@@ -54,8 +54,10 @@ class Device:
         return cls(place, torch.bfloat16 if has_bf16 and cfg.bf16 is not False else torch.float32)
 
     def __str__(self) -> str:
-        name = f"{torch.get_num_threads()} CPU threads"
-        if self.place.type != "cpu":
+        if self.place.type == "cpu":
+            threads = torch.get_num_threads()
+            name = "1 CPU thread" if threads == 1 else f"{threads} CPU threads"
+        else:
             name = getattr(torch.get_device_module(self.place), "get_device_name", str)(self.place)
         return f"{name} in {str(self.dtype).removeprefix('torch.')}"
 

@@ -134,8 +134,14 @@ def train(
     if origin.resumed:
         trainer.restore(origin.resumed)
         notice(f"Resuming from {origin.resumed.source}, after update {trainer.progress.updates}.")
-        for change in changed_settings(origin.resumed.config, cfg):
+        changes = list(changed_settings(origin.resumed.config, cfg))
+        for change in changes:
             notice(f"{change}.")
+        if changes and trainer.finished_at():  # as in a sweep that forgets to change the save folder
+            warn(
+                f"Nothing is trained with the changed options, because {folder.path} holds a finished run. "
+                "For a new run, choose another --save-dir."
+            )
     origin.in_folder = origin.resumed = origin.pretrained = start = None  # frees their memory
     with Log(cfg, record, group.is_first) as log, device.compiler(cfg.common.compile):
         stopped_by = trainer.run(log)

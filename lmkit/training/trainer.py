@@ -78,9 +78,13 @@ class Trainer:
         self._saved_updates = 0
         self._pending: _Boundary | None = None  # set while an update's validation and save are not done yet
 
+    def finished_at(self) -> str | None:
+        """Return the limit at which the run has already ended, such as "--max-update 100", or None if work is left."""
+        return None if self._pending else self._limit_reached()
+
     def run(self, log: Log) -> signal.Signals | None:
         """Train until the run reaches a limit. Returns the signal that stopped it earlier, or None."""
-        if not self._pending and (limit := self._limit_reached()):
+        if limit := self.finished_at():
             notice(f"This run has already finished: it reached {limit}. Raise that limit to train on.")
             last_epoch = self.position.epoch if self.position.samples else self.position.epoch - 1
             for row in self._validate(last_epoch):

@@ -1,6 +1,7 @@
 """The Python functions give what the commands give, and say what is wrong with a call."""
 
 import json
+import logging
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ import lmkit
 from support import prose, run, same_weights, saved
 from support.api import TINY
 
+_RUN = lmkit.Run(Path("run"), None, None, [])
 
-def test_the_whole_road_equals_the_commands(train):
+
+def test_the_functions_equal_the_commands(train):
     Path("train.txt").write_text(prose(52))
     Path("valid.txt").write_text(prose(20, seed=1))
     data = lmkit.preprocess(trainpref=[Path("train.txt")], validpref=Path("valid.txt"), destdir=Path("data"))
@@ -27,7 +30,9 @@ def test_the_whole_road_equals_the_commands(train):
 
     row = lmkit.validate(data, path=result.last_checkpoint, cpu=True)
     assert (row["split"], row["loss"]) == ("valid", rows[-1]["loss"])
-    both = lmkit.validate(data, path="run", valid_subset="valid,train", model_overrides={"mask_prob": 0.7}, cpu=True)
+    both = lmkit.validate(
+        data, path="run", valid_subset=["valid", "train"], model_overrides={"mask_prob": 0.7}, cpu=True
+    )
     assert both["other_splits"]["train"]["sample_size"] > both["sample_size"] > 2 * row["sample_size"]
 
     Path("lines.txt").write_text("the <mask> eats grass .\nthe bee\n")
@@ -43,6 +48,26 @@ def test_a_second_call_resumes_and_has_all_rows(data):
     rows = lmkit.train(data, **TINY, max_update=4, log_interval=1).metrics
     assert [row["num_updates"] for row in rows if row["split"] == "train"] == [1, 2, 3, 4]
     assert lmkit.train(data, **TINY, max_update=4, log_interval=1).metrics == rows
+
+
+def test_a_sweep_that_keeps_its_save_folder_is_warned(data, caplog):
+    with caplog.at_level(logging.INFO, logger="lmkit"):
+        for lr in (0.001, 0.001, 0.01):
+            assert "Nothing is trained" not in caplog.text
+            lmkit.train(data, **TINY, max_update=1, lr=lr)
+    assert "Nothing is trained with the changed options" in caplog.text
+
+
+def test_any_ordered_collection_is_a_list(data):
+    lists = {"update_freq": range(1, 3), "adam_betas": np.array([0.5, 0.75])}
+    config = saved(lmkit.train([data, data], **TINY, **lists, max_update=1).last_checkpoint)["config"]
+    assert config["task"]["data"] == f"{data}:{data}"
+    assert (config["optimization"]["update_freq"], list(config["optimizer"]["adam_betas"])) == ([1, 2], [0.5, 0.75])
+
+
+def test_a_loaded_model_is_not_a_path(trained):
+    with pytest.raises(lmkit.UserError, match="path is a loaded model"):
+        lmkit.validate(trained / "data", path=lmkit.load(trained / "checkpoint_last.pt"))
 
 
 def test_a_checkpoint_that_is_not_written_is_none(data):
@@ -77,6 +102,11 @@ def test_a_tokenizer_may_be_a_path(trained):
         (lambda data: lmkit.train(data, task=lmkit.MaskedLMTask), "give its name"),
         (lambda data: lmkit.train("nowhere", **TINY), "nowhere"),
         (lambda data: lmkit.train("x" * 5000, **TINY), "too long"),
+        (lambda data: lmkit.train(data, **TINY, config={"lr": 1}), "Pass a dict of options as **options"),
+        (lambda data: lmkit.train(data, **TINY, finetune_from_model=_RUN), "finetune_from_model is a Run. Give its"),
+        (lambda data: lmkit.convert(_RUN, "b", to="lmkit"), "model is a Run"),
+        (lambda data: lmkit.predict(["the <mask>"], path="none.pt"), "For texts in memory, use lmkit.load"),
+        (lambda data: lmkit.preprocess(trainpref={"a.txt", "b.txt"}), "trainpref is a set"),
         (lambda data: lmkit.preprocess(trainpre="a.txt"), "Did you mean trainpref?"),
         (lambda data: lmkit.validate(data), "--path MODEL is required"),
         (lambda data: lmkit.predict("a.txt", path="none.pt"), "none.pt does not exist"),
