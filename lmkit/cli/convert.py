@@ -24,10 +24,16 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument(
         "destination", metavar="DEST", help="the folder to write; for --to lmkit or fairseq, it may also be a FILE.pt"
     )
-    parser.add_argument("--to", required=True, help=f"the format to write: {', '.join(CONVERTERS.names())}")
-    parser.add_argument("--data", help="the folder with the dict.txt of a fairseq checkpoint, which has none inside it")
+    parser.add_argument(
+        "--to", metavar="FORMAT", required=True, help=f"the format to write: {', '.join(CONVERTERS.names())}"
+    )
+    parser.add_argument(
+        "--data", metavar="FOLDER", help="for a fairseq checkpoint, the data folder that has its dict.txt"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace files that DEST already has")
-    parser.add_argument("--user-dir", action="append", default=[], help="import a plugin from this folder or .py file")
+    parser.add_argument(
+        "--user-dir", metavar="PATH", action="append", default=[], help="import a plugin from this folder or .py file"
+    )
     if {"-h", "--help"} & set(argv):
         emit(parser.format_help(), end="")
         return 0

@@ -32,7 +32,7 @@ class GenerateConfig(PluginConfig):
     """Input and output"""
 
     path: str = option("", "the model: a checkpoint, a Hugging Face folder or hf:NAME; the word --path is optional")
-    data: str | None = option(None, "the folder with the dict.txt of a fairseq checkpoint, which has none inside it")
+    data: str | None = option(None, "for a fairseq checkpoint, the data folder that has its dict.txt")
     prompt: list[str] = option([], "a text for the model to continue; repeat the flag for several")
     input: str | None = option(None, "a file with a prompt on each line (default without --prompt: standard input)")
     interactive: bool = option(

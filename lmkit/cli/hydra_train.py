@@ -22,17 +22,34 @@ def _parser() -> Parser:
         "--max-update 100 is optimization.max_update=100, or just max_update=100.",
         add_help=False,
     )
-    parser.add_argument("overrides", nargs="*", metavar="section.option=value", help="set an option")
     parser.add_argument(
-        "--config-dir", "-cd", "--config-path", "-cp", type=locate, help="the folder of the YAML config files"
+        "overrides",
+        nargs="*",
+        metavar="section.option=value",
+        help="set an option, as in task.data=data or task=masked_lm",
     )
-    parser.add_argument("--config-name", "-cn", help="the name of the main config file, without .yaml")
+    parser.add_argument(
+        "--config-dir",
+        "-cd",
+        "--config-path",
+        "-cp",
+        metavar="FOLDER",
+        type=locate,
+        help="the folder of the YAML config files",
+    )
+    parser.add_argument("--config-name", "-cn", metavar="NAME", help="the name of the main config file, without .yaml")
     parser.add_argument(
         "--multirun", "-m", action="store_true", help="sweep: with option=a,b,c, train once for each value"
     )
-    parser.add_argument("--user-dir", action="append", help="import a plugin from this folder or .py file")
-    parser.add_argument("--cfg", "-c", nargs="?", const="job", help="print the resolved config, and stop")
-    parser.add_argument("--job", type=int, help="run only this job of a sweep, counted from 1")
+    parser.add_argument(
+        "--user-dir", metavar="PATH", action="append", help="import a plugin from this folder or .py file"
+    )
+    parser.add_argument(
+        "--cfg", "-c", nargs="?", const="job", help="print the config with all defaults filled in, instead of training"
+    )
+    parser.add_argument(
+        "--job", metavar="N", type=int, help="with --multirun, train only the Nth combination of values, from 1"
+    )
     parser.add_argument("--help", "-h", action="store_true", help="print this help")
     return parser
 

@@ -33,17 +33,23 @@ def run(argv: Sequence[str]) -> int:
         "--output",
         "--out",
         "-o",
+        metavar="FILE",
         type=Path,
         default=Path("curves.png"),
         help="the .png, .svg or .pdf file to write (default: curves.png)",
     )
     parser.add_argument(
-        "--metrics", default="loss,lr,wps", help="the metrics to plot, separated by commas (default: loss,lr,wps)"
+        "--metrics",
+        metavar="NAMES",
+        default="loss,lr,wps",
+        help="the metrics to plot, separated by commas (default: loss,lr,wps, where wps is tokens a second)",
     )
     parser.add_argument(
         "--label", action="append", default=[], help="a run's name in the legend; give it once for each RUN"
     )
-    parser.add_argument("--user-dir", action="append", help="has no effect, since plotting needs no plugin")
+    parser.add_argument(
+        "--user-dir", metavar="PATH", action="append", help="has no effect, since plotting needs no plugin"
+    )
     if {"-h", "--help"} & set(argv):
         emit(parser.format_help(), end="")
         return 0
