@@ -9,6 +9,8 @@ from torch import nn
 
 import lmkit
 
+from . import export  # noqa: F401
+
 DEFAULTS = {"arch": "bert_small", "criterion": "electra", "random_token_prob": 0.0, "leave_unmasked_prob": 0.15}
 
 

@@ -111,7 +111,7 @@ def test_a_pytorch_model_bin_is_loaded_safely():
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_parameters"),
         ("bert", {"hidden_act": "mish"}, "hidden_act"),
-        ("bert", {"model_type": "electra"}, "electra"),
+        ("bert", {"model_type": "albert"}, "albert"),
         ("gpt2", {"n_layer": 4}, "lacks the weight"),
     ],
 )
