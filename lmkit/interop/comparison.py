@@ -21,10 +21,6 @@ Encode = Callable[[str], Sequence[int]]
 Run = Callable[[Tensor], Tensor]  # maps ids, [1, length], to the output of a model
 
 
-class IdMismatch(RunError):
-    """Raised when the exported tokenizer gives a text other ids than the task does."""
-
-
 def compare_read_back(loaded: LoadedModel, checkpoint: Checkpoint) -> None:
     """Raise a `RunError` unless `checkpoint`, which lmkit has read from an export, behaves like the original model."""
     again = LoadedModel.of(checkpoint)
@@ -116,7 +112,7 @@ def _compare_ids(loaded: LoadedModel, text: str, ours: list[int], theirs: list[i
             f"An exported tokenizer can only put fixed tokens before and after a text. Name them in "
             f"{task}.special_tokens_around, and make {task}.encode add no others. --to lmkit keeps any encode."
         )
-    raise IdMismatch(
+    raise RunError(
         f"The result, {reader}, gives other ids for {excerpt(text)}. Nothing was written.\n"
         f"  {task}.encode: {ours}\n  the result: {theirs}\n{remedy}"
     )

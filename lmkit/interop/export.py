@@ -1,16 +1,13 @@
 """Exporting a model: it is written to a temporary folder, checked against the original, and then moved in place."""
 
-import contextlib
 import filecmp
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-from lmkit.errors import RunError, UserError
+from lmkit.errors import UserError
 from lmkit.interop.base import MODEL_FILE, Converter
-from lmkit.interop.comparison import IdMismatch, compare_read_back
-from lmkit.interop.plugin_layers import describe_plugin_layers, plugin_layers
+from lmkit.interop.comparison import compare_read_back
 from lmkit.ownership import refuse_input
 from lmkit.registry import CONVERTERS
 from lmkit.training.loaded import LoadedModel
@@ -33,8 +30,7 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
         nearby.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".converting-", dir=nearby) as name:
             staging = Path(name)
-            with _explaining_plugin_layers(loaded, kind):
-                _write(converter, loaded, staging)
+            _write(converter, loaded, staging)
             result = staging / MODEL_FILE if (staging / MODEL_FILE).exists() else staging
             if is_file and result == staging:
                 raise UserError(f"--to {kind} writes a folder, and {destination} is named like a file. Drop the .pt.")
@@ -44,31 +40,12 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
             for new in moves.values():
                 _check_free(new, overwrite)
             if converter.recognises(str(result)):
-                with _explaining_plugin_layers(loaded, kind):
-                    compare_read_back(loaded, converter.read(str(result), None))
+                compare_read_back(loaded, converter.read(str(result), None))
             folder.mkdir(exist_ok=True)
             for old, new in moves.items():
                 old.replace(new)
     except OSError as error:
         raise UserError(f"Cannot write {destination}: {error.strerror or error}.") from None
-
-
-@contextlib.contextmanager
-def _explaining_plugin_layers(loaded: LoadedModel, kind: str) -> Iterator[None]:
-    """If an export fails and the model has a plugin's own attention or feed-forward layer, name that as the cause."""
-    try:
-        yield
-    except IdMismatch:
-        raise
-    except (UserError, RunError) as error:
-        layers = plugin_layers(loaded.model)
-        if not layers or kind == "lmkit":
-            raise
-        error_class = UserError if isinstance(error, UserError) else RunError
-        raise error_class(
-            f"{error} {describe_plugin_layers(layers)}, and --to {kind} writes only standard layers. "
-            "Use --to lmkit, and load the result with the plugin."
-        ) from error
 
 
 def _write(converter: type[Converter], loaded: LoadedModel, folder: Path) -> None:

@@ -1,20 +1,36 @@
-"""Finding the layers that a plugin has put into a model's transformer blocks, which other formats cannot hold."""
+"""Finding a plugin's own attention and feed-forward layers in a model, which other toolkits' models do not have."""
 
 from torch import nn
 
+from lmkit.errors import UserError
 from lmkit.modules import Stack
 
 
 def plugin_layers(model: nn.Module) -> list[str]:
-    """Return the names of the classes from plugins in the blocks of `model.stack`, such as a custom attention."""
+    """Return the names of the plugins' classes among the model's blocks, attentions and feed-forward layers."""
     stack = getattr(model, "stack", None)
     if not isinstance(stack, Stack):
         return []
-    classes = {type(module) for module in stack.blocks.modules()}
-    return sorted({each.__name__ for each in classes if each.__module__.partition(".")[0] not in ("lmkit", "torch")})
+    classes = set()
+    for block in stack.blocks:
+        layers = [child for name, child in block.named_children() if name in ("attention", "feed_forward")]
+        classes |= {type(layer) for layer in (block, *layers)}
+    return sorted({each.__name__ for each in classes if not each.__module__.startswith("lmkit.")})
 
 
 def describe_plugin_layers(names: list[str]) -> str:
     """Return the start of a message that names these classes."""
     kind = "class" if len(names) == 1 else "classes"
     return f"The model's blocks use the plugin's own {kind} {', '.join(names)}"
+
+
+def refuse_plugin_layers(model: nn.Module, target: str) -> None:
+    """Raise a `UserError` if the model has a plugin's layers. `target` is what the message calls the format.
+
+    A comparison of outputs would not be enough: an attention may differ from the standard one only on long inputs.
+    """
+    if layers := plugin_layers(model):
+        raise UserError(
+            f"{describe_plugin_layers(layers)}, which {target} has no equivalent of. "
+            "Use --to lmkit, and load the result with the plugin."
+        )

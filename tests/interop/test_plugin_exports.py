@@ -10,7 +10,7 @@ from torch import nn
 import lmkit
 from lmkit.interop import open_model
 from lmkit.registry import HUGGINGFACE_FAMILIES, TASKS
-from support import ROOT, make_data, prose, random_model, refusal, run
+from support import ROOT, make_data, prose, random_model, refusal, run, saved
 from support.huggingface import read_json, save_model, save_tokenizer, transformers
 
 plugins = lmkit.import_user_dir(ROOT / "tests/support/exported_plugins.py")
@@ -49,16 +49,48 @@ def test_a_plugins_exception_is_its_own(data):
         run("convert", random_model(data, "--task broken_text"), "out --to huggingface")
 
 
-@pytest.mark.parametrize("kind", ["huggingface", "fairseq"])
-def test_a_plugins_attention_is_not_exported_as_the_standard_one(data, kind, monkeypatch):
-    model = random_model(data, "--task louder_language_modeling")
-    message = run("convert", model, f"out --to {kind}", status=1).err
-    assert "other outputs" in message
-    assert "plugin's own class LouderAttention" in message
-    assert not Path("out").exists()
-    assert "LouderAttention" not in run("convert", model, "own.pt --to lmkit").err
-    monkeypatch.setattr(plugins.Louder, "factor", 1.0)
-    assert "plugin's own class LouderAttention" in run("convert", model, f"out --to {kind}").err
+@pytest.mark.parametrize(
+    ("flags", "layer"),
+    [
+        (f"--task language_modeling --arch alibi --user-dir {ROOT}/examples/alibi", "AlibiAttention"),
+        (
+            f"--task language_modeling --arch mixture_of_experts --user-dir {ROOT}/examples/mixture_of_experts",
+            "MixtureOfExperts",
+        ),
+        ("--task nearsighted_language_modeling", "Nearsighted"),
+        ("--task nearsighted_masked", "Nearsighted"),
+    ],
+    ids=["alibi", "experts", "causal", "masked"],
+)
+def test_a_plugins_layer_is_not_exported_as_the_standard_one(data, flags, layer):
+    model = random_model(data, flags)
+    for kind in ("huggingface", "fairseq"):
+        assert f"plugin's own class {layer}," in refusal("convert", model, f"out --to {kind}")
+        assert not Path("out").exists()
+    assert layer not in run("convert", model, "own.pt --to lmkit").err
+
+
+def test_a_family_that_accepts_a_plugins_attention_is_still_compared(data, monkeypatch):
+    roberta = HUGGINGFACE_FAMILIES["roberta"].target
+    monkeypatch.setattr(roberta, "accepts", classmethod(lambda cls, loaded: cls is roberta))
+    model = random_model(data, "--task nearsighted_masked")
+    assert "plugin's own class Nearsighted" in run("convert", model, "same --to huggingface").err
+    monkeypatch.setattr(plugins.Nearsighted, "reach", 64)
+    assert "other outputs for an input of" in run("convert", model, "out --to huggingface", status=1).err
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["convert lost.pt out --to huggingface", "validate {} --path lost.pt", "train {} --finetune-from-model lost.pt"],
+)
+def test_a_plugins_model_does_not_open_without_the_plugin(data, command):
+    flags = f"--task language_modeling --arch alibi --user-dir {ROOT}/examples/alibi"
+    content = saved(random_model(data, flags))
+    content["config"]["model"]["_name"] = "not_imported"  # this process cannot forget a plugin
+    torch.save(content, "lost.pt")
+    message = refusal(command.format(data))
+    assert "'not_imported'" in message
+    assert "--user-dir" in message
 
 
 @pytest.fixture

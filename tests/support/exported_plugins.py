@@ -1,7 +1,5 @@
 """Plugin tasks whose models are exported."""
 
-from torch import nn
-
 import lmkit
 
 
@@ -47,19 +45,27 @@ class BrokenText(PlainText):
         raise KeyError("the plugin's own fault")
 
 
-class Louder(nn.Module):
-    """Wraps an attention, and keeps the names of its weights."""
+class Nearsighted(lmkit.Attention):
+    """An attention without weights of its own, which is the standard one on all but very long inputs."""
 
-    factor = 3.0
+    reach = 1000
 
-    def forward(self, *arguments, **named):
-        return self.factor * super().forward(*arguments, **named)
+    def score_bias(self, distances):
+        return (-9.0 * (distances.abs() > self.reach)).expand(self.heads, -1)
 
 
-@register("louder_language_modeling", "gpt2", "cross_entropy")
-class LouderAttention(PlainCausal):
-    def build_model(self, build):
-        model = build()
-        for block in model.stack.blocks:
-            block.attention.__class__ = type("LouderAttention", (Louder, type(block.attention)), {})
-        return model
+def make_nearsighted(self, build):
+    model = build()
+    for index, block in enumerate(model.stack.blocks):
+        block.attention = Nearsighted(model.stack.spec, index)
+    return model
+
+
+@register("nearsighted_language_modeling", "gpt2", "cross_entropy")
+class NearsightedCausal(PlainCausal):
+    build_model = make_nearsighted
+
+
+@register("nearsighted_masked")
+class NearsightedMasked(PlainMasked):
+    build_model = make_nearsighted

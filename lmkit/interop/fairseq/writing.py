@@ -25,6 +25,7 @@ from lmkit.interop.fairseq.names import (
     TASK_OPTIONS,
     links_of,
 )
+from lmkit.interop.plugin_layers import refuse_plugin_layers
 from lmkit.messages import notice
 from lmkit.models.decoder.model import Decoder
 from lmkit.models.encoder.model import Encoder
@@ -34,6 +35,7 @@ from lmkit.training.loaded import LoadedModel
 def write_checkpoint(loaded: LoadedModel, folder: Path) -> None:
     """Write `model.pt`, `dict.txt` and the tokenizer's files into `folder`."""
     cfg, dictionary, masked = loaded.cfg.model, loaded.task.dictionary, type(loaded.model) is Encoder
+    refuse_plugin_layers(loaded.model, "fairseq")
     if type(loaded.model) not in (Encoder, Decoder):
         raise UserError(f"fairseq has no equivalent of --arch {loaded.cfg.names['model']}.")
     weights = dict(loaded.model.state_dict())

@@ -89,7 +89,8 @@ class Family:
         """Return whether the model should be exported as this Hugging Face model type.
 
         By default, a family whose `task` is a plugin's takes the models of that task, and any other takes none.
-        If a plugin's family and a built-in one both accept a model, the plugin's is used.
+        If a plugin's family and a built-in one both accept a model, the plugin's is used. A model with a plugin's
+        own attention or feed-forward layer is exported only by a family that overrides this method to accept it.
         """
         return has_plugin_task(cls) and loaded.cfg.names["task"] == cls.task
 

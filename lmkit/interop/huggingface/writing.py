@@ -15,6 +15,7 @@ from lmkit.interop.huggingface.checking import check_export
 from lmkit.interop.huggingface.family import Family, has_plugin_task, is_causal
 from lmkit.interop.huggingface.origin import CHAT_TEMPLATE_FILE, Origin
 from lmkit.interop.huggingface.tokenizer import save_tokenizer
+from lmkit.interop.plugin_layers import refuse_plugin_layers
 from lmkit.messages import notice
 from lmkit.models.heads import LABELS
 from lmkit.models.inherited import GENERATION_CONFIG, PROBLEM_TYPE, generation_config, problem_type
@@ -66,6 +67,9 @@ def _model_type_for(loaded: LoadedModel) -> str:
     """Return the Hugging Face model type to export the model as. A plugin's family comes before the built-in ones."""
     families = {name: HUGGINGFACE_FAMILIES[name].target for name in HUGGINGFACE_FAMILIES.names()}
     fitting = [name for name, family in families.items() if family.accepts(loaded)]
+    if chosen := [name for name in fitting if _has_own_accepts(families[name])]:
+        return chosen[0]  # only such a family can know that Hugging Face's model has the plugin's layers
+    refuse_plugin_layers(loaded.model, "Hugging Face")
     if not fitting:
         raise UserError(
             f"Hugging Face has no equivalent of --arch {loaded.cfg.names['model']}. "
@@ -75,13 +79,16 @@ def _model_type_for(loaded: LoadedModel) -> str:
     return (from_plugins or fitting)[0]
 
 
+def _has_own_accepts(family: type[Family]) -> bool:
+    return not family.accepts.__module__.startswith("lmkit.")
+
+
 def _chooses_its_models(family: type[Family]) -> bool:
-    """Return whether a plugin's family says which models are its own.
+    """Return whether a plugin's family names the task or the head of its models.
 
     One that only inherits BERT's `accepts`, to import another model type, must not take over the export of every BERT.
     """
-    has_own_accepts = not family.accepts.__module__.startswith("lmkit.")
-    return has_own_accepts or has_plugin_task(family) or family.output_head is not None
+    return has_plugin_task(family) or family.output_head is not None
 
 
 def _drop_training_only(weights: dict[str, Tensor], family: Family) -> None:
