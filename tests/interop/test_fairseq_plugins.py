@@ -59,12 +59,56 @@ def test_the_plugins_parts_combine_with_lmkits_and_resume(data, parts):
     rows = run(command, "16 --save-dir whole").rows()
     assert rows[-1]["loss"] < rows[0]["loss"]
     assert ("share" in rows[-1], "_size" in rows[-1]) == ("smoothed" in parts, False)
+    assert all(row["ppl"] == pytest.approx(2 ** row["loss"], rel=1e-3) for row in rows)
     run(command, "3")
     run(command, "16")
     assert same_weights("whole", "checkpoints")
     again = run("validate", data, PLUGIN, "--path whole/checkpoint_last.pt --log-format json").rows()[-1]
     assert again["loss"] == pytest.approx(rows[-1]["loss"])
     assert lmkit.load("whole/checkpoint_last.pt").log_probs("the cat").ndim == 2
+
+
+OWN_STEP_AND_ENCODER = """
+import torch
+from fairseq.models import BaseFairseqModel, register_model
+from fairseq.tasks import register_task
+from fairseq_style import NoisyConfig, NoisyTask
+
+@register_task("own_step", dataclass=NoisyConfig)
+class OwnStep(NoisyTask):
+    def train_step(self, sample, model, criterion, optimizer, update_num, ignore_grad=False):
+        loss, size, output = criterion(model, sample)
+        optimizer.backward(loss)
+        return loss, size, output
+
+@register_model("lookup")
+class Lookup(BaseFairseqModel):
+    @classmethod
+    def build_model(cls, args, task):
+        model = cls()
+        model.table = torch.nn.Embedding(len(task.dictionary), len(task.dictionary))
+        return model
+
+    def forward(self, src_tokens, **inputs):
+        return self.table(src_tokens), {}
+
+    def get_normalized_probs(self, net_output, log_probs, sample=None):
+        return net_output[0].log_softmax(-1)
+"""
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        "--task own_step --arch gru_tiny --criterion cross_entropy",
+        "--task denoise_words --arch lookup --criterion smoothed",
+    ],
+)
+def test_a_plugins_token_loss_has_a_perplexity(data, parts, tmp_path_factory):
+    plugin = tmp_path_factory.getbasetemp() / "own_step.py"
+    plugin.write_text(OWN_STEP_AND_ENCODER)
+    rows = run("train", data, PLUGIN, "--user-dir", plugin, COMMON, parts, "--max-update 1").rows()
+    assert [row.get("ppl") for row in rows] == pytest.approx([2 ** row["loss"] for row in rows], rel=1e-3)
 
 
 def test_the_checker_takes_a_fairseq_plugin(data):

@@ -6,6 +6,8 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from lmkit.config import option
 from lmkit.criterions.base import Criterion
 from lmkit.data.datasets.base import IGNORE, Batch
@@ -23,10 +25,16 @@ _LOGGED_BY_LMKIT = ("ntokens", "nsentences", "sample_size", "wps", "gflops")
 class _DeferredBackward:
     """Replaces the optimizer in `train_step`, and only collects the loss. lmkit runs the backward pass later."""
 
-    loss: Any = 0.0
+    def __init__(self) -> None:
+        self._losses: list[Any] = []
 
     def backward(self, loss: Any) -> None:
-        self.loss = self.loss + loss
+        self._losses.append(loss)
+
+    @property
+    def loss(self) -> Any:
+        """The sum of the losses. A single one stays the same tensor, by which lmkit recognizes a token loss."""
+        return self._losses[0] if len(self._losses) == 1 else sum(self._losses, 0.0)
 
 
 class Stepper:
@@ -84,10 +92,19 @@ class PluginCriterion(Criterion):
     def forward(self, model: Any, batch: Batch) -> Scores:
         if not hasattr(self.task, "plugin") and self.task.objective:  # fairseq pads targets with the padding id
             batch = batch | {"target": batch["target"].masked_fill(batch["target"] == IGNORE, self.task.dictionary.pad)}
+        if _has_a_target_for_each_token(batch):  # a fairseq model does not say whether it predicts tokens
+            self.token_term = "loss"
         return self._step(self._seen_task, self.plugin, model, batch)
 
     def log_row(self, figures: dict[str, float], sums: Mapping[str, Mean]) -> dict[str, float]:
         return self._step.log_row(figures, sums)
+
+
+def _has_a_target_for_each_token(batch: Batch) -> bool:
+    target, tokens = batch.get("target"), batch.get("net_input", {}).get("src_tokens")
+    if not isinstance(target, Tensor) or not isinstance(tokens, Tensor):
+        return False
+    return target.shape == tokens.shape and not target.is_floating_point()
 
 
 def register_criterion(name: str, dataclass: type | None = None) -> Callable[[T], T]:
