@@ -43,6 +43,7 @@ class _Mapped(np.ndarray):
 
 
 def cache_folder() -> Path:
+    """Return the folder of the cache: `LMKIT_CACHE`, or else `lmkit` in the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmkit")
     return Path(os.environ.get("LMKIT_CACHE") or default).expanduser()
 

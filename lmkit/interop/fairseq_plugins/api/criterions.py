@@ -60,6 +60,8 @@ class LegacyFairseqCriterion(FairseqCriterion):
 
 @dataclasses.dataclass
 class CrossEntropyCriterionConfig(FairseqDataclass):
+    """The options of `CrossEntropyCriterion`."""
+
     sentence_avg: Any = "${optimization.sentence_avg}"
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclasses.dataclass
 class FairseqDataclass:
+    """fairseq's base class of configs."""
+
     _name: str | None = None
 
 

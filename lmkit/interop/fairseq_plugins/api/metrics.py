@@ -61,4 +61,5 @@ def log_derived(key: str, fn: Callable[[Any], Any], priority: int = 20) -> None:
 
 
 def safe_round(number: Any, ndigits: int) -> float:
+    """Round a number, or a tensor of one element, to a float with `ndigits` decimals."""
     return builtins.round(float(number), ndigits)

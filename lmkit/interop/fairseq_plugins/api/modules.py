@@ -10,14 +10,18 @@ from torch.utils.checkpoint import checkpoint
 def LayerNorm(
     normalized_shape: int, eps: float = 1e-5, elementwise_affine: bool = True, export: bool = False
 ) -> nn.Module:
+    """Return a `torch.nn.LayerNorm`. `export` has no effect."""
     return nn.LayerNorm(normalized_shape, eps, elementwise_affine)
 
 
 def gelu(x: Tensor) -> Tensor:
+    """Apply the exact GELU."""
     return F.gelu(x)
 
 
 class FairseqDropout(nn.Dropout):
+    """torch's dropout, with fairseq's arguments."""
+
     def __init__(self, p: float, module_name: str | None = None) -> None:
         super().__init__(p)
 
