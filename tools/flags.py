@@ -10,12 +10,12 @@ from typing import Any
 from lmkit.bundled import EXAMPLES, bundled_plugins
 from lmkit.cli import eval_lm, generate, inspect, main, plugin, predict, preprocess, train, validate
 from lmkit.config.fields import Option, choices_of, flag_of, options_of
-from lmkit.config.flags import shown_default
+from lmkit.config.flags import CommandLine, purpose_of, shown_default
 from lmkit.config.resolve import TRAINING, default_values
 from lmkit.config.selection import classes_of, select
 from lmkit.config.settings import settings_from
 from lmkit.plugins import import_user_dir
-from lmkit.registry import ARCHITECTURES, OPTIMIZERS, REGISTRIES, TASKS, Entry, Registry
+from lmkit.registry import ARCHITECTURES, OPTIMIZERS, REGISTRIES, TASKS, TOKENIZERS, Entry, Registry
 from lmkit.tasks.base import Task
 
 _WITHOUT_DATACLASSES = ("convert", "plot", "hydra-train", "plugin new")
@@ -40,10 +40,14 @@ the options of the task and the model, and the batch size, from there. A switch 
 """
 
 
+def _command_lines() -> list[CommandLine]:
+    made = [preprocess.command_line(Task), predict.command_line()]  # type: ignore[type-abstract]
+    return [train.LINE, validate.LINE, eval_lm.LINE, generate.LINE, inspect.LINE, *made, plugin.CHECK]
+
+
 def owners() -> Iterator[tuple[str, type]]:
     """Yield each command and each built-in part, such as "--task masked_lm", with a dataclass of its options."""
-    lines = [preprocess.command_line(Task), predict.command_line(), plugin.CHECK]  # type: ignore[type-abstract]
-    for line in [train.LINE, validate.LINE, eval_lm.LINE, generate.LINE, inspect.LINE, *lines]:
+    for line in _command_lines():
         yield from ((line.prog, config) for config in line.command_schema.sections.values())
     for choices in REGISTRIES:
         for name in filter(choices.is_built_in, choices.names()):
@@ -83,7 +87,9 @@ def help_of(command: str) -> str:
 
 def flags() -> set[str]:
     """Return every flag and alias, each as `OWNER FLAG`."""
-    found = set()
+    found = {
+        f"{line.prog} {each.flag}" for line in _command_lines() for each in line.command_schema.components.values()
+    }
     for owner, config in (*owners(), *bundled_owners()):
         found |= {f"{owner} {flag_of(name)}" for option in options_of(config).values() for name in option.names}
     for name in _WITHOUT_DATACLASSES:
@@ -114,6 +120,10 @@ def page() -> str:
     others = ", ".join(f"`lmkit-{name}`" for name in _WITHOUT_DATACLASSES)
     blocks = [
         _HEAD.strip(),
+        "## Choosing the parts of a run",
+        "\n".join(["| Flag | Meaning | Built in |", "|---|---|---|", *_choices()]),
+        "The task chooses the default architecture and criterion. The default optimizer is `adamw`, with the schedule "
+        "`wsd`. `--config FILE` reads options from a YAML or JSON file, and flags win over it.",
         "## Commands",
         *_tables([(owner, row) for owner, row in rows if owner.startswith("lmkit-")]),
         f"{others} have a few flags each, which their `--help` lists.",
@@ -126,6 +136,13 @@ def page() -> str:
         *_tables(plugin_rows),
     ]
     return "\n\n".join(blocks) + "\n"
+
+
+def _choices() -> Iterator[str]:
+    """Yield a table row for each flag that chooses a registered part."""
+    for choices in (*TRAINING.components.values(), TOKENIZERS):
+        names = ", ".join(f"`{name}`" for name in choices.names() if choices.is_built_in(name))
+        yield f"| `{choices.flag}` | {purpose_of(choices)} | {names} |"
 
 
 def _options(config: type) -> list[Option]:

@@ -154,6 +154,7 @@ def _declared(cls: type) -> Iterator[Attribute]:
     """Yield the assignments in a class's body. The comment beside or above one is its description."""
     lines = _source(cls).splitlines()
     for node in definition(cls).body:
+        target: ast.expr
         if isinstance(node, ast.AnnAssign):
             target, kind = node.target, re.sub(r"^ClassVar(?:\[(.*)\])?$", r"\1", ast.unparse(node.annotation))
         elif isinstance(node, ast.Assign):

@@ -65,4 +65,4 @@ def report_clashes(classes: Mapping[str, type], chosen: Mapping[str, Entry], sel
             report(name, f"A config file sets lmkit's as {section}.{name}.")
         for option in options_of(config).values():
             if option.hides_built_in:
-                report(option.name, "To change the default of lmkit's instead, use `defaults=` when registering.")
+                report(option.name, "A plugin that only means to change lmkit's default should use `defaults=`.")

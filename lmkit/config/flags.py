@@ -32,6 +32,13 @@ _EARLY = (
     *options_of(DistributedConfig),
 )
 _EARLY_SWITCHES = ("cpu", "dry_run", "no_save", "no_last_checkpoints", "reset_optimizer", "reset_dataloader")
+_PURPOSES = {
+    "--task": "the task, which turns the data into samples and targets",
+    "--arch": "the architecture, which is a model with default sizes",
+    "--model-transform": "a plugin's function that changes the built model, for example to freeze layers",
+    "--criterion": "the criterion, which computes the loss",
+    "--reporter": "a further destination for the log's metrics",
+}
 _STATED_DEFAULT = re.compile(r" \(default:[^)]*\)")
 
 
@@ -154,7 +161,7 @@ class CommandLine:
         added = {"--config"}
         for section, choices in self.command_schema.components.items():
             if not is_taken_selector(section, taken):
-                text = f"the {choices.kind}: {', '.join(choices.names())}"
+                text = f"{purpose_of(choices)}: {', '.join(choices.names())}"
                 if default := defaults.get((section, "_name")):
                     text += f" (default: {default})"
                 group.add_argument(*_selector_flags(choices), metavar="NAME", help=text.replace("%", "%%"))
@@ -164,6 +171,11 @@ class CommandLine:
             added.add(flag_of(name))
         group.add_argument("--config", metavar="FILE", help="read options from a YAML or JSON file; flags win over it")
         return added
+
+
+def purpose_of(choices: Registry) -> str:
+    """Return the help text of the flag that chooses from a registry, without the names that it takes."""
+    return _PURPOSES.get(choices.flag, f"the {choices.kind}")
 
 
 def _selector_flags(choices: Registry) -> list[str]:

@@ -55,12 +55,11 @@ def _addresses(classes: Mapping[str, type], section: str, name: str, setting: Se
         if in_section or setting.optional:
             found = in_section
     if is_taken and len(found) > 1:
-        newer = [(other, option) for other, option in found if name in newer_names(classes[other])]
-        newer = [(other, option) for other, option in newer if not option.is_from_plugin]
-        if newer and setting.for_built_in:
-            found = [(other, option) for other, option in found if not option.is_from_plugin]
-        else:
-            found = [pair for pair in found if pair not in newer]
+        built_in = [(other, option) for other, option in found if not option.is_from_plugin]
+        newer = [(other, option) for other, option in built_in if name in newer_names(classes[other])]
+        if newer and setting.for_built_in:  # a default of one of lmkit's own parts means lmkit's option
+            return [(other, option.name) for other, option in built_in]
+        found = [pair for pair in found if pair not in newer]
     return [(other, option.name) for other, option in found]
 
 

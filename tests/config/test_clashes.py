@@ -159,6 +159,13 @@ def test_lmkits_option_is_still_reached_by_its_section(data):
     assert not Path(LAST).exists()
 
 
+def test_lmkits_selector_is_still_reached_by_its_section(data):
+    Path("run.yaml").write_text("model_transform:\n  _name: none\n")
+    run("train", data, "--task clashing --config run.yaml --model-transform sparse --max-update 1", TINY, plugin(FLAGS))
+    config = saved(LAST)["config"]
+    assert (config["model_transform"]["_name"], config["task"]["model_transform"]) == ("none", "sparse")
+
+
 def test_a_dry_run_that_could_be_a_plugins_flag_never_trains(train):
     code = SUBCLASS.replace("embedding_dropout: str", "dry_run: str")
     assert "name the run's --task and --arch" in train(plugin(code), "--dry-run", status=2).err
