@@ -69,7 +69,7 @@ def _plain_value(origin: str, value: Any) -> Any:
     """Return the value with paths as strings, and with tuples, ranges, arrays and iterators as lists."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, list | tuple | range | Iterator) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple | range | Iterator) or getattr(value, "ndim", 0) > 0:
         return [_plain_value(origin, item) for item in value]
     if isinstance(value, Set):
         raise UserError(f"{origin} is a set, whose order may differ from run to run. Give a list.")

@@ -6,6 +6,7 @@ repeats the call. The first rank writes the result into another file, and errors
 
 import importlib
 import json
+import logging
 import os
 import re
 import sys
@@ -52,6 +53,7 @@ def start_python_ranks(
     call = {
         "function": function,
         "options": options,
+        "log_level": logging.getLogger("lmkit").getEffectiveLevel(),
         "user_dirs": [path for path in imported_user_dirs() if Path(path).exists()],
         "modules": sorted({module for entry in plugin_entries if (module := _importable_module(entry))}),
     }
@@ -118,6 +120,7 @@ def main(folder: str) -> NoReturn:
 def _repeat_call(call: Mapping[str, Any]) -> Outcome:
     from lmkit.api.keywords import KeywordRequest  # which imports this module
 
+    logging.getLogger("lmkit").setLevel(call["log_level"])
     for path in call["user_dirs"]:
         import_user_dir(path)
     for name in call["modules"]:

@@ -17,7 +17,7 @@ def test_two_ranks_give_the_results_of_one(data):
     Path("my_criterion.py").write_text("import lmkit\n" + _CRITERION)
     Path("lines.txt").write_text("the <mask> eats\nthe bee <mask>\nthe <mask>\n")
     code = """
-import contextlib, io, math, my_criterion
+import contextlib, io, logging, math, my_criterion
 print("the script runs")
 options = TINY | {"criterion": "mine", "max_update": 3}
 one = lmkit.train(data, **options, update_freq=2, save_dir="one")
@@ -25,14 +25,17 @@ with contextlib.redirect_stdout(io.StringIO()) as out:
     two = lmkit.train(data, **options, distributed_world_size=2, save_dir="two")
 assert "valid | update 3" in out.getvalue()
 assert math.isclose(one.metrics[-1]["loss"], two.metrics[-1]["loss"], rel_tol=1e-4)
+logging.getLogger("lmkit").setLevel(logging.WARNING)
 model = {"path": two.best_checkpoint, "cpu": True}
 row = lmkit.validate(data, **model, distributed_world_size=2)
 assert math.isclose(row["loss"], two.metrics[-1]["loss"], rel_tol=1e-4)
-assert lmkit.predict("lines.txt", **model, distributed_world_size=2) == lmkit.predict("lines.txt", **model)
+predictions = lmkit.predict("lines.txt", **model, distributed_world_size=2, output="out.jsonl")
+assert list(predictions) == lmkit.predict("lines.txt", **model)
 """
     done = run_script(code, data)
     assert done.stdout.count("the script runs") == 1
     assert "on 2 ranks" in done.stderr
+    assert "Wrote 3 predictions" not in done.stderr  # the ranks have the caller's logging level
 
 
 def test_errors_come_back_as_exceptions(data):
