@@ -22,6 +22,13 @@ import lmkit
 lmkit.preprocess(trainpref="train.txt", validpref="valid.txt", destdir="my-data")
 run = lmkit.train("my-data", task="masked_lm", max_update=2)
 model = lmkit.load(run.last_checkpoint)
+print(model.extract_features("Some text.").shape)  # [tokens, width]
+```
+
+```text
+...
+Done after update 2. The checkpoints are in checkpoints.
+torch.Size([4, 128])
 ```
 
 A class's entry leaves out what it inherits from a public base class. The attributes of a class whose name ends in

@@ -27,6 +27,7 @@ SMALLER = {
     "hf:distilbert/distilroberta-base": "roberta",
     "hf:gpt2": "hf:distilbert/distilgpt2",
     "--vocab-size 8000": "--vocab-size 600",
+    "--vocab-size 4000": "--vocab-size 600",
     "--few-shot 16 ": "--few-shot 2 ",
     "--split 949,50,1": "--split 3,1,0",
     "--split 98,2": "--split 3,1",
@@ -68,6 +69,8 @@ def write_inputs(text):
     for name in ("train-v2.0.json", "dev-v2.0.json"):
         Path(name).write_text(json.dumps({"data": [{"paragraphs": [{"context": lines[0], "qas": asked}]}]}))
     write_lines("choices.jsonl", [{"context": line, "choices": ["a", "b"], "label": 0} for line in lines[:4]])
+    for name in ("reviews.train", "reviews.valid"):
+        Path(name).write_text("".join(f"__label__{line.split()[1]} {line}\n" for line in lines[:16]))
     write_lines("questions.jsonl", [{"question": "who ?", "context": lines[0]}])
     for name in {"corpus_text_sentence", "my_corpus_text_sentence"} & set(text.split()):
         run("preprocess --trainpref train.txt --tokenizer vocab.txt --dataset-impl megatron --destdir", name + "-made")
@@ -131,7 +134,9 @@ def test_the_commands_run(page, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"the cat\n")))
     variables, scope = {}, {}
     for kind, code in blocks(page):
-        if kind == "python" and re.search(r"lmkit\.load|transformers", code):
+        if plugin := re.match(r"# (\w+\.py)\n", code):
+            Path(plugin[1]).write_text(code)
+        elif kind == "python" and re.search(r"lmkit\.load|transformers", code):
             with contextlib.redirect_stdout(io.StringIO()):
                 exec("import lmkit\n" + code.replace("hf:gpt2", SMALLER["hf:gpt2"]), scope)
         for command in commands(code, variables) if kind == "sh" else ():
