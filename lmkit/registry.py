@@ -271,15 +271,25 @@ def register_task(name: str, *, dataclass: type = NoOptions, defaults: Defaults 
             instance as `cfg`. By default, the task has the options of its base class.
         defaults: Defaults for any other options of the run, such as `{"arch": "llama_small", "lr": 1e-3}`. A key is a
             flag's name or "section.option", and a value is whatever that flag takes. The user's own options win.
+            A subclass of a registered task keeps that task's "arch" and "criterion", unless it names others.
     """
-    register = TASKS.register(name, dataclass=dataclass, defaults=defaults)  # which checks the arguments at once
-    if dataclass is not NoOptions:
-        return register
+    TASKS.register(name, dataclass=dataclass, defaults=defaults)  # this only checks the arguments
 
-    def with_inherited_options(task: Any) -> Any:
-        return TASKS.register(name, dataclass=task._inherited_config(), defaults=defaults)(task)
+    def decorate(task: Any) -> Any:
+        config = task._inherited_config() if dataclass is NoOptions else dataclass
+        return TASKS.register(name, dataclass=config, defaults={**_inherited_parts(task), **(defaults or {})})(task)
 
-    return with_inherited_options
+    return decorate
+
+
+def _inherited_parts(task: type) -> Defaults:
+    """Return the default architecture and criterion of the nearest registered base class of a task."""
+    entries = [TASKS.built_in(name) for name in TASKS.names() if TASKS.is_built_in(name) and TASKS.is_loaded(name)]
+    by_class = {entry.target: entry for entry in [*entries, *TASKS.plugin_entries()]}
+    for base in task.__mro__:
+        if base in by_class:
+            return {key: value for key, value in by_class[base].defaults({}).items() if key in ("arch", "criterion")}
+    return {}
 
 
 def register_criterion(name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None) -> Callable[[T], T]:
