@@ -52,6 +52,7 @@ class Checkpoint:
         shards: For a sharded checkpoint, the folder that holds the tensors of the model and the optimizer.
         heads: The model's output heads, or None if they must be inferred from the names of the weights.
         plugin_sections: The sections, such as "task", whose part came from a plugin. With None, the registries decide.
+        plugin_layers: The names of a plugin's classes in the model's blocks, which the weights alone may not reveal.
     """
 
     source: str
@@ -67,6 +68,7 @@ class Checkpoint:
     shards: Shards | None = None
     heads: Heads | None = None
     plugin_sections: list[str] | None = None
+    plugin_layers: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def updates(self) -> int:
@@ -137,19 +139,21 @@ class Checkpoint:
             "training": self.training,
             "knows_symbols": self.knows_symbols,
             "plugin_sections": provenance.plugin_sections(self),
+            "plugin_layers": self.plugin_layers,
             "heads": self.heads and dataclasses.asdict(self.heads),
             "shards": self.shards and {"folder": self.shards.folder.name, "checksums": self.shards.checksums},
         }
         torch.save(_on_host(content, "checkpoint", {}), stream)
 
     @classmethod
-    def read(cls, path: Path, verified: bool = False) -> Self:
+    def read(cls, path: str | Path, verified: bool = False) -> Self:
         """Read a checkpoint that lmkit has written. It is memory-mapped, so tensors take memory only when used.
 
         Args:
             path: The .pt file.
             verified: Whether to skip the checksums, because another rank has checked them.
         """
+        path = Path(path)
         if not verified:
             verify(path)
         try:
@@ -176,6 +180,7 @@ class Checkpoint:
                 shards,
                 Heads(**content["heads"]) if content.get("heads") else None,
                 provenance.stored_plugin_sections(content),
+                list(content.get("plugin_layers", [])),
             )
         except (LookupError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(f"{path} is incomplete ({error!r}). Use an unedited copy.") from None

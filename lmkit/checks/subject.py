@@ -34,7 +34,7 @@ class Subject:
     """The task, the training data and the options under test. `samples` are the indices that the checks use."""
 
     def __init__(self, user: Sequence[Setting], origin: Origin) -> None:
-        self.cfg, self.task, self.device = prepare(user, origin)
+        self.cfg, self.task, self.device = prepare(user, origin, announces_defaults=False)
         self._origin, self.seed = origin, self.cfg.common.seed
         self.split = Split(self.cfg.dataset.train_subset, True, combine=True, seed=self.seed)
         self.dataset = self.load_dataset()

@@ -34,7 +34,8 @@ class Criterion(KeepsOldNames, nn.Module):
             in-batch negatives. A batch is then never split, and `lmkit.gather_from_ranks` can be used.
         token_term: The name of the loss term that is the cross-entropy of tokens, from which `ppl` is computed.
             None logs no perplexity. With "auto", it is the term that `lmkit.token_loss` returned, unchanged. If
-            the criterion does not call that, it is the first term, provided that the model predicts tokens.
+            the criterion does not call that, it is the first term, provided that the model predicts tokens and
+            that the term's count is the number of targets.
         objective: "masked" or "causal" if the criterion suits only such tasks.
     """
 

@@ -11,7 +11,7 @@ from lmkit.interop import open_model
 from lmkit.modules.auxiliary import collecting_losses
 from lmkit.modules.flops import counting_flops
 from lmkit.tasks.base import Task
-from lmkit.training.loaded import LoadedModel
+from lmkit.training.loaded import LoadedModel, without_unknown_criterion
 
 
 class FrozenModel:
@@ -38,7 +38,7 @@ class FrozenModel:
             return self._model(src_tokens, *arguments, **inputs)
 
     def _load(self) -> nn.Module:
-        loaded = LoadedModel.of(open_model(self._path))
+        loaded = LoadedModel.of(without_unknown_criterion(open_model(self._path)))
         if difference := loaded.task.dictionary.difference(self._task.dictionary):
             raise UserError(
                 f"{self._path} has another dictionary than the data: {difference}. Preprocess the data with "

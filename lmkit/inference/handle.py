@@ -21,7 +21,7 @@ from lmkit.models.inherited import MULTI_LABEL, REGRESSION, generation_config, p
 from lmkit.models.language_model import LanguageModel
 from lmkit.plugins import import_user_dir
 from lmkit.tasks.base import Task
-from lmkit.training.loaded import LoadedModel
+from lmkit.training.loaded import LoadedModel, without_unknown_criterion
 
 Ids = Tensor | Sequence[int]
 
@@ -253,5 +253,6 @@ def load(
         _check_device(device)
     for path in [user_dir] if isinstance(user_dir, str | os.PathLike) else user_dir or []:
         import_user_dir(path)
-    loaded = LoadedModel.of(open_model(model, data), settings_from(overrides, "lmkit.load"))
+    checkpoint = without_unknown_criterion(open_model(model, data))
+    loaded = LoadedModel.of(checkpoint, settings_from(overrides, "lmkit.load"))
     return Handle(loaded.cfg, loaded.task, loaded.model.to(device))

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from lmkit.checkpoint.format import Checkpoint
 from lmkit.errors import RunError
-from lmkit.interop.plugin_layers import describe_plugin_layers, plugin_layers
+from lmkit.interop.plugin_layers import describe_plugin_layers
 from lmkit.messages import excerpt, notice, warn
 from lmkit.models.base import hooks_of
 from lmkit.models.inherited import problem_type, stop_tokens
+from lmkit.modules.stack import plugin_layers
 from lmkit.registry import TASKS
 from lmkit.training.loaded import LoadedModel
 

@@ -1,21 +1,9 @@
-"""Finding a plugin's own attention and feed-forward layers in a model, which other toolkits' models do not have."""
+"""Refusing to export a plugin's own attention and feed-forward layers, which other toolkits' models do not have."""
 
 from torch import nn
 
 from lmkit.errors import UserError
-from lmkit.modules import Stack
-
-
-def plugin_layers(model: nn.Module) -> list[str]:
-    """Return the names of the plugins' classes among the model's blocks, attentions and feed-forward layers."""
-    stack = getattr(model, "stack", None)
-    if not isinstance(stack, Stack):
-        return []
-    classes = set()
-    for block in stack.blocks:
-        layers = [child for name, child in block.named_children() if name in ("attention", "feed_forward")]
-        classes |= {type(layer) for layer in (block, *layers)}
-    return sorted({each.__name__ for each in classes if not each.__module__.startswith("lmkit.")})
+from lmkit.modules.stack import plugin_layers
 
 
 def describe_plugin_layers(names: list[str]) -> str:

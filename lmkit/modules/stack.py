@@ -102,3 +102,15 @@ class Stack(nn.Module):
         if layout.cache is not None:
             layout.cache.lengths = layout.cache.lengths + layout.lengths
         return self.projection(self.norm(x))
+
+
+def plugin_layers(model: nn.Module) -> list[str]:
+    """Return the names of the plugins' classes among the model's blocks, attentions and feed-forward layers."""
+    stack = getattr(model, "stack", None)
+    if not isinstance(stack, Stack):
+        return []
+    classes = set()
+    for block in stack.blocks:
+        layers = [child for name, child in block.named_children() if name in ("attention", "feed_forward")]
+        classes |= {type(layer) for layer in (block, *layers)}
+    return sorted({each.__name__ for each in classes if not each.__module__.startswith("lmkit.")})

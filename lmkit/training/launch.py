@@ -28,7 +28,7 @@ from lmkit.distributed.device import Device
 from lmkit.distributed.group import Group
 from lmkit.errors import UserError
 from lmkit.files import exclusive
-from lmkit.messages import notice, warn
+from lmkit.messages import notice, unless_repeated, warn
 from lmkit.ownership import output_path
 from lmkit.tasks.base import Task
 from lmkit.training.log import METRICS, Log, claim_logs
@@ -92,13 +92,14 @@ def _newest_for_all(folder: Path, group: Group, trust_last: bool) -> Checkpoint 
     return Checkpoint.read(Path(source), verified=True)
 
 
-def prepare(user: Sequence[Setting], origin: Origin) -> tuple[Config, Task, Device]:
+def prepare(user: Sequence[Setting], origin: Origin, announces_defaults: bool = True) -> tuple[Config, Task, Device]:
     """Return the run's complete config, its task and its device, after checking that they fit the checkpoints."""
     cfg = resolve(TRAINING, user, origin.inherited(user)).config()
     device = Device.choose(cfg.common)
     task = set_up_task(cfg, origin.resumed or origin.pretrained, exactly=origin.pretrained is None)
     _check_origin(origin, cfg, task)
-    _fill_defaults(cfg, origin, task)
+    with unless_repeated(not announces_defaults):
+        _fill_defaults(cfg, origin, task)
     return cfg, task, device
 
 

@@ -13,7 +13,7 @@ from lmkit.config import Config
 from lmkit.config.resolve import EVALUATION, resolve
 from lmkit.config.settings import Setting
 from lmkit.models.heads import Heads, named_heads
-from lmkit.registry import TASKS
+from lmkit.registry import CRITERIONS, TASKS
 from lmkit.tasks.base import Task
 from lmkit.training.setup import load_and_transform, new_model
 
@@ -47,6 +47,14 @@ class LoadedModel:
             _remove_unsaved_heads(model, checkpoint.heads)
         load_and_transform(model, cfg, task, checkpoint, exactly=True)
         return cls(checkpoint, cfg, task, model.eval())
+
+
+def without_unknown_criterion(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint without its criterion if that one's plugin is absent, for a use that computes no loss."""
+    if checkpoint.name("criterion") in CRITERIONS:
+        return checkpoint
+    config = {section: options for section, options in checkpoint.config.items() if section != "criterion"}
+    return dataclasses.replace(checkpoint, config=config, criterion={})
 
 
 def _saved_heads(checkpoint: Checkpoint, wanted: Heads) -> Heads:

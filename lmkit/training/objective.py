@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lmkit.criterions.base import Criterion, TokenCriterion, recording_token_losses
+from lmkit.criterions.base import Criterion, TokenCriterion, count_targets, recording_token_losses
 from lmkit.data.datasets.base import Batch
 from lmkit.distributed.device import is_out_of_memory
 from lmkit.errors import RunError, UserError, suggestion
@@ -14,6 +14,7 @@ from lmkit.metrics import Mean, Scores
 from lmkit.models.base import hooks_of
 from lmkit.models.language_model import LanguageModel
 from lmkit.modules.auxiliary import AuxiliaryLoss, collecting_losses
+from lmkit.modules.stack import plugin_layers
 from lmkit.tasks.base import Task
 
 
@@ -28,6 +29,7 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.criterion, self._task = model, criterion, task
         self.token_term: str | None = None
+        self.plugin_layers = plugin_layers(model)  # taken now, because FSDP2 changes the blocks' classes
         self._has_run = False
         self._auxiliary = {module.name: module for module in self.modules() if isinstance(module, AuxiliaryLoss)}
         for module in self.modules():
@@ -132,7 +134,12 @@ class Objective(nn.Module):
         for name, (total, _) in scores.losses.items():
             if any(total is loss and loss._version == 0 for loss in token_losses):  # `+=` raises the version
                 return name
-        return next(iter(scores.losses)) if not token_losses and self._predicts_tokens(batch) else None
+        if token_losses or not self._predicts_tokens(batch):
+            return None
+        name, (_, count) = next(iter(scores.losses.items()))
+        if isinstance(count, Tensor) and not count.is_cpu:  # reading it would wait for the GPU
+            return name
+        return name if count == count_targets(batch["target"]) else None
 
     def _predicts_tokens(self, batch: Batch) -> bool:
         model, target = self.model, batch.get("target")

@@ -13,9 +13,11 @@ from lmkit.config import Config
 from lmkit.criterions.base import Criterion
 from lmkit.distributed.device import default_device
 from lmkit.errors import UserError
+from lmkit.messages import warn
 from lmkit.models.base import hooks_of
 from lmkit.models.inherited import assets_after_training
 from lmkit.modules.allocation import limited_parameters, require_memory
+from lmkit.modules.stack import plugin_layers
 from lmkit.registry import CRITERIONS, MODEL_TRANSFORMS, TASKS, model_of
 from lmkit.tasks.base import Task
 from lmkit.training.objective import Objective
@@ -89,6 +91,14 @@ def load_and_transform(model: nn.Module, cfg: Config, task: Task, start: Checkpo
         load_pretrained(model, start, task)
     if not is_transformed:
         _transform(model, cfg)
+    if start and start.plugin_layers and not plugin_layers(model):
+        problem = (
+            f"{start.source} was trained with a plugin's {', '.join(start.plugin_layers)}, and this model has the "
+            "standard layers instead."
+        )
+        if exactly:
+            raise UserError(f"{problem} Leave out the --arch, --task or --model-transform that differs from its own.")
+        warn(problem)
 
 
 def _transform(model: nn.Module, cfg: Config) -> None:

@@ -312,6 +312,7 @@ class Trainer:
             self.objective.criterion.state_dict(),
             training,
             heads=dataclasses.replace(heads, named=named_heads(weights)) if isinstance(heads, Heads) else None,
+            plugin_layers=self.objective.plugin_layers,
         )
 
     def restore(self, checkpoint: Checkpoint) -> None:
