@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, TINY, make_data, prose, refusal, run, spawn
 from support.every_task import PLUGINS, every_task, tasks_without_data
 
-CHECKS = ["seed", "padding", "split", "causal", "gradients", "overfit", "device", "resume", "ranks"]
+CHECKS = ["seed", "padding", "split", "causal", "generation", "gradients", "overfit", "device", "resume", "ranks"]
 FAULTY = (
     f"--user-dir {ROOT}/tests/support/faulty.py --task faulty --sample-break-mode eos --batch-size 4 --log-format json"
 )
@@ -31,6 +31,7 @@ def test_a_sound_plugin_passes_every_check(data):
                 "src_lengths",
                 "sum",
                 "causal=True",
+                "keep the padding and the other rows out",
                 "model.spare.weight",
                 "depends on the input",
                 "device=x.device",
@@ -93,9 +94,11 @@ def test_every_built_in_task_and_bundled_plugin_passes():
     assert not tasks_without_data(tasks)
     for flags, _ in tasks.values():
         done = run("plugin check", flags, PLUGINS, only, "--log-format json", status=None)
-        rows = [row for row in done.rows() if row["check"] != "causal"]
+        rows = [row for row in done.rows() if row["check"] not in ("causal", "generation")]
         assert [row for row in rows if row["result"] != "ok" or row["detail"]] == [], flags
         assert done.status == 0, done.err
+    experts = run("plugin check", tasks["causal"][0], PLUGINS, only, "--arch mixture_of_experts --log-format json")
+    assert {row["result"] for row in experts.rows()} == {"ok"}
 
 
 def test_a_new_plugin_passes_its_test_and_is_found_once_it_is_installed():

@@ -44,6 +44,7 @@ def assert_same_run(first, second):
 def test_every_task_trains_validates_and_predicts_alike_on_two_ranks():
     tasks, commands = every_task(), {}
     tasks["muon"] = (f"{tasks['causal'][0]} --optimizer muon --muon-scale 0.02", None)
+    tasks["experts"] = (f"{tasks['causal'][0]} --arch mixture_of_experts --experts 8 --checkpoint-activations", None)
     for name, (flags, source) in tasks.items():
         train, path = (
             f"train {flags} {PLUGINS} {STEADY} --max-update 5",

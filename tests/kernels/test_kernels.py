@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from lmkit import kernels
 from lmkit.kernels import AttentionMask, DropoutState, matmul, native
 from lmkit.kernels.attention.dispatch import plain_attend
-from lmkit.kernels.attention.padded import fused_attend
+from lmkit.kernels.attention.padded import biased_attend, fused_attend
 from lmkit.kernels.dropout import keep_mask
 from lmkit.kernels.vocabulary_loss import one_pass_vocabulary_loss, plain_vocabulary_loss, recomputed_vocabulary_loss
 
@@ -65,6 +65,16 @@ def test_attention_in_a_window(build, window, causal, shared):
     pattern = AttentionMask(np.array([0, 270, 275]), 2, 1, causal, window, shared and np.array(shared))
     agree(lambda x: kernels.attend(x, pattern, noise(275)), torch.randn(275, 32))
     agree(lambda x: fused_attend(x, pattern), torch.randn(275, 32), plain=lambda x: plain_attend(x, pattern))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("window", [None, 20])
+def test_attention_with_a_bias_by_distance(build, causal, window):
+    mask = AttentionMask(np.array([0, 110, 110, 117]), 4, 2, causal, window)
+    qkv, table = torch.randn(117, 64), torch.randn(4, 2 * 110 - 1)
+    agree(lambda x, bias: kernels.attend(x, mask, noise(117), bias), qkv, table, tolerance=5e-5)
+    on_a_gpu, plain = (lambda x, bias, f=f: f(x, mask, None, bias) for f in (biased_attend, plain_attend))
+    agree(on_a_gpu, qkv, table, plain=plain, tolerance=5e-5)
 
 
 def test_global_attention_is_full_attention_whose_dropout_ignores_the_batch(build):

@@ -51,13 +51,15 @@ def every_task():
         write_cues(Path("dual"), split, [64, 90, 70], seed=0)
     run("preprocess --task speech_span_qa --dual-dir dual --destdir units", PLUGINS)
     encoder, by_line = f"--encoder-layers 2 --encoder-embed-dim 16 {NOISY}", "--sample-break-mode eos --batch-size 2"
+    decoder = f"text --task language_modeling --decoder-embed-dim 16 {NOISY} {by_line}"
+    run("train", decoder, "--max-update 1 --seed 7 --cpu --save-dir teacher")
     return {
         "masked": (
             f"text --task masked_lm {encoder} {by_line} --mask-prob 0.4 --checkpoint-activations",
             "masked.txt",
         ),
         "empty": (f"words --task masked_lm {encoder} {by_line} --batch-size 1 --mask-prob 0.2", None),
-        "causal": (f"text --task language_modeling --decoder-embed-dim 16 {NOISY} {by_line}", "text.train.txt"),
+        "causal": (decoder, "text.train.txt"),
         "bert": (f"pairs --task bert_pretraining {encoder} --batch-size 2", "masked.txt"),
         "classes": (f"labelled --task sentence_prediction {encoder} --batch-size 2", "labelled.jsonl"),
         "choices": (f"choices --task sentence_ranking {encoder} --batch-size 2", "choices.jsonl"),
@@ -66,4 +68,7 @@ def every_task():
         "table_qa": (f"tqa --task table_qa {encoder} --batch-size 12", f"questions.jsonl {tables}"),
         "speech": (f"units --task speech_span_qa {encoder} --batch-size 5", "units --gen-subset valid"),
         "plugin": (f"text --task replaced_tokens --width 16 {by_line}", "text.train.txt"),
+        "electra": (f"text --task electra {encoder} --encoder-attention-heads 2 {by_line} --mask-prob 0.4", None),
+        "alibi": (f"{decoder} --arch alibi", "text.train.txt"),
+        "student": (f"{decoder} --criterion distillation --teacher teacher/checkpoint_last.pt", None),
     }

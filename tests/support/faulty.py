@@ -64,6 +64,8 @@ class FaultyModel(lmkit.Model):
     def forward(self, src_tokens, src_lengths):
         layout = lmkit.Layout.of(src_tokens, src_lengths, self.training)
         features = self.stack(src_tokens, layout) * (self.fault != "overfit")
+        if self.fault == "generation":
+            features = features + features.mean(0)
         rank = int(os.environ.get("RANK", 0)) * (self.fault == "ranks")
         logits = self.head(F.dropout(layout.unpack(features), self.noise, self.training))
         return self.on_a_gpu(logits) * (1 + self.updates / 9 + rank), {}
