@@ -46,7 +46,7 @@ def bert(folder: Path, rounds: int) -> Iterator[Result]:
         "transformers, less padded": transformers("bert", UPDATES, 2, *LENGTHS),
     }
     runs = race(commands, folder, rounds)
-    yield from results("bert", runs, sum(LENGTHS), {"transformers": 3, "transformers, less padded": None})
+    yield from results("bert", runs, sum(LENGTHS), ["transformers", "transformers, less padded"])
 
 
 def samples(folder: Path, rounds: int) -> None:

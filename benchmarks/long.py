@@ -38,6 +38,6 @@ def long(folder: Path, rounds: int) -> Iterator[Result]:
         "transformers": transformers("long", UPDATES, LENGTH, SYMBOLS, GLOBAL, WINDOW),
     }
     runs = race(commands, folder, rounds)
-    yield from results("long", runs, LENGTH, {"transformers": 4})
+    yield from results("long", runs, LENGTH, ["transformers"])
     longer, usual = ([run.seconds_per_update for run in runs[name]] for name in ("longer", "lmkit"))
-    yield ratio("long", "time at 4 times the length", longer, usual, "s", 4.5, is_ceiling=True)
+    yield ratio("long", "time at 4 times the length", longer, usual, "s")

@@ -31,7 +31,7 @@ def preprocess(folder: Path, rounds: int) -> Iterator[Result]:
     for name in ("dict.txt", "train.bin", "train.idx"):
         if not filecmp.cmp(folder / "ours" / name, folder / "theirs" / name, shallow=False):
             sys.exit(f"The two toolkits wrote different bytes into {name}.")
-    yield ratio("whitespace", "speed over fairseq", *speeds, "MB/s", 50)
+    yield ratio("whitespace", "speed over fairseq", *speeds, "MB/s")
 
 
 def tokenizers(folder: Path, rounds: int) -> Iterator[Result]:
@@ -51,9 +51,9 @@ def tokenizers(folder: Path, rounds: int) -> Iterator[Result]:
             name: probes.command("encode", model, "middle.txt", _THREADS),
         }
         times = ([run.seconds for run in runs] for runs in take_turns(commands, folder, rounds).values())
-        yield ratio(name, "time over its own encoding", *times, "s", 1.2, is_ceiling=True)
+        yield ratio(name, "time over its own encoding", *times, "s")
 
 
 def batches(folder: Path, rounds: int) -> Iterator[Result]:
     runs = take_turns({"batches": probes.command("batches", data(folder))}, folder, rounds)["batches"]
-    yield Result("batches", "million masked tokens a second", [run.last_row["speed"] for run in runs], 5)
+    yield Result("batches", "million masked tokens a second", [run.last_row["speed"] for run in runs])

@@ -5,66 +5,59 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+HEADER = "\n| Workload | Measure | Median | Range | From |\n|---|---|---|---|---|"
+SPEED_OVER = "speed over "  # a measure that starts like this compares lmkit with the peer that it names
+
 
 class Result(NamedTuple):
+    """One row of the table."""
+
     workload: str
-    figure: str
+    measure: str
     values: Sequence[float]  # one for each round
-    target: float | None = None
-    is_ceiling: bool = False  # whether less is better
-    behind: str = ""  # the medians that a ratio is made of
+    sides: tuple[float, ...] = ()  # for a ratio, the medians of its numerator and its denominator
+    unit: str = ""  # of the sides
 
     @property
     def median(self) -> float:
         return statistics.median(self.values)
 
-    def against_target(self, value: float) -> float:
-        """1 or more meets it."""
-        assert self.target is not None
-        return self.target / value if self.is_ceiling else value / self.target
-
     def line(self) -> str:
-        goal = ""
-        if self.target is not None:
-            goal = (
-                f"{'at most ' * self.is_ceiling}{self.target:g}{' (missed)' * (self.against_target(self.median) < 1)}"
-            )
         spread = f"{min(self.values):.2f} to {max(self.values):.2f}"
-        return f"| {self.workload} | {self.figure} | **{self.median:.2f}** | {spread} | {goal} | {self.behind} |"
+        sides = " / ".join(map(_rounded, self.sides))
+        return f"| {self.workload} | {self.measure} | **{self.median:.2f}** | {spread} | {sides} {self.unit} |"
 
 
-HEADER = "\n| Workload | Figure | Median | Range | Target | From |\n|---|---|---|---|---|---|"
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def ratio(
-    workload: str,
-    figure: str,
-    top: Sequence[float],
-    bottom: Sequence[float],
-    unit: str,
-    target: float | None,
-    is_ceiling: bool = False,
-) -> Result:
-    """Taken within each round, since the machine's speed drifts."""
-    medians = (f"{m:,.0f}" if (m := statistics.median(side)) >= 100 else f"{m:.3g}" for side in (top, bottom))
+def ratio(workload: str, measure: str, top: Sequence[float], bottom: Sequence[float], unit: str) -> Result:
+    """Return the row for a ratio. It is taken within each round, since the machine's speed drifts."""
     values = [a / b for a, b in zip(top, bottom, strict=True)]
-    return Result(workload, figure, values, target, is_ceiling, f"{' / '.join(medians)} {unit}")
+    return Result(workload, measure, values, (statistics.median(top), statistics.median(bottom)), unit)
 
 
 def plot(results: Sequence[Result], path: Path) -> None:
+    """Draw the median speed of lmkit and of its peers as bars, with one panel for each workload."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in reversed(results) if row.target is not None]
-    figure = Figure((8, 0.26 * len(rows) + 0.9), layout="constrained")
-    axes = figure.add_subplot(xscale="log", xlabel="the result over its target: right of the line meets it")
-    for place, row in enumerate(rows):
-        middle, ends = row.against_target(row.median), sorted(map(row.against_target, row.values))
-        colour = "tab:blue" if middle >= 1 else "tab:orange"
-        axes.plot([ends[0], ends[-1]], [place, place], color=colour)
-        axes.plot(middle, place, "o", color=colour)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(rows)), [f"{row.workload}: {row.figure}" for row in rows], fontsize=8)
-    axes.set_xticks([0.5, 1, 2, 4], ["0.5", "1", "2", "4"])
-    axes.minorticks_off()
-    axes.grid(axis="y", alpha=0.3)
+    speeds: dict[tuple[str, str], dict[str, float]] = {}
+    for row in results:
+        if row.measure.startswith(SPEED_OVER):
+            bars = speeds.setdefault((row.workload, row.unit), {"lmkit": row.sides[0]})
+            bars[row.measure.removeprefix(SPEED_OVER)] = row.sides[1]
+    if not speeds:
+        raise SystemExit("None of these benchmarks compares lmkit's speed with a peer's, so there is nothing to plot.")
+    heights = [len(bars) for bars in speeds.values()]
+    figure = Figure((8, 0.24 * sum(heights) + 0.35 * len(heights)), layout="constrained")
+    panels = figure.subplots(len(speeds), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, ((workload, unit), bars) in zip(panels, speeds.items(), strict=True):
+        colours = ["tab:blue" if name == "lmkit" else "silver" for name in bars]
+        drawn = axes.barh(list(bars), list(bars.values()), color=colours)
+        axes.bar_label(drawn, [_rounded(speed) for speed in bars.values()], padding=3, fontsize=9)
+        axes.set_title(f"{workload}, in {unit}", loc="left", fontsize=10, fontweight="bold", pad=2)
+        axes.set(xticks=[], xlim=(0, 1.12 * max(bars.values())), frame_on=False)
+        axes.tick_params(length=0, labelsize=9)
+        axes.invert_yaxis()
     figure.savefig(path, dpi=110)

@@ -8,7 +8,7 @@ from benchmarks import probes
 from benchmarks.corpus import write_corpus
 from benchmarks.measure import LMKIT, Measurement, measure, take_turns
 from benchmarks.peers import fairseq_bin, install_transformers
-from benchmarks.results import Result, ratio
+from benchmarks.results import SPEED_OVER, Result, ratio
 
 UPDATES, BATCH, LENGTH, SYMBOLS = 6, 8, 512, 32_000
 QUIET = "--cpu --no-save --disable-validation --log-format json --log-interval 1"
@@ -47,18 +47,18 @@ def race(commands: Mapping[str, Command], folder: Path, rounds: int) -> dict[str
 
 
 def results(
-    name: str, runs: Mapping[str, Sequence[Measurement]], tokens: int, targets: Mapping[str, float | None]
+    name: str, runs: Mapping[str, Sequence[Measurement]], tokens: int, peers: Sequence[str]
 ) -> Iterator[Result]:
     def speeds(toolkit: str) -> list[float]:
         return [tokens / run.seconds_per_update for run in runs[toolkit]]
 
-    for peer, target in targets.items():
-        yield ratio(name, f"speed over {peer}", speeds("lmkit"), speeds(peer), "tokens/s", target)
+    for peer in peers:
+        yield ratio(name, SPEED_OVER + peer, speeds("lmkit"), speeds(peer), "tokens/s")
     rates = [max(run.last_row.values()) for run in runs["matmul"]]
-    yield ratio(name, "share of the matmul rate", [run.gflops for run in runs["lmkit"]], rates, "GFLOP/s", 0.8)
+    yield ratio(name, "share of the matmul rate", [run.gflops for run in runs["lmkit"]], rates, "GFLOP/s")
     if "transformers" in runs:
         peaks = ([run.peak_mb for run in runs[toolkit]] for toolkit in ("lmkit", "transformers"))
-        yield ratio(name, "memory over transformers", *peaks, "MB", 0.5, is_ceiling=True)
+        yield ratio(name, "memory over transformers", *peaks, "MB")
 
 
 def _both(flags: str, folder: Path) -> dict[str, Command]:
@@ -70,9 +70,9 @@ def mlm(folder: Path, rounds: int) -> Iterator[Result]:
     flags = f"--task masked_lm --criterion masked_lm --arch roberta --max-positions {LENGTH} {sizes('encoder')}"
     commands = _both(flags, folder) | {"transformers": transformers("mlm", UPDATES, BATCH, LENGTH, SYMBOLS)}
     runs = race(commands, folder, rounds)
-    yield from results("mlm", runs, BATCH * LENGTH, {"fairseq": 1.9, "transformers": 5})
+    yield from results("mlm", runs, BATCH * LENGTH, ["fairseq", "transformers"])
     ours, torchs = ([run.last_row[name] for run in runs["matmul"]] for name in ("lmkit", "torch"))
-    yield ratio("matmul", "lmkit's rate over torch's", ours, torchs, "GFLOP/s", None)
+    yield ratio("matmul", "lmkit's rate over torch's", ours, torchs, "GFLOP/s")
 
 
 def clm(folder: Path, rounds: int) -> Iterator[Result]:
@@ -81,13 +81,13 @@ def clm(folder: Path, rounds: int) -> Iterator[Result]:
         (UPDATES, BATCH, LENGTH, SYMBOLS),
     )
     runs = race(_both(flags, folder) | {"transformers": transformers("clm", *how)}, folder, rounds)
-    yield from results("clm", runs, BATCH * LENGTH, {"fairseq": 2.5, "transformers": 2.5})
+    yield from results("clm", runs, BATCH * LENGTH, ["fairseq", "transformers"])
     ours = _both(f"{flags} --dropout 0 --attention-dropout 0", folder)["lmkit"]
     runs = race({"lmkit": ours, "compiled transformers": transformers("compiled", *how)}, folder, rounds)
-    yield from results("clm, no dropout", runs, BATCH * LENGTH, {"compiled transformers": 1.5})
+    yield from results("clm, no dropout", runs, BATCH * LENGTH, ["compiled transformers"])
     runs = take_turns({str(count): probes.command("loss_memory", count) for count in (16_384, 2_048)}, folder, rounds)
     many, few = ([run.last_row["mb"] for run in found] for found in runs.values())
-    yield ratio("the loss", "memory at 8 times the targets", many, few, "MB", 1.1, is_ceiling=True)
+    yield ratio("the loss", "memory at 8 times the targets", many, few, "MB")
 
 
 def small(folder: Path, rounds: int) -> Iterator[Result]:
@@ -99,4 +99,4 @@ def small(folder: Path, rounds: int) -> Iterator[Result]:
         "lmkit": [*LMKIT, "train", *flags.split()],
         "fairseq": [fairseq_bin() / "fairseq-train", *flags.split(), *theirs.split()],
     }
-    yield from results("small", race(commands, folder, rounds), 32 * 64, {"fairseq": 2.5})
+    yield from results("small", race(commands, folder, rounds), 32 * 64, ["fairseq"])
