@@ -15,8 +15,8 @@ _NOT_PROMISED = (
     "lmkit.AttentionContext(",  # lmkit makes it, from private types
     "lmkit.AttentionContext takes",
     "lmkit.AuxiliaryLoss.extra_repr",  # PyTorch's hook for printing
-    "lmkit.Checkpoint takes plugin_sections",  # only the reader of lmkit's own files sets it
-    "lmkit.Checkpoint.plugin_sections",
+    "lmkit.Checkpoint takes plugin_",  # lmkit's own records of what came from a plugin
+    "lmkit.Checkpoint.plugin_",
     "lmkit.Task.preprocess_config ",  # its options are promised as flags
 )
 
