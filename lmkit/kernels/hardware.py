@@ -1,4 +1,4 @@
-"""What a device's libraries can do, as far as the choice of a kernel depends on it."""
+"""The capabilities of a device on which the choice of a kernel depends."""
 
 import torch
 

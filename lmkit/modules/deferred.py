@@ -35,7 +35,7 @@ class CannotDefer(RuntimeError):
 
 @dataclasses.dataclass(eq=False)
 class _Step:
-    """One operation. It makes a new block of memory, or changes the one that `previous` has left."""
+    """One recorded operation. It makes a new block of memory, or changes the one that `previous` has left."""
 
     function: Callable[..., Any]
     args: Sequence[Any]
@@ -50,7 +50,7 @@ class _Step:
 
 @dataclasses.dataclass(eq=False)
 class _Memory:
-    """What a tensor shares with its views: the last operation on their storage."""
+    """The storage that a deferred tensor shares with its views, as the last operation that wrote to it."""
 
     step: _Step
 
@@ -135,6 +135,7 @@ def only_shapes() -> Iterator[None]:
 
 
 def is_deferring() -> bool:
+    """Return whether the caller is within `deferring()`."""
     return _constants.get(None) is not None
 
 
@@ -145,7 +146,7 @@ def deferred_read(read: Reader, shape: Sequence[int], dtype: torch.dtype) -> Ten
 
 
 def reader_of(tensor: Tensor) -> Reader | None:
-    """If a deferred tensor is an unchanged copy of a stored one, return what reads that one."""
+    """If a deferred tensor is an unchanged copy of a stored one, return the function that reads the stored one."""
     if not isinstance(tensor, Deferred):
         return None
     step = tensor.memory.step
@@ -182,6 +183,7 @@ class Materializer:
                 self._places.setdefault(id(tensor), []).append(_Place(module, name))
 
     def fill(self, part: nn.Module) -> None:
+        """Replace the deferred tensors of this submodule by ordinary ones."""
         for module in part.modules():
             for name, tensor in _own_tensors(module):
                 if getattr(module, name) is not tensor:  # it is tied to one that was made real a moment ago
@@ -204,6 +206,7 @@ def _own_tensors(module: nn.Module) -> list[tuple[str, Deferred]]:
 
 
 def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Record an operation that makes or changes a large tensor. Run any other at once, on real values."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     if tensors and not any(isinstance(tensor, Deferred) for tensor in tensors):
         return func(*args, **kwargs)
@@ -270,7 +273,7 @@ def _record(
 
 
 def _replay(step: _Step, done: dict[_Step, torch.UntypedStorage]) -> torch.UntypedStorage:
-    """Return new memory with what the step leaves in it. `done` holds that of steps which are only read."""
+    """Run the operations up to this step in a new storage, and return it. `done` caches the storages of inputs."""
     chain = [step]
     while chain[-1].previous is not None:
         chain.append(chain[-1].previous)

@@ -3,7 +3,7 @@
 
 enum { DEPTH = 256, COLUMNS = 384, BAND = 8 * STRIP };
 
-/* b[depth, columns] as [panels, depth, PANEL] */
+/* Repack b[depth, columns] as [panels, depth, PANEL]. */
 static void pack_panels(float *to, Strided b, int64_t depth, int64_t columns) {
     if (b.column_step != 1) {
         for (int64_t j = 0; j < columns; j += PANEL)
@@ -18,7 +18,7 @@ static void pack_panels(float *to, Strided b, int64_t depth, int64_t columns) {
     }
 }
 
-/* One strip of the result. Unless it is to `add` to what is there, it starts from `bias`, which may be NULL. */
+/* Compute one strip of the result. Without `add`, it starts from `bias`, which may be NULL. */
 static void strip_by_panels(float *c, int64_t c_step, Strided a, const float *panels, const float *bias, int64_t rows,
                             int64_t columns, int64_t depth, int add) {
     for (int64_t j = 0; j < columns; j += PANEL) {
@@ -34,7 +34,7 @@ static void strip_by_panels(float *c, int64_t c_step, Strided a, const float *pa
     }
 }
 
-/* The rows `top` to `bottom` of some columns. */
+/* Compute the rows `top` to `bottom` of a block of the result's columns. */
 static void product_block(const Product *p, float *buffer, int64_t top, int64_t bottom, int64_t left, int64_t columns) {
     float *band = buffer + DEPTH * COLUMNS;
     int64_t even = (p->depth - 1) / ((p->depth - 1) / DEPTH + 1) + 1;
@@ -63,7 +63,7 @@ static void product_block(const Product *p, float *buffer, int64_t top, int64_t 
 
 static int matmul(const Product *p, int threads) {
     if (p->rows * p->columns * p->depth < 1 << 20) threads = 1;
-    /* Equal blocks, and for each thread as many, unless that would leave them too thin to repay their packing. */
+    /* Give each thread the same number of equal blocks, unless they would be too thin to repay their packing. */
     int64_t across = (p->columns - 1) / COLUMNS + 1, down = 1;
     if (across >= 2 * threads || p->rows < p->columns) across = round_up(across, threads);
     while (across * down % threads) down++;

@@ -2,7 +2,7 @@
 
 #define EACH_ROW PRAGMA(omp parallel for schedule(static) num_threads(threads) if (rows * width > 16384))
 
-/* Turn the first `heads` heads of each row by its angles, [cos | sin] of dim / 2 each; copy the others. */
+/* Rotate the first `heads` heads of each row by its angles, [cos | sin] of dim / 2 each; copy the others. */
 static void rotate(const float *x, float *out, const float *angles, int64_t rows, int64_t width, int64_t heads,
                    int64_t dim, float sign, int threads) {
     int64_t half = dim / 2;
@@ -39,7 +39,7 @@ static void dropout_add(const float *x, const float *residual, float *out, int64
 
 INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(choose(x < -80.0f, splat(80.0f), -x))); }
 
-/* Every activation is x * gate(x). Gives its value, and its derivative in `slope`. */
+/* Every activation is x * gate(x). Return its value, and store its derivative in `slope`. */
 INLINE vec activation(vec x, int kind, vec *slope) {
     vec gate, gate_slope;
     if (kind == GELU) { /* the normal distribution's tail, by Abramowitz and Stegun's formula 26.2.17 */
@@ -95,7 +95,7 @@ static void activate(const float *x, const float *grad, float *out, int64_t rows
     }
 }
 
-/* Each row's loss. The logits are overwritten: `with_gradient`, by the loss's gradient. */
+/* Compute each row's cross-entropy. It overwrites the logits, and with `with_gradient` leaves their gradient there. */
 static void cross_entropy(float *logits, const int64_t *targets, float *losses, int64_t rows, int64_t width,
                           int with_gradient, int threads) {
     EACH_ROW

@@ -60,7 +60,7 @@ INLINE void copy_rows(float *to, int64_t to_step, const float *from, int64_t fro
 
 typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
 
-/* to[dim, rows], filled with zeros up to a PANEL, from from[rows, dim]. */
+/* Transpose from[rows, dim] into to[dim, rows], and pad its rows with zeros to a multiple of PANEL. */
 static void transpose(float *to, int64_t to_step, const float *from, int64_t from_step, int64_t rows,
                       int64_t dim) {
     int64_t whole_rows = rows / 4 * 4, whole_dim = dim / 4 * 4;

@@ -14,7 +14,7 @@ INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }
 INLINE void store(float *to, vec v) { *(unaligned_vec *)to = v; }
 
-/* For the end of a row, where only `left` floats may remain. */
+/* Load a vector at the end of a row, where only `left` floats may remain. */
 INLINE vec load_some(const float *from, int64_t left, float fill) {
     if (__builtin_expect(left >= LANES, 1)) return load(from);
     float some[LANES];
@@ -81,7 +81,7 @@ INLINE uint32_t subkey(uint32_t key, uint32_t counter) {
     return x;
 }
 
-/* The factors, 0 or 1 / (1 - p), of columns `column` and up of the row with this key. */
+/* Return the dropout factors, 0 or 1 / (1 - p), of the row with this key, from `column` on. */
 INLINE vec dropout_factors(const Dropout *dropout, uint32_t key, int64_t column) {
     uvec steps;
     for (int i = 0; i < LANES; i++) steps[i] = i * GOLDEN;
