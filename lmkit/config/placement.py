@@ -118,6 +118,8 @@ def unknown_option(command_schema: Schema, classes: Mapping[str, type], name: st
     if owners:
         return f"{origin} is an option of {' or '.join(owners[:4])}, which this command does not use."
     spell = flag_of if origin.startswith("--") else str
+    if name == "learning_rate":  # transformers' name, which looks more like end_learning_rate than like lr
+        return f"{origin} is not an option. Did you mean {spell('lr')}?"
     known = [name for config in classes.values() for name in options_of(config)]
     known += [choices.flag[2:].replace("-", "_") for choices in command_schema.components.values()]
     return f"{origin} is not an option.{suggestion(spell(name), map(spell, known)) or ' See --help.'}"

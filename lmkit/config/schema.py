@@ -26,7 +26,7 @@ class CommonConfig(PluginConfig):
     log_format: str | None = option(
         None,
         "how to print the log: json is one JSON object a line, simple is lines of text, progress is a live display, "
-        "and none prints no log (default: progress in a terminal, else simple)",
+        "and none prints only validations (default: progress in a terminal, else simple)",
     )
     no_progress_bar: bool = option(False, "print the log as lines of text instead of a live progress display")
     log_interval: int = option(100, "log the training metrics every N updates", min=1)
