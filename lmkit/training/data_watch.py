@@ -13,7 +13,10 @@ _Stamp = tuple[int, int, int] | None  # a file's inode, size and modification ti
 
 
 class DataWatch:
-    """Keeps fingerprints of the splits that a run uses. `check` rereads them only if a file's status has changed."""
+    """Detects that the data files of a run's splits have changed on disk since the run started.
+
+    It keeps their fingerprints. `check` computes them again only if the file system shows that a file was touched.
+    """
 
     def __init__(self, task: Task, splits: Collection[str]) -> None:
         self._arrays: list[tuple[DataFolder, str, str]] = []  # folder, name and fingerprint

@@ -50,7 +50,10 @@ class Origin:
 
     @classmethod
     def find(cls, options: CheckpointConfig, open_model: Callable[[str], Checkpoint], group: Group) -> "Origin":
-        """Open the checkpoints that the save folder, `--restore-file` and `--finetune-from-model` lead to."""
+        """Open the checkpoint that a run resumes or fine-tunes, if there is one.
+
+        It is the save folder's newest checkpoint, or that of `--restore-file` or `--finetune-from-model`.
+        """
         folder = Path(options.save_dir).expanduser()
         newest = _newest_for_all(folder, group, not options.no_last_checkpoints)
         if options.restore_file == LAST:
@@ -70,7 +73,10 @@ class Origin:
 
     @classmethod
     def fresh(cls, options: CheckpointConfig, open_model: Callable[[str], Checkpoint]) -> "Origin":
-        """Return the origin of a new run with these options, ignoring any checkpoint in the save folder."""
+        """Return what a new run starts from: the checkpoint of `--restore-file` or `--finetune-from-model`, if any.
+
+        Checkpoints that are already in the save folder are ignored.
+        """
         start = options.finetune_from_model if options.restore_file == LAST else options.restore_file
         return cls(None, None, open_model(start) if start else None)
 
@@ -93,7 +99,10 @@ def _newest_for_all(folder: Path, group: Group, trust_last: bool) -> Checkpoint 
 
 
 def prepare(user: Sequence[Setting], origin: Origin, announces_defaults: bool = True) -> tuple[Config, Task, Device]:
-    """Return the run's complete config, its task and its device, after checking that they fit the checkpoints."""
+    """Return a training's complete config, its task and its device, given the options that the `user` has set.
+
+    `origin` holds the checkpoint to resume or fine-tune, if any. Raises a `UserError` if that does not fit the run.
+    """
     cfg = resolve(TRAINING, user, origin.inherited(user)).config()
     device = Device.choose(cfg.common)
     task = set_up_task(cfg, origin.resumed or origin.pretrained, exactly=origin.pretrained is None)
@@ -114,9 +123,10 @@ def starting_objective(cfg: Config, task: Task, origin: Origin) -> Objective:
 def train(
     user: Sequence[Setting], origin: Origin, group: Group, keeps_metrics: bool = True
 ) -> tuple[signal.Signals | None, dict[str, Any]]:
-    """Run a training whose save folder the caller has locked. With `keeps_metrics`, it writes metrics.jsonl there.
+    """Train on this rank, with the options that the `user` has set, from the checkpoint in `origin` if it has one.
 
-    Returns the signal that stopped the run, if any, and what `_run_files` says about its results.
+    The caller must have locked the save folder. With `keeps_metrics`, metrics.jsonl is written there. Returns the
+    signal that stopped the run or None, and a dict of the paths of the run's checkpoints and metrics.
     """
     cfg, task, device = prepare(user, origin)
     cfg.distributed_training.distributed_world_size = group.size
@@ -166,7 +176,10 @@ def _announce(trainer: Trainer) -> None:
 
 
 def _run_files(cfg: Config, log: Log) -> dict[str, Any]:
-    """Return the paths of the run's folder, checkpoints and metrics.jsonl, or the "metrics" if it has no such file."""
+    """Return a dict of the paths of a run's save folder, best and last checkpoints, and metrics.jsonl.
+
+    If the run wrote no metrics.jsonl, the dict has the logged metrics themselves, under "metrics".
+    """
     options = cfg.checkpoint
     folder = Path(options.save_dir).expanduser()
     files: dict[str, Any] = {"save_dir": str(folder)}
@@ -182,7 +195,10 @@ def _run_files(cfg: Config, log: Log) -> dict[str, Any]:
 
 
 def _open_record(cfg: Config, origin: Origin) -> RunRecord | None:
-    """Read run.json and claim the logs. A run that saves nothing goes on without them if their names are taken."""
+    """Open the save folder's run.json, and list the log files in it as written by this run.
+
+    If other files have their names, this raises a `UserError`, or under `--no-save` warns and returns None.
+    """
     try:
         record = RunRecord(Path(cfg.checkpoint.save_dir).expanduser())
         claim_logs(record, cfg, is_resumed=origin.in_folder is not None)
@@ -236,7 +252,7 @@ def _check_origin(origin: Origin, cfg: Config, task: Task) -> None:
 
 
 def _fill_defaults(cfg: Config, origin: Origin, task: Task) -> None:
-    """Set the defaults that depend on several sections: the rate, the run's length and the best checkpoint's metric."""
+    """Set the defaults that depend on the task or on other options: learning rate, run length and checkpoint metric."""
     limits, saving = cfg.optimization, cfg.checkpoint
     if origin.resumed and not saving.finetune_from_model:
         saving.finetune_from_model = origin.resumed.config["checkpoint"]["finetune_from_model"]

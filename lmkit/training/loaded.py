@@ -50,7 +50,10 @@ class LoadedModel:
 
 
 def without_unknown_criterion(checkpoint: Checkpoint) -> Checkpoint:
-    """Return the checkpoint without its criterion if that one's plugin is absent, for a use that computes no loss."""
+    """Return the checkpoint, without its criterion if that comes from a plugin which has not been imported.
+
+    This lets a command that computes no loss open the model without the plugin.
+    """
     if checkpoint.name("criterion") in CRITERIONS:
         return checkpoint
     config = {section: options for section, options in checkpoint.config.items() if section != "criterion"}
@@ -66,7 +69,10 @@ def _saved_heads(checkpoint: Checkpoint, wanted: Heads) -> Heads:
 
 
 def _remove_unsaved_heads(model: nn.Module, saved: Heads) -> None:
-    """Remove the named heads that the checkpoint lacks, such as ELECTRA's generator after an export and an import."""
+    """Remove from `model.heads` the output layers that the checkpoint lacks. `saved` lists those that it has.
+
+    ELECTRA's generator is such a layer after an export and an import.
+    """
     heads = dict(model.named_children()).get("heads")
     if isinstance(heads, nn.ModuleDict):
         for name in named_heads(model.state_dict()):

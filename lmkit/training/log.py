@@ -77,12 +77,12 @@ class Log:
         self._tell_reporters(lambda reporter: reporter.status(status))
 
     def show(self, row: Row) -> None:
-        """Print a row that has been recorded before."""
+        """Print a row of metrics on the console only, without adding it to the log files."""
         for reporter in self._reporters[:1]:
             reporter.row(row)
 
     def write(self, row: Row) -> None:
-        """Append a row to the log files, and pass it to every reporter."""
+        """Append a row of metrics to the log files, and pass it to every reporter, such as the console's."""
         if self.unrecorded_rows is not None and self._reporters:
             self.unrecorded_rows.append(json.loads(to_json(row)))
         if self._cfg.common.log_file and self._files:
@@ -93,7 +93,10 @@ class Log:
         self._tell_reporters(lambda reporter: reporter.row(row))
 
     def keep_results(self, row: Row, results: list[dict[str, Any]] | None, is_best: bool) -> None:
-        """Write a validation's metrics and predictions to results_SPLIT.json, and if `is_best` to a second file."""
+        """Write a validation's metrics (`row`) and predictions (`results`) to results_SPLIT.json in the save folder.
+
+        If `is_best`, they also go to results_SPLIT_best.json. If `results` is None, nothing is written.
+        """
         if results is None or not self._record:
             return
         content = json.dumps(json.loads(to_json(row)) | {"predictions": results}, indent=1).encode()
@@ -124,7 +127,10 @@ class Log:
 
     @contextlib.contextmanager
     def _writing(self, path: Path) -> Iterator[None]:
-        """Turn an OSError in the block into `self.failure`, which is raised at once only outside of training."""
+        """Catch a failure to write `path` in the block, and keep it as a `RunError` in `self.failure`.
+
+        Outside training it is also raised at once. In training it is not, so that the trainer can save first.
+        """
         try:
             yield
         except OSError as error:
@@ -134,7 +140,10 @@ class Log:
 
 
 def claim_logs(record: RunRecord, cfg: Config, is_resumed: bool) -> None:
-    """Record the names of the logs as the run's own, or raise a `UserError` if another file has one of them."""
+    """List the log files, such as metrics.jsonl, in the save folder's run.json (`record`) as written by this run.
+
+    Raises a `UserError` if a file that the run did not write has one of their names.
+    """
     if not record.lists_files and (record.exists or is_resumed):
         record.adopt_files(path.name for path in record.folder.iterdir() if _is_log(path))
     if SUPERSEDED not in record.files and (record.folder / SUPERSEDED).exists():
@@ -145,7 +154,10 @@ def claim_logs(record: RunRecord, cfg: Config, is_resumed: bool) -> None:
 
 
 def _is_log(path: Path) -> bool:
-    """Return whether the file's name and first bytes are a log's. It is for a folder whose run.json lists no files."""
+    """Return whether a file looks like one of lmkit's logs, such as metrics.jsonl, by its name and first bytes.
+
+    This recognises the logs in a save folder whose run.json does not list the files that the run wrote.
+    """
     if not path.is_file():
         return False
     starts = {METRICS: b'{"split": ', SUPERSEDED: b'{"'}
@@ -174,7 +186,10 @@ def _reporter_names(cfg: Config) -> list[str]:
 
 
 def _set_aside_rows_after(updates: int, record: RunRecord) -> None:
-    """Move the rows after update `updates`, and lines that a crash has cut short, to metrics.superseded.jsonl."""
+    """Move the lines of metrics.jsonl that are from after update `updates` to metrics.superseded.jsonl.
+
+    A resumed run makes those updates again. Lines that a crash has cut short are moved too.
+    """
     path = record.folder / METRICS
     if not path.exists():
         return

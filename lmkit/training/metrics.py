@@ -49,7 +49,7 @@ class MetricTotals:
 
     @property
     def largest_count(self) -> float:
-        """The count of the loss term that has the most targets."""
+        """The largest number of targets, such as tokens or samples, that any one loss term has been summed over."""
         return max((mean.count for mean in self.losses.read().values()), default=0.0)
 
     def loss(self) -> float:
@@ -89,6 +89,6 @@ class MetricTotals:
         return self.unread() | {"losses": self.losses.state_dict(), "metrics": self.metrics.state_dict()}
 
     def unread(self) -> dict[str, Any]:
-        """Return the same as `state_dict`, but with the tensors still on their device, which needs no wait."""
+        """Return the running sums as a dict, with tensors left on their device, so that the host does not wait."""
         sums = {"losses": self.losses.unread(), "metrics": self.metrics.unread()}
         return sums | {"tokens": self.tokens, "samples": self.samples, "seconds": self.seconds, "flops": self.flops}

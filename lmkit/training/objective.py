@@ -53,12 +53,15 @@ class Objective(nn.Module):
 
     @property
     def has_one_term(self) -> bool:
-        """Whether the loss is known to be a single term, whose count is not needed before the backward pass."""
+        """Whether the loss is known to have only one term, so that its targets need not be counted before backward."""
         counts = getattr(self.criterion.counts, "__func__", None)
         return counts in (Criterion.counts, TokenCriterion.counts) and not self._auxiliary
 
     def counts(self, batch: Batch) -> Mapping[str, Any]:
-        """Return the count of each loss term, before the forward pass. It may be empty if there is only one term."""
+        """Return, by name, the number that each loss term is averaged over in this batch, such as its target tokens.
+
+        It needs no forward pass. The result may be empty if the loss has only one term.
+        """
         counts = self.criterion.counts(batch) or {}
         if not self._auxiliary:
             return counts
@@ -98,7 +101,7 @@ class Objective(nn.Module):
         return scores
 
     def refusal_to_split(self, batch: Batch) -> RunError:
-        """Return the error for a batch that has run out of memory, and whose samples interact."""
+        """Return the error for a batch that ran out of memory, and whose loss would change if it were split."""
         return RunError(
             f"Out of memory on a batch of {batch['nsentences']} samples ({int(batch['ntokens']):,} tokens). It cannot "
             f"be split, because the samples of a batch interact in the loss of {type(self.criterion).__name__}. "

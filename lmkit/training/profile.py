@@ -42,7 +42,7 @@ class Profile:
 
     @contextlib.contextmanager
     def update(self) -> Iterator[None]:
-        """Wrap one update, and profile it if it is among those to be measured."""
+        """A context manager around one training update. If profiling is on, it profiles the updates 3 to 7."""
         self._updates += 1
         if not self._is_on or self._updates <= _WARM_UP:
             yield

@@ -32,7 +32,7 @@ def decide(
     scale: float,
     clip_norm: float,
 ) -> Decision:
-    """Compute an update's `Decision` on the device, without making the host wait.
+    """Compute how to scale an update's gradient and whether to skip the step, without the host waiting for the device.
 
     Args:
         replica: This rank's model, through which the ranks' sums are added up.

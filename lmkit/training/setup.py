@@ -26,7 +26,10 @@ _OPTIMIZER_COPIES = {"adam": 2, "adamw": 2, "muon": 1}  # the tensors of a param
 
 
 def set_up_task(cfg: Config, checkpoint: Checkpoint | None, exactly: bool) -> Task:
-    """Return the task on its data. With `exactly`, the checkpoint's model will be used with its heads as they are."""
+    """Open the data and return the task, which takes over the special tokens and labels of `checkpoint`, if given.
+
+    `exactly` is True if the checkpoint's model is evaluated or resumed as it is, and False if it is fine-tuned.
+    """
     task_class = TASKS[cfg.names["task"]].target
     if checkpoint and checkpoint.knows_symbols:
         task_class.offer_tokenizer(cfg.task, checkpoint.source)
@@ -46,7 +49,7 @@ def _keeps_ids(checkpoint: Checkpoint, task: Task) -> bool:
 
 
 def build_objective(cfg: Config, task: Task, start: Checkpoint | None, exactly: bool) -> Objective:
-    """Return the model and the criterion, with the weights of `start`.
+    """Return the model and the criterion, with the weights of the checkpoint `start` if one is given.
 
     With `exactly`, every weight must be there and fit. Without it, the model takes what fits, for fine-tuning.
     """
@@ -78,7 +81,9 @@ def new_model(cfg: Config, task: Task) -> nn.Module:
 
 
 def load_and_transform(model: nn.Module, cfg: Config, task: Task, start: Checkpoint | None, exactly: bool) -> None:
-    """Load the weights of `start`, and apply `--model-transform`.
+    """Load the weights of the checkpoint `start` into the model, and apply `--model-transform`.
+
+    With `exactly`, every weight must be there and fit. Without it, the model takes what fits, for fine-tuning.
 
     The transform comes first if `start` was saved after it, because it may have added weights.
     """
@@ -110,7 +115,7 @@ def _transform(model: nn.Module, cfg: Config) -> None:
 
 
 def build_criterion(cfg: Config, task: Task, start: Checkpoint | None) -> Criterion:
-    """Return the criterion, with its parameters from `start` if that was trained with the same one."""
+    """Build the criterion. If the checkpoint `start` was trained with the same one, load its parameters from there."""
     name = cfg.names["criterion"]
     with _seeded(cfg.common.seed + 1):
         criterion: Criterion = CRITERIONS[name].target(cfg.criterion, task)

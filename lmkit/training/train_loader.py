@@ -47,7 +47,10 @@ def load_checked(task: Task, split: Split, longest: int | None, skip_long: bool 
 
 
 def batch_limits(dataset: Dataset, max_tokens: int | None, batch_size: int | None, multiple: int = 1) -> Limits:
-    """Return the limits on a batch's size, which is 4,096 tokens if neither limit is given."""
+    """Return the limits on a batch's tokens and samples. If neither is given, a batch has at most 4,096 tokens.
+
+    Batch sizes are rounded down to a multiple of `multiple`. It warns if a sample of `dataset` exceeds `max_tokens`.
+    """
     if not max_tokens and not batch_size:
         max_tokens = DEFAULT_MAX_TOKENS
     elif max_tokens and dataset.max_size() > max_tokens:
@@ -97,7 +100,10 @@ class TrainLoader:
         return self._dataset
 
     def count_updates(self, epochs: int) -> int:
-        """Return the number of updates in `epochs` epochs. A shard's batches are counted once, in its first epoch."""
+        """Return the number of updates in `epochs` epochs.
+
+        Epochs that read the same data folder are assumed to have as many batches as the first of them.
+        """
         shards = min(self._task.shards, epochs)
         batches = [
             count_batches(self.dataset(epoch), self.limits, Position(self._cfg.common.seed, epoch))
@@ -116,9 +122,10 @@ class TrainLoader:
         return total
 
     def steps(self, position: Position, stage: Callable[[Batch], Batch]) -> Generator[Step, None, None]:
-        """Yield the updates from `position` on, without end. Close the generator to stop the data workers.
+        """Yield this rank's micro-batches for each update, from a position in the data on, epoch after epoch.
 
-        `stage` is applied to each batch ahead of its use, as to move it into pinned memory.
+        Close the generator to stop the data workers. `stage` is applied to each batch ahead of its use, for example to
+        move it into pinned memory.
         """
         options = self._cfg.dataset
         while True:
@@ -133,7 +140,10 @@ class TrainLoader:
                     position = following
 
     def _epoch(self, loader: Loader, start: Position, following: Position) -> Iterator[Step]:
-        """Yield one epoch's updates. All ranks plan the same batches, which are sharded round-robin across them."""
+        """Yield this rank's micro-batches for each update of an epoch, from the data position `start` on.
+
+        All ranks compute the same list of batches, and share it round-robin. `following` is the next epoch's start.
+        """
         rank, ranks = self._group.rank, self._group.size
         to_load, to_pair = itertools.tee(self._updates(loader.dataset, start, following))
         micro_batches = loader.load(
@@ -146,7 +156,10 @@ class TrainLoader:
     def _updates(
         self, dataset: Dataset, start: Position, following: Position
     ) -> Iterator[tuple[list[np.ndarray], Position]]:
-        """Yield each update's batches over all ranks, as arrays of sample indices, with the position after it."""
+        """Yield each update's batches over all ranks, as arrays of sample indices, with the data position after it.
+
+        It runs from `start` to the end of that epoch. `following` is the position at the start of the next epoch.
+        """
         size = self._batches_of_update(start.epoch)
         least = size if self._cfg.optimization.skip_remainder_batch else 1
         plan = epoch_batches(dataset, self.limits, start)
@@ -163,7 +176,7 @@ class TrainLoader:
         return sizes[min(epoch, len(sizes)) - 1] * self._group.size
 
     def _split(self, epoch: int, seed: int) -> Split:
-        """Return the `Split` to load for an epoch. Epochs that have the same dataset get equal values."""
+        """Return the argument for `Task.load_dataset` in this epoch. It is equal for epochs that share a dataset."""
         epoch = epoch if self._task.changes_each_epoch else (epoch - 1) % self._task.shards + 1
         return Split(self._cfg.dataset.train_subset, training=True, epoch=epoch, combine=True, seed=seed)
 

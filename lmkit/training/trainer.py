@@ -127,7 +127,7 @@ class Trainer:
                     return asked
 
     def _time_and_signal(self, stop: StopRequest, log: Log) -> tuple[float, int]:
-        """Return the run's seconds on this rank, and the signal that has asked it to stop, or 0."""
+        """Return the training time so far in seconds, and the signal that asks this rank to stop, or 0."""
         number = int(stop.signal or 0)
         if not number and (log.reader_has_left or log.failure):
             number = signal.SIGPIPE.value
@@ -225,7 +225,7 @@ class Trainer:
         warn(f"Skipped a {found}.")
 
     def _validate_if_due(self, step: _Boundary, log: Log) -> tuple[float | None, bool]:
-        """Validate if that is due. Returns the new score or None, and whether it is the best so far."""
+        """Validate if that is due. Returns `--best-checkpoint-metric` or None, and whether it is the best so far."""
         options, saving, progress = self.cfg.dataset, self.cfg.checkpoint, self.progress
         intervals = (options.validate_interval_updates, saving.save_interval_updates)
         due = step.applied and any(every and progress.updates % every == 0 for every in intervals)
@@ -267,7 +267,7 @@ class Trainer:
             self._save(names, step.epoch)
 
     def _resumable(self, names: list[str], epoch: int) -> list[str]:
-        """Return the checkpoint names, plus one to resume from if the run writes no checkpoint_last.pt."""
+        """Return the checkpoint file `names`, plus a numbered one to resume from under `--no-last-checkpoints`."""
         name = update_name(epoch, self.progress.updates)
         return [*names, name] if self.cfg.checkpoint.no_last_checkpoints and name not in names else names
 
@@ -355,7 +355,10 @@ class Trainer:
         return [self._row(v.split.name, epoch, v.run(self.replica)) for v in self.validations]
 
     def _score(self, row: Row) -> float:
-        """Return the row's value of `--best-checkpoint-metric`. If it has none, save and raise a `UserError`."""
+        """Return the value of `--best-checkpoint-metric` among a validation's metrics, `row`.
+
+        If there is no such metric, it saves a checkpoint and raises a `UserError`.
+        """
         metric = self.cfg.checkpoint.best_checkpoint_metric
         if metric not in row or metric == "split":
             if not self.cfg.checkpoint.no_save:  # the updates so far are not lost to a typing error

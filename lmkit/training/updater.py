@@ -36,7 +36,7 @@ _MEMORY_HINT = "Lower --tokens-per-sample, or add --checkpoint-activations."
 
 @dataclasses.dataclass
 class Outcome:
-    """The result of an update."""
+    """Whether an optimizer update was applied or skipped, with the losses and metrics of its batches."""
 
     # "overflow": float16 needed a lower loss scale. Only an "applied" update has changed anything.
     status: Literal["applied", "overflow", "non-finite"]
@@ -45,7 +45,7 @@ class Outcome:
 
 
 class _Report(NamedTuple):
-    """What a rank tells the others after its passes."""
+    """What a rank sends to the others after its backward passes: its metrics, gradient norm and memory failure."""
 
     totals: dict[str, Any]
     squared_norm: float
@@ -55,7 +55,7 @@ class _Report(NamedTuple):
 
 
 class _Gradient(NamedTuple):
-    """The result of an update's passes on all ranks."""
+    """One update's gradients, with their global norm and the metrics summed over all ranks."""
 
     totals: MetricTotals
     grads: list[Tensor]
@@ -121,7 +121,7 @@ class Updater:
 
     @property
     def _queues_steps(self) -> bool:
-        """Whether the step is queued on the device before the metrics are read.
+        """Whether the optimizer's step is queued on the accelerator before the host waits for the update's metrics.
 
         It never is for a plugin's optimizer, whose hooks may expect the normalised gradient.
         """
@@ -147,7 +147,10 @@ class Updater:
     def gradient(
         self, micro_batches: list[MicroBatch], filler: Callable[[], MicroBatch], scale: float, updates: int
     ) -> tuple[MetricTotals, list[Tensor], float]:
-        """Accumulate one update's gradients. Returns the metrics, the gradients and their global norm."""
+        """Accumulate one update's gradients. Returns the metrics, the gradients and their global norm.
+
+        `scale` is the float16 loss scale, or 1. The other arguments are those of `update`.
+        """
         found = self._gradient(micro_batches, filler, scale, updates, rate=None)
         return found.totals, found.grads, found.norm
 
@@ -159,7 +162,7 @@ class Updater:
         updates: int,
         rate: float | None,
     ) -> _Gradient:
-        """Make the forward and backward passes, and if `rate` is given, also queue the optimizer's step.
+        """Compute one update's gradients. Given a learning `rate`, also queue the optimizer's step on the device.
 
         If a rank runs out of memory, all ranks start the update again, and that rank splits the batch.
         """
@@ -193,7 +196,10 @@ class Updater:
         return _Gradient(totals, grads, norm, polled, values.get("applied_norm"))
 
     def _step_and_read(self, decision: Decision, rate: float, values: dict[str, Any]) -> dict[str, Any]:
-        """Queue the step behind the copies of `values`, and return those, with "applied_norm" unless it is skipped."""
+        """Start copying the tensors in `values` to the host, queue the optimizer's step, and return the host values.
+
+        Unless `decision` skips the step, the result also has the gradient's norm, as "applied_norm".
+        """
         read = self.replica.device.start_reading(values | {"applied_norm": decision.norm, "skip": decision.skip})
         self._set_rate(rate)
         self.is_stepping = True
@@ -206,7 +212,10 @@ class Updater:
         return values
 
     def _with_halves(self, micro_batches: list[MicroBatch], failed: MicroBatch) -> list[MicroBatch]:
-        """Return the list with the batch that ran out of memory replaced by its halves, if that keeps the loss."""
+        """Return `micro_batches` with `failed`, which ran out of memory, replaced by its two halves.
+
+        Raises a `RunError` if splitting is found to change the loss, as with in-batch negatives.
+        """
         if not self._may_split and not self.replica.is_sharded:  # a sharded rank cannot make a pass by itself
             if splitting_changes_loss(self.replica, failed):
                 raise self.objective.refusal_to_split(failed.batch)
@@ -234,9 +243,10 @@ class Updater:
         return [piece for half in micro_batch.halves(_MEMORY_HINT) for piece in self._fitting(half)]
 
     def _agree(self, announced: list[dict[str, float]]) -> tuple[dict[str, float], int]:
-        """Return each loss term's count over all ranks, and the number of passes that this rank must make.
+        """Return each loss term's number of targets over all ranks, and how many forward passes this rank must make.
 
-        A single term needs no count before the passes, so ranks with whole models then exchange nothing.
+        `announced` has those numbers for each of this rank's micro-batches. If the loss has one term, and the ranks
+        may differ in their number of passes, they exchange nothing and the returned dict is empty.
         """
         if self.objective.has_one_term and not self._needs_equal_passes:
             return {}, len(announced)
@@ -252,10 +262,11 @@ class Updater:
         scale: float,
         updates: int,
     ) -> tuple[MetricTotals, MicroBatch | None]:
-        """Make the passes. Return this rank's metrics, and the batch that ran out of memory, if one did.
+        """Run the forward and backward passes. Return this rank's metrics, and any batch that ran out of memory.
 
-        The parameters are left with the gradient of the mean loss, times `scale` and the largest count. That way a
-        single term is simply summed, whether or not its count is known beforehand.
+        `counts` has each loss term's number of targets over all ranks. The parameters are left with the gradient of the
+        mean loss, times the float16 loss `scale` and the largest count. That way a single term is simply summed,
+        whether or not its count is known beforehand.
         """
         totals, failed = MetricTotals(self.objective), None
 
@@ -316,7 +327,7 @@ class Updater:
 
 
 def _added(ranks: Sequence[Sequence[Mapping[str, float]]]) -> dict[str, float]:
-    """Add up the counts of each term, over the batches of every rank."""
+    """Return each loss term's number of targets, summed over the micro-batches of every rank."""
     totals: dict[str, float] = collections.defaultdict(float)
     for batches in ranks:
         for counts in batches:

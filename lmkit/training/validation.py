@@ -50,11 +50,17 @@ class Validation:
         return replica.group.from_first(all_metrics)
 
     def score(self, replica: Replica, advance: Callable[[float], None]) -> tuple[MetricTotals, dict[int, Any]]:
-        """Return the split's summed metrics, and its predictions by sample id."""
+        """Return the split's summed metrics, and its predictions by sample id.
+
+        `replica` is this rank's model. `advance` is called with the number of samples just scored, for a progress bar.
+        """
         return self._score_batches(replica, self._batches(), advance)
 
     def predictions_in_parts(self, replica: Replica, advance: Callable[[float], None]) -> Iterator[dict[int, Any]]:
-        """Yield the predictions by sample id, for one range of consecutive samples after another."""
+        """Yield the predictions by sample id, for one range of consecutive samples after another.
+
+        `replica` is this rank's model. `advance` is called with the number of samples just scored, for a progress bar.
+        """
         batches: list[np.ndarray] = []
         done, seen, highest = 0, 0, -1
         for indices in self._batches():
@@ -74,7 +80,10 @@ class Validation:
     def _score_batches(
         self, replica: Replica, batches: Iterable[np.ndarray], advance: Callable[[float], None]
     ) -> tuple[MetricTotals, dict[int, Any]]:
-        """The batches are sharded round-robin across the ranks, and every rank gets the whole result."""
+        """Evaluate these batches of sample indices. Return the summed metrics, and the predictions by sample id.
+
+        The batches are sharded round-robin across the ranks, and every rank gets the whole result.
+        """
         options, group, seed = self._options, replica.group, self._options.validation_seed
         jobs = ((indices, seed, 0) for indices in itertools.islice(batches, group.rank, None, group.size))
         totals, start = MetricTotals(replica.objective), time.perf_counter()
@@ -117,7 +126,10 @@ class Validation:
 
 
 def validations(cfg: Config, task: Task, longest: int | None, hint: str = "") -> list[Validation]:
-    """Return a `Validation` for each name in `--valid-subset`. `hint` ends the error message for a missing split."""
+    """Return a `Validation` for each name in `--valid-subset`. `hint` ends the error message for a missing split.
+
+    `longest` is the most tokens that the model takes in a sample, or None.
+    """
     options = cfg.dataset
     names = list(dict.fromkeys(name.strip() for name in options.valid_subset.split(",") if name.strip()))
     if not names:

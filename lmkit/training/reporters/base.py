@@ -55,12 +55,12 @@ class Reporter:
 
 
 def to_json(row: Row) -> str:
-    """Return a row as one line of JSON. JSON has no infinity or NaN, so such a value becomes null."""
+    """Return a dict of logged metrics as one line of JSON. Infinity and NaN, which JSON lacks, become null."""
     return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()})
 
 
 def to_line(row: Row) -> str:
-    """Return a row as a line for people to read, such as "valid | update 100 | loss 5.210"."""
+    """Return a dict of logged metrics as a line for people to read, such as "valid | update 100 | loss 5.210"."""
     metrics = [
         f"{name} {value:{_SPECIAL_FORMATS.get(name, '.3f' if isinstance(value, float) else '')}}"
         for name, value in row.items()

@@ -7,7 +7,7 @@ from lmkit.training.reporters.base import Reporter, Row, to_json, to_line
 
 @register_reporter("json")
 class JsonReporter(Reporter):
-    """Prints each row as a line of JSON, for `--log-format json`."""
+    """Prints each row of logged metrics as a line of JSON, for `--log-format json`."""
 
     def row(self, row: Row) -> None:
         emit(to_json(row))
@@ -15,7 +15,7 @@ class JsonReporter(Reporter):
 
 @register_reporter("simple")
 class LineReporter(Reporter):
-    """Prints each row as a line of text, for `--log-format simple`."""
+    """Prints each row of logged metrics as a line of text, for `--log-format simple`."""
 
     def row(self, row: Row) -> None:
         emit(to_line(row))
@@ -23,7 +23,7 @@ class LineReporter(Reporter):
 
 @register_reporter("none")
 class EvaluationReporter(Reporter):
-    """Prints the rows of validations and not those of training, for `--log-format none`."""
+    """Prints the metrics of validations and not those of training, for `--log-format none`."""
 
     def row(self, row: Row) -> None:
         if "gnorm" not in row:
