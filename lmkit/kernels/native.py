@@ -47,12 +47,15 @@ def applies(tensor: torch.Tensor) -> bool:
 
 
 def is_on() -> bool:
-    """Return whether a compiled build is selected, and not "plain"."""
+    """Return whether lmkit's compiled CPU kernels are in use, as opposed to their plain PyTorch versions."""
     return _kernels is not None
 
 
 def call(kernel: str, *arguments: Any) -> None:
-    """Run a kernel on torch's threads. Tensors that it writes must be contiguous; others are made so."""
+    """Run the compiled CPU kernel of this name, with as many threads as torch uses.
+
+    Output tensors must be contiguous. Input tensors are copied if they are not.
+    """
     arrays = [np.asarray(_Memory(x)) if isinstance(x, torch.Tensor) else x for x in arguments]
     is_watched = torch.autograd._profiler_enabled()
     with torch.profiler.record_function(f"lmkit::{kernel}") if is_watched else contextlib.nullcontext():

@@ -51,5 +51,8 @@ class Padding:
         return flat.index_select(0, self._real_indices) if self.is_needed else flat
 
     def pack_heads(self, by_head: Tensor) -> Tensor:
-        """Convert [sequences, heads, length, dim] to [tokens, heads * dim]. The sequences may be cut into blocks."""
+        """Convert [sequences, heads, length, dim] to [tokens, heads * dim], leaving out the padding.
+
+        The input may also have each sequence cut into equal blocks: [sequences * blocks, heads, block length, dim].
+        """
         return self.pack(by_head.transpose(1, 2).reshape(len(self.lengths), self.length, -1))

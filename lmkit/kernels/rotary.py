@@ -13,7 +13,7 @@ from lmkit.kernels.compiling import fusable
 
 
 def rotary_angles(positions: Tensor, dim: int, theta: float, scaling: Mapping[str, float] | None = None) -> Tensor:
-    """Return the rotation of each position as [rows, dim]: the cosines, then the sines.
+    """Return the cosines and then the sines of rotary position embeddings, [len(positions), dim], with base `theta`.
 
     `scaling` divides the frequencies by its `factor`: all of them, or as in Llama 3 only the low ones.
     """
@@ -56,5 +56,8 @@ class _NativeRotate(torch.autograd.Function):
 
 
 def rotate(x: Tensor, angles: Tensor, heads: int) -> Tensor:
-    """Apply rotary positions to the first `heads` heads of [rows, width], which are the queries and the keys."""
+    """Apply rotary position embeddings to the queries and keys in `x`, [tokens, width], a fused QKV projection.
+
+    `heads` is the number of query and key heads together, which come first. `angles` is from `rotary_angles`.
+    """
     return _NativeRotate.apply(x, angles, heads) if native.applies(x) else plain_rotate(x, angles, heads)

@@ -16,7 +16,10 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """Copy host values to the device without waiting. The copy remembers its original, for `on_host`."""
+    """Copy host values to the device without waiting for the transfer.
+
+    The result keeps a reference to the CPU tensor, so that `on_host` can return that without a copy back.
+    """
     tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
     if device.type == "cpu" or not tensor.is_cpu:
         return tensor.to(device)

@@ -28,7 +28,10 @@ def plain_vocabulary_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, t
 def recomputed_vocabulary_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rows: int
 ) -> Tensor:
-    """Compute `vocabulary_loss` on any device and in any precision, by recomputing each chunk in the backward pass."""
+    """Return the summed cross-entropy of `hidden @ weight.T + bias`, computed for `rows` tokens at a time.
+
+    The backward pass recomputes each chunk's logits. It works on any device and in any precision.
+    """
     if len(targets) <= rows:
         return plain_vocabulary_loss(hidden, weight, bias, targets)
     losses = [
@@ -112,7 +115,9 @@ class _OnePassLoss(torch.autograd.Function):
 def one_pass_vocabulary_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rows: int, dtype: torch.dtype
 ) -> Tensor:
-    """Compute the loss and its gradients from one product for the logits, in `dtype`.
+    """Return the summed cross-entropy of `hidden @ weight.T + bias`, computing its gradients in the forward pass.
+
+    The logits are computed only once, in `dtype`, for `rows` tokens at a time.
 
     float16 needs a device with `has_float32_products`: the gradients are taken before the loss scale is known, under a
     fixed scale at which their sums would overflow float16.
