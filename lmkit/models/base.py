@@ -33,7 +33,7 @@ class ModelHooks:
         return saved
 
     def shard_units(self) -> Iterable[nn.Module] | None:
-        """Return the layers that FSDP2 gathers one at a time. None stands for the blocks of lmkit's stacks."""
+        """Return the layers that FSDP2 gathers one at a time, or None for the default: lmkit's transformer blocks."""
         return None
 
 
@@ -87,7 +87,7 @@ class Model(ModelHooks, nn.Module):
 
 
 def hooks_of(model: nn.Module) -> ModelHooks:
-    """Return the hooks that a model defines, and the defaults of `ModelHooks` for the others."""
+    """Return an object with all the optional model methods of `ModelHooks`: the model's own, or else the defaults."""
     if isinstance(model, ModelHooks):
         return model
     hooks = ModelHooks()
@@ -98,9 +98,9 @@ def hooks_of(model: nn.Module) -> ModelHooks:
 
 
 def defines_shortcut(model: nn.Module, method: str) -> bool:
-    """Return whether the model has a faster method that stands for its `forward`.
+    """Return whether the model implements `method`, such as `target_loss`, as a faster alternative to `forward`.
 
-    An inherited one does not count if a subclass has changed `forward`, since it would bypass that change.
+    An inherited method does not count if a subclass has overridden `forward`, since it would bypass that change.
     """
     for ancestor in type(model).__mro__:
         if method in vars(ancestor) or "forward" in vars(ancestor):

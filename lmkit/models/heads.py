@@ -65,7 +65,10 @@ def is_optional(name: str) -> bool:
 
 
 def copy_global_projections(weights: dict[str, Any], wanted: Iterable[str]) -> None:
-    """Add the `wanted` projections for global tokens that `weights` lacks, as copies of the ordinary projections."""
+    """Add Longformer's global-attention QKV weights to the state dict `weights`, as copies of the ordinary ones.
+
+    `wanted` has the names of the new model's weights. Those that `weights` has already are left as they are.
+    """
     for name in wanted:
         local = name.replace(_GLOBAL, ".qkv.")
         if name not in weights and local in weights:
@@ -73,7 +76,10 @@ def copy_global_projections(weights: dict[str, Any], wanted: Iterable[str]) -> N
 
 
 def copy_feed_forward_weights(weights: dict[str, Any], wanted: Iterable[str]) -> None:
-    """Give a plugin's subclass of `FeedForward` the pretrained `up` and `down` of the built-in layer."""
+    """Add a pretrained state dict's feed-forward weights to it again, under their names in a plugin's `FeedForward`.
+
+    `weights` is changed in place. `wanted` has the names of the new model's weights.
+    """
     for name in wanted:
         built_in = name.replace(".feed_forward.", ".")
         if name not in weights and built_in in weights:

@@ -14,14 +14,18 @@ SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_la
 
 
 def problem_type(assets: Mapping[str, bytes], outputs: int) -> str:
-    """Return how a classifier's `outputs` logits are read: through a softmax, through sigmoids, or as they are."""
+    """Return a classifier's Hugging Face `problem_type`: single-label, multi-label or regression.
+
+    It is read from `assets`, the small files in a checkpoint. If they have none, a classifier with one output is a
+    regression, and any other is single-label.
+    """
     if named := assets.get(PROBLEM_TYPE):
         return named.decode()
     return REGRESSION if outputs == 1 else SINGLE_LABEL
 
 
 def generation_config(assets: Mapping[str, bytes]) -> dict[str, Any]:
-    """Return the generation config that the model came with, which is empty if it had none."""
+    """Return the Hugging Face generation config among a checkpoint's small files (`assets`), or an empty dict."""
     return dict(json.loads(assets.get(GENERATION_CONFIG, b"{}")))
 
 
@@ -34,9 +38,10 @@ def stop_tokens(assets: Mapping[str, bytes], dictionary: Dictionary) -> list[int
 
 
 def assets_after_training(assets: Mapping[str, bytes], dictionary: Dictionary) -> dict[str, bytes]:
-    """Return the assets of an imported model that remain valid after training on data with this `dictionary`.
+    """Return those of a checkpoint's small files (`assets`) from Hugging Face that stay valid after more training.
 
-    The problem type is dropped, since the new data decides it. The data's end token becomes a stop token.
+    They are the record of the model's Hugging Face origin, and its generation config, to whose stop tokens the end
+    token of the new data's `dictionary` is added. The `problem_type` is dropped, since the new data decides it.
     """
     kept = {name: assets[name] for name in (HUGGINGFACE_ORIGIN, GENERATION_CONFIG) if name in assets}
     stops, eos = stop_tokens(assets, dictionary), dictionary.specials.get("eos")

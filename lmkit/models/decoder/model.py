@@ -16,7 +16,7 @@ from lmkit.registry import register_model
 
 
 def decoder_spec(cfg: DecoderConfig, vocab_size: int, max_positions: int) -> StackSpec:
-    """Translate a decoder's options into the spec of its stack."""
+    """Convert a decoder's command-line options into the `StackSpec` from which its transformer is built."""
     llama = cfg.family == "llama"
     return StackSpec(
         vocab_size,

@@ -25,7 +25,10 @@ _FAIRSEQ_GPT3 = _TIED | {"activation_fn": "gelu", "decoder_learned_pos": True, "
 
 
 def _preset(block: Options, layers: int, width: int, heads: int, length: int = 1024, ffn: int | None = None) -> Preset:
-    """Return an architecture with the design options in `block`, these sizes, and samples of `length` tokens."""
+    """Return the function that gives an `--arch` its defaults: these sizes, and samples of `length` tokens.
+
+    `block` has the options of the model's design, such as Llama's or GPT-2's.
+    """
 
     def preset(given: Options) -> Options:
         depth, dim = given.get("decoder_layers", layers), given.get("decoder_embed_dim", width)

@@ -55,15 +55,15 @@ class EncoderConfig:
     attention_windows: list[int] = option([], "one --attention-window for each layer, separated by commas", min=0)
     global_tokens: bool = option(
         False,
-        "with a window, give some tokens global attention, as Longformer does: the question in span QA, and the "
-        "first token in classification",
+        "with sliding-window attention, give some tokens global attention, as Longformer does: the question in "
+        "span QA, and the first token in classification",
         tunable=True,
     )
     global_attention_every: int = option(
-        0, "with a window, use full attention in every N-th layer; 0 means in none", min=0
+        0, "with sliding-window attention, use full attention in every N-th layer; 0 means in none", min=0
     )
     local_rotary_theta: float | None = option(
-        None, "the base of the rotary positions in the layers that have a window (default: --rotary-theta)", min=1
+        None, "the base of the rotary positions in sliding-window attention layers (default: --rotary-theta)", min=1
     )
     initialization: Literal["normal", "local", "auto"] = option(
         "normal",

@@ -17,7 +17,7 @@ from lmkit.registry import register_model
 
 
 def encoder_spec(cfg: EncoderConfig, vocab_size: int, max_positions: int) -> StackSpec:
-    """Translate an encoder's options into the spec of its stack."""
+    """Convert an encoder's command-line options into the `StackSpec` from which its transformer is built."""
     classic = StackSpec(
         vocab_size,
         max_positions,
@@ -88,9 +88,10 @@ class Encoder(LanguageModel):
         self._first_is_global = has_global and bool(heads.classes)
 
     def global_tokens(self, tokens: Tensor) -> Tensor | None:
-        """Return how many first tokens of each row have global attention, [batch], or None if no token has.
+        """Return how many leading tokens of each sample have global attention, [batch], or None if no token has.
 
-        As in Hugging Face's Longformer, they are the question before the first separator, or a classifier's first.
+        As in Hugging Face's Longformer, they are the question's tokens in span QA, and the first token in
+        classification.
         """
         if self._global_until is not None and tokens.size(1) > 1:
             is_separator = on_host(tokens)[:, 1:] == self._global_until
