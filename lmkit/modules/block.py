@@ -41,7 +41,11 @@ class Block(nn.Module):
             self.up, self.down = feed_forward_layers(spec)
 
     def forward(self, x: Tensor, layout: Layout, angles: Tensor | None, rows: Tensor | None = None) -> Tensor:
-        """Map packed tokens, [tokens, width], to the same shape. With `rows`, return only those rows."""
+        """Apply the transformer block to `x`, [tokens, width]: the tokens of all samples, without padding.
+
+        `layout` says which sample each token belongs to, and `angles` are the rotary cosines and sines, or None. If
+        `rows` is given, only the tokens at those indices of `x` are returned.
+        """
         spec, site = self.spec, self.first_site
         y = _normed(self.attention_norm, x) if spec.pre_norm else x
         y = self.attention(y, layout, angles, layout.dropout_state(spec.attention_dropout, site))

@@ -28,7 +28,10 @@ class KeyValueCache:
         self._masks: dict[int | None, _StepMask] = {}  # by window, for the step at `_masks_at`
 
     def store(self, layer: nn.Module, qkv: Tensor, places: tuple[Tensor, Tensor], heads: int, kv_heads: int) -> None:
-        """Store a layer's new keys and values. `places` are the row and the position of each packed token."""
+        """Store an attention layer's new keys and values, from its fused projection `qkv`, [tokens, width].
+
+        `places` has each token's batch index and its position in the sequence.
+        """
         new = qkv.unflatten(1, (heads + 2 * kv_heads, -1))[:, heads:]
         if layer not in self._stored:
             self._stored[layer] = new.new_zeros(len(self.lengths), 2 * kv_heads, self.capacity, new.size(2))
@@ -44,7 +47,11 @@ class KeyValueCache:
     def attend(
         self, layer: nn.Module, qkv: Tensor, heads: int, window: int | None, bias: Tensor | None = None
     ) -> Tensor:
-        """Return the attention output, [rows, heads * dim], of each row's newest token, which has been stored."""
+        """Return the attention output, [batch, heads * dim], of each sequence's newest token over the cached tokens.
+
+        `qkv` is that token's fused projection, which must have been passed to `store`. `window` limits how far back it
+        attends, and `bias` is a score bias by relative distance.
+        """
         keys, values = self.read(layer, len(qkv))
         rows, kv_heads, length, dim = keys.shape
         queries = qkv[:, : heads * dim].reshape(rows, kv_heads, -1, dim)  # a group's heads stand as its queries
@@ -56,7 +63,10 @@ class KeyValueCache:
         return F.scaled_dot_product_attention(queries, keys, values, mask).reshape(rows, -1)
 
     def distances_and_visibility(self, window: int | None, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Return each key's position minus the newest token's, [rows, 1, keys], and the mask, [rows, 1, 1, keys]."""
+        """Return each cached key's position relative to the newest token, and whether that token may attend to it.
+
+        The shapes are [batch, 1, keys] and [batch, 1, 1, keys]. `window` is the attention window, or None.
+        """
         distances, visible = self._step_mask(window, device)
         on_device = to_device(distances[:, None], device)
         return on_device, torch.ones_like(on_device[:, None], dtype=torch.bool) if visible is None else visible
@@ -72,7 +82,7 @@ class KeyValueCache:
         return self._masks[window]
 
     def keep(self, rows: list[int]) -> None:
-        """Keep only these rows, in this order."""
+        """Keep only the sequences at these batch indices, in this order, and drop the others' keys and values."""
         self.lengths = self.lengths[rows]
         self._stored = {layer: stored[rows] for layer, stored in self._stored.items()}
 

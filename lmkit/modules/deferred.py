@@ -30,12 +30,15 @@ _draws = contextvars.ContextVar("draws", default=True)
 
 
 class CannotDefer(RuntimeError):
-    """The code did something with a deferred tensor that cannot be replayed."""
+    """Raised if a model's initialization does something to a lazy tensor that cannot be recorded and run later."""
 
 
 @dataclasses.dataclass(eq=False)
 class _Step:
-    """One recorded operation. It makes a new block of memory, or changes the one that `previous` has left."""
+    """One torch operation on a lazy tensor, recorded to be run later.
+
+    It creates a new storage, or changes in place the one that results from the `previous` operation.
+    """
 
     function: Callable[..., Any]
     args: Sequence[Any]
@@ -50,14 +53,14 @@ class _Step:
 
 @dataclasses.dataclass(eq=False)
 class _Memory:
-    """The storage that a deferred tensor shares with its views, as the last operation that wrote to it."""
+    """The storage that a lazy tensor shares with its views. It holds no data, only the last operation that wrote it."""
 
     step: _Step
 
 
 @dataclasses.dataclass(eq=False)
 class _Value:
-    """A deferred tensor as it was at one moment."""
+    """A snapshot of a lazy tensor: the last operation recorded on its storage, and its shape and strides."""
 
     step: _Step
     view: Tensor  # on the meta device
@@ -112,7 +115,10 @@ class _DeferNewTensors(TorchDispatchMode):
 
 @contextlib.contextmanager
 def deferring() -> Iterator[None]:
-    """Defer the large tensors that are made within the block. Raises `CannotDefer` if they could not be replayed."""
+    """Within the block, large new CPU tensors are lazy: their operations are recorded, and run when values are needed.
+
+    So a model can be built without memory for its weights. Raises `CannotDefer` if an operation cannot be run later.
+    """
     constants: list[tuple[Tensor, int]] = []
     token = _constants.set(constants)
     try:
@@ -126,7 +132,10 @@ def deferring() -> Iterator[None]:
 
 @contextlib.contextmanager
 def only_shapes() -> Iterator[None]:
-    """Within the block, deferred tensors draw no random numbers. That is far quicker, and their values are wrong."""
+    """Within the block, the random initialization of lazy tensors is skipped, for callers that need only shapes.
+
+    That is far quicker, but the tensors' values are wrong.
+    """
     token = _draws.set(False)
     try:
         yield
@@ -135,7 +144,7 @@ def only_shapes() -> Iterator[None]:
 
 
 def is_deferring() -> bool:
-    """Return whether the caller is within `deferring()`."""
+    """Return whether the caller is within `deferring()`, where large new tensors are computed lazily."""
     return _constants.get(None) is not None
 
 
@@ -146,7 +155,10 @@ def deferred_read(read: Reader, shape: Sequence[int], dtype: torch.dtype) -> Ten
 
 
 def reader_of(tensor: Tensor) -> Reader | None:
-    """If a deferred tensor is an unchanged copy of a stored one, return the function that reads the stored one."""
+    """If a lazy tensor is an unchanged copy of another, such as a checkpoint's weight, return a function to read that.
+
+    For any other tensor, return None.
+    """
     if not isinstance(tensor, Deferred):
         return None
     step = tensor.memory.step
@@ -173,7 +185,7 @@ def materialize(tensor: Tensor) -> Tensor:
 
 
 class Materializer:
-    """Makes the deferred tensors of a model real, one part at a time. Tied parameters stay tied."""
+    """Computes a model's lazily initialized (`Deferred`) weights, one submodule at a time. Tied ones stay tied."""
 
     def __init__(self, model: nn.Module, compute: Callable[[Tensor], Tensor] = materialize) -> None:
         self._compute = compute
@@ -206,7 +218,7 @@ def _own_tensors(module: nn.Module) -> list[tuple[str, Deferred]]:
 
 
 def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Record an operation that makes or changes a large tensor. Run any other at once, on real values."""
+    """Record a torch operation for later if it creates a large tensor or changes a lazy one. Run any other now."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     if tensors and not any(isinstance(tensor, Deferred) for tensor in tensors):
         return func(*args, **kwargs)
@@ -273,7 +285,10 @@ def _record(
 
 
 def _replay(step: _Step, done: dict[_Step, torch.UntypedStorage]) -> torch.UntypedStorage:
-    """Run the operations up to this step in a new storage, and return it. `done` caches the storages of inputs."""
+    """Compute a lazy tensor's values by running its recorded operations up to `step`, and return the new storage.
+
+    `done` caches the storages of the inputs that have been computed so far.
+    """
     chain = [step]
     while chain[-1].previous is not None:
         chain.append(chain[-1].previous)

@@ -50,5 +50,8 @@ def feed_forward_layers(spec: StackSpec) -> tuple[Linear, Linear]:
 
 
 def first_dropout_site(index: int) -> int:
-    """Return the number of the first of a block's four dropout layers. The embeddings' dropout has the number 0."""
+    """Return the id of the first of the four dropout layers in transformer block `index`.
+
+    Each dropout layer has its own id, so that it draws its own mask. The embeddings' dropout has the id 0.
+    """
     return 1 + 4 * index

@@ -92,23 +92,29 @@ class Layout:
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
-        """[sequences + 1]: the packed row at which each sequence starts. A restart begins a new sequence."""
+        """[sequences + 1]: where each sequence starts in the packed [tokens, ...] tensor, then the number of tokens.
+
+        A sequence is a sample, or one document of a sample if `restarts` marks documents inside it.
+        """
         if self.restarts is None:
             return self._sample_offsets
         return np.union1d(self._sample_offsets, np.flatnonzero(self.restarts[self._padding.is_real_on_host]))
 
     @property
     def first_rows(self) -> Tensor:
-        """[batch]: the packed row of each sample's first token."""
+        """[batch]: the index of each sample's first token in the packed [tokens, ...] tensor, which has no padding."""
         return self._on_device(self._sample_offsets[:-1])
 
     @property
     def last_rows(self) -> Tensor:
-        """[batch]: the packed row of each sample's last token."""
+        """[batch]: the index of each sample's last token in the packed [tokens, ...] tensor, which has no padding."""
         return self._on_device(self._sample_offsets[1:] - 1)
 
     def rows_where(self, chosen: Tensor) -> Tensor:
-        """Return the packed rows of the tokens at which `chosen`, a boolean [batch, length] CPU tensor, is true."""
+        """Return the indices, in the packed [tokens, ...] tensor without padding, of the tokens that are `chosen`.
+
+        `chosen` is a boolean [batch, length] tensor on the CPU.
+        """
         return self._on_device(np.flatnonzero(chosen.numpy()[self._padding.is_real_on_host]))
 
     def with_global_tokens(self, counts: Tensor) -> "Layout":
@@ -118,13 +124,13 @@ class Layout:
 
     @functools.cached_property
     def global_rows(self) -> Tensor:
-        """The packed rows of the tokens that have global attention."""
+        """The indices of the tokens with global attention in the packed [tokens, ...] tensor, which has no padding."""
         assert self.global_counts is not None
         return self._on_device(np.flatnonzero(self._positions < np.repeat(self.global_counts, self.lengths)))
 
     @functools.cached_property
     def places_in_cache(self) -> tuple[Tensor, Tensor]:
-        """The row of the cache and the position in it at which each packed token is stored, each [tokens]."""
+        """Where the key-value cache stores each real token: its sample's index and its position, each [tokens]."""
         return self._on_device(np.repeat(np.arange(len(self.lengths)), self.lengths)), self.positions
 
     def uniform(self, width: int, site: int) -> Tensor:

@@ -27,9 +27,10 @@ def keyed_dropout(seed: int, update: int, sample_ids: np.ndarray) -> Iterator[No
 
 
 def draw_sample_keys(rows: int) -> np.ndarray:
-    """Return a new random key for each row of the current batch. A sample may have several rows, as with choices.
+    """Return a new 64-bit seed, as for dropout, for each of the `rows` sequences in the current batch.
 
-    Outside `keyed_dropout`, or if the rows are no multiple of the samples, the keys come from torch's generator.
+    A sample may have several sequences, as in multiple choice. The seeds derive from the samples' ids. Outside
+    `keyed_dropout`, or if `rows` is no multiple of the number of samples, they come from torch's generator.
     """
     samples, calls = _sample_keys.get((np.empty(0, np.uint64), itertools.count()))
     if not len(samples) or rows % len(samples):
