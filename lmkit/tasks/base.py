@@ -35,7 +35,7 @@ class TaskConfig:
 
 @dataclass(frozen=True)
 class Split:
-    """The request for a dataset that `Task.load_dataset` gets.
+    """Says which dataset `Task.load_dataset` is to load: the split's name, the epoch, and whether it is for training.
 
     Attributes:
         name: The name of the split, such as "train" or "valid".
@@ -72,7 +72,10 @@ class Predictor(Protocol):
         """Preprocess the input and run the model. Return the split, and the criterion's predictions by sample id."""
 
     def run_in_parts(self) -> Iterator[tuple[Split, dict[int, Any]]]:
-        """Yield what `run` returns, for a few thousand consecutive samples at a time, so that memory stays flat."""
+        """Run the model on the input, and yield the split and the predictions by sample id, a few thousand at a time.
+
+        Unlike `run`, it does not hold all predictions in memory.
+        """
 
 
 class _ComputedUnlessSet:
@@ -166,7 +169,7 @@ class Task(KeepsOldNames, abc.ABC):
 
     @classmethod
     def setup(cls, cfg: Any) -> Self:
-        """Return the task, with the tokenizer and the assets of the data folder `cfg.data`."""
+        """Build the task from the data folder `cfg.data`, with its tokenizer and small files such as the label list."""
         first, *others = cls.open_folders(cfg)
         for folder in (first, *others):
             note_input(folder.path / DICTIONARY)
@@ -190,7 +193,10 @@ class Task(KeepsOldNames, abc.ABC):
 
     @classmethod
     def offer_tokenizer(cls, cfg: Any, source: str) -> None:
-        """Called before `setup` with `source`, the path of the command's model, whose tokenizer the data may need."""
+        """A hook that lets the task use a model's tokenizer for data that has none. By default it does nothing.
+
+        It is called before `setup` if the command starts from a model. `source` is that model's path.
+        """
 
     def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:
         """Called after `setup` if the command starts from a model, so that the task can take over its labels.
@@ -220,7 +226,7 @@ class Task(KeepsOldNames, abc.ABC):
         return len(shard_paths(self.cfg.data))
 
     def parts(self, split: str) -> list[str]:
-        """Return those of the names `split`, `split1`, `split2`, ... that the data folder has."""
+        """Return the names of a split's numbered pieces that the data folder has, such as train, train1 and train2."""
         return self.folders[0].parts(split)
 
     def folder(self, split: Split) -> DataFolder:
@@ -273,17 +279,20 @@ class Task(KeepsOldNames, abc.ABC):
         return {}
 
     def results(self, split: Split, predictions: Mapping[int, Any]) -> list[dict[str, Any]] | None:
-        """Return rows to save in `SAVE_DIR/results_SPLIT.json` after each validation, or None to save nothing."""
+        """Return the predictions as JSON objects, to save in `SAVE_DIR/results_SPLIT.json` after each validation.
+
+        `predictions` has the criterion's prediction for each sample id. The default returns None, which saves nothing.
+        """
         return None
 
     def predict(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
-        """Yield the rows that `lmkit-predict` prints. By default, each is the criterion's prediction for a sample."""
+        """Yield the dicts that `lmkit-predict` prints. By default, each has the prediction for one sample."""
         if type(self).predict_line is not Task.predict_line:
             return self._predict_lines(predictor)
         return self._predict_samples(predictor)
 
     def predict_line(self, text: str, handle: Any) -> dict[str, Any]:
-        """Optional: return the row that `lmkit-predict` prints for one line of text. `handle` is the loaded model."""
+        """Optional: return the dict that `lmkit-predict` prints for one line of text. `handle` is the loaded model."""
         raise NotImplementedError
 
     def _predict_samples(self, predictor: Predictor) -> Iterator[dict[str, Any]]:
@@ -334,7 +343,7 @@ class Task(KeepsOldNames, abc.ABC):
         )
 
     def describe(self, batch: Batch, row: int) -> str:
-        """Return one `row` of a batch as text, for `lmkit-inspect`. A target is shown as `[input→target]`."""
+        """Return sample number `row` of a batch as text, for `lmkit-inspect`. Targets show as `[input→target]`."""
         inputs = batch["net_input"]
         tokens = np.asarray(inputs["src_tokens"][row])
         tokens = tokens[: int(inputs["src_lengths"][row])] if "src_lengths" in inputs else tokens
@@ -350,5 +359,5 @@ class Task(KeepsOldNames, abc.ABC):
 
 
 def lines_of(text: str) -> list[str]:
-    """Split a text into lines as preprocessing does."""
+    """Split a text into lines at LF, CRLF or CR, as preprocessing does. A final line break adds no empty line."""
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")

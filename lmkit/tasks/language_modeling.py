@@ -27,8 +27,8 @@ class LanguageModelingConfig(TextConfig):
     )
     isolate: Literal["none", "documents", "lines"] = option(
         "none",
-        "block attention inside a sample: documents stops it between documents, lines stops it between lines, and "
-        "none lets each token see all earlier tokens",
+        "where attention is cut off inside a sample: documents keeps it within each document, lines keeps it within "
+        "each line, and none lets each token see all earlier tokens",
     )
     context_window: int = option(
         0,

@@ -25,7 +25,7 @@ class MaskedLMConfig(MaskingConfig, TextConfig):
 
 
 class MaskedLMDataset(BlockDataset, SeededDataset):
-    """One sample for each block: `<s>` and the block's tokens, corrupted by `masker`."""
+    """Samples for masked language modelling: `<s>` and a block of the corpus, with some tokens masked by `masker`."""
 
     def __init__(self, blocks: TokenBlocks, dictionary: Dictionary, masker: Masker, training: bool) -> None:
         super().__init__(blocks, dictionary.pad, extra=1)

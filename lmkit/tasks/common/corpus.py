@@ -147,7 +147,7 @@ class CorpusTask(Task):
 
 
 def _paths(cfg: CorpusConfig) -> list[str]:
-    """Return the paths of the blend's corpora, or else of the Megatron corpus or the data shards in DATA."""
+    """Return the paths of the corpora: those in `--data-path`, or else those in the command's DATA argument."""
     if cfg.blend:
         return [path for _, path in cfg.blend]
     return [cfg.data] if prefix_of(cfg.data) else shard_paths(cfg.data)

@@ -64,7 +64,10 @@ class LabelConfig:
 
 
 def label_text(value: Any, where: str) -> str:
-    """Return a record's label as text, which is empty if there is none. A list is written in brackets."""
+    """Return the value of a table's label column as text: "" for None, and "[a, b]" for a list of several.
+
+    `where` is the value's location in its file, for error messages.
+    """
     if isinstance(value, list):
         items = [label_text(item, where) for item in value]
         return items[0] if len(items) == 1 else f"[{', '.join(items)}]"
@@ -79,7 +82,10 @@ def class_name(label: str) -> str:
 
 
 class LabelSurvey:
-    """The distinct labels of some files, each with the location where it first occurs. Its size is bounded."""
+    """The distinct labels in the input files, each with the file and line where it first occurs.
+
+    Once it holds more than `MAX_CLASSES` labels, it ignores new ones.
+    """
 
     def __init__(self) -> None:
         self.places: dict[str, str] = {}
@@ -91,7 +97,7 @@ class LabelSurvey:
             self.places[label] = where
 
     def likely_type(self) -> LabelType:
-        """Guess whether the labels are classes or numbers. Raises a `UserError` if rows seem to have several."""
+        """Guess whether the labels are classes or numbers. Raises a `UserError` if an example seems to have several."""
         numbers = [number for number in map(_number, self.places) if math.isfinite(number)]
         if several := self._with_several_labels():
             as_numbers = ""
@@ -170,7 +176,10 @@ class LabelEncoder:
 
     @classmethod
     def of(cls, cfg: LabelConfig, survey: LabelSurvey, label_type: LabelType) -> "LabelEncoder":
-        """Return the encoder for the classes of `--labels`, or else for those that the survey has found."""
+        """Return a label encoder for the classes in `--labels`, or else for those found in the data (`survey`).
+
+        If `label_type` is "number", the encoder is for a regression, and has no classes.
+        """
         if label_type == "number":
             return cls(label_type, REGRESSION)
         if cfg.labels:
@@ -211,7 +220,7 @@ class LabelEncoder:
 
 
 def _name(label: str, label_type: LabelType, where: str) -> str:
-    """Return the name of a label's class. For a combination, that is its parts, sorted and joined by commas."""
+    """Return the class name for a label. With `--label-type combination`, the label "b,a" is a set named "a,b"."""
     if label_type != "combination":
         return class_name(label)
     parts = _parts(label)

@@ -218,7 +218,11 @@ def _survey(split: _Split, survey: LabelSurvey) -> None:
 
 
 def _label_encoder(cfg: SentenceDataConfig, survey: LabelSurvey, out: FolderWriter, kept: list[str]) -> LabelEncoder:
-    """Decide whether the labels are classes or numbers. They must agree with the older splits that are `kept`."""
+    """Return the encoder that turns labels into class indices or numbers. `survey` has the labels in the new files.
+
+    `kept` names the splits that stay in the data folder from earlier preprocessing. If there are any, their classes are
+    used, and flags that ask for others raise a `UserError`.
+    """
     given = cfg.given_type()
     if not kept and not out.for_predicting:
         encoder = LabelEncoder.of(cfg, survey, given or survey.likely_type())
@@ -238,7 +242,10 @@ def _label_encoder(cfg: SentenceDataConfig, survey: LabelSurvey, out: FolderWrit
 
 
 def _disagreement(out: FolderWriter, kept: list[str], what: str) -> UserError:
-    """Return the error for new data that does not match the older splits. `what` says what those have."""
+    """Return the error for new data that does not match the splits `kept` in the folder from earlier preprocessing.
+
+    `what` describes the columns or the labels of those splits, for the message.
+    """
     return UserError(
         f"{out.path} keeps the older {', '.join(kept)}, which has {what}. Give the files of all splits, choose "
         "another --destdir, or add --overwrite to remove the older ones."

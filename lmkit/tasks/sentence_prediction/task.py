@@ -112,7 +112,7 @@ class SentencePredictionTask(TextPairsTask):
         return dataset if len(chosen) == len(dataset) else Subset(dataset, chosen)
 
     def _labels(self, split: Split, count: int) -> np.ndarray:
-        """Return the label of each of the split's `count` examples. A missing class is IGNORE, and a number NaN."""
+        """Return the labels of the split's `count` examples. An unlabelled one has IGNORE, or NaN in a regression."""
         if not self.cfg.is_fairseqs:
             stored = self.folder(split).open(f"{split.name}.label")
             labels = stored.read(0, stored.total)
@@ -149,7 +149,7 @@ class SentencePredictionTask(TextPairsTask):
                 yield {"id": name} | self._prediction(output)
 
     def _prediction(self, output: list[float]) -> dict[str, Any]:
-        """Return the fields of `lmkit-predict`'s row for one example's probabilities or scores."""
+        """Return what `lmkit-predict` prints for one example: its label and class probabilities, or its score."""
         names = self.classes or list(map(str, range(len(output))))
         by_name = dict(zip(names, output, strict=True))
         problem = problem_type(self.assets, len(output))

@@ -23,7 +23,7 @@ class ChoiceExample(NamedTuple):
 
 
 def position(example: ChoiceExample, label_format: LabelFormat) -> int | None:
-    """Return the index of the choice that the label points at in this format, or None if it points at none."""
+    """Return the index of the choice that the example's label means under this `--label-format`, or None if none."""
     label, count = example.label, len(example.choices)
     if label_format in ("name", "text"):
         known = example.names if label_format == "name" else example.choices
@@ -66,7 +66,10 @@ class FormatSurvey:
 
 
 def choose_formats(surveys: Sequence[FormatSurvey]) -> list[list[LabelFormat]]:
-    """Return for each file the formats that its labels may have. All files count positions from the same number."""
+    """Return for each input file the values of `--label-format` that fit its labels, such as "letter" or "from-0".
+
+    `surveys` has what was found in each file. Numeric labels count from 0 in all files, or from 1 in all.
+    """
     counting = [survey for survey in surveys if not survey.fitting & {"name", "text"}]
     example = next((survey.first_number for survey in counting if survey.first_number), None)
     numbers: LabelFormat = "from-0"
@@ -91,7 +94,10 @@ def choose_formats(surveys: Sequence[FormatSurvey]) -> list[list[LabelFormat]]:
 
 
 def right_choice(example: ChoiceExample, formats: Sequence[LabelFormat]) -> int:
-    """Return the index of the labelled choice. Raises a `UserError` if the formats give none, or disagree."""
+    """Return the index of the correct choice, reading the example's label under each `--label-format` in `formats`.
+
+    Raises a `UserError` if no format gives a choice, or if two give different ones.
+    """
     found = {index: each for each in reversed(formats) if (index := position(example, each)) is not None}
     if len(found) > 1:
         raise _ambiguous(example, *list(found.values())[:2])
@@ -105,7 +111,7 @@ def right_choice(example: ChoiceExample, formats: Sequence[LabelFormat]) -> int:
 
 
 def _ambiguous(example: ChoiceExample, *formats: LabelFormat) -> UserError:
-    """Return the error for a label that points at different choices in these formats."""
+    """Return the error for a label that means different choices under these values of `--label-format`."""
     readings = ""
     for label_format in formats:
         index = position(example, label_format)

@@ -64,7 +64,10 @@ class Choices(Dataset):
         return item
 
     def collate(self, items: Sequence[Item]) -> Batch:
-        """Pad the samples, without the empty choices that all of them have. `ntokens` counts only real choices."""
+        """Pad multiple-choice samples into a batch, with only as many choices as its largest question has.
+
+        `ntokens` leaves out the empty choices that fill up the other questions.
+        """
         batch = super().collate(items)
         inputs = sum(key.startswith("net_input") for key in batch)
         counts = batch.get("choice_count", np.full(len(items), inputs))

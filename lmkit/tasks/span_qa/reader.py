@@ -78,7 +78,7 @@ class _Split:
                 self.left_out += 1
 
     def check(self) -> None:
-        """Make a first pass that reports every mistake, before any slow work."""
+        """Read all questions once before tokenizing, and report misplaced answers, invalid bytes and repeated ids."""
         ids = array.array("q", (hash(question.id) for question in self))
         for file in self.files:
             report_invalid_bytes(file)
@@ -99,14 +99,17 @@ class _Split:
 
 
 class _TextNumbers:
-    """Gives each distinct text a number, from 0. To bound its memory, it forgets all texts when it is full."""
+    """Numbers distinct passages from 0, so that a repeated passage is stored once.
+
+    After `_REMEMBERED_TEXTS` texts it forgets them all, to save memory. A repeat then gets a new number.
+    """
 
     def __init__(self) -> None:
         self.count = 0
         self._numbers: dict[bytes, int] = {}
 
     def number(self, text: str) -> tuple[int, bool]:
-        """Return the text's number, and whether it is new."""
+        """Return the index under which a passage is stored, and whether this call has given it a new one."""
         digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
         if digest in self._numbers:
             return self._numbers[digest], False
@@ -139,7 +142,7 @@ def preprocess_questions(cfg: SpanDataConfig, make_tokenizer: TokenizerFactory, 
 
 
 def read_questions(file: TextFile) -> Iterator[Question]:
-    """Yield the questions of a file in any supported layout. Their answers' positions are not yet checked."""
+    """Yield the questions of a SQuAD, MRQA or JSON Lines file. Their answers' positions are not yet checked."""
     count = 0
     for line, value in json_records(file):
         where = file.place(line)
@@ -159,7 +162,7 @@ def read_questions(file: TextFile) -> Iterator[Question]:
 
 
 def _records(value: Any) -> Iterator[tuple[dict[str, Any], Any]]:
-    """Yield each question's record with its context, from a JSON value at any level of SQuAD's nesting."""
+    """Yield each question's JSON object with its passage, from a SQuAD file, article, paragraph or question."""
     for node in value if isinstance(value, list) else [value]:
         if "data" in node or "paragraphs" in node:
             yield from _records(node.get("data", node.get("paragraphs")))
@@ -170,7 +173,7 @@ def _records(value: Any) -> Iterator[tuple[dict[str, Any], Any]]:
 
 
 def _question(record: dict[str, Any], context: Any, name: str, where: str) -> Question:
-    """Convert a question's record into a `Question` with the id `name`."""
+    """Convert a question's JSON object and its passage (`context`) into a `Question` with the id `name`."""
     text = checked_text(record["question"], f"{where}: the question").strip()
     context = checked_text(context, f"{where}: the context")
     given = [] if record.get("is_impossible") in (True, "true") else record.get("answers")

@@ -68,7 +68,10 @@ class QuestionWindows(SpanWindows):
 
 
 class _SpanExamples(Mapping[int, SpanExample]):
-    """The `SpanExample` of each chosen question, made on demand from arrays, since a dict of millions is large."""
+    """Maps the index of each question in use to its `SpanExample`: its lengths in tokens and its answer's span.
+
+    The values are made on demand from arrays, since a dict of millions would be large.
+    """
 
     def __init__(self, chosen: np.ndarray, before: np.ndarray, passage_sizes: np.ndarray, spans: np.ndarray) -> None:
         self._chosen, self._before, self._passage_sizes, self._spans = chosen, before, passage_sizes, spans
