@@ -20,17 +20,20 @@ def keep_freed_memory() -> None:
 
 
 def return_large_blocks() -> None:
-    """Make the allocator give back large blocks. FSDP2's gathered weights would leave holes as large as a model."""
+    """Make glibc's malloc return freed blocks of 1 MiB or more to the operating system at once.
+
+    Otherwise the weights that FSDP2 gathers and frees would leave holes in the heap as large as a model.
+    """
     restore_allocator(_changed | {_M_MMAP_MAX: 1 << 16, _M_MMAP_THRESHOLD: 1 << 20})
 
 
 def allocator_settings() -> dict[int, int]:
-    """Return the allocator settings that lmkit has made so far, for `restore_allocator`."""
+    """Return the glibc `mallopt` settings that lmkit has changed so far, for `restore_allocator`."""
     return dict(_changed)
 
 
 def restore_allocator(settings: dict[int, int]) -> None:
-    """Put these allocator settings into force, and return any other that lmkit has made to glibc's default."""
+    """Apply these glibc `mallopt` settings, and reset any others that lmkit has changed to their defaults."""
     if settings == _changed:
         return
     if glibc := _glibc():
@@ -59,7 +62,10 @@ def collect_rarely() -> None:
 
 
 def collect_as_usual() -> None:
-    """Undo `collect_rarely`, since cycles may hold large tensors once a model runs. Freezes existing objects."""
+    """Restore the usual frequency of garbage collection after `collect_rarely`, as cycles may hold large tensors.
+
+    Objects that exist by now are exempted from collection, with `gc.freeze`.
+    """
     if gc.get_threshold()[0] == _RARELY:
         gc.freeze()
         gc.set_threshold(_AS_USUAL)

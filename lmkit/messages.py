@@ -93,7 +93,7 @@ def print_notices() -> None:
 
 @contextlib.contextmanager
 def showing_notices() -> Iterator[None]:
-    """Print notices on standard error during the block, unless the program's own logging set-up receives them."""
+    """Print lmkit's messages on standard error during the block, unless the program's logging handlers get them."""
     level, propagate, disabled = _LOGGER.level, _LOGGER.propagate, _LOGGER.disabled
     is_configured = _LOGGER.handlers or (_LOGGER.hasHandlers() and _LOGGER.isEnabledFor(logging.INFO))
     handler = _StandardError()

@@ -59,7 +59,7 @@ class Sums:
         return {name: total / count for name, (total, count) in self.read().items() if count}
 
     def unread(self) -> dict[str, list[Any]]:
-        """Return the same as `state_dict`, but leave tensors on their device."""
+        """Return [total, count] by name, with tensors left on their device, so that the host does not wait."""
         return {name: list(mean) for name, mean in self._sums.items()}
 
     def state_dict(self) -> dict[str, list[float]]:

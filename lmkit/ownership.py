@@ -23,7 +23,10 @@ _inputs: contextvars.ContextVar[set[str]] = contextvars.ContextVar("inputs")
 
 @contextlib.contextmanager
 def tracking_inputs() -> Iterator[None]:
-    """Record the files that `note_input` is given during the block. Each command runs in one such block."""
+    """Within the block, remember the input files passed to `note_input`, so that lmkit refuses to overwrite them.
+
+    Each command runs in one such block.
+    """
     token = _inputs.set(set())
     try:
         yield

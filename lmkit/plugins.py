@@ -26,7 +26,7 @@ _NOT_PLUGIN = re.compile(r"setup|conftest|tests?|test_.*|.*_test|[._].*")
 
 @functools.cache
 def notice_once(message: str) -> None:
-    """Print a notice about a plugin once in this process, although its parts and options are looked up many times."""
+    """Print a notice about a plugin, unless this process has printed the same message before."""
     notice(message)
 
 

@@ -15,10 +15,11 @@ from lmkit import released
 
 @functools.cache
 def separate_redefined_fields(config: type) -> frozenset[str]:
-    """Hide from lmkit's code each field of a plugin's config that redefines a newer built-in field. Return their names.
+    """Keep apart a plugin's options and built-in options of the same name that lmkit added later. Return those names.
 
-    A field that the first release had is an ordinary override. So is every field of a config that extends a class which
-    the first release lacked, because its author has seen that class.
+    On the dataclass `config`, the plugin then sees its own value, and lmkit sees the built-in default. A field that
+    lmkit's first release had is an ordinary override. So is every field of a config that extends a class which the
+    first release lacked, because its author has seen that class.
     """
     own_classes = [base for base in config.__mro__ if not released.is_lmkit_class(base)]
     parents = [base for own in own_classes for base in own.__bases__ if released.is_lmkit_class(base)]
@@ -44,7 +45,10 @@ def is_plugin_field(config: type, name: str) -> bool:
 
 
 class _SeparatedField:
-    """A descriptor that holds one value for lmkit's modules and another for all other code."""
+    """A config field whose name both a plugin and lmkit declare, for unrelated options.
+
+    This descriptor holds one value for lmkit's modules and another for all other code.
+    """
 
     def __init__(self, own: dataclasses.Field[Any], built_in: dataclasses.Field[Any]) -> None:
         self._own, self._built_in = own, built_in
@@ -68,6 +72,9 @@ class _SeparatedField:
 
 
 def _is_accessed_by_lmkit() -> bool:
-    """Return whether the attribute access comes from lmkit. `lmkit.config` is exempt: it saves the user's values."""
+    """Return whether the code that is reading or setting a config field is lmkit's own, and not a plugin's.
+
+    `lmkit.config` does not count as lmkit's, because it must save the values that the user gave to the plugin.
+    """
     module = sys._getframe(2).f_globals.get("__name__", "")  # frame 1 is the descriptor's method
     return bool(module.startswith("lmkit.") and not module.startswith("lmkit.config."))

@@ -22,7 +22,7 @@ Preset = Callable[[Mapping[str, Any]], Defaults]  # takes the options that the u
 
 @dataclasses.dataclass
 class NoOptions:
-    """The config of a registered part that has no options."""
+    """The empty config of a registered task, model or other component that has no flags of its own."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Entry:
 
 
 class Registry:
-    """The registered parts of one kind, by name.
+    """A table from names to the registered classes or functions of one kind, such as all tasks or all optimizers.
 
-    A plugin may not take a name that the first release had. Any other built-in name gives way to a plugin's.
+    A plugin may not reuse a built-in name of lmkit's first release. If it reuses a newer one, the plugin's entry wins.
 
     Args:
         kind: What the parts are called in messages, such as "task".
@@ -66,15 +66,15 @@ class Registry:
         return name in self._modules or name in self._from_plugins
 
     def is_built_in(self, name: str) -> bool:
-        """Return whether the name means a built-in part, which no imported plugin has replaced."""
+        """Return whether lmkit itself registers this name, and no imported plugin has replaced it."""
         return name in self._modules and name not in self._from_plugins
 
     def is_loaded(self, name: str) -> bool:
-        """Return whether the part can be looked up without importing a module."""
+        """Return whether the class or function registered under this name has been imported already."""
         return name in self._built_in or name in self._from_plugins
 
     def plugin_entries(self) -> list[Entry]:
-        """Return the parts that the imported plugins have registered."""
+        """Return what the imported plugins have added to this registry, such as their tasks or their optimizers."""
         return list(self._from_plugins.values())
 
     def __getitem__(self, name: str) -> Entry:
@@ -91,7 +91,7 @@ class Registry:
         return entry
 
     def built_in(self, name: str) -> Entry:
-        """Return the built-in part of this name, even if a plugin has replaced it."""
+        """Return lmkit's own task, model or other entry of this name, even if a plugin has replaced it."""
         if name not in self._built_in:
             importlib.import_module(self._modules[name])
         return self._built_in[name]
@@ -115,7 +115,7 @@ class Registry:
         entries[name] = dataclasses.replace(entry, is_built_in=is_built_in)
 
     def discard(self, name: str) -> None:
-        """Remove a plugin's part, if one has this name."""
+        """Unregister the task, model or other entry that a plugin has registered under this name, if there is one."""
         self._from_plugins.pop(name, None)
 
     def register(self, name: str, *, dataclass: type = NoOptions, defaults: Defaults | None = None) -> Callable[[T], T]:
@@ -137,9 +137,9 @@ class Registry:
 
 
 def _origin(target: Any) -> tuple[str, str]:
-    """Return the module and the file that a registration comes from.
+    """Return the module name and the file path that define `target`, a class or function being registered.
 
-    They are the target's, unless a plugin registers one of lmkit's classes or functions under a name of its own.
+    If a plugin registers one of lmkit's own classes or functions under a new name, they are the plugin's.
     """
     frame = sys._getframe()
     while frame.f_back and frame.f_globals is globals():
