@@ -18,7 +18,11 @@ WINDOW = 16384  # the samples of a chunk, which are sorted by length and batched
 
 
 class Limits(NamedTuple):
-    """The limits on a batch: its tokens with padding, its samples, and a number that its samples are a multiple of."""
+    """The limits on the size of a batch.
+
+    A batch has at most `max_tokens` tokens, counting padding, and at most `max_sentences` samples. Its number of
+    samples is rounded down to a multiple of `multiple` where possible.
+    """
 
     max_tokens: int | None = None
     max_sentences: int | None = None
@@ -57,7 +61,7 @@ class Position:
 
 
 class _Tail(Sequence[np.ndarray]):
-    """A view of `batches[start:]`. A copy for each batch of a chunk would take quadratic time."""
+    """A view of `batches[start:]`. Copying the remaining batches after every batch would take quadratic time."""
 
     def __init__(self, batches: Sequence[np.ndarray], start: int) -> None:
         self._batches, self._start = batches, start
@@ -87,14 +91,14 @@ def epoch_batches(
 
 
 def count_batches(dataset: Dataset, limits: Limits, start: Position) -> int:
-    """Return the number of batches from `start` to the end of its epoch. `start` is the epoch's beginning."""
+    """Return the number of batches in an epoch. `start` must be the position at that epoch's beginning."""
     if (own := dataset.ordered_batches(start.seed, start.epoch)) is not None:
         return len(own)
     return sum(map(len, _chunks(dataset, limits, start, shuffle=bool(limits.max_tokens))))
 
 
 def _drawn(position: Position) -> int:
-    """Return how many samples have been taken from the epoch's shuffled order: those yielded and those planned."""
+    """Return how many of the epoch's samples have been put into batches, whether or not those were yielded yet."""
     return position.samples + sum(map(len, position.planned))
 
 
@@ -109,7 +113,10 @@ def _after(batches: Sequence[np.ndarray], samples: int) -> list[np.ndarray]:
 
 
 def _chunks(dataset: Dataset, limits: Limits, start: Position, shuffle: bool) -> Iterator[list[np.ndarray]]:
-    """Yield the batches of each remaining chunk, starting with those that `start` has planned."""
+    """Yield the epoch's remaining batches, as one list for each chunk of about `WINDOW` samples.
+
+    The first list has the samples that were already batched, but not yet yielded, at the position `start`.
+    """
     drawn = _drawn(start)
     if start.planned and start.limits == limits:
         yield list(start.planned)
@@ -131,7 +138,7 @@ def _chunks(dataset: Dataset, limits: Limits, start: Position, shuffle: bool) ->
 def _batches_of(
     dataset: Dataset, indices: np.ndarray, limits: Limits, start: Position, shuffle: bool
 ) -> list[np.ndarray]:
-    """Group the samples of one chunk into batches."""
+    """Group the samples at `indices` into batches. Under a token limit, samples of similar length go together."""
     sizes = np.asarray(dataset.sizes(indices))
     if not limits.max_tokens:
         return batch_by_size(indices, sizes, limits)

@@ -24,7 +24,7 @@ _dataset_of_worker: Dataset
 
 
 class MicroBatch(NamedTuple):
-    """The batch of one forward pass, with its dataset and request, so that it can be remade in halves."""
+    """The batch of one forward pass. It keeps its dataset and sample indices, to be split if memory runs out."""
 
     batch: Batch
     dataset: Dataset
@@ -32,7 +32,7 @@ class MicroBatch(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Dataset, request: BatchRequest) -> "MicroBatch":
-        """Make the batch that `request` asks for."""
+        """Load and collate a batch from the dataset. `request` is (sample indices, seed, epoch)."""
         return cls(make_batch(dataset, *request), dataset, request)
 
     def halves(self, hint: str) -> list["MicroBatch"]:
@@ -90,7 +90,7 @@ class Loader:
             self._pool.shutdown(cancel_futures=True)
 
     def load(self, requests: Iterable[BatchRequest]) -> Iterator[MicroBatch]:
-        """Yield the batch for each request, in order."""
+        """Yield a `MicroBatch` for each (sample indices, seed, epoch) in `requests`, in order."""
         to_make, to_pair = itertools.tee(requests)
         make = _make_in_worker if self._has_workers else self._make
         batches = run_ahead(self._pool, make, to_make, self._ahead) if self._pool else map(make, to_make)

@@ -43,7 +43,7 @@ class Row(NamedTuple):
 
 
 class DialectMismatch(UserError):
-    """The file cannot be read in the dialect that was tried."""
+    """Raised when a CSV or TSV file cannot be read with the separator and quoting that were tried."""
 
 
 def read_rows(file: TextFile, dialect: Dialect) -> Iterator[Row]:
@@ -136,7 +136,7 @@ def choose_quoting(file: TextFile, dialect: Dialect) -> Dialect:
 
 @dataclasses.dataclass
 class _Trial:
-    """The evidence from reading the whole file in one dialect."""
+    """What reading a whole CSV or TSV file with one kind of quoting has shown, such as errors or uneven rows."""
 
     dialect: Dialect
     error: DialectMismatch | None = None
@@ -182,7 +182,7 @@ class _Trial:
 
 
 def _plausible_for_csv(double: _Trial, none: _Trial) -> list[_Trial]:
-    """Return the trials that may be right for a CSV file.
+    """Given a CSV file's trial readings with `double` quoting and with `none`, return those that may be right.
 
     CSV is quoted by convention, so `none` is plausible only if stray quotation marks may have joined whole rows.
     """
@@ -193,7 +193,10 @@ def _plausible_for_csv(double: _Trial, none: _Trial) -> list[_Trial]:
 
 
 def _plausible_for_tsv(double: _Trial, none: _Trial) -> list[_Trial]:
-    """Return the trials that may be right for a TSV file. Spreadsheets quote cells; most data sets do not."""
+    """Given a TSV file's trial readings with `double` quoting and with `none`, return those that may be right.
+
+    Both are common: spreadsheets quote cells, and most data sets do not.
+    """
     if double.error or double.bare_quote:
         return [] if none.error or (double.error and double.quoted_header and double.dialect.has_header) else [none]
     if double.quoted_header:

@@ -15,7 +15,7 @@ _SPACE = re.compile(rb"\s")
 
 
 def is_long_line(chunk: bytes) -> bool:
-    """Return whether a chunk from `split_chunk` is a single line that is too long to process at once."""
+    """Return whether a chunk from `split_chunk` exceeds MAX_CHUNK_BYTES (2 MiB), which only a single line can."""
     return len(chunk) > MAX_CHUNK_BYTES
 
 

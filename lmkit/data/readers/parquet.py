@@ -12,7 +12,7 @@ MAX_GROUP_BYTES = 4 << 30  # the most bytes of a row group after decompression
 
 
 def parquet_as_json_lines(path: Path, name: str, advance: Callable[[float], None]) -> Iterator[tuple[int, str]]:
-    """Yield chunks of JSON Lines, one line for each row, each chunk after the number of its first row.
+    """Read a Parquet file in chunks. Yield each chunk's first row number, and its rows as JSON Lines text.
 
     `name` is the file's name in messages. `advance` is called with the bytes just read, for a progress bar.
     """

@@ -139,7 +139,10 @@ def _dialect_without_header(file: TextFile, lines: list[tuple[int, str]], cfg: T
 
 
 def header_candidates(file: TextFile, cfg: TableConfig | None = None) -> list[tuple[int, str]]:
-    """Return the lines that may be the header, each with its number: the first that are not blank."""
+    """Return (line number, text) for the lines that may be a table's header: the first 20 that are not blank.
+
+    With `--header-line`, only that line is returned.
+    """
     if cfg and cfg.header_line:
         return list(itertools.islice(file.lines(), cfg.header_line - 1, cfg.header_line))
     blank = "".join(_SEPARATORS.values()) + ' "'

@@ -88,7 +88,7 @@ class TextFile:
         return "row" if self.is_parquet else "line"
 
     def chunks(self, advance: Callable[[float], None] = lambda _: None) -> Iterator[tuple[int, str]]:
-        """Yield the text in chunks of whole lines that end in a line feed, each after the number of its first line.
+        """Yield (number of the first line, text) for each chunk of whole lines. Every line ends in a line feed.
 
         Invalid bytes are only marked in the text. Pass each chunk to `checked` to handle them.
 
@@ -120,7 +120,10 @@ class TextFile:
                 yield self.checked(line, text) if _MARK in text else part
 
     def _checked_long_line(self, line: int, parts: Iterable[str | bytes]) -> bytes:
-        """Do `checked` for one very long line, whose `parts` are consumed up to its end and never joined as text."""
+        """Return one very long line as UTF-8, with its invalid bytes handled as `on_error` says.
+
+        `parts` is consumed up to the end of the line. To save memory, the parts are never joined into one string.
+        """
         decoder = codecs.getincrementaldecoder("utf-8")("lmkit.mark")
         encoded, is_invalid = io.BytesIO(), False
         for part in parts:
@@ -141,7 +144,7 @@ class TextFile:
         return encoded.getvalue()
 
     def _read(self, advance: Callable[[float], None], keep_utf8: bool) -> Iterator[tuple[int, Any]]:
-        """Yield the file in the pieces that `_parts` gives, each after the number of its first line.
+        """Yield (number of the first line, piece) for each piece of the file: whole lines, or a part of a long line.
 
         The pieces are strings. With `keep_utf8`, those of a UTF-8 file are its bytes, not yet checked.
         """

@@ -74,11 +74,11 @@ class DataFolder:
         return {name: self._read(name) for name in (self.manifest or {}).get("assets", [])}
 
     def splits(self) -> list[str]:
-        """Return the names of all splits and side arrays, sorted."""
+        """Return the sorted names of all splits, such as "train", and of their side arrays, such as "train.label"."""
         return sorted(path.name.removesuffix(".idx").removesuffix(".None-None") for path in self.path.glob("*.idx"))
 
     def has(self, split: str) -> bool:
-        """Return whether the folder has a split or a side array.
+        """Return whether the folder has a split, or a side array (other values of a split, such as its labels).
 
         Args:
             split: Its name, such as "valid" or "valid.label".
@@ -95,7 +95,9 @@ class DataFolder:
         return [split, *itertools.takewhile(self.has, (f"{split}{number}" for number in itertools.count(1)))]
 
     def open(self, split: str, vocab_size: int | None = None) -> IndexedArrays:
-        """Open a split or a side array, memory-mapped. Raises a `UserError` if it is missing or damaged.
+        """Open a split's token ids, or a side array such as its labels, memory-mapped.
+
+        Raises a `UserError` if the files are missing or damaged.
 
         Args:
             split: Its name, such as "train" or "train.label".

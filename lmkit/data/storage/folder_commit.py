@@ -31,7 +31,10 @@ def recorded_files(manifest: Mapping[str, Any] | None) -> set[str]:
 
 
 def finish_earlier_command(path: Path) -> None:
-    """Clean up after a killed command: complete its commit if that had begun, and remove its staging folder."""
+    """Clean up the data folder `path` after a preprocessing command was killed.
+
+    If that command had begun to move its finished files into place, the rest are moved. Unfinished files are removed.
+    """
     if os.path.lexists(path / COMMITTING):
         _move_in(path)
     staging = path / STAGING
@@ -41,9 +44,10 @@ def finish_earlier_command(path: Path) -> None:
 
 
 def commit(path: Path, owned: set[str], stale: set[str]) -> None:
-    """Move the staged files into the folder `path`, or raise a `UserError` before anything has changed.
+    """Move newly written files from their hidden staging folder into the data folder `path`.
 
-    `owned` are the names of the files that lmkit wrote there earlier. `stale` are those of them to remove.
+    `owned` are the names of the files that lmkit wrote there earlier, and `stale` are those of them to remove. If an
+    input or another program's file would be lost, a `UserError` is raised before anything has changed.
     """
     staging = path / STAGING
     for staged in [file for file in staging.iterdir() if file.name != MARKER]:
@@ -65,7 +69,10 @@ def commit(path: Path, owned: set[str], stale: set[str]) -> None:
 
 
 def _move_in(path: Path) -> None:
-    """Carry out a commit that has begun. If it is interrupted, it can safely be run again."""
+    """Move the finished files from their hidden folder into the data folder `path`, and delete outdated ones.
+
+    If this is interrupted, it can safely be run again.
+    """
     ready = path / COMMITTING
     if not is_working_folder(ready) and not is_lmkit_manifest(ready / MANIFEST):
         raise not_ours(ready, _FLAG)
@@ -81,7 +88,7 @@ def _move_in(path: Path) -> None:
 
 
 def _is_unmarked_staging(staging: Path) -> bool:
-    """Return whether this is a staging folder of lmkit 0.1.0, which has no marker file but a scratch folder."""
+    """Return whether this is a folder of unfinished output that lmkit 0.1.0 left, which lacks today's marker file."""
     scratch = staging / SCRATCH
     if staging.is_symlink() or not scratch.is_dir():
         return False

@@ -123,7 +123,7 @@ class FolderWriter:
         self.splits[name] = {"sequences": writer.count, "tokens": writer.total, "fingerprint": fingerprint}
 
     def add_rows(self, name: str, rows: Iterable[ArrayLike | str], dtype: DTypeLike | None = None) -> None:
-        """Write a whole split or side array.
+        """Write all the examples of a split, or of a side array that has other values for them, such as labels.
 
         Args:
             name: The name of a split, such as "train", or of a side array, such as "train.label".
@@ -157,7 +157,10 @@ class FolderWriter:
         return recorded_files(folder.read_manifest(self.path))
 
     def _finish(self, recipe: Mapping[str, Any]) -> None:
-        """Write the dictionary, the tokenizer and the manifest, and commit. `recipe` records the command's options."""
+        """Write the dictionary, the tokenizer and the manifest, and move all new files into the data folder.
+
+        `recipe` holds the command's options, which are recorded in the manifest.
+        """
         dictionary = self._dictionary
         assert self.tokenizer is not None
         old, owned = folder.read_manifest(self.path), self._owned()
@@ -194,14 +197,14 @@ class FolderWriter:
         self._report(old["splits"] if old else {}, kept)
 
     def _has_equal_file(self, name: str) -> bool:
-        """Return whether the folder already has a file that is equivalent to the staged file of this name."""
+        """Return whether the data folder already has a file that is equivalent to the newly written file `name`."""
         path = self.path / name
         if name == folder.DICTIONARY:  # `use_tokenizer` has compared their symbols
             return path.is_file()
         return path.is_file() and filecmp.cmp(path, self._staging / name, shallow=False)
 
     def _kept_arrays(self, old: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the manifest's entries for the older splits that stay, with their side arrays."""
+        """Return the `old` manifest entries of the splits that are not rewritten, with arrays like "train.label"."""
         if not self._keeps_old:
             return {}
         rewritten = {name.partition(".")[0] for name in self.splits}

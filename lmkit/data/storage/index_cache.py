@@ -22,7 +22,7 @@ _RECORD = b"lmkit keeps an index beside this file.\n"  # the content that marks 
 
 
 class Source(Protocol):
-    """A file from which an index is computed, such as `IndexedArrays`. Its `identity` changes when it does."""
+    """A data file, such as `IndexedArrays`, from which a cached index is computed. `identity` is its cache key."""
 
     def __len__(self) -> int: ...
 
@@ -31,7 +31,7 @@ class Source(Protocol):
 
 
 class _Mapped(np.ndarray):
-    """A memory-mapped index that is pickled as its path, so workers share it. A slice is pickled as a copy."""
+    """A memory-mapped cache file that is pickled as its path, so workers share it. A slice is pickled as a copy."""
 
     path: Path | None = None
 
@@ -43,7 +43,7 @@ class _Mapped(np.ndarray):
 
 
 def cache_folder() -> Path:
-    """Return the folder of the cache: `LMKIT_CACHE`, or else `lmkit` in the user's cache folder."""
+    """Return the folder for cached corpus indexes: `$LMKIT_CACHE`, or else `lmkit` in the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lmkit")
     return Path(os.environ.get("LMKIT_CACHE") or default).expanduser()
 
@@ -87,7 +87,10 @@ def _is_ours(lock: Path) -> bool:
 
 
 def _prune(folder: Path) -> None:
-    """Remove the indexes that were used least recently. A process that has mapped a file keeps it."""
+    """Delete all but the 64 most recently used indexes from the cache.
+
+    A process that has memory-mapped a deleted one can still read it.
+    """
     is_shared = bool(os.environ.get("LMKIT_CACHE"))  # the default folder holds nothing but lmkit's files
     with contextlib.suppress(FileNotFoundError):  # another process is pruning
         locks = [lock for lock in folder.glob("[0-9a-f]" * 32 + ".lock") if not is_shared or _is_ours(lock)]

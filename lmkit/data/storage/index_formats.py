@@ -13,7 +13,7 @@ IndexFormat = Literal["mmap", "lazy", "cached", "megatron"]
 MMAP_MAGIC, MMAP_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQ")
 LAZY_MAGIC, LAZY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s5Q")
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f8", 8: "<u2", 9: "<u4", 10: "<u8"}
-STEP = 1 << 20  # elements handled offset a time, which keeps memory flat
+STEP = 1 << 20  # elements handled at a time, which keeps memory flat
 
 
 def token_dtype(vocab_size: int, layout: IndexFormat = "mmap") -> np.dtype:
@@ -52,7 +52,9 @@ def parse_index(raw: Any) -> Index:
 
 
 def _body(raw: Any, header: int, size: int, mode_bytes: int) -> tuple[int, np.ndarray | None]:
-    """Return the offset of the index's arrays, which take `size` bytes, and Megatron's document index or None.
+    """Return where the arrays of an `.idx` file start, and Megatron's document index (None in fairseq's files).
+
+    `raw` is the file. Its header takes `header` bytes, and its arrays take `size` bytes.
 
     Megatron puts the number of documents before the arrays, and the document index after them. Its multimodal files end
     in another `mode_bytes` bytes.

@@ -146,7 +146,7 @@ class IndexedArrays:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """A cache key for these arrays: the fingerprint, the range of a `part`, and the index's modification time."""
+        """A cache key for these arrays: a content hash, their range in the file, and its modification time."""
         return self.fingerprint, self._part, self._written_at
 
     def _open(self) -> None:

@@ -108,7 +108,7 @@ class IndexedWriter:
         yield from (sizes.astype("<i8").tobytes() for sizes, _ in self._entries())
 
     def _entries(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield the arrays' sizes and starts, counted in elements, in parts that keep memory bounded."""
+        """Yield the sizes and start offsets of the written arrays, in elements, reading 1 MiB of sizes at a time."""
         self._sizes.seek(0)
         start = 0
         while raw := self._sizes.read(STEP):

@@ -13,7 +13,7 @@ from lmkit.progress import progress_bar
 
 
 def join_folders(parts: Sequence[DataFolder], out: FolderWriter) -> None:
-    """Write each split as the concatenation of that split in all `parts`, in their order."""
+    """Merge the data folders `parts` into `out`. Each split is the concatenation of that split in all of them."""
     tokenizer = parts[0].tokenizer()
     for part in parts:
         if difference := tokenizer_difference(part, tokenizer):

@@ -19,7 +19,7 @@ class LineWriter:
         self.writer.add(lines.ids, lines.sizes)
 
     def add_long_line(self, parts: Iterable[np.ndarray]) -> None:
-        """Store one line whose ids come in parts."""
+        """Store one very long line, whose token ids come as several consecutive arrays."""
         self.writer.add([])
         for ids in parts:
             self.writer.extend_last(ids)

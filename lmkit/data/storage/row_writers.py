@@ -15,7 +15,7 @@ _BUFFERED_VALUES = 1 << 16
 
 
 class RowWriter:
-    """Buffers rows and writes many at once, which is several times as fast as writing each by itself."""
+    """Buffers one array for each example, and passes many at once to an `IndexedWriter`, which is much faster."""
 
     def __init__(self, writer: IndexedWriter) -> None:
         self._writer = writer
@@ -23,7 +23,7 @@ class RowWriter:
         self._size = 0
 
     def add(self, row: Sequence[float] | str) -> None:
-        """Append a row of numbers, or a string if the array's type is uint8."""
+        """Append one example's numbers, or its string if the file's dtype is uint8."""
         self._rows.append(row.encode(errors="surrogatepass") if isinstance(row, str) else row)
         self._size += len(row) + 1
         if self._size > _BUFFERED_VALUES:
@@ -38,7 +38,10 @@ class RowWriter:
 
 @contextlib.contextmanager
 def row_writers(out: FolderWriter, dtypes: Mapping[str, DTypeLike | None]) -> Iterator[list[RowWriter]]:
-    """Open a writer for each named array, in the order given. The dtype None means token ids."""
+    """Yield a list with a `RowWriter` for each name in `dtypes`, such as "train" or "train.label", in that order.
+
+    The dtype None means token ids. The writers are flushed when the `with` block ends.
+    """
     with contextlib.ExitStack() as stack:
         writers = [RowWriter(stack.enter_context(out.split(name, dtype))) for name, dtype in dtypes.items()]
         yield writers

@@ -182,7 +182,7 @@ TokenizerFactory = Callable[[Corpus | None], Tokenizer]
 
 
 def needs_corpus(corpus: Corpus | None, instead: str) -> Corpus:
-    """Return the corpus, or raise a `UserError` if there is none. `instead` names a flag that would also do."""
+    """Return the training text, or raise a `UserError` that asks for `--trainpref` or else for the flag `instead`."""
     if corpus is None:
         raise UserError(f"The dictionary is built from the training text. Give --trainpref FILE, or {instead}.")
     return corpus

@@ -9,7 +9,10 @@ from lmkit.data.tokenizers import Tokenizer
 
 
 def as_one_line(text: str, tokenizer: Tokenizer) -> str:
-    """Replace each line break by a space, unless the tokenizer is pretrained. Those that lmkit trains know none."""
+    """Replace each line break by a space, since tokenizers that lmkit trains have no token for it.
+
+    For a pretrained tokenizer, the text is returned unchanged.
+    """
     return text if tokenizer.special_tokens_around is not None else text.replace("\n", " ").replace("\r", " ")
 
 
