@@ -92,7 +92,7 @@ class Device:
 
     @property
     def runs_ahead(self) -> bool:
-        """Whether the host can queue more work, an optimizer's step included, before it reads earlier results."""
+        """Whether the device is asynchronous (CUDA), so an optimizer step can be queued before the loss is read."""
         return self.place.type == "cuda"
 
     def start_reading(self, values: Any) -> Callable[[], Any]:
@@ -138,12 +138,12 @@ class Device:
 
     @property
     def peak_flops(self) -> float | None:
-        """Peak half-precision FLOP/s of this device, or None in fp32 or if the device is not in the table."""
+        """Peak half-precision FLOP/s of this device, or None in fp32 or if lmkit does not know the GPU model."""
         return None if self.dtype == torch.float32 else peak_flops_of(str(self))
 
 
 def peak_flops_of(name: str) -> float | None:
-    """Return the peak half-precision FLOP/s of the GPU with this name, or None if it is not in the table."""
+    """Return the peak half-precision FLOP/s of the GPU with this name, or None if lmkit does not know the model."""
     for model, teraflops in _PEAK_TERAFLOPS.items():
         if re.search(rf"\b{model}\b", name):
             return teraflops * 1e12

@@ -15,7 +15,10 @@ _MESSAGE_BYTES = 2048  # for each rank; an update's report with 40 metrics fits
 
 
 def exchange(group: Group, value: T) -> list[T]:
-    """Return every rank's value, on every rank. If any is too large for one collective, `Group.gather` follows."""
+    """Return the list of all ranks' values, on every rank, with a single all-gather if they are small.
+
+    If any value pickles to more than 2 KiB, this falls back to the slower `Group.gather`.
+    """
     if group.size == 1:
         return [value]
     message = pickle.dumps(value)

@@ -76,7 +76,7 @@ def _with_traceback(error: BaseException, rank: int) -> str:
 
 
 def _with_time_limit(work: Callable[[], None]) -> None:
-    """Run `work`, and give up on it if it blocks, as it does on a frozen store or a full pipe."""
+    """Run `work` in a thread, and wait at most 10 seconds. It may block on a full pipe or a frozen `dist.Store`."""
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     thread.join(_STORE_WAIT)

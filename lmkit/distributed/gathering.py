@@ -14,7 +14,7 @@ from lmkit.errors import UserError
 
 
 class TrainingPass(NamedTuple):
-    """What `gather_from_ranks` needs to know of the forward pass that calls it."""
+    """The state of a training forward pass that `gather_from_ranks` needs, such as the process group to use."""
 
     group: Group
     is_allowed: bool  # whether the criterion has declared `couples_samples`
@@ -61,7 +61,10 @@ def gather_from_ranks(rows: Tensor) -> Tensor:
 
 
 class _RowsOfOthers(torch.autograd.Function):
-    """Both directions sum a buffer that has a slice for each rank, since the slices may differ in length."""
+    """A differentiable all-gather that returns the other ranks' tensors, concatenated along dim 0.
+
+    The tensors may differ in length, so the forward and the backward pass all-reduce a buffer with a slice per rank.
+    """
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, counts: list[int], rank: int, process_group: Any) -> Tensor:

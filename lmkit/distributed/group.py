@@ -142,7 +142,10 @@ def _connect(job: Job, cfg: DistributedConfig, device: torch.device, store: dist
 
 
 def common_local_size(local_sizes: list[int | None]) -> int:
-    """Return `Group.local_size`, given the `Job.local_size` of every rank."""
+    """Return the number of ranks on each machine, or 0 if the machines differ in it.
+
+    `local_sizes` has each rank's count for its own machine. None means unknown, and is taken as the world size.
+    """
     size = len(local_sizes)
     distinct = {size if each is None else each for each in local_sizes}
     if len(distinct) > 1:
@@ -152,7 +155,10 @@ def common_local_size(local_sizes: list[int | None]) -> int:
 
 
 def _agree_on_prefix(store: dist.Store, job: Job) -> str:
-    """Return a key prefix that only this launch has. After a restart, torchrun's store still holds the old keys."""
+    """Return a random prefix for this launch's keys in `store`, the same on all ranks.
+
+    It is needed because, after a restart, torchrun's store still holds the old keys.
+    """
     token = secrets.token_hex(8)
     deadline = time.monotonic() + _RENDEZVOUS_TIMEOUT.total_seconds()
     if job.rank == 0:

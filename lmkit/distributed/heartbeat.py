@@ -84,7 +84,10 @@ class Heartbeat:
         self._board.leave(Failure(message, 1, is_consequence=True), store_is_lost)
 
     def _tell_launcher(self) -> None:
-        """Touch the launcher's file. After a failure, the launcher waits for the first rank while it does so."""
+        """On rank 0, touch a file that shows the launching process that this rank is alive.
+
+        After a failure, the launcher then gives the rank more time, since it may be saving a checkpoint.
+        """
         if self._job.rank == 0 and LAUNCHER_FOLDER in os.environ:
             with contextlib.suppress(OSError):  # the folder goes with the launcher
                 Path(os.environ[LAUNCHER_FOLDER], ALIVE_FILE).touch()

@@ -28,7 +28,7 @@ class Job(NamedTuple):
 
     @property
     def endpoint(self) -> str:
-        """The address of the rendezvous, for messages."""
+        """Where the ranks meet at start-up (the rendezvous), as `HOST:PORT` or a file's path."""
         if self.address == "env://":
             return f"{os.environ.get('MASTER_ADDR', 'MASTER_ADDR')}:{os.environ.get('MASTER_PORT', 'MASTER_PORT')}"
         return self.address.partition("://")[2]

@@ -67,7 +67,10 @@ def launch_ranks(
 
 
 def _environment(count: int, job: Job | None, folder: str) -> dict[str, str]:
-    """Return the variables that all ranks of this machine get."""
+    """Return the environment variables for the `count` ranks that are started on this machine.
+
+    `folder` is the launcher's temporary folder, which holds the rendezvous file if there is no multi-node `job`.
+    """
     env = dict(os.environ) | {"LOCAL_WORLD_SIZE": str(count), LAUNCHER_FOLDER: folder}
     env.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // count, 1)))
     if job:
@@ -94,7 +97,10 @@ class _SignOfLife:
 def _wait_for_ranks(
     ranks: Sequence["subprocess.Popen[bytes]"], stop: StopRequest, first: _SignOfLife, relay: OutputRelay
 ) -> list[int | None]:
-    """Wait until all ranks have ended, or one has failed and the others have had their time. Returns the statuses."""
+    """Wait for the ranks' processes, and return their exit statuses, with None for any that is still running.
+
+    Once one rank has failed, the others get only a grace period, which is longer if rank 0 may be saving.
+    """
     deadline, passed_on = math.inf, False
     while None in (statuses := [process.poll() for process in ranks]):
         relay.forward()

@@ -31,9 +31,10 @@ class _Pipe:
 
 
 class OutputRelay:
-    """A context whose `stdout` and `stderr` are for `subprocess.Popen`. Call `forward` while the children run.
+    """Passes the output of child processes on to this process's streams when those are redirected, as in a notebook.
 
-    Each is None where the child can simply inherit this process's stream, and so also its terminal.
+    In a `with` block, give `stdout` and `stderr` to `subprocess.Popen`, and call `forward` while the children run. Each
+    is None where the child can simply inherit this process's stream, and so also its terminal.
     """
 
     def __enter__(self) -> Self:

@@ -28,9 +28,10 @@ class Replica:
         self.objective, self.device, self.group = objective.to(device.place), device, group
 
     def run(self, batch: Batch, weigh: Weigh | None = None, is_last: bool = False) -> Scores | None:
-        """Make a forward pass, and if `weigh` is given, a backward pass. Return None if it ran out of memory.
+        """Run the model and the criterion on a batch. Return the criterion's `Scores`, or None if memory ran out.
 
-        `is_last` says that this is the update's last pass, during which the ranks reduce their gradients.
+        If `weigh` is given, it turns the scores into a loss, and a backward pass follows. `is_last` marks the update's
+        last micro-batch, during which the ranks reduce their gradients.
         """
         try:
             with self.device.precision():
@@ -58,7 +59,10 @@ class Replica:
 
     @property
     def counts_in_norm(self) -> bool:
-        """Whether this rank's `gradients()` add to the global norm. Of ranks that hold the same ones, only one does."""
+        """Whether this rank's `gradients()` count in the global gradient norm.
+
+        Of the ranks that hold the same gradients, only one counts them.
+        """
         return self.is_sharded or self.group.is_first
 
     def add_up(self, tensor: Tensor) -> None:

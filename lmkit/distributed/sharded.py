@@ -92,7 +92,7 @@ class FullySharded(Replica):
         return self.group.rank < self._shard_count
 
     def _shard(self) -> None:
-        """Make the deferred weights real one unit at a time, so that a rank never holds the whole model."""
+        """Shard the model with FSDP2, creating or loading its weights block by block, so no rank holds them all."""
         readers: dict[str, Reader] = {}
         stored = set()
         for name, parameter in self.objective.named_parameters():
@@ -167,7 +167,11 @@ class FullySharded(Replica):
             self._agree_on_order(is_next and torch.is_grad_enabled() == self._needs_gradient, is_end=False)
 
     def _agree_on_order(self, is_regular: bool, is_end: bool) -> None:
-        """Before each unit of the first pass, and at its end, learn whether any rank departs from the usual order."""
+        """Record whether all ranks run each FSDP2 unit (usually a block) once and in order.
+
+        `is_regular` says whether this rank has done so until now. The ranks compare that only in their first forward
+        pass: before each unit, and at the end (`is_end`).
+        """
         training = self.objective.training
         if training not in self._is_regular:
             is_regular = not self.group.highest(not is_regular)[0]

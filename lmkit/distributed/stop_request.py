@@ -19,7 +19,10 @@ _recorded: contextvars.ContextVar[list[signal.Signals]] = contextvars.ContextVar
 
 @contextlib.contextmanager
 def recording_signals() -> Iterator[list[signal.Signals]]:
-    """Yield a list that gets the signal of each `StopRequest` in the block, even one that came too late to matter."""
+    """Yield a list that collects the stop signals, such as SIGTERM, that any `StopRequest` in the block receives.
+
+    It includes a signal that came too late to stop the work.
+    """
     token = _recorded.set([])
     try:
         yield _recorded.get()
