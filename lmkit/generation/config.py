@@ -45,12 +45,12 @@ UNSUPPORTED_IN_SAMPLING: dict[str, Any] = {
 
 
 def sampling_for(config: Mapping[str, Any], user: Sequence[Setting]) -> Sampling:
-    """Return the generation options: the `user`'s, and where they give none, those of the model's `config`."""
+    """Return the decoding options that the `user` has set, with defaults from the model's generation `config`."""
     return with_model_defaults(resolve(_SCHEMA, user), config)
 
 
 def with_model_defaults(resolved: Resolved, config: Mapping[str, Any]) -> Sampling:
-    """Return the section `generation` of a command's options, completed from the model's generation `config`."""
+    """Return a command's decoding options, with defaults from `config`, the model's `generation_config.json`."""
     how: Sampling = resolved.sections["generation"]
     if how.ignore_generation_config:
         return how

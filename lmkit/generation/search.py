@@ -32,9 +32,10 @@ def next_tokens(
     stops: Collection[int],
     first_number: int = 0,
 ) -> Iterator[dict[int, int]]:
-    """For each step, the new token of each prompt that goes on. A prompt ends with any token in `stops`.
+    """Generate step by step, and yield for each step a dict from each unfinished prompt's index to its new token.
 
-    A prompt's draws depend on the seed and on its number, counted from `first_number`, and not on its batch.
+    A prompt is finished after any token in `stops`. Its random numbers depend only on the seed and on `first_number`
+    plus its index, so they do not change with the batch size.
     """
     limit = hooks_of(model).max_positions or 2**62
     if (longest := max(map(len, prompts))) > limit:
@@ -70,7 +71,7 @@ def next_tokens(
 
 
 def cast_linear_layers(model: nn.Module, dtype: torch.dtype) -> None:
-    """Store the weights of the stack's linear layers in `dtype`, to which autocast would cast them for every token."""
+    """Cast the model's `Linear` layers (lmkit's class) to `dtype` once, so autocast need not do it for every token."""
     for layer in model.modules():
         if isinstance(layer, Linear):
             layer.to(dtype)
@@ -98,7 +99,7 @@ class _RepetitionPenalty:
 
 
 def _choose(logits: Tensor, how: Sampling, draws: np.ndarray) -> list[int]:
-    """One token a row. `draws` are uniform in [0, 1)."""
+    """Return a token id for each row of [texts, vocabulary] logits. Sampling uses `draws`, one in [0, 1) per row."""
     if how.is_greedy:
         return logits.argmax(-1).tolist()
     best = logits.topk(min(how.top_k or logits.size(1), logits.size(1)))
