@@ -68,7 +68,10 @@ class Handle:
         return torch.tensor(self.task.encode(text), dtype=torch.long)
 
     def decode(self, ids: Ids) -> str:
-        """Return the text of token ids. Masks stay, inner ends of sentences become newlines, and other specials go."""
+        """Return the text of token ids, without the beginning, padding and final end-of-sentence tokens.
+
+        Any other end-of-sentence token becomes a newline. Mask tokens are kept.
+        """
         if (checked := self._checked(ids)).ndim != 1:
             raise UserError("decode takes the ids of one text.")
         return self.task.decode(checked.tolist())
@@ -168,7 +171,10 @@ class Handle:
         return new
 
     def stream_ids(self, prompt: list[int], how: Sampling, number: int = 0) -> Iterator[str]:
-        """Yield the continuation of a prompt's ids in pieces of text. The arguments are those of `generate_ids`."""
+        """Yield the continuation of a prompt's token ids in pieces of text, with the sampling options `how`.
+
+        `number` is the prompt's index among all prompts. Together with the seed, it determines the random numbers.
+        """
         tokens = (step[0] for step in next_tokens(self.model, self._device, [prompt], how, self._stops, number))
         yield from stream_text(tokens, prompt, self.continuation, self._stops)
 

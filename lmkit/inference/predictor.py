@@ -28,11 +28,11 @@ from lmkit.training.validation import Validation
 
 
 class _NothingLeft(Exception):
-    """Raised to end `Task.predict` on a rank that has done its share. The first rank makes the rows."""
+    """Raised to leave `Task.predict` early on a rank other than 0, since only rank 0 formats the predictions."""
 
 
 class RankPredictor:
-    """This rank's `Predictor`, which gives a task the input and the model.
+    """The `Predictor` that `Task.predict` gets on one rank. It reads the input and runs the model on it.
 
     Args:
         loaded: The model and its task.
@@ -57,7 +57,7 @@ class RankPredictor:
         self._by_line = kind.predict is Task.predict and kind.predict_line is not Task.predict_line
 
     def rows(self) -> Iterable[dict[str, Any]]:
-        """Run the task's `predict`. Returns all its rows on the first rank; other ranks must ignore theirs."""
+        """Run the task's `predict`, and return the output dicts that it yields. Use the result only on rank 0."""
         task, group = self._loaded.task, self._group
         if self._by_line and group.size > 1:
             turns = itertools.zip_longest(*group.gather(list(task.predict(self))))
@@ -87,12 +87,12 @@ class RankPredictor:
         return lines
 
     def run(self) -> tuple[Split, dict[int, Any]]:
-        """Run the model on the whole input. Returns the split, and the criterion's predictions by sample id."""
+        """Run the model on the whole input. Return the input split, and the criterion's predictions by sample id."""
         parts = list(self.run_in_parts())
         return parts[0][0], {index: found for _, predictions in parts for index, found in predictions.items()}
 
     def run_in_parts(self) -> Iterator[tuple[Split, dict[int, Any]]]:
-        """Yield what `run` returns, for one range of consecutive samples after another."""
+        """Run the model, and yield (input split, predictions by sample id) for one range of samples at a time."""
         cfg, task, checkpoint = self._loaded.cfg, self._loaded.task, self._loaded.checkpoint
         if any(Path(self._source).expanduser().rglob("*.idx")) or Path(self._source, DICTIONARY).expanduser().exists():
             task.cfg.data, name = self._source, self._subset
