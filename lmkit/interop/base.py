@@ -75,7 +75,7 @@ def _as_list(names: str | Sequence[str]) -> list[str]:
 
 
 def block_links(layers: int, prefix: str, links: Iterable[Link]) -> list[Link]:
-    """Return the links of all transformer blocks, given those of one block.
+    """Repeat one transformer block's `Link`s, which map lmkit's module names to another toolkit's, for all blocks.
 
     Args:
         layers: The number of blocks.
@@ -94,7 +94,7 @@ def block_links(layers: int, prefix: str, links: Iterable[Link]) -> list[Link]:
 
 
 def import_weights(theirs: Mapping[str, Tensor], links: Iterable[Link]) -> tuple[dict[str, Tensor], list[str]]:
-    """Rename another toolkit's weights. Return them under lmkit's names, and the names that no link covers."""
+    """Rename another toolkit's state dict as `links` says. Return lmkit's state dict, and the names left unmatched."""
     ours, used = {}, set()
     for link in links:
         for leaf in ("weight", "bias"):
@@ -107,9 +107,9 @@ def import_weights(theirs: Mapping[str, Tensor], links: Iterable[Link]) -> tuple
 
 
 def export_weights(ours: Mapping[str, Tensor], links: Iterable[Link], target: str) -> dict[str, Tensor]:
-    """Return lmkit's weights under the names of the format that messages call `target`.
+    """Rename lmkit's state dict to another toolkit's names, as `links` says. `target` names that format in messages.
 
-    A head that no link covers is left out with a notice. Any other such weight is an error.
+    A head that `links` does not mention is left out with a notice. Any other unmatched weight raises a `UserError`.
     """
     theirs: dict[str, Tensor] = {}
     used = set()
@@ -130,7 +130,7 @@ def export_weights(ours: Mapping[str, Tensor], links: Iterable[Link], target: st
 
 
 def _summarize(left_out: Iterable[str], exported: Iterable[str]) -> list[str]:
-    """Return the names of the weights that are left out. A whole named head, which may be large, is listed once."""
+    """Return the names of the weights that an export leaves out, for a notice. A whole `heads.NAME` is listed once."""
     exported_heads = {module_of_head(name) for name in exported}
     names = []
     for name in left_out:

@@ -124,7 +124,7 @@ def _max_positions(loaded: LoadedModel) -> int:
 
 
 def _as_input(ids: list[int], loaded: LoadedModel) -> list[int]:
-    """Cut the ids to the model's length. A question-answering model gets the text as both question and passage."""
+    """Cut token ids to the model's maximum length. For a question-answering model, use them as question and passage."""
     task, limit = loaded.task, _max_positions(loaded)
     if not task.heads.predicts_spans:
         return ids[:limit]

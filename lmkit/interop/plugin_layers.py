@@ -7,7 +7,7 @@ from lmkit.modules.stack import plugin_layers
 
 
 def describe_plugin_layers(names: list[str]) -> str:
-    """Return the start of a message that names these classes."""
+    """Return the start of an error message, which says that the model's blocks use the plugin classes in `names`."""
     kind = "class" if len(names) == 1 else "classes"
     return f"The model's blocks use the plugin's own {kind} {', '.join(names)}"
 

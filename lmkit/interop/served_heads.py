@@ -10,9 +10,9 @@ from lmkit.training.loaded import LoadedModel
 
 
 def require_served_head(loaded: LoadedModel) -> None:
-    """Raise a `UserError` if the task's predictions need another head than the one that the model has.
+    """Raise a `UserError` if the model lacks the output head that its task needs for predicting.
 
-    An imported model whose head has no task in lmkit, such as a token classifier, opens with a pretraining task.
+    This happens to an imported token classifier, for example: lmkit has no such task, and gives it a pretraining task.
     """
     if not isinstance(loaded.model, LanguageModel):
         return

@@ -36,7 +36,10 @@ TASK_OPTIONS = (
 
 
 def links_of(body: str, layers: int) -> list[Link]:
-    """Return the links of a model with `layers` blocks. `body` is `ENCODER` or `DECODER`, the prefix of its weights."""
+    """Return the `Link`s that map lmkit's module names to fairseq's, for a model with `layers` blocks.
+
+    `body` is the prefix of fairseq's weight names: the constant `ENCODER` or `DECODER`.
+    """
     block = [
         Link("attention.qkv", [f"self_attn.{part}_proj" for part in "qkv"]),
         Link("attention.out", "self_attn.out_proj"),

@@ -15,11 +15,11 @@ PORTING = "See docs/fairseq.md, which lists what is there and how to port the re
 
 
 class MissingModule(UserError, ImportError):
-    """Raised when a plugin imports a fairseq module that the adapter does not have."""
+    """Raised when a plugin imports a fairseq module for which lmkit has no replacement."""
 
 
 class MissingName(UserError, AttributeError):
-    """Raised when a plugin uses a name of a fairseq module that the adapter does not have."""
+    """Raised when a plugin uses a name that lmkit's replacement for a fairseq module lacks."""
 
 
 class _Loader:
@@ -42,7 +42,7 @@ class _Loader:
 
 
 def spec_of(name: str) -> importlib.machinery.ModuleSpec:
-    """Return the import spec of the adapter's version of the fairseq module `name`."""
+    """Return the import spec of lmkit's replacement for the fairseq module `name`, or raise `MissingModule`."""
     if name not in MODULES:
         raise MissingModule(f"lmkit does not have {name}. {PORTING}")
     return importlib.machinery.ModuleSpec(name, _Loader(), is_package=True)  # type: ignore[arg-type]

@@ -33,7 +33,10 @@ class _DeferredBackward:
 
     @property
     def loss(self) -> Any:
-        """The sum of the losses. A single one stays the same tensor, by which lmkit recognizes a token loss."""
+        """The sum of the losses that were passed to `backward`.
+
+        A single loss is returned as the same tensor, so that lmkit can recognize a result of `token_loss`.
+        """
         return self._losses[0] if len(self._losses) == 1 else sum(self._losses, 0.0)
 
 
@@ -59,7 +62,9 @@ class Stepper:
         return Scores({"loss": Mean(loss, size)}, own_metrics)
 
     def log_row(self, figures: dict[str, float], sums: Mapping[str, Mean]) -> dict[str, float]:
-        """Return a row of the log as fairseq would show it, with the plugin's derived metrics.
+        """Return the metrics of one log line as fairseq would show them, adding those from the plugin's `log_derived`.
+
+        `figures` are lmkit's values for the line, and `sums` has the total and the count of each logged metric.
 
         `loss` is the value that the plugin logs under that name. Metrics whose names start with `_` are hidden.
         """

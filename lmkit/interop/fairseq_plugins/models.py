@@ -86,7 +86,7 @@ def register_model_architecture(model_name: str, arch_name: str) -> Callable[[T]
 
 
 def _preset(function: Callable[[Any], None], base: str) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
-    """Convert a fairseq architecture function, which edits a namespace, to a preset of the built-in model `base`."""
+    """Wrap a fairseq architecture function as a function from the user's options to those of lmkit's model `base`."""
 
     def preset(given: Mapping[str, Any]) -> Mapping[str, Any]:
         args, known = argparse.Namespace(**given), options_of(ARCHITECTURES[base].options())

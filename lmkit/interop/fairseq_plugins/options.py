@@ -54,7 +54,10 @@ class PluginConfig:
         return config
 
     def values(self) -> dict[str, Any]:
-        """Return this section's options by name, with references resolved and argparse's types and defaults applied."""
+        """Return the plugin's options by name, with argparse's types and defaults applied.
+
+        A default of the form `${section.name}` is replaced by the value of that option.
+        """
         values = {name: value for name, value in vars(self).items() if name != "run" and name not in self.actions}
         fields = options_of(self.plugin_dataclass) if self.plugin_dataclass else {}
         for name, field in fields.items():
@@ -91,7 +94,10 @@ def _referred(run: Config, section: str | None, name: str) -> Any:
 
 
 def namespace_of(run: Config) -> argparse.Namespace:
-    """Return the run's options as fairseq's `args`. All parts share one object, so each sees the others' changes."""
+    """Return all the run's options as fairseq's flat `args`.
+
+    The plugin's task, model and criterion get the same object, so each sees the others' changes.
+    """
     if "namespace" not in vars(run):
         values = dict(FAIRSEQ_DEFAULTS)
         for section in filter(None, (getattr(run, name) for name in (*_SECTIONS, *_COMPONENTS))):
@@ -154,7 +160,7 @@ def _names(action: argparse.Action) -> list[str]:
 
 
 def _field_of(name: str, action: argparse.Action) -> Field:
-    """Return lmkit's field for an argparse action."""
+    """Convert an argparse action to the (name, type, field) of a config dataclass."""
     kind: Any = action.type if action.type in (int, float) else str
     if action.choices:
         kind = Literal[tuple(action.choices)]
@@ -172,7 +178,9 @@ def _field_of(name: str, action: argparse.Action) -> Field:
 def add_entry(
     choices: Registry, name: str, plugin: Any, target: Any, config: type, defaults: Preset = lambda _: {}
 ) -> None:
-    """Register `target` in `choices` under `name`, on behalf of the class or function `plugin`.
+    """Add `target`, lmkit's wrapper of the fairseq class or function `plugin`, to the registry `choices` as `name`.
+
+    `config` is the dataclass of its options, and `defaults` gives their default values.
 
     A second registration from an identical copy of the file is ignored, since fairseq's examples share files that way.
     """

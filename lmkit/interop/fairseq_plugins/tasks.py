@@ -80,7 +80,7 @@ class PluginTask(Task):
         return [split]
 
     def fingerprint(self, split: str) -> dict[str, Any]:
-        """Identify the data by the names and sizes of the split's files. Which ones the plugin reads is unknown."""
+        """Return a hash of the names and sizes of all data files that start with `split`, to detect changed data."""
         files = [path for folder in shard_paths(self.cfg.data) for path in sorted(Path(folder).glob(f"{split}*"))]
         listed = [(path.name, path.stat().st_size) for path in files if path.is_file() and self.cfg.data]
         return {"data": hashlib.sha256(repr(listed).encode()).hexdigest()[:16]}
@@ -110,7 +110,10 @@ class PluginTask(Task):
         return PluginBatches(plan, split.training, ranks, self.dictionary.pad, built_in)
 
     def build_model(self, build: Callable[[], Any]) -> Any:
-        """Return the model from the plugin's `build_model`, in which fairseq's `build_model` calls `build`."""
+        """Build the model through the plugin task's own `build_model`.
+
+        `build` makes the model that `--arch` names. It is called when the plugin calls fairseq's `build_model`.
+        """
 
         def with_classes(count: int) -> Any:
             self.heads = dataclasses.replace(self.heads, classes=count)
@@ -134,7 +137,7 @@ class PluginTask(Task):
         self._step.updates = updates
 
     def score(self, criterion: Any, model: Any, batch: Batch) -> Scores:
-        """Score a batch. If the plugin has its own `train_step`, an lmkit criterion is called through that."""
+        """Return a batch's loss and metrics, through the plugin's `train_step` or `valid_step` if it overrides them."""
         steps = ("train_step", "valid_step", "reduce_metrics")
         has_own_steps = any(getattr(self.kind, name) is not getattr(FairseqTask, name) for name in steps)
         if isinstance(criterion, PluginCriterion) or not has_own_steps:

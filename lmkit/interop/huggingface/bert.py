@@ -79,7 +79,7 @@ class BertFamily(EncoderFamily):
         ]
 
     def head_links(self, kind: str) -> list[Link]:
-        """Return the links of the pretraining head, or of the sequence classifier.
+        """Return the `Link`s that map lmkit's names to Hugging Face's, for the pretraining head or the text classifier.
 
         Args:
             kind: What follows `AutoModelFor` in the name of the transformers class, such as "MaskedLM".

@@ -114,7 +114,10 @@ def _compare_pipeline(loaded: LoadedModel, model: Any, tokenizer: Any) -> None:
 
 @torch.no_grad()
 def _pipeline_scores(loaded: LoadedModel, ids: list[int], second_segment: int | None = None) -> dict[str, float]:
-    """Return the score of each label that the pipeline should give. `second_segment` is where a second text starts."""
+    """Return lmkit's score for each label, as transformers' text-classification pipeline should report it.
+
+    For a pair of texts, `second_segment` is the position in `ids` at which the second text starts.
+    """
     inputs = {"src_tokens": torch.tensor([ids]), "src_lengths": torch.tensor([len(ids)])}
     if second_segment is not None:
         inputs["src_segments"] = (torch.arange(len(ids)) >= second_segment).long()[None]

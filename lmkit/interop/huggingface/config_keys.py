@@ -91,7 +91,10 @@ def keys_to_keep(family: Family, config: Any) -> dict[str, Any]:
 
 
 def _lists_keys(family: Family) -> bool:
-    """Return whether the family's own class sets `followed_keys`. An inherited list is another model type's."""
+    """Return whether the converter class itself sets `followed_keys`, the config keys that it handles.
+
+    An inherited list does not count, since it describes another model type.
+    """
     return "followed_keys" in vars(type(family))
 
 

@@ -211,7 +211,10 @@ class Llama(_DecoderFamily):
 
 
 def _head_link(kind: str, for_tokens: str) -> Link:
-    """Return the link of the head of `AutoModelFor{kind}`. `for_tokens` is the name of its token classifier."""
+    """Return the `Link` from lmkit's name for the output head to its name in transformers' `AutoModelFor{kind}`.
+
+    `for_tokens` is transformers' name for the token classifier, which differs between model types.
+    """
     return {
         "SequenceClassification": Link("classifier", "score"),
         "TokenClassification": Link("token_classifier", for_tokens),

@@ -37,9 +37,10 @@ class EncoderFamily(Family):
 
     @classmethod
     def accepts(cls, loaded: LoadedModel) -> bool:
-        """Return whether the model is an `Encoder` with this family's block.
+        """Return whether to export the model as this Hugging Face model type.
 
-        A family whose `task` is a plugin's takes only the models of that task, which may be subclasses of `Encoder`.
+        It must be an `Encoder` whose `--family` is this class's `family`. If this class's `task` is a plugin's, only
+        that task's models are accepted. They may be subclasses of `Encoder`.
         """
         if has_plugin_task(cls):
             fits = super().accepts(loaded) and isinstance(loaded.model, Encoder)
@@ -80,7 +81,7 @@ class EncoderFamily(Family):
 
     @staticmethod
     def token_links(kind: str) -> list[Link]:
-        """Return the link of the token classifier in the class `AutoModelFor{kind}`, or [] if it has none."""
+        """Return a list with the `Link` that names the token classifier in `AutoModelFor{kind}`, or else []."""
         if kind == "QuestionAnswering":
             return [Link("token_classifier", "qa_outputs")]
         if kind == "TokenClassification":

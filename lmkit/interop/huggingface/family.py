@@ -149,7 +149,7 @@ class Family:
 
 
 def has_plugin_task(family: type[Family]) -> bool:
-    """Return whether the family's `task` comes from a plugin."""
+    """Return whether the `--task` that this converter gives to imported models is defined by a plugin."""
     return not TASKS[family.task].target.__module__.startswith("lmkit.")
 
 

@@ -34,7 +34,7 @@ class Origin:
 
     @classmethod
     def of(cls, assets: Mapping[str, bytes]) -> Self:
-        """Return the details that a checkpoint's assets hold, or the defaults if the model was not imported."""
+        """Return the Hugging Face metadata in a checkpoint's `assets`, or defaults for a model made in lmkit."""
         return cls(**json.loads(assets.get(HUGGINGFACE_ORIGIN, b"{}")))
 
     def to_bytes(self) -> bytes:

@@ -34,7 +34,7 @@ _TASK_OF_KIND = {"SequenceClassification": "sentence_prediction", "QuestionAnswe
 
 
 def read_model(source: str) -> Checkpoint:
-    """Return the checkpoint of a folder or `hf:NAME`: the model, its tokenizer, and what an export writes again."""
+    """Convert the Hugging Face model in a folder or at `hf:NAME`, with its tokenizer, to an lmkit `Checkpoint`."""
     # The family may be a plugin's, so its methods run outside `quiet_transformers`, which would take the blame.
     with quiet_transformers(source) as transformers:
         config = transformers.AutoConfig.from_pretrained(**huggingface_location(source))
@@ -86,7 +86,7 @@ def read_model(source: str) -> Checkpoint:
 
 
 def _heads(weights: dict[str, Tensor], kind: str) -> Heads:
-    """Return the heads that were converted. The model's class says whether a token classifier points at answers."""
+    """Return which output heads the converted weights have. If `kind` is "QuestionAnswering", they predict spans."""
     heads = Heads.of(weights)
     if heads.token_classes:
         return dataclasses.replace(heads, span=kind == "QuestionAnswering")
@@ -109,7 +109,7 @@ def _has_own_output_weights(model: Any) -> bool:
 
 
 def _assets(family: Family, config: Any, model: Any, kind: str, chat_template: bytes) -> dict[str, bytes]:
-    """Return the checkpoint's assets: label names, problem type, generation config, and the model's `Origin`."""
+    """Return the small files to store in the checkpoint, by name: labels, generation config and metadata for export."""
     assets, labels = {}, []
     if kind.endswith("Classification"):
         if sorted(config.id2label) != list(range(config.num_labels)):

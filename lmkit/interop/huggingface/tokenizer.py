@@ -17,7 +17,7 @@ from lmkit.training.loaded import LoadedModel
 
 
 class _Encoding(NamedTuple):
-    """What a task adds to its tokenizer's ids."""
+    """How a task encodes text beyond its tokenizer: the special tokens that it adds, and how it treats newlines."""
 
     opening: list[int]  # the special ids before a text
     separator: list[int]  # the special ids between the two texts of a pair
@@ -146,7 +146,7 @@ def _word_level(tokenizers: Any, dictionary: Dictionary) -> Any:
 
 
 def _words(tokenizers: Any, tokenizer: WhitespaceTokenizer) -> Any:
-    """Return the equivalent of `--tokenizer whitespace`."""
+    """Return a Hugging Face `tokenizers.Tokenizer` that behaves like `--tokenizer whitespace`."""
     backend = _word_level(tokenizers, tokenizer.dictionary)
     spaces = "".join(char for char in map(chr, range(sys.maxunicode)) if char.isspace())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(f"[{spaces}]+"), "removed")
@@ -154,7 +154,7 @@ def _words(tokenizers: Any, tokenizer: WhitespaceTokenizer) -> Any:
 
 
 def _characters(tokenizers: Any, tokenizer: CharacterTokenizer) -> Any:
-    """Return the equivalent of `--tokenizer char`."""
+    """Return a Hugging Face `tokenizers.Tokenizer` that behaves like `--tokenizer char`."""
     backend = _word_level(tokenizers, tokenizer.dictionary)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"[\s\S]"), "isolated")
     backend.decoder = tokenizers.decoders.Fuse()
@@ -162,7 +162,7 @@ def _characters(tokenizers: Any, tokenizer: CharacterTokenizer) -> Any:
 
 
 def _pieces(tokenizers: Any, tokenizer: SentencePieceTokenizer) -> Any:
-    """Return the equivalent of a SentencePiece model of the BPE or unigram type."""
+    """Return a Hugging Face `tokenizers.Tokenizer` that behaves like a SentencePiece model (BPE or unigram)."""
     proto = import_extra("sentencepiece.sentencepiece_model_pb2", "huggingface", "Converting a SentencePiece model")
     model, dictionary = proto.ModelProto.FromString(tokenizer.files()[MODEL_FILE]), tokenizer.dictionary
     trainer, unk = model.trainer_spec, dictionary.special("unk")

@@ -84,7 +84,7 @@ def _has_own_accepts(family: type[Family]) -> bool:
 
 
 def _chooses_its_models(family: type[Family]) -> bool:
-    """Return whether a plugin's family names the task or the head of its models.
+    """Return whether a plugin's converter is limited to certain models, by a plugin's `task` or an `output_head`.
 
     One that only inherits BERT's `accepts`, to import another model type, must not take over the export of every BERT.
     """

@@ -83,7 +83,7 @@ def eval_bool(x: Any, default: bool = False) -> bool:
 
 
 def eval_str_list(x: Any, type: Callable[[Any], Any] = float) -> list[Any] | None:
-    """Convert a value, a list, or a string with either to a list of `type`. None stays None."""
+    """Convert a value, a list, or a string such as "[0.9, 0.98]" to a list of `type`. None stays None."""
     x = ast.literal_eval(x) if isinstance(x, str) else x
     return None if x is None else [type(each) for each in (x if isinstance(x, list | tuple) else [x])]
 
