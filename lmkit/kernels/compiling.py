@@ -32,7 +32,10 @@ def is_compiler_on() -> bool:
 
 
 def fusable(function: Function) -> Function:
-    """Mark a function for `--compile`. Its tensor arguments must have a row for each token."""
+    """Decorate a function to run through `torch.compile` under `--compile`.
+
+    Dim 0 of each tensor argument must be the number of tokens, which is compiled as a dynamic size.
+    """
     compiled = functools.cache(lambda backend: torch.compile(function, backend=backend))
 
     @functools.wraps(function)

@@ -14,7 +14,10 @@ _FLOAT16_SCALE = 2.0**15
 
 
 class CrossEntropy(NamedTuple):
-    """The losses of [rows, vocabulary] logits. Their gradient is `gradient * factors / gradient_scale(dtype)`."""
+    """The result of `cross_entropy`: a loss for each row of [rows, vocabulary] logits, and optionally its gradient.
+
+    The gradient with respect to the logits is `gradient * factors / gradient_scale(dtype)`.
+    """
 
     losses: Tensor  # [rows], in float32
     gradient: Tensor | None = None  # [rows, vocabulary], in the dtype of the logits

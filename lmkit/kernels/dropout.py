@@ -24,7 +24,7 @@ class DropoutState(NamedTuple):
 
     @property
     def threshold(self) -> int:
-        """An element is kept if its 32-bit hash is at least this."""
+        """The dropout probability scaled to 2^32. An element is kept if its random 32-bit hash is at least this."""
         return min(int(self.p * 2**32), _LOW_BITS)
 
     @property
@@ -45,7 +45,7 @@ def _subkey(key: Tensor, counter: Tensor | int) -> Tensor:
 
 
 def keep_mask(state: DropoutState, *shape: int) -> Tensor:
-    """Return a boolean [rows, *shape] tensor that is true for the elements that dropout keeps."""
+    """Return a boolean [len(state.keys), *shape] tensor that is true for the elements that dropout keeps."""
     key = _subkey(torch.from_numpy(state.keys.astype(np.int64)), state.site)
     for size in shape:
         key = _subkey(key.unsqueeze(-1), torch.arange(size))

@@ -87,7 +87,10 @@ def visible_ranges(mask: AttentionMask) -> np.ndarray:
 
 
 def block_table(ranges: np.ndarray, size: int) -> np.ndarray:
-    """Return [query blocks, key blocks]: whether any query of a block sees any key of the other block."""
+    """Return a boolean [query blocks, key blocks] table: whether any query in one block sees any key in the other.
+
+    `ranges` is from `visible_ranges`, and a block has `size` tokens.
+    """
     blocks = ranges.shape[1] // size
     steps = np.zeros((blocks, blocks + 1), np.int64)
     for first, end in (ranges[:2], ranges[2:]):

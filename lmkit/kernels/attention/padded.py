@@ -27,7 +27,10 @@ def split_heads(qkv: Tensor, mask: AttentionMask) -> tuple[Tensor, ...]:
 
 
 def _split(joined: Tensor, heads: Sequence[int]) -> tuple[Tensor, ...]:
-    """Split before transposing: the backward pass then concatenates straight into the layout of `joined`."""
+    """Split [..., length, sum(heads) * dim] into a [..., count, length, dim] tensor for each count in `heads`.
+
+    It splits before transposing, so that the backward pass concatenates straight into the layout of `joined`.
+    """
     parts = joined.unflatten(-1, (sum(heads), -1)).split(list(heads), dim=-2)
     return tuple(part.transpose(-2, -3) for part in parts)
 
