@@ -43,7 +43,10 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def _requirements(extra: str) -> list[str]:
-    """Return the packages of an extra. They are named one by one, since lmkit on PyPI is another project."""
+    """Return the packages that one of lmkit's pip extras installs, for an installation hint.
+
+    The hint cannot say `pip install lmkit[EXTRA]`, since lmkit on PyPI is another project.
+    """
     from importlib import metadata
 
     try:
