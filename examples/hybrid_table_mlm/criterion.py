@@ -18,7 +18,7 @@ _LONGEST_ANSWER = 64  # the most tokens of a predicted span
 
 
 class _Answers(NamedTuple):
-    """The mentions that answer a batch's questions. Each field has an entry for each mention, on the host."""
+    """The target spans of a batch's `[QUESTION]` tokens. Each field is a CPU tensor with one entry for each span."""
 
     sample: Tensor
     question: Tensor
@@ -112,7 +112,11 @@ def _pooled(values: Tensor, groups: Tensor, count: int, how: str) -> Tensor:
 
 
 def _loss(scores: Tensor, candidates: Tensor, answers: _Answers, wanted: Tensor, counted: Tensor) -> lmkit.Mean:
-    """Return the cross-entropy of the `wanted` index among the `candidates`, for the answers that are `counted`."""
+    """Return the summed cross-entropy, with its count, of one head's `scores`, [batch, questions, choices].
+
+    The softmax is over `candidates`, [batch, choices]. For each answer, `wanted` is the right choice, and `counted`
+    says whether it adds to the loss.
+    """
     log_probs = scores.masked_fill(~candidates[:, None], -torch.inf).log_softmax(-1)
     places = _to_device((answers.sample[counted], answers.question[counted], wanted[counted]), scores.device)
     return lmkit.Mean(-log_probs[places].sum(), len(places[0]))
@@ -120,7 +124,7 @@ def _loss(scores: Tensor, candidates: Tensor, answers: _Answers, wanted: Tensor,
 
 @torch.no_grad()
 def _accuracies(scores: Mapping[str, Tensor], parts: Tensor, answers: _Answers) -> dict[str, lmkit.Mean]:
-    """Return the accuracies of the answerable and of the unanswerable questions, in percent.
+    """Return the span accuracy of the questions with an answer, and the "no answer" accuracy of the rest, in percent.
 
     The prediction is the best span, or "no answer" if that scores higher. It must match a mention exactly.
     """

@@ -81,7 +81,7 @@ def cell_table(encoded: Encoded, index: np.ndarray, ranks: np.ndarray, inverse_r
 
 
 class Evidence(NamedTuple):
-    """A stored table or passage."""
+    """A tokenized table or passage from the data folder, with its cells and its entity mentions."""
 
     tokens: np.ndarray
     cells: np.ndarray  # as `cell_table` returns them; empty for a passage
@@ -89,7 +89,7 @@ class Evidence(NamedTuple):
 
 
 class EvidenceWriter:
-    """Stores the tables and passages of one split."""
+    """Writes the tokenized tables and passages of one split into the data folder."""
 
     def __init__(self, out: lmkit.FolderWriter, split: str, stack: contextlib.ExitStack) -> None:
         self._tokens = stack.enter_context(out.split(f"{split}.evidence"))

@@ -113,7 +113,7 @@ def _cell(value: Any, where: str) -> Cell:
 
 
 def _add_passages(tables: dict[str, LinkedTable], files: Sequence[lmkit.TextFile], repairs: lmkit.Findings) -> None:
-    """Give each table the passages of its links. A link's first passage in any record serves all tables."""
+    """Fill each table's `passages` with the texts in `files` that its cells link to. A link's first text wins."""
     texts: dict[str, str] = {}
     for file in files:
         for line, record in lmkit.read_json(file):

@@ -68,7 +68,7 @@ def _inside_longer_name(words: Name, first: int, end: int) -> bool:
 
 
 class Lexicon:
-    """Knows which names refer to which entities: in all texts, near one table, and within one passage."""
+    """Maps names to entities (link targets and cell values), with extra names for each table and each passage."""
 
     def __init__(self, tables: Iterable[LinkedTable], passages: Mapping[str, str]) -> None:
         self._uses = collections.Counter(word for text in passages.values() for word in text.split())
@@ -80,14 +80,17 @@ class Lexicon:
         self._everywhere = Names(numbers | self._titles)
 
     def entity_of(self, cell: Cell) -> str | None:
-        """Return the entity that a whole cell stands for, or None."""
+        """Return the entity that a whole table cell names, as a link or as "text:" and its words, or None."""
         name = name_of(cell.text)
         if cell.links:
             return cell.links[0] if len(cell.links) == 1 and name else None
         return self._titles.get(name, VALUE + " ".join(name)) if self._is_distinctive(name) else None
 
     def near(self, table: LinkedTable) -> Names:
-        """Return the names to look for in a table and its passages: its unambiguous ones, and the global ones."""
+        """Return a matcher of the entity names to look for in a table and in the passages that it links to.
+
+        It has the names with only one meaning in this table, and the link titles and numeric values of all tables.
+        """
         meanings = collections.defaultdict(set)
         for cell in (cell for row in table.rows[1:] for cell in row):
             for name, entity in self._names_in(cell):
@@ -98,7 +101,10 @@ class Lexicon:
         )
 
     def within(self, link: str, passage: str, near: Names) -> Names:
-        """Return the names to look for in one passage: `near`, and its subject's short title, full name and surname."""
+        """Return a matcher of the entity names to look for in one passage, which is the article of `link`.
+
+        It has the names of `near`, the article's title without qualifiers, and for a person the full name and surname.
+        """
         short, own = _short_title(link), {}
         if self._is_distinctive(short):
             own[short] = link

@@ -49,12 +49,17 @@ class _MarkedTable:
 
 
 def is_held_out(name: str, share: float, seed: int) -> bool:
-    """Return whether `name` belongs to the validation split. A hash decides, so adding data moves nothing."""
+    """Return whether the passage or table `name` goes into the validation split, which gets about `share` of them.
+
+    A hash of the name and the seed decides, so adding data moves nothing between the splits.
+    """
     return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:8]) < share * 2**64
 
 
 class Miner:
-    """Finds the entities in tables and passages, and makes records of them. All texts are held in memory.
+    """Makes pretraining records: each is a sentence, with the tables and passages that share two of its entities.
+
+    All texts are held in memory.
 
     Args:
         tables: The tables by name, with their passages.
@@ -82,7 +87,7 @@ class Miner:
         self._seen_in_training = self._repeated_in_training()
 
     def records(self, split: str) -> Iterator[tuple[str, Record]]:
-        """Yield (location, record) for a split. No held-out passage is in a training record, as query or evidence."""
+        """Yield (place in the input, pretraining record) for a split. Training records use no validation passage."""
         made = set()
         for sentence in (each for each in self._sentences if (each.link in self._held_out) == (split == "valid")):
             if not 2 <= len(sentence.links) <= MOST_ENTITIES:
@@ -151,7 +156,10 @@ class Miner:
         }
 
     def _record(self, query: Sentence, split: str) -> Record | None:
-        """Return the record whose query is this sentence, or None if the sentence has no evidence."""
+        """Return a pretraining record: the sentence, with the tables and passages that share two of its entities.
+
+        Returns None if there are no such tables or passages.
+        """
         rng = random.Random(f"{self._seed} {query.link} {query.start}")
         pairs = sorted(_pairs(query.links), key=lambda pair: (query.link not in pair, len(self._sentences_of[pair])))
         by_sentence = [found for pair in pairs if (found := self._sentence_pair(query, pair, split, rng))]
@@ -171,7 +179,10 @@ class Miner:
         }
 
     def _sentence_pair(self, query: Sentence, pair: Pair, split: str, rng: random.Random) -> Record | None:
-        """Return the entry of `sentence_pairs` with other passages that mention the pair, or None."""
+        """Return other passages in which a sentence mentions both entities in `pair`, or None if there are none.
+
+        The result is one item of the list `sentence_pairs` in ReasonBERT's record format.
+        """
         others = self._sentences_of[pair] if len(self._sentences_of[pair]) <= COMMON else []
         evidence: dict[str, Sentence] = {}
         for other in others:
@@ -210,6 +221,6 @@ class Miner:
 
 
 def _pairs(entities: Mapping[str, Any]) -> Iterator[Pair]:
-    """Yield the pairs of entities in which at least one is a link. Too many entities give no pairs."""
+    """Yield each pair of entities in which at least one is a link, or nothing if there are over `MOST_ENTITIES`."""
     pairs = itertools.combinations(sorted(entities) if len(entities) <= MOST_ENTITIES else (), 2)
     return (pair for pair in pairs if not all(entity.startswith(VALUE) for entity in pair))

@@ -37,7 +37,7 @@ class RecordsConfig(TablesConfig):
 @dataclass
 class HybridConfig(lmkit.MaskingConfig, lmkit.TaskConfig):
     tokens_per_sample: int = lmkit.option(
-        512, "the most tokens of a sample; the query and the evidence are shortened to fit", min=32
+        512, "the most tokens of a sample; its sentence, tables and passages are shortened to fit", min=32
     )
     max_query_length: int = lmkit.option(
         100, "the most tokens of the query, which is the sentence in which an entity is hidden", min=4
@@ -51,7 +51,7 @@ class HybridConfig(lmkit.MaskingConfig, lmkit.TaskConfig):
     max_cell_length: int = lmkit.option(20, "the most tokens that a sample keeps of each table cell", min=1)
     max_columns: int = lmkit.option(5, "the most columns that a sample keeps of a table", min=3, max=128)
     all_targets: bool = lmkit.option(
-        False, "train on every mention of an answer in the evidence, not only on the first"
+        False, "train on every mention of the answer in a sample's tables and passages, not only on the first"
     )
     row_column_loss: Literal["mean", "max", "none"] = lmkit.option(
         "mean",
@@ -61,7 +61,7 @@ class HybridConfig(lmkit.MaskingConfig, lmkit.TaskConfig):
 
     @property
     def budget(self) -> Budget:
-        """The token limits of a sample's parts, scaled down if they do not fit `--tokens-per-sample`."""
+        """The size limits of a sample's sentence, tables and passages, scaled down to fit `--tokens-per-sample`."""
         share = min(
             (self.tokens_per_sample - _SPECIAL_TOKENS) / (self.max_query_length + 2 * self.max_evidence_length), 1
         )
@@ -95,7 +95,10 @@ class HybridTableTask(lmkit.MaskingTask):
 
     @classmethod
     def preprocess(cls, cfg: RecordsConfig, make_tokenizer: lmkit.TokenizerFactory, out: lmkit.FolderWriter) -> None:
-        """Write a data folder of records, which are either read from files or mined from tables and passages."""
+        """Write a data folder of sentences, each with the tables and passages that mention two of its entities.
+
+        These records are read from ReasonBERT's files, or mined from `--tables` and `--passages`.
+        """
         unreadable, files = lmkit.Findings(places=20), lmkit.input_files(cfg, out.scratch)
         if bool(files) == bool(cfg.tables) or bool(cfg.tables) != bool(cfg.passages):
             raise lmkit.UserError("Give either --tables with --passages, or the authors' records as --trainpref.")
@@ -158,7 +161,7 @@ class HybridTableTask(lmkit.MaskingTask):
 def _write(
     out: lmkit.FolderWriter, split: str, records: Records, tokenizer: lmkit.Tokenizer, unreadable: lmkit.Findings
 ) -> int:
-    """Store the records of one split, report what they hold, and return their number."""
+    """Write one split's pretraining records, print how many have tables or passages, and return their total."""
     with contextlib.ExitStack() as stack:
         writer = RecordWriter(out, split, TextEncoder(tokenizer), stack)
         writer.add_all(records(), unreadable)

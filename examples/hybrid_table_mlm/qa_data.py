@@ -125,7 +125,7 @@ class _Retriever:
 
 
 class _Writer:
-    """Stores the questions of one split with their tables and passages, and counts how many answers are retrieved."""
+    """Writes one split's questions with their tables and passages, and measures BM25's recall of answer passages."""
 
     def __init__(
         self, out: lmkit.FolderWriter, split: str, encoder: TextEncoder, top: int, stack: contextlib.ExitStack
@@ -205,7 +205,7 @@ class _Writer:
 
 
 def _answer_places(question: Question, table: LinkedTable) -> Mapping[str | None, list[tuple[Node, tuple[int, int]]]]:
-    """Return where the answer occurs, as (node, character span) pairs by passage link, or under None for cells.
+    """Return where the answer's text occurs, as lists of (cell, character span) by passage link, or None for cells.
 
     If the question names no nodes, all cells and passages are searched. Whole words are preferred to parts of words.
     """

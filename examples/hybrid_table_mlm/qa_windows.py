@@ -23,7 +23,10 @@ class Window(NamedTuple):
 
 
 def table_windows(cells: np.ndarray, room: int, overlap: int) -> Iterator[np.ndarray]:
-    """Yield the `Window.cells` of a table: the header, with as many whole rows as fit into `room` tokens."""
+    """Cut a table into windows of at most `room` tokens, each with the header and as many whole rows as fit.
+
+    Each window is an array [cells, 3]: a cell's number in the table, and its [first, end) tokens.
+    """
     height, width, _ = cells.shape
     whole = np.concatenate([np.arange(height * width).reshape(height, width, 1), cells[..., :2]], axis=2)
     if _size(whole[0]) > room // 2:  # the header is too long to repeat, so each cell gets only its own heading
@@ -62,7 +65,10 @@ def _long_row(header: np.ndarray, row: np.ndarray, room: int, overlap: int) -> I
 
 
 def _context(cells: np.ndarray, row: int, column: int, room: int) -> np.ndarray:
-    """Return the cells that accompany a passage: its row and the header, in the columns nearest to its own cell."""
+    """Return the table cells to show beside a passage that the cell at (`row`, `column`) links to.
+
+    They are that row and the header, in the nearest columns, cut to `room` tokens in all.
+    """
     width = cells.shape[1]
     columns = np.sort(np.abs(np.arange(width) - column).argsort(kind="stable")[: max(room // 4, 1)])
     numbers = (np.unique([0, row])[:, None] * width + columns).ravel()
@@ -81,7 +87,7 @@ def _size(cells: np.ndarray) -> int:
 
 
 class TableWindows(lmkit.Dataset):
-    """The dataset of `table_qa`, for the `span` criterion. An answer lies in a window's passage, or else in a cell.
+    """The dataset of `table_qa`. A sample is a question with a window of its table, or of a passage and its row.
 
     Args:
         folder: The data folder.
@@ -135,7 +141,7 @@ class TableWindows(lmkit.Dataset):
         return self._question_size(window.question) + _size(window.cells) + passage + _SPECIAL_TOKENS
 
     def source(self, window: Window, record: Mapping[str, Any]) -> tuple[int, np.ndarray]:
-        """Return the number of the table or passage that a window's answer lies in, and its shown tokens' positions."""
+        """Return the id of the window's passage, or else of its table, and the window's token positions in it."""
         if window.passage:
             return record["passages"][window.passage[0]][0], np.arange(*window.passage[1:])
         return record["table"], flatten(window.cells[:, 1], window.cells[:, 2] - window.cells[:, 1])

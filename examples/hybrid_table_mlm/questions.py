@@ -62,7 +62,7 @@ def _records(file: lmkit.TextFile, cfg: lmkit.TableConfig) -> Iterator[tuple[str
 
 
 def _nodes(written: Any, table: LinkedTable, where: str, repairs: lmkit.Findings) -> list[Node]:
-    """Convert HybridQA's `answer-node` list, without the nodes that lie outside the table."""
+    """Parse HybridQA's `answer-node` list of cells and passages with the answer. Drop those outside the table."""
     try:
         nodes = [
             Node(int(row) + 1, int(column), str(link) if kind == "passage" else None)

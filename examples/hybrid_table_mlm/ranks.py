@@ -53,7 +53,10 @@ def _clipped_rows(columns: list[list[int]]) -> list[list[int]]:
 
 
 def column_ranks(cells: Sequence[str]) -> list[int]:
-    """Return each cell's rank, from 1. Equal values share a rank. In a column that is mostly text, all are 0."""
+    """Rank a column's cells by the number or date in each, from 1 for the lowest. A cell without one gets 0.
+
+    Equal values share a rank. In a column that is mostly text, all are 0.
+    """
     texts = [_plain(cell) for cell in cells]
     numeric_dates = [match for text in texts if (match := _NUMERIC_DATE.match(text))]
     month_first = not any(int(match[1]) > 12 for match in numeric_dates) and any(

@@ -24,7 +24,7 @@ Marks = dict[str, set[tuple[int, ...]]]  # each entity's (start, end) characters
 
 
 class _Stored(NamedTuple):
-    """What is remembered of a table or passage after it has been stored."""
+    """A written table or passage: its number in the data folder, its tokens' offsets, and each entity's rows."""
 
     number: int
     offsets: np.ndarray
@@ -32,7 +32,7 @@ class _Stored(NamedTuple):
 
 
 class RecordWriter:
-    """Stores the records of one split: each query's tokens, and JSON that lists its mentions and its evidence."""
+    """Writes one split's pretraining records: each a query sentence, and tables or passages that share its entities."""
 
     def __init__(self, out: lmkit.FolderWriter, split: str, encoder: TextEncoder, stack: contextlib.ExitStack) -> None:
         self.repairs = lmkit.Findings()
@@ -46,7 +46,7 @@ class RecordWriter:
         self._longest = [0, 0]  # the tokens of its longest table, and of its longest passage
 
     def add_all(self, records: Iterable[tuple[str, Any]], unreadable: lmkit.Findings) -> None:
-        """Store (location, record) pairs. Records that do not follow the schema are added to `unreadable`."""
+        """Store pretraining records, given as (place in the input, record). Note malformed ones in `unreadable`."""
         for where, record in records:
             self._where = where
             try:
@@ -79,7 +79,10 @@ class RecordWriter:
         self._sizes.add([*self._longest, len(passages)])
 
     def _table(self, table: Mapping[str, Any], in_query: set[str]) -> list[Any] | None:
-        """Store a record's table. Return [its number, [[entity, entity, rows], ...]], or None if it is unusable."""
+        """Store a table, and return [its number, [[entity id, entity id, numbers of the rows with both], ...]].
+
+        Only entities in `in_query`, those of the query sentence, count. Returns None if no row has a pair of them.
+        """
         rows = [["" if cell is None else cell for cell in row] for row in table["text"]]
         if not any(map(any, rows)):
             self.repairs.add("empty tables, left out", self._where)
@@ -104,9 +107,10 @@ class RecordWriter:
         return [stored.number, pairs] if pairs else None
 
     def _sentence_pair(self, pair: Mapping[str, Any], in_query: set[str]) -> list[Any] | None:
-        """Store the passages of an entity pair. Return [entity, entity, [[number, first, end], ...]], or None.
+        """Store the passages that mention two entities of the query sentence. Return None if none of them is usable.
 
-        `first` and `end` are the tokens of the sentence in which the pair occurs.
+        Otherwise return [entity id, entity id, [[passage number, first, end], ...]], where [first, end) are the tokens
+        of the passage's sentence that mentions both.
         """
         found = []
         for passage in pair["s2s"]:
@@ -124,7 +128,10 @@ class RecordWriter:
         return [*(entity_id(str(entity)) for entity in pair["pair"]), found] if found else None
 
     def _rows_with(self, pair: Sequence[Any], stored: _Stored, in_query: set[str]) -> set[int]:
-        """Return the rows that mention both entities of the pair, or none unless the query has both too."""
+        """Return the numbers of the table rows in `stored` that mention both entities in `pair`. A passage is row 0.
+
+        The result is empty if either entity is missing from `in_query`, the entities of the query sentence.
+        """
         first, second = map(str, pair)
         rows = stored.rows.get(first, set()) & stored.rows.get(second, set())
         if first == second or not rows or not {first, second} <= in_query:
@@ -133,7 +140,7 @@ class RecordWriter:
         return rows
 
     def _once(self, content: Any, marks: Marks, store: Callable[[], _Stored]) -> _Stored:
-        """Call `store` for a table or passage, unless an equal one has been stored recently."""
+        """Call `store` to write a table or passage, and return its result. A recent duplicate is not rewritten."""
         serialized = json.dumps([content, sorted((entity, sorted(places)) for entity, places in marks.items())])
         key = hashlib.blake2b(serialized.encode(), digest_size=16).digest()
         self._stored[key] = self._stored.pop(key) if key in self._stored else store()
@@ -182,7 +189,7 @@ class RecordWriter:
         return _Stored(self._evidence.add(encoded.ids, cells, numbered), encoded.offsets.astype(np.int32), dict(rows))
 
     def _inside(self, text: str, marks: Marks) -> list[tuple[str, int, int]]:
-        """Return the marks as (entity, start, end) in characters, without those that lie outside the text."""
+        """Return the entity mentions in `marks` as (entity, start, end) characters, without those outside `text`."""
         spans = [(entity, start, end) for entity, (start, end) in _each(marks)]
         kept = [span for span in spans if 0 <= span[1] < span[2] <= len(text)]
         if len(kept) < len(spans):
@@ -204,7 +211,7 @@ class RecordWriter:
 
 
 def _marks(links: Iterable[tuple[Any, Any]], marks: Marks | None = None) -> Marks:
-    """Add (entity, spans) pairs to `marks`, or to a new dict, and return it."""
+    """Add (entity, character spans) pairs to `marks`, or to a new dict of spans by entity, and return it."""
     marks = {} if marks is None else marks
     for entity, spans in links:
         marks.setdefault(str(entity), set()).update((int(start), int(end)) for start, end in spans)
@@ -216,7 +223,10 @@ def _each(marks: Marks) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 
 def _cell_links(links: Iterable[str]) -> Iterator[tuple[str, list[Any]]]:
-    """Yield each entity of a table's `all_links` with its valid places. The authors' loader reads only the keys."""
+    """Yield (entity, places) from a table's `all_links`, keeping only places like [[row, column], [start, end]].
+
+    Malformed places are no error, because ReasonBERT's own loader reads only the entities' names.
+    """
     for entity in links:
         places = links[entity] if isinstance(links, Mapping) and isinstance(links[entity], list) else []
         yield entity, [place for place in places if _has_two_items(place) and all(map(_has_two_items, place))]
@@ -227,7 +237,10 @@ def _has_two_items(value: Any) -> bool:
 
 
 def texts_of(records: Iterable[tuple[str, Any]]) -> Iterator[str]:
-    """Yield the records' texts, for training a tokenizer. Malformed records are skipped here and reported later."""
+    """Yield the sentences, table rows and passages of pretraining records, for training a tokenizer.
+
+    Malformed records are skipped here and reported later.
+    """
     for _, record in records:
         with contextlib.suppress(*_MALFORMED):
             texts = [record["s1_text"]]

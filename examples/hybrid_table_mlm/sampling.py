@@ -16,7 +16,7 @@ Span = tuple[int, int]  # [first, end) tokens
 
 
 class Budget(NamedTuple):
-    """The size limits of a sample: the tokens of the query, of an evidence and of a cell, and a table's columns."""
+    """The size limits of a pretraining sample: tokens per query sentence, table or passage, and cell; and columns."""
 
     query: int
     evidence: int  # for each of two evidences; a single one may have twice as many
@@ -36,7 +36,7 @@ class _Shown:
     answer: Span  # that entity's main mention, in the whole evidence
 
     def locate(self, span: Sequence[int]) -> Span | None:
-        """Convert a token span of the whole evidence to one of the shown part. Return None if some of it is cut off."""
+        """Convert a token span of the whole table or passage to one of this excerpt, or to None if it is cut."""
         first, last = self.places.searchsorted((span[0], span[1] - 1)).tolist()
         is_whole = (
             last < len(self.places) and self.places[last] == span[1] - 1 and last - first == span[1] - 1 - span[0]
@@ -44,13 +44,13 @@ class _Shown:
         return (first, last + 1) if is_whole and self.places[first] == span[0] else None
 
     def mentions_of(self, entity: int) -> list[Span]:
-        """Return the spans of the entity's mentions that are shown whole."""
+        """Return the token spans of the entity's mentions that are whole in this excerpt of a table or passage."""
         mentions = self.evidence.mentions
         spans = mentions[mentions[:, 0] == entity, 1:].tolist()
         return [found for span in spans if span[1] and (found := self.locate(span))]
 
     def protected(self) -> np.ndarray:
-        """Return a mask of the shown tokens that must not be masked: mentions, and the body of a table."""
+        """Return True for each token of this excerpt that masked LM must leave alone: entities and a table's body."""
         marked = np.zeros(len(self.evidence.tokens), bool)
         limit = self.places[self.maskable - 1] if self.maskable else -1
         for _, first, end in self.evidence.mentions[self.evidence.mentions[:, 1] <= limit].tolist():
@@ -74,7 +74,7 @@ class _Draws:
 
 
 class _Query:
-    """A query's tokens and mentions, and the entities that have been chosen to be hidden in it."""
+    """A sample's query sentence: its tokens, its entity mentions, and the entities to replace by `[QUESTION]`."""
 
     def __init__(self, tokens: list[int], mentions: list[list[int]]) -> None:
         self.tokens, self.mentions = tokens, mentions
@@ -82,7 +82,7 @@ class _Query:
         self._taken: set[int] = set()
 
     def can_hide(self, entity: int) -> bool:
-        """Return whether the entity's mentions overlap none of those that are already hidden."""
+        """Return whether `[QUESTION]` can replace the entity: its mentions overlap none of those already replaced."""
         return not self._taken or self._taken.isdisjoint(self._places(entity))
 
     def hide(self, entity: int) -> None:
@@ -93,9 +93,9 @@ class _Query:
         return [place for each, first, end in self.mentions if each == entity for place in range(first, end)]
 
     def with_questions(self, question_id: int, longest: int) -> tuple[list[int], list[bool], dict[int, int]]:
-        """Replace each hidden mention by the `[QUESTION]` token, and cut the query to `longest` tokens.
+        """Return the query sentence with `[QUESTION]` in place of each hidden entity, cut to `longest` tokens.
 
-        Returns the tokens, which of them must not be masked, and each hidden entity's first position.
+        The result is the tokens, a flag for each that must not be masked, and each hidden entity's first position.
         """
         tokens = list(self.tokens)
         owners = [0] * len(tokens)  # the entity's id at a hidden mention, 1 in any other mention, and 0 elsewhere
@@ -125,7 +125,10 @@ def _window(wanted: Iterable[Sequence[int]], length: int, room: int, slack: floa
 
 
 class HybridExamples(lmkit.Dataset):
-    """The pretraining dataset. A sample is `[CLS] query [SEP] table [SEP] passage [SEP]`.
+    """ReasonBERT's pretraining samples, `[CLS] query [SEP] table [SEP] passage [SEP]`.
+
+    The query is a sentence in which `[QUESTION]` tokens hide entities. The model must find these in the evidence, which
+    is the one or two tables or passages after it.
 
     Besides `src_tokens` and the masked `target`, an item has:
 
@@ -169,7 +172,10 @@ class HybridExamples(lmkit.Dataset):
         return self._assemble(query, shown, int(rng.integers(2**63)))
 
     def _draw_evidence(self, query: _Query, tables: list[Any], pairs: list[Any], draws: _Draws) -> list[_Shown]:
-        """Choose one or two tables or passages, and for each of them hide an entity in the query."""
+        """Return excerpts of one or two random tables or passages that share two entities with the query sentence.
+
+        For each, one of the two entities is hidden in `query`, for the model to find in the excerpt.
+        """
         if tables:
             number, table_pairs = draws.one_of(tables)
             *pair, rows = draws.one_of(table_pairs)
@@ -191,9 +197,10 @@ class HybridExamples(lmkit.Dataset):
     def _choose_hidden(
         self, evidence: Evidence, pair: list[int], within: Span, longest: int, query: _Query, draws: _Draws
     ) -> tuple[int | None, list[Span]]:
-        """Hide one entity of the pair in the query, if possible.
+        """Choose which of the two entities in `pair` becomes a `[QUESTION]` token in the query sentence.
 
-        Returns that entity or None, and both entities' first mentions in the span `within`, the hidden one's first.
+        Returns that entity, or None if neither can be hidden, and a token span in `evidence` for each entity, the
+        hidden one's first. Mentions inside `within` are preferred. The hidden one has at most `longest` tokens.
         """
         mentions, hidden = evidence.mentions, None
         spans: list[Span] = []
@@ -210,7 +217,10 @@ class HybridExamples(lmkit.Dataset):
         return hidden, spans
 
     def _passage(self, located: list[int], pair: list[int], room: int, query: _Query, draws: _Draws) -> _Shown:
-        """Choose a window of a passage around the matching sentence. `located` is [passage, first, end]."""
+        """Return at most `room` tokens of a passage, around the sentence that mentions both entities in `pair`.
+
+        `located` is the passage's number and that sentence's [first, end) tokens. One entity is hidden in `query`.
+        """
         evidence, sentence = self._evidence[located[0]], (located[1], located[2])
         hidden, spans = self._choose_hidden(evidence, pair, sentence, room, query, draws)
         start = _window([*spans, sentence], len(evidence.tokens), room, draws.below(1001) / 1000)
@@ -220,7 +230,10 @@ class HybridExamples(lmkit.Dataset):
         return _Shown(evidence, places, types, len(places), hidden, spans[0])
 
     def _table(self, evidence: Evidence, pair: list[int], row: int, room: int, query: _Query, draws: _Draws) -> _Shown:
-        """Choose columns and rows of a table that fit `room` tokens. They include the header and the matching `row`."""
+        """Return at most `room` tokens of a table: its header, `row` and random other rows, in some of its columns.
+
+        `row` mentions both entities in `pair`. One of them is hidden in `query`.
+        """
         cells = evidence.cells
         height, width, _ = cells.shape
         count = min(self._budget.columns, width)
@@ -246,7 +259,7 @@ class HybridExamples(lmkit.Dataset):
         return _Shown(evidence, places, types, int(lengths[0].sum()), hidden, spans[0])
 
     def _assemble(self, query: _Query, shown: list[_Shown], key: int) -> dict[str, np.ndarray]:
-        """Join the query and the evidence into an item, and mask its tokens with the random `key`."""
+        """Join the query sentence and the excerpts in `shown` into one sample. `key` seeds its masked-LM masking."""
         words, marked, question_places = query.with_questions(self._question_id, self._budget.query)
         starts = [len(words) + 2]
         for part in shown:
@@ -281,7 +294,10 @@ class HybridExamples(lmkit.Dataset):
 
 
 def _link_to_cell(passage: _Shown, table: _Shown, pair: list[int]) -> None:
-    """Give the passage the row and column ids of a cell that mentions its pair, preferably in the answer's row."""
+    """Set the passage's row and column type ids to those of a table cell that mentions an entity in `pair`.
+
+    A cell in the same row as the table's answer is preferred.
+    """
     places = [first for entity in pair for first, _ in table.mentions_of(entity)]
     if places:
         row = table.types[min(int(table.places.searchsorted(table.answer[0])), len(table.places) - 1), ROW]

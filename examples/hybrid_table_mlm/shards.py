@@ -32,7 +32,7 @@ _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdErro
 
 
 def read_records(files: Sequence[lmkit.TextFile], unreadable: lmkit.Findings) -> Iterator[tuple[str, Any]]:
-    """Yield (location, record) for each record in the files. Damaged ones are added to `unreadable`."""
+    """Yield (place in the file, JSON record) from tar shards or JSON Lines. Damage is noted in `unreadable`."""
     with lmkit.progress_bar("Reading records", len(files)) as advance:
         for file in files:
             if _is_shard(file):

@@ -74,7 +74,7 @@ class TableQATask(lmkit.SupervisedTask):
     def answers(
         self, split: lmkit.Split, predictions: Mapping[int, lmkit.Span]
     ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        """Yield each question's predicted answer, the best span of all its windows, with its stored record.
+        """Yield two dicts for each question: the predicted answer, and the stored data with the gold answer.
 
         The answer's row and column count from 0, and the header is not counted.
         """
