@@ -23,7 +23,7 @@ _ALLOWED = re.compile(
 
 
 class _Reader(pickle._Unpickler):
-    """Reads a joblib or pickle file, with stand-ins for the classes that it names.
+    """Unpickles a joblib or pickle file safely: k-means and NumPy classes become inert placeholders, others fail.
 
     It extends the pure Python unpickler, because joblib puts an array's raw bytes between the pickle's instructions.
     """
@@ -86,7 +86,7 @@ def _unpickled_centroids(raw: bytes, path: Path) -> np.ndarray:
 
 
 def read_centroids(path: Path) -> np.ndarray:
-    """Return the centroids in a file, as [units, width]."""
+    """Return the k-means centroids, [clusters, width], in a .npy file or a pickled scikit-learn model."""
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise lmkit.UserError(f"--centroids {path} does not exist, or is over the limit of {MAX_BYTES:,} bytes.")
     raw = path.read_bytes()

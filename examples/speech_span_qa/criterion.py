@@ -20,7 +20,7 @@ class SpeechSpanConfig:
 
 @lmkit.register_criterion("speech_span", dataclass=SpeechSpanConfig)
 class SpeechSpanCriterion(lmkit.SpanCriterion):
-    """lmkit's span loss. In decoding, the start and the end are weighted as in DUAL."""
+    """The cross-entropy of an answer's start and end. In decoding, `--start-weight` weighs one against the other."""
 
     def decoding_scores(self, logits: Tensor, candidates: Tensor) -> Tensor:
         """Return the weighted log-probabilities of each start and end, [batch, length, 2].

@@ -20,7 +20,10 @@ _MAX_FILE_BYTES = 64 << 20
 
 
 class DualSplit:
-    """One split of such a folder. `suffix` chooses among the unit folders of several encoders."""
+    """One split of the pre-tokenized speech data that the authors of DUAL, a spoken QA model, have published.
+
+    If `root` has token folders from several speech encoders, the one whose name ends in `suffix` is read.
+    """
 
     def __init__(self, root: Path, name: str, suffix: str | None, cfg: lmkit.TableConfig) -> None:
         self._cfg = cfg
@@ -46,11 +49,11 @@ class DualSplit:
 
     @property
     def units(self) -> int | None:
-        """The number of different units, from a folder name that ends in ENCODER-UNITS-LAYER, or None."""
+        """The vocabulary size of the speech tokens, such as 128 for the folder train-hubert-128-22, or None."""
         return int(named[1]) if (named := re.search(r"-([1-9]\d{0,3})-\d+$", self.folder.name)) else None
 
     def questions(self, units: int, problems: lmkit.Findings) -> Iterator[SpokenQuestion]:
-        """Yield the usable questions. What is wrong with the others is added to `problems`."""
+        """Yield the split's questions, and note faulty ones in `problems`. Speech token ids must be below `units`."""
         read = functools.lru_cache(256)(functools.partial(self._numbers, problems=problems))
         has_lengths = self.name != "train" or any(self.folder.glob("*.cnt"))
         if not has_lengths:
@@ -102,7 +105,10 @@ class DualSplit:
         return values[0]
 
     def _numbers(self, name: str, units: int | None, problems: lmkit.Findings) -> np.ndarray | None:
-        """Read a file of unit ids below `units`, or with `units=None` of frame counts. Return None if it is faulty."""
+        """Read a file of speech token ids below `units`, or with `units=None` of their lengths in audio frames.
+
+        Returns None if the file is faulty, and notes why in `problems`.
+        """
         path = self.folder / name
         if path.parent != self.folder or not path.is_file():
             problems.add("missing unit files", str(path))
@@ -126,7 +132,10 @@ class DualSplit:
     def _answer(
         self, line: int, name: str, row: Mapping[str, Any], frames: np.ndarray, timed: bool, problems: lmkit.Findings
     ) -> Interval | None:
-        """Return a row's answer in seconds, or None. It prefers times: the CSV's unit positions are off by one."""
+        """Return the start and end, in seconds, of the answer in a CSV row, or None if the row is faulty.
+
+        With `timed`, the row's times are preferred to its token positions, which are off by one.
+        """
         start, end, first, last = (number_of(row.get(key)) for key in ("newstart", "newend", "codestart", "codeend"))
         seconds, where = frames.sum() * FRAME_SECONDS, f"{self._table}, line {line} ({name})"
         if timed and not math.isnan(start + end):

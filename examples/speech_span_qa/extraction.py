@@ -22,7 +22,10 @@ SETTINGS, CENTROIDS = "units.json", "centroids.npy"  # the names of the recipe's
 
 @dataclasses.dataclass
 class UnitRecipe:
-    """The encoder, layer and centroids that turn audio into units. Data folders and checkpoints store them."""
+    """How audio becomes discrete tokens ("units"): a speech encoder, one of its layers, and k-means centroids.
+
+    Data folders and checkpoints store it.
+    """
 
     encoder: str | None = None
     layer: int | None = None
@@ -32,17 +35,20 @@ class UnitRecipe:
 
     @classmethod
     def of(cls, assets: Mapping[str, bytes]) -> "UnitRecipe":
-        """Return the recipe that is stored in the assets of a data folder or a checkpoint."""
+        """Read the settings that turn audio into tokens from `assets`, the files of a data folder or a checkpoint."""
         centroids = np.load(io.BytesIO(assets[CENTROIDS])) if CENTROIDS in assets else None
         return cls(**json.loads(assets.get(SETTINGS, b"{}")), centroids=centroids)
 
     def assets(self) -> dict[str, bytes]:
-        """Return the recipe as files, by name, to store in a data folder."""
+        """Return the contents, by file name, of units.json (the encoder's settings) and of centroids.npy if fitted."""
         settings = {SETTINGS: json.dumps({k: v for k, v in vars(self).items() if k != "centroids"}).encode()}
         return settings if self.centroids is None else settings | {CENTROIDS: _npy(self.centroids)}
 
     def contradicts(self, other: "UnitRecipe") -> bool:
-        """Return whether two recipes differ in their centroids or their layer. The encoder's path may differ."""
+        """Return whether the two would tokenize audio with different k-means centroids or encoder layers.
+
+        A value that either leaves unset is not compared, and neither is the encoder's path.
+        """
         both = [(self.centroids, other.centroids), (self.layer, other.layer)]
         return any(a is not None and b is not None and not np.array_equal(a, b) for a, b in both)
 
@@ -61,7 +67,10 @@ class Recording:
 
 
 class Extractor:
-    """Computes the units of recordings. It fills in what `recipe` leaves unset, and caches results in `cache`."""
+    """Turns recordings into discrete tokens ("units") with a speech encoder and k-means, cached in the folder `cache`.
+
+    It writes the encoder's layer, its frame length and any centroids that it fits back into `recipe`.
+    """
 
     def __init__(self, recipe: UnitRecipe, cache: Path) -> None:
         assert recipe.encoder is not None
@@ -75,7 +84,10 @@ class Extractor:
         self._recipe, self._cache = recipe, cache
 
     def fit(self, recordings: Sequence[Recording], units: int, minutes: float, seed: int) -> None:
-        """Fit `units` k-means centroids on about `minutes` of random recordings, and put them in the recipe."""
+        """Fit `units` k-means centroids to the encoder's features of about `minutes` of random recordings.
+
+        The centroids are stored in the `UnitRecipe` that this extractor was given.
+        """
         order = [recordings[number] for number in lmkit.keys(seed, np.arange(len(recordings))).argsort()]
         sample = order[: int(np.cumsum([each.seconds for each in order]).searchsorted(minutes * 60)) + 1]
 
@@ -87,7 +99,7 @@ class Extractor:
         self._recipe.centroids = np.load(_cached(self._path(units, seed, [each.digest for each in sample]), fitted))
 
     def extract(self, recordings: Sequence[Recording]) -> Callable[[Recording], Units]:
-        """Compute the units of all recordings, and return a function that loads those of one recording."""
+        """Turn all recordings into speech tokens, cached on disk. Return a function that loads one recording's."""
         centroids = self._recipe.centroids
         assert centroids is not None
         version = hashlib.sha256(centroids.tobytes()).hexdigest()

@@ -22,10 +22,14 @@ class SpeechDataConfig(lmkit.TableConfig, lmkit.FilesConfig):
     """Input: --dual-dir, or manifests of audio as --trainpref, --validpref and --testpref"""
 
     dual_dir: str | None = lmkit.option(
-        None, "a folder of precomputed speech units in the layout of DUAL's authors, to read instead of audio"
+        None,
+        "instead of audio, read this folder of already tokenized speech, laid out as published with the spoken "
+        "question answering model DUAL",
     )
     unit_folder: str | None = lmkit.option(
-        None, "if --dual-dir has the units of several encoders, use the sub-folders whose names end with this"
+        None,
+        "if the tokenized speech in --dual-dir has sub-folders from several speech encoders, read those whose "
+        "names end with this text, such as hubert-128-22",
     )
     encoder: str | None = lmkit.option(
         None,
@@ -37,13 +41,13 @@ class SpeechDataConfig(lmkit.TableConfig, lmkit.FilesConfig):
     )
     centroids: str | None = lmkit.option(
         None,
-        "the k-means centroids that define the units, as a .npy or joblib file (default: fit them on the training "
-        "audio)",
+        "the k-means centroids that turn the speech encoder's output into tokens, as a .npy or joblib file "
+        "(default: fit them on the training audio)",
         aliases=("kmeans",),
     )
     units: int | None = lmkit.option(
         None,
-        "the number of different speech units, which is the number of k-means centroids (default: 128)",
+        "the number of k-means clusters, and so of different speech tokens (default: 128)",
         min=2,
         max=MAX_UNITS,
     )
@@ -55,7 +59,7 @@ class SpeechDataConfig(lmkit.TableConfig, lmkit.FilesConfig):
     )
     bad_records: Literal["error", "skip"] = lmkit.option(
         "error",
-        "what to do with questions whose audio, units or answer is missing or faulty: error stops, and skip leaves "
+        "what to do with questions whose audio, tokens or answer is missing or faulty: error stops, and skip leaves "
         "them out with a warning",
     )
     question: list[str] = lmkit.option(
@@ -68,7 +72,7 @@ class SpeechDataConfig(lmkit.TableConfig, lmkit.FilesConfig):
 
 
 def preprocess_speech(cfg: SpeechDataConfig, out: lmkit.FolderWriter) -> None:
-    """Write the data folder, with the `UnitRecipe` that turns more audio into the same units."""
+    """Write a data folder of spoken questions and passages as speech tokens, with the settings that made those."""
     files, problems = lmkit.input_files(cfg, out.scratch), lmkit.Findings(_MOST_NAMED)
     if bool(files) == bool(cfg.dual_dir):
         raise lmkit.UserError("Give either --dual-dir FOLDER, or a manifest of audio as --trainpref.")
@@ -90,7 +94,11 @@ def preprocess_speech(cfg: SpeechDataConfig, out: lmkit.FolderWriter) -> None:
 
 
 def _recipe(cfg: SpeechDataConfig, out: lmkit.FolderWriter) -> UnitRecipe:
-    """Return the recipe of the model, or of the folder's existing splits, with the user's flags applied."""
+    """Return the speech encoder, layer and centroids to tokenize audio with.
+
+    Flags override what the model (when predicting) or the folder's existing splits have stored. A flag that contradicts
+    the stored layer or centroids raises a `UserError`.
+    """
     earlier = out.earlier_assets
     if not out.for_predicting and not cfg.overwrite and (out.path / "manifest.json").exists():
         earlier = lmkit.DataFolder(out.path).assets()
@@ -105,7 +113,7 @@ def _recipe(cfg: SpeechDataConfig, out: lmkit.FolderWriter) -> UnitRecipe:
 
 
 def _use_units(cfg: SpeechDataConfig, recipe: UnitRecipe, out: lmkit.FolderWriter, default: int | None = None) -> int:
-    """Give the folder a dictionary with a symbol for each unit, and return the number of units."""
+    """Give the data folder a vocabulary with one symbol for each k-means cluster of speech, and return their number."""
     known = None if recipe.centroids is None else len(recipe.centroids)
     if known and cfg.units not in (None, known):
         raise lmkit.UserError(f"--units is {cfg.units}, and there are {known} centroids. Drop the flag.")
@@ -127,7 +135,10 @@ def _report_problems(problems: lmkit.Findings, cfg: SpeechDataConfig, counts: di
 def _entries(
     cfg: SpeechDataConfig, reader: ManifestReader, split: str, files: list[lmkit.TextFile], predicting: bool
 ) -> list[Entry]:
-    """Return the questions of a split: those of its manifests, or those that `--question` asks about the input."""
+    """Return a split's spoken questions, read from the manifests in `files`.
+
+    With `--question`, `files` are instead the audio of one passage, and that flag names the questions' audio.
+    """
     if cfg.question:
         passage = reader.recording([file.path for file in files])
         questions = {Path(name).expanduser(): reader.recording([Path(name).expanduser()]) for name in cfg.question}
@@ -143,7 +154,7 @@ def _entries(
 def _from_audio(
     cfg: SpeechDataConfig, recipe: UnitRecipe, out: lmkit.FolderWriter, splits: dict[str, list[Entry]]
 ) -> None:
-    """Fit the centroids if there are none, extract the units of all recordings, and write the splits."""
+    """Turn all recordings into speech tokens and write the splits. Fits k-means first if `recipe` has no centroids."""
     if recipe.centroids is None and "train" not in splits:
         reason = "There is no --trainpref to fit centroids on"
         if out.for_predicting:

@@ -59,7 +59,10 @@ class SpeechEncoder:
         self._chunk = max(round(chunk_seconds / self.frame_seconds), 1)
 
     def features(self, wave: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield the hidden states, [frames, width], chunk by chunk. Frame times do not depend on the chunk size."""
+        """Yield the hidden states of a waveform, [frames, width], for one chunk of audio after another.
+
+        The frames are at the same times whatever the chunk size.
+        """
         frames = max(len(wave) - self._receptive_field, 0) // self._hop + 1
         wave = np.pad(wave, (0, max(self._receptive_field - len(wave), 0)))
         if self._normalises:

@@ -27,7 +27,7 @@ class SpokenQuestion(NamedTuple):
 
 
 def unit_tokenizer(units: int) -> lmkit.Tokenizer:
-    """Return a tokenizer whose symbols are the unit numbers. Unit 0 has the id `FIRST_UNIT`."""
+    """Return a tokenizer whose symbols are "0", "1", ... for `units` k-means clusters of speech. "0" has the id 5."""
     dictionary = lmkit.Dictionary()
     for symbol in ("madeupword0000", *map(str, range(units))):
         dictionary.add_symbol(symbol)

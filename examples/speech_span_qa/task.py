@@ -29,13 +29,13 @@ _DEFAULTS = {
 class SpeechSpanQAConfig(lmkit.SupervisedConfig):
     doc_stride: int = lmkit.option(
         512,
-        "the number of speech units by which neighbouring windows of a long passage overlap; at most half a window",
+        "the number of speech tokens by which neighbouring windows of a long passage overlap; at most half a window",
         min=0,
     )
     max_question_length: int = lmkit.option(
-        1024, "cut questions to this many speech units, and at most to half of --tokens-per-sample", min=1
+        1024, "cut questions to this many speech tokens, and at most to half of --tokens-per-sample", min=1
     )
-    max_answer_length: int = lmkit.option(275, "the most speech units of a predicted answer", min=1)
+    max_answer_length: int = lmkit.option(275, "the most speech tokens of a predicted answer", min=1)
 
 
 @lmkit.register_task("speech_span_qa", dataclass=SpeechSpanQAConfig, defaults=_DEFAULTS)
@@ -62,9 +62,10 @@ class SpeechSpanQATask(lmkit.SpanQATask):
             )
 
     def pretrained_ids(self, dictionary: lmkit.Dictionary) -> Sequence[int] | None:
-        """Return, for each id of the data, the id whose embedding it takes from a pretrained text model.
+        """Map each id of the speech vocabulary to the id in a text model's `dictionary` whose embedding it starts from.
 
-        Unit u takes that of id u + 5, skipping special and unused ids. Returns None for a model trained on units.
+        Speech tokens take the text ids from 5 on, in order, skipping special and unused ones. Returns None if the model
+        was already trained on speech tokens.
         """
         if dictionary.symbols[: FIRST_UNIT + 2] == self.dictionary.symbols[: FIRST_UNIT + 2]:
             return None
@@ -87,7 +88,7 @@ class SpeechSpanQATask(lmkit.SpanQATask):
     def answers(
         self, split: lmkit.Split, predictions: Mapping[int, lmkit.Span]
     ) -> Iterator[tuple[dict[str, Any], Any]]:
-        """Yield each question's predicted start and end in seconds, with its stored record."""
+        """Yield two dicts for each question: the predicted start and end in seconds, and its gold answers and audio."""
         folder, passage_of = self.folder(split), self.spans(split)[:, 0]
         frames, records = folder.open(f"{split.name}.frames"), folder.open(f"{split.name}.answers")
         step = UnitRecipe.of(folder.assets()).frame_seconds
@@ -97,7 +98,7 @@ class SpeechSpanQATask(lmkit.SpanQATask):
             yield {"id": record["id"], "start": start, "end": end, "score": span.score}, record
 
     def results(self, split: lmkit.Split, predictions: Mapping[int, lmkit.Span]) -> list[dict[str, Any]]:
-        """Return a row for each question with gold answers: the prediction, its `frame_f1` and its `aos`."""
+        """Return a dict for each question with gold answers: the predicted times, frame F1 and audio overlap score."""
         rows = []
         for found, record in self.answers(split, predictions):
             if record["answers"]:

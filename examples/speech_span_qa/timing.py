@@ -11,20 +11,23 @@ Interval = tuple[float, float]
 
 
 class Units(NamedTuple):
-    """A recording as speech units, in which consecutive frames of one unit are merged."""
+    """A recording as speech units: the k-means cluster ids of its audio frames, with consecutive repeats merged."""
 
     ids: np.ndarray
     frames: np.ndarray  # the number of frames that each unit lasts
 
     @classmethod
     def of_frames(cls, labels: np.ndarray) -> "Units":
-        """Return the units of a recording, given each frame's unit id."""
+        """Return a recording's speech units by merging consecutive repeats in `labels`, each frame's cluster id."""
         starts = np.flatnonzero(np.diff(labels, prepend=-1))
         return cls(labels[starts], np.diff(starts, append=len(labels)))
 
 
 def unit_span(frames: np.ndarray, interval: Interval, frame_seconds: float = FRAME_SECONDS) -> tuple[int, int]:
-    """Return the first and the last unit that a time interval overlaps. `frames` is `Units.frames`."""
+    """Return the positions of the first and the last speech unit (token) that an interval in seconds overlaps.
+
+    `frames` is the number of audio frames that each unit of the recording lasts.
+    """
     start, end = np.round(np.array(interval) / frame_seconds, 6)  # or 0.14 s would be just past 7 frames
     ends = frames.cumsum()[:-1]
     first = int(ends.searchsorted(start, "right"))
@@ -32,13 +35,19 @@ def unit_span(frames: np.ndarray, interval: Interval, frame_seconds: float = FRA
 
 
 def interval_of(frames: np.ndarray, first: int, last: int, frame_seconds: float = FRAME_SECONDS) -> Interval:
-    """Return the start of the unit `first` and the end of the unit `last`, in seconds."""
+    """Convert the span of speech units (tokens) from `first` to `last` into a start and an end in seconds.
+
+    `frames` is the number of audio frames that each unit of the recording lasts.
+    """
     start, end = float(frames[:first].sum()), float(frames[: last + 1].sum())
     return round(start * frame_seconds, 6), round(end * frame_seconds, 6)
 
 
 def is_inside(interval: Interval, seconds: float) -> bool:
-    """Return whether an interval lies in a recording. It may end a little late, since encoders lose a few frames."""
+    """Return whether a time interval lies in a recording that is `seconds` long.
+
+    It may end late by 0.1 s or 1% of the recording, whichever is more, since encoders lose a few frames.
+    """
     return 0 <= interval[0] < min(interval[1], seconds) and interval[1] <= seconds + max(0.1, seconds / 100)
 
 
