@@ -11,8 +11,8 @@ import lmkit
 @dataclass
 class DistillationConfig:
     teacher: str = lmkit.option("", "the teacher: a checkpoint, a Hugging Face folder or hf:NAME")
-    teacher_weight: float = lmkit.option(0.5, "the weight of the teacher's loss; the data's has the rest", min=0, max=1)
-    teacher_temperature: float = lmkit.option(2.0, "the temperature that softens both distributions", min=0.01)
+    teacher_weight: float = lmkit.option(0.5, "the KL loss's weight; cross-entropy gets 1 minus it", min=0, max=1)
+    teacher_temperature: float = lmkit.option(2.0, "the softmax temperature of teacher and student", min=0.01)
 
 
 @lmkit.register_criterion("distillation", dataclass=DistillationConfig)
