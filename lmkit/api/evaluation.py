@@ -48,7 +48,7 @@ def validate(data: str | os.PathLike[str] | None = None, **options: Any) -> dict
 
 
 def run_validation(request: Request) -> Outcome:
-    """Score each split of `--valid-subset`, and log its row. The outcome's value is the list of the rows."""
+    """Score the model on each split of `--valid-subset`. The result's `value` lists a dict of metrics per split."""
     return on_ranks(request, functools.partial(_validate_as_rank, request))
 
 
@@ -74,12 +74,12 @@ class ModelSource:
         "", "the model: a checkpoint, a Hugging Face folder or hf:NAME; the task's options default to its training's"
     )
     model_overrides: dict[str, Any] = option(
-        {}, "change options of the model's training, given as a Python dict; giving them as flags does the same"
+        {}, "a Python dict of options that replace those saved in the checkpoint; flags do the same"
     )
 
 
 def evaluation_schema(**sections: type) -> Schema:
-    """Return the options of a command that runs a trained model, with the dataclasses of its own `sections`."""
+    """Return which options a command that runs a trained model takes. `sections` adds its own config dataclasses."""
     return dataclasses.replace(EVALUATION, sections={"common_eval": ModelSource, **sections, **EVALUATION.sections})
 
 
@@ -137,7 +137,7 @@ class Evaluation:
         return cls(cfg, resolved.sections, checkpoint, task, replica)
 
     def log(self) -> "Log":
-        """Return a log that prints rows as `--log-format` asks."""
+        """Return a logger that prints metrics in the format of `--log-format`."""
         from lmkit.training.log import Log
 
         return Log(self.cfg, is_first=self.replica.group.is_first)

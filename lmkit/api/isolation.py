@@ -22,9 +22,10 @@ _one_call_at_a_time = threading.RLock()
 
 
 def call_isolated(work: Callable[[], Outcome], uses_torch: bool = True) -> Any:
-    """Do the work of a public function, and return its value. Its notices are shown, and the process's settings kept.
+    """Run `work` for a call such as `lmkit.train(...)`, restore the process's global state, and return its `value`.
 
-    A stop signal that arrives meanwhile is passed on to the program at the end, after the run has saved.
+    lmkit's messages are printed meanwhile. A stop signal, such as Ctrl-C, reaches the calling program only at the end,
+    after the run has saved.
     """
     with _one_call_at_a_time, recording_signals() as received, contextlib.ExitStack() as stack:
         stack.enter_context(showing_notices())
@@ -67,7 +68,10 @@ def _pass_on(number: signal.Signals) -> None:
 
 @contextlib.contextmanager
 def _restoring_environment() -> Iterator[None]:
-    """Remove the variables that torch adds. Those that a plugin sets are left, since it is imported only once."""
+    """On leaving the block, delete the environment variables that torch has added inside it.
+
+    Those that a plugin sets are left, since it is imported only once.
+    """
     before = set(os.environ)
     try:
         yield
@@ -79,7 +83,7 @@ def _restoring_environment() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _restoring_torch() -> Iterator[None]:
-    """Run with torch's defaults for gradients and dtype. Restore these, the random state and the current GPU."""
+    """Run the block with gradients on and float32 as default. Then restore both, the RNG state and the current GPU."""
     import torch
 
     with contextlib.ExitStack() as stack:

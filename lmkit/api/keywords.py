@@ -55,7 +55,7 @@ def import_plugins(settings: Sequence[Setting]) -> None:
 
 
 def _option_value(function: str, name: str, value: Any) -> Any:
-    """Return a keyword's value as a config file could hold it, or raise a `UserError` if no option takes its like."""
+    """Convert a keyword argument of `lmkit.FUNCTION` to plain JSON data. A set or a class raises a `UserError`."""
     origin = f"lmkit.{function}: {name}"
     value = _plain_value(origin, value)
     if isinstance(value, list) and name in _SEPARATORS:
@@ -80,7 +80,10 @@ def _plain_value(origin: str, value: Any) -> Any:
 
 
 def refuse_loaded_model(origin: str, value: Any) -> None:
-    """Raise a `UserError` for a `Run` or a `Handle`, which are easily passed where a model's path belongs."""
+    """Raise a `UserError` if `value` is a result of `lmkit.train` or `lmkit.load`, and not a model's path.
+
+    `origin` names the argument in the message.
+    """
     kind = type(value)  # compared by name, since importing `Handle` would import torch
     if (kind.__module__, kind.__name__) == ("lmkit.api.training", "Run"):
         raise UserError(f"{origin} is a Run. Give its best_checkpoint or its last_checkpoint.")

@@ -36,7 +36,7 @@ def preprocess(**options: Any) -> Path:
 
 
 def run_preprocessing(request: Request) -> Outcome:
-    """Write the data folder. The outcome's value is its path."""
+    """Turn the raw files that the user's options name into a data folder. The result's `value` is the folder's path."""
     start = time.monotonic()
     task = preprocessing_task(request.early)
     schema = preprocessing_schema(task)
@@ -77,7 +77,7 @@ def preprocessing_task(settings: Sequence[Setting]) -> type[Task]:
 
 
 def preprocessing_schema(task: type[Task]) -> Schema:
-    """Return the options for preprocessing with this task."""
+    """Return which options `lmkit-preprocess` takes for this task: the task's own, and the tokenizer's."""
     return Schema({"preprocess": task.preprocess_config}, {"tokenizer": TOKENIZERS}, {"tokenizer": "whitespace"})
 
 

@@ -44,7 +44,7 @@ def start_python_ranks(
     job: Job | None,
     heartbeat_timeout: float,
 ) -> Outcome:
-    """Repeat the call `lmkit.FUNCTION(**options)` on `count` ranks. Returns the first's result, or raises its error."""
+    """Run `lmkit.FUNCTION(**options)` in `count` new processes. Return the first rank's result, or raise on failure."""
     chosen = select(TRAINING, settings).values()
     plugin_entries = [entry for registry in REGISTRIES for entry in registry.plugin_entries()]
     for entry in chosen:
@@ -78,7 +78,7 @@ def start_python_ranks(
 
 
 def _importable_module(entry: Entry) -> str | None:
-    """Return the module whose import registers the entry, or None if the running script or notebook defines it."""
+    """Return the name of the module that registers a plugin's class, or None if a script or notebook defines it."""
     for module in list(sys.modules.values()):
         attributes = getattr(module, "__dict__", {})  # some lazy modules import more on `getattr`
         if attributes.get("__file__") == entry.source and attributes.get("__name__") != "__main__":

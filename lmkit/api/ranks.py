@@ -18,7 +18,7 @@ _SCHEMA = Schema({"common": CommonConfig, "distributed_training": DistributedCon
 
 
 def on_ranks(request: Request, work: Callable[["Group"], Outcome], all_devices: bool = True) -> Outcome:
-    """Call `work` with this process's group of ranks, or start ranks that each repeat the request.
+    """Call `work(group)` on every rank. If the ranks are not running yet, start them to repeat the user's command.
 
     With `all_devices`, there is a rank for each GPU unless `--distributed-world-size` gives another number.
     """
@@ -40,7 +40,7 @@ def on_ranks(request: Request, work: Callable[["Group"], Outcome], all_devices: 
 
 
 def planned_ranks(early: Sequence[Setting]) -> Job:
-    """Return the job that a training would have, without starting it. Only one process gets a `rank` of 0."""
+    """Return the world size, and this process's rank, that training with these options would have. Starts nothing."""
     common, cfg = _options(early)
     job = find_job(cfg.distributed_port)
     count = ranks_to_start(job, cfg.distributed_world_size, not common.cpu)

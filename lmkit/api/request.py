@@ -10,14 +10,14 @@ from lmkit.distributed.job import Job
 
 
 class Outcome(NamedTuple):
-    """The result of a request that has not raised an error."""
+    """What a command or a call such as `lmkit.train(...)` ends with: an exit status, and a value for the caller."""
 
     status: int = 0  # the exit status of a command; 128 plus its number if a signal has stopped the work
     value: Any = None  # for a Python caller; it is plain JSON data, so that a rank can send it back
 
 
 class Request(abc.ABC):
-    """The user's options for one piece of work, given as flags or as keyword arguments.
+    """The options that the user has given to one command, or to one call such as `lmkit.train(...)`.
 
     Options are read in two steps, because plugins and checkpoints decide which options exist. `early` holds at least
     the settings that choose plugins, checkpoints and ranks. `settings` returns them all.
@@ -28,8 +28,12 @@ class Request(abc.ABC):
 
     @abc.abstractmethod
     def settings(self, schema: Schema, inherited: Sequence[Setting] = ()) -> list[Setting]:
-        """Return all of the user's settings. `inherited` are a checkpoint's, which may choose the task or the model."""
+        """Return every option value that the user has given, in a config file, as a flag or as a keyword argument.
+
+        `inherited`, a checkpoint's values, are not returned. They only help to decide the task and the model, and so
+        which options exist.
+        """
 
     @abc.abstractmethod
     def start_ranks(self, count: int, job: Job | None, heartbeat_timeout: float) -> Outcome:
-        """Run this request on `count` new processes of this machine, and wait for them. See `launch_ranks`."""
+        """Repeat the user's command or Python call in `count` new worker processes, and wait for their result."""

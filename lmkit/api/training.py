@@ -70,7 +70,11 @@ def _read_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def run_training(request: Request) -> Outcome:
-    """Train on the ranks that the request asks for. The outcome's value says where the run's files are."""
+    """Train with the user's options, in this process or in worker processes that it starts.
+
+    The result's `value` is a dict with `save_dir` and, where they exist, the paths `best_checkpoint`, `last_checkpoint`
+    and `metrics_file`. A run that writes no metrics file gives the list `metrics` instead.
+    """
     all_settings = functools.partial(request.settings, TRAINING)
     if last_value(request.early, "checkpoint.dry_run"):
         options = checkpoint_options(request.early, all_settings)
@@ -96,7 +100,7 @@ def _train_as_rank(request: Request, group: "Group") -> Outcome:
 
 
 def _dry_run(request: Request, options: CheckpointConfig) -> None:
-    """Print the run's sizes. One process stands for all the ranks that the run would have."""
+    """Do `--dry-run`: print the run's size and each rank's estimated memory, without starting the ranks."""
     from lmkit.checkpoint.shards import deferring_reads
     from lmkit.distributed.group import Group
     from lmkit.interop import open_model
@@ -115,10 +119,10 @@ def _dry_run(request: Request, options: CheckpointConfig) -> None:
 def checkpoint_options(
     early: Sequence[Setting], all_settings: Callable[[Sequence[Setting]], Sequence[Setting]]
 ) -> CheckpointConfig:
-    """Return the checkpoint options, which must be known before the others can be read.
+    """Return the options for saving and resuming. They are read first, since a checkpoint supplies other options.
 
-    `all_settings` takes a checkpoint's settings and returns all of the user's. It is called only if a checkpoint option
-    refers to another section, as `save_dir: runs/${model.encoder_layers}` does.
+    `early` are the user's option values that are known so far. `all_settings` returns all of them, and is called only
+    if a value refers to another option, as `save_dir: runs/${model.encoder_layers}` does.
     """
     own = early_settings("checkpoint", early)
     if any(setting.interpolate and "${" in str(setting.value) for setting in own):
