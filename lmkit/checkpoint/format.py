@@ -76,11 +76,11 @@ class Checkpoint:
         return int(self.training.get("progress", {}).get("updates", 0))
 
     def name(self, section: str) -> str | None:
-        """Return the registered name of the part in a section, such as "task" or "model", or None if it has none."""
+        """Return the name of the run's task, model or other component, or None. `section` is "task", "model", etc."""
         return self.config.get(section, {}).get("_name")
 
     def settings(self, section: str, *only: str) -> list[Setting]:
-        """Return the options of one config section, or `only` these of them, for another command to inherit."""
+        """Return the saved option values of a config section, such as "model". `only` limits them to these names."""
         how: dict[str, Any] = {"optional": True, "for_built_in": section not in provenance.plugin_sections(self)}
         return [
             Setting(f"{section}.{name}", value, f"{self.source}: {section}.{name}", **how)

@@ -14,7 +14,7 @@ _DATA_LOCATION = ("data", "data_path", "tokenizer")  # task options that say whe
 
 
 def _keeps(section: str, checkpoint: Checkpoint, user: Sequence[Setting]) -> bool:
-    """Return whether the command uses the checkpoint's part for this section, because it names no other."""
+    """Return whether the user names no other task, model or so on than the checkpoint's. `section` says which."""
     return last_value(user, f"{section}._name") in (None, checkpoint.name(section))
 
 
@@ -25,9 +25,10 @@ def _check_kept_parts(checkpoint: Checkpoint, user: Sequence[Setting], *sections
 
 
 def for_resuming(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
-    """Return what a resumed run inherits: the task, the sample length, the model's options and its transform.
+    """Return the options that a resumed run takes from its checkpoint.
 
-    A command that names another task or model inherits nothing for that part, and is later refused as another run.
+    They are the task, the sample length, the model's options and `--model-transform`. If the user names another task or
+    model, that one is not inherited, and resuming is refused later.
     """
     if not _keeps("task", checkpoint, user):
         return []
@@ -64,12 +65,15 @@ def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Set
 
 
 def _transform(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
-    """Return the checkpoint's model transform, which its weights may need, unless the command names another."""
+    """Return the checkpoint's `--model-transform` and its options, or nothing if the user names another transform."""
     return checkpoint.settings("model_transform") if _keeps("model_transform", checkpoint, user) else []
 
 
 def _wanted_defaults(checkpoint: Checkpoint, user: Sequence[Setting]) -> dict[str, Any]:
-    """Return the sample length and the tunable model options that the architecture asked for by the command sets."""
+    """Return the defaults that fine-tuning takes from `--arch`, or else from the task's `pretrained_arch`.
+
+    They are `tokens_per_sample`, and the model options that may differ from the checkpoint's.
+    """
     task, arch, saved = last_value(user, "task._name"), last_value(user, "model._name"), checkpoint.name("model") or ""
     if saved not in ARCHITECTURES or arch == saved:
         return {}
@@ -84,7 +88,10 @@ def _wanted_defaults(checkpoint: Checkpoint, user: Sequence[Setting]) -> dict[st
 
 
 def _task_extends_model(checkpoint: Checkpoint, user: Sequence[Setting]) -> bool:
-    """Return whether the config of the task's default model is a subclass of the checkpoint's, and so replaces it."""
+    """Return whether the task's default model extends the checkpoint's, as a table encoder extends BERT.
+
+    That is so if its config class is a subclass. Fine-tuning then builds the task's model.
+    """
     task, saved = last_value(user, "task._name"), checkpoint.name("model")
     own = TASKS[task].defaults({}).get("arch") if task in TASKS else None
     if own not in ARCHITECTURES or saved not in ARCHITECTURES:
@@ -93,7 +100,7 @@ def _task_extends_model(checkpoint: Checkpoint, user: Sequence[Setting]) -> bool
 
 
 def for_evaluation(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
-    """Return every option that affects the metrics, so that they equal those of the training's own validation."""
+    """Return the checkpoint's options that affect metrics, so that evaluation reproduces the run's own validation."""
     _check_kept_parts(checkpoint, user, "task", "model", "model_transform")
     batch_limits = ("batch_size", "max_tokens", "batch_size_valid", "max_tokens_valid")
     inherited = checkpoint.settings("model") + _transform(checkpoint, user) + _precision(checkpoint)

@@ -51,7 +51,7 @@ class OwnCheckpoints:
         self._summaries: dict[Path, tuple[tuple[int, ...], Summary | None]] = {}
 
     def adopt(self, newest: Checkpoint) -> None:
-        """When resuming from `newest`, record the run's earlier files if run.json is missing or lists none."""
+        """When resuming from `newest`, list the run's earlier checkpoints in run.json if that file has lost them."""
         record = self._record
         is_last = Path(newest.source).name == LAST  # any other file may be a model that the user has put there
         if is_last:
@@ -67,7 +67,7 @@ class OwnCheckpoints:
                     record.adopt_files([summary.shards])
 
     def summary(self, path: Path) -> Summary | None:
-        """Return a file's summary, or None if it is not an lmkit checkpoint.
+        """Return a checkpoint's config and training state without its tensors, or None if lmkit did not write it.
 
         Raises `OSError` or `DamagedCheckpoint` if that cannot be told.
         """
@@ -80,7 +80,7 @@ class OwnCheckpoints:
         return self._summaries[path][1]
 
     def own_summary(self, path: Path) -> Summary | None:
-        """Return the summary of a file only if it is certain that this run wrote it under that name."""
+        """Return a checkpoint's config and training state, or None unless this run surely wrote it under that name."""
         try:
             summary = self.summary(path)
         except (OSError, DamagedCheckpoint):

@@ -25,7 +25,10 @@ _ABOUT_THE_FOLDER = ("earlier", "files", "adopted")  # the other keys describe t
 
 
 class RunRecord:
-    """The run.json of one save folder. Changes stay in memory until the first `add_launch`."""
+    """A save folder's run.json, which lists the config of each start of the run, and the files that it has written.
+
+    Changes stay in memory until the first `add_launch`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -45,12 +48,15 @@ class RunRecord:
         return json.loads(json.dumps(config)) in [*launches, *self._adopted]
 
     def adopt_config(self, config: Any) -> None:
-        """Count checkpoints with this config as the run's, although none of the recorded launches had it."""
+        """Note in run.json that checkpoints with this config are this run's, even if no listed start had it."""
         if not self.has_config(config):
             self._adopted.append(json.loads(json.dumps(config)))
 
     def add_launch(self, config: dict[str, Any], updates: int, fingerprint: dict[str, Any]) -> None:
-        """Record this launch and write the file. The previous launch moves to `earlier`, with only what differed."""
+        """Write this start of training into run.json: its config, update count, data fingerprint and versions.
+
+        The previous start moves to the list `earlier`, with only the values that differ.
+        """
         versions = {
             "lmkit": VERSION,
             "python": platform.python_version(),
@@ -71,7 +77,7 @@ class RunRecord:
         self._write()
 
     def claim(self, name: str) -> bool:
-        """Record a file as the run's own before it is written. Returns False if someone else's file has that name."""
+        """List a file in run.json as this run's, before writing it. Returns False if another's file has that name."""
         if name not in self.files:
             if os.path.lexists(self.folder / name):
                 return False
@@ -79,13 +85,13 @@ class RunRecord:
         return True
 
     def adopt_files(self, names: Iterable[str]) -> None:
-        """Record these files as the run's own."""
+        """Add these names to run.json's list of the files that this run has written, and so may replace or delete."""
         with self._lock:
             self.files = self.files | set(names)
         self._write()
 
     def forget(self, name: str) -> None:
-        """Remove a deleted file from the record."""
+        """Remove a file's name from run.json's list of the files that this run has written. Call it after deleting."""
         with self._lock:
             self.files = self.files - {name}
         self._write()

@@ -72,10 +72,10 @@ def _resumable(checkpoint: Checkpoint) -> Checkpoint:
 
 
 class SaveFolder:
-    """Writes a run's checkpoints and removes the expired ones. Only rank 0 calls methods that touch files."""
+    """Writes a run's checkpoints, and deletes old ones as the `--keep-*` flags say. Only rank 0 touches files."""
 
     def __init__(self, cfg: CheckpointConfig, newest: Checkpoint | None, record: RunRecord | None) -> None:
-        """`newest` is the result of `newest_checkpoint` for the folder. `record` is None on ranks that do not write."""
+        """Open `--save-dir`. `newest` is its latest checkpoint, and `record` its run.json, or None except on rank 0."""
         self.path, self._cfg = Path(cfg.save_dir).expanduser(), cfg
         self.basis: ScoreBasis = {}  # the metric, data and options behind this launch's validation scores
         self._inputs = command_inputs()
@@ -121,7 +121,7 @@ class SaveFolder:
         return True
 
     def claim_shards(self, name: str) -> None:
-        """Record a folder under shards/ before it is written, so that it is removed even if the save never ends."""
+        """List the folder shards/NAME in run.json before writing it, so that it is cleaned up even after a crash."""
         try:
             self._record.claim(f"{SHARDS}/{name}")
         except OSError as error:
@@ -210,7 +210,10 @@ class SaveFolder:
         notice(f"The earlier {path} is kept as {kept.name}.")
 
     def _score_of_best(self) -> float | None:
-        """Return the score of checkpoint_best.pt, if it is this run's and can be compared with this launch's."""
+        """Return the validation score of checkpoint_best.pt, or None if this run did not write that file.
+
+        It is also None if the metric, the validation data or the options have changed since.
+        """
         summary = self._own.own_summary(self.path / BEST)
         if not summary or not self._is_comparable(summary):
             return None
@@ -259,7 +262,10 @@ class SaveFolder:
         return sorted(((n, path) for n, path in found if n <= now and self._own.own_summary(path)), reverse=True)
 
     def _scored(self) -> list[tuple[float, Path]]:
-        """Return the run's own files whose names hold a score that is comparable with this launch's, best first."""
+        """Return (sort key, path) for this run's `--keep-best-checkpoints` files, best first.
+
+        Files that were scored with another metric, other data or other options than the present ones are left out.
+        """
         found = []
         for path in self.path.iterdir():
             match = SCORED_NAME.fullmatch(path.name)

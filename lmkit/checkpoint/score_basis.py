@@ -15,7 +15,10 @@ ScoreBasis = dict[str, Any]  # the keys are fit for messages, such as "--valid-s
 
 
 def score_basis(config: Mapping[str, Mapping[str, Any]], valid_data: Any) -> ScoreBasis:
-    """Return the basis of a run's scores. `valid_data` is the fingerprint of its first validation split, if known."""
+    """Return what a run's validation scores depend on: the metric, the data, and the task's and criterion's options.
+
+    Scores are compared only if these agree. `valid_data` is the fingerprint of the first validation split, if known.
+    """
     basis = {flag_of(name): config[section].get(name) for section, names in _OPTIONS.items() for name in names}
     basis["--valid-subset"] = str(config["dataset"].get("valid_subset")).partition(",")[0].strip()
     for section in ("task", "criterion"):
@@ -28,5 +31,8 @@ def score_basis(config: Mapping[str, Mapping[str, Any]], valid_data: Any) -> Sco
 
 
 def basis_difference(first: ScoreBasis, second: ScoreBasis) -> str | None:
-    """Return the first key whose values differ, or None. A key that only one basis has counts as equal."""
+    """Return the name of a setting that makes two validation scores incomparable, such as "--valid-subset", or None.
+
+    A setting that only one of the two has is ignored.
+    """
     return next((part for part in first if part in second and first[part] != second[part]), None)
