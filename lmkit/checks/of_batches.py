@@ -109,7 +109,7 @@ def a_split_batch_gives_the_same_gradient(subject: Subject) -> None:
 
 
 def _why_splitting_matters(subject: Subject, replica: Replica, samples: np.ndarray) -> str:
-    """Find out why a split batch has another gradient, and return that with what to change."""
+    """Return a message on why a batch's gradient changes when it is split into micro-batches, and how to fix that."""
     if _draws_from_torch(subject, replica, samples):
         return (
             "The loss draws from torch's generator, as torch.rand and torch.multinomial do, so a sample's draws depend "

@@ -54,7 +54,10 @@ _WAITS = {  # by kind: the cause, and what to write
 
 
 def it_runs_on_an_accelerator(subject: Subject) -> str:
-    """Rehearse training, validation, prediction and generation. Returns notes on the waits that are tolerated."""
+    """Check training, validation, prediction and generation on a simulated GPU.
+
+    Returns a description of the host-device synchronizations that it found but that do not fail the check.
+    """
     stages = {"training": _train, "validation": _validate, "prediction": _predict, "generation": _generate}
     notes, obstacles = "", []
     for name, stage in stages.items():
@@ -72,7 +75,7 @@ def it_runs_on_an_accelerator(subject: Subject) -> str:
 
 
 def _obstacle(error: Exception, stage: str) -> str:
-    """Return why the stand-in could not rehearse a stage, or fail if a GPU would raise that error too."""
+    """Return why the simulated GPU could not run `stage`, such as "training". Raise `Failed` if no GPU could."""
     stack = traceback.extract_tb(error.__traceback__)
     reason, place = str(error).partition("\n")[0], _plugin_line(stack)
     if isinstance(error, HostTensorError):
@@ -85,7 +88,7 @@ def _obstacle(error: Exception, stage: str) -> str:
 
 
 def _train(subject: Subject, device: Device) -> list[Wait]:
-    """Make two updates, and return the waits of the second, since a first one may fill caches."""
+    """Make two training updates, and return the host-device synchronizations of the second. The first fills caches."""
     updater, micro_batch = Updater(subject.cfg, subject.replica(device)), subject.micro_batch(subject.samples[:4])
     waits = device.mode.waits if isinstance(device, StandInDevice) else []
     for update in range(2):
@@ -103,7 +106,7 @@ def _validate(subject: Subject, device: Device) -> None:
 
 
 def _predict(subject: Subject, device: Device) -> None:
-    """Rehearse `Task.predict` if it works on the CPU. A task may predict nothing, or need an input of its own."""
+    """Run `Task.predict` on `device`, unless it fails on the CPU too, as when the task needs an input of its own."""
     try:
         list(subject.task.predict(_RehearsedInput(subject, subject.replica(HOST))))
     except Exception:
@@ -121,7 +124,7 @@ def _generate(subject: Subject, device: Device) -> None:
 
 @dataclasses.dataclass
 class _RehearsedInput:
-    """A `Predictor` whose input is a few training samples."""
+    """Takes the place of a `Predictor` when `Task.predict` is checked, with a few training samples as its input."""
 
     subject: Subject
     replica: Replica
@@ -146,10 +149,10 @@ class _RehearsedInput:
 
 
 def _judge(waits: Sequence[Wait]) -> str:
-    """Fail if the plugin's own code reads a value in an update, and describe the other waits.
+    """Return a description of an update's host-device synchronizations, or raise `Failed` for an avoidable one.
 
-    Those cannot always be avoided: some shapes depend on values, libraries check their arguments, and fairseq's
-    protocol asks a criterion for plain numbers.
+    Avoidable means that the plugin's own code reads a tensor's value, as `.item()` does. The others may be needed: some
+    shapes depend on values, libraries check their arguments, and fairseq asks a criterion for plain numbers.
     """
     faults, others = [], []
     for wait in waits:
@@ -164,7 +167,7 @@ def _judge(waits: Sequence[Wait]) -> str:
 
 
 def _described(waits: Sequence[Wait]) -> str:
-    """List the lines that wait, under one heading and with one hint for each kind of wait."""
+    """Return a report of the source lines that synchronize with the GPU, grouped by cause, with a hint for each."""
     lines = []
     for kind, (cause, hint) in _WAITS.items():
         if places := dict.fromkeys(_plugin_line(wait.stack) for wait in waits if wait.kind == kind):
@@ -173,7 +176,7 @@ def _described(waits: Sequence[Wait]) -> str:
 
 
 def _caller(stack: traceback.StackSummary) -> traceback.FrameSummary:
-    """Return the frame that asked for the operation which the stand-in is running."""
+    """Return the stack frame that called the tensor operation which the simulated GPU is running."""
     start = next(index for index, frame in enumerate(stack) if frame.name == "__torch_dispatch__")
     return next(
         frame
@@ -192,7 +195,10 @@ def _plugin_line(stack: traceback.StackSummary) -> str:
 
 
 def _is_plugins(frame: traceback.FrameSummary) -> bool:
-    """Whether the code is a plugin's. An installed plugin lies among the libraries, and is known by its parts."""
+    """Return whether a stack frame is in a plugin's code, and not in lmkit or another library.
+
+    An installed plugin lies among the libraries, so it is recognized by the classes that it has registered.
+    """
     path = Path(frame.filename)
     if not any(path.is_relative_to(library) for library in _LIBRARIES):
         return path.is_file()

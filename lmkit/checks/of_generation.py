@@ -15,7 +15,7 @@ _LONGEST, _STEPS = 64, 8
 
 @torch.no_grad()
 def generation_equals_full_passes(subject: Subject) -> str:
-    """Generate for a batch of prompts, and compare each step with a full pass over each text alone."""
+    """Check that each step of batched generation gives the logits of a plain forward pass over each text alone."""
     model = subject.replica(HOST).objective.model
     if "causal" not in (subject.task.objective, hooks_of(model).objective):
         raise NotApplicable("neither the task nor the model has the objective `causal`")

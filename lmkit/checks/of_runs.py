@@ -20,7 +20,7 @@ _UPDATES, _STOP = 4, 2
 
 
 class Runs:
-    """Short trainings in `folder`. They run on the CPU, where results repeat bit for bit."""
+    """The plugin checks that compare short training runs, saved in `folder`. They use the CPU, to be exact."""
 
     def __init__(self, subject: Subject, folder: Path) -> None:
         self._subject, self._folder = subject, folder

@@ -35,7 +35,7 @@ class HostTensorError(Exception):
 
 
 class Wait(NamedTuple):
-    """A point at which the host would stop until the device has done the work before it.
+    """A host-device synchronization that a real GPU would need, with the call stack that caused it.
 
     `kind` is "value" if a tensor is read, "shape" if a result's shape depends on values, "upload" for a blocking copy
     to the device, and "event" for the wait of `Device.start_reading`.
@@ -46,7 +46,7 @@ class Wait(NamedTuple):
 
 
 class DeviceTensor(Tensor):
-    """A tensor on the stand-in. `held` is the CPU tensor with its values."""
+    """A tensor on the simulated GPU. `held` is the CPU tensor with its values."""
 
     held: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -115,7 +115,7 @@ def _held(tensor: Tensor) -> Tensor:
 
 
 def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """Change the tensors among an operation's arguments or results. torch's pytree would double the stand-in's time."""
+    """Apply `change` to each tensor in nested lists and tuples. torch's pytree would take much longer."""
     if isinstance(value, Tensor):
         return change(value)
     if type(value) in (list, tuple):
@@ -130,7 +130,7 @@ def _tensors_in(values: list[Any]) -> list[Tensor]:
 
 
 class StandIn(TorchDispatchMode):
-    """Runs every operation on the stand-in's tensors, and collects the `waits`."""
+    """A dispatch mode that simulates a GPU on the CPU, and lists in `waits` each host-device synchronization."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -173,7 +173,10 @@ class StandIn(TorchDispatchMode):
         return _mapped(result, lambda made: given[id(made)] if id(made) in given else DeviceTensor(made))
 
     def _check_host_tensors(self, func: Any, args: Any, kwargs: Any) -> None:
-        """A GPU takes host tensors only as scalars, as indices, and as one side of a copy."""
+        """Raise a `HostTensorError` if the operation `func` mixes CPU and GPU tensors in a way that CUDA refuses.
+
+        CUDA takes CPU tensors only as scalars, as indices, and as one side of a copy.
+        """
         name = func.overloadpacket.__name__
         if func.overloadpacket in _TAKE_HOST_TENSORS:
             return
@@ -218,7 +221,7 @@ class StandIn(TorchDispatchMode):
 
 @dataclasses.dataclass(frozen=True)
 class StandInDevice(Device):
-    """The stand-in as a run's `Device`. An update on it takes the same code path as on CUDA."""
+    """A simulated GPU as a run's `Device`. It computes on the CPU, but training takes the same code path as on CUDA."""
 
     mode: StandIn = dataclasses.field(default_factory=StandIn)
 
@@ -238,7 +241,7 @@ class StandInDevice(Device):
 
 @contextlib.contextmanager
 def stand_in() -> Iterator[StandInDevice]:
-    """Yield a device that is not the CPU, and that this thread can use within the block."""
+    """Yield a simulated GPU, which computes on the CPU under CUDA's rules. This thread can use it within the block."""
     device = StandInDevice(PLACE)
     with contextlib.ExitStack() as stack:
         # `torch.tensor(data, device=...)` must make its tensor on the host and copy it, which the mode then sees.

@@ -31,7 +31,7 @@ class NotApplicable(Exception):
 
 
 class Subject:
-    """The task, the training data and the options under test. `samples` are the indices that the checks use."""
+    """What `lmkit-plugin check` tests: a task with its data and options. `samples` are the data indices to use."""
 
     def __init__(self, user: Sequence[Setting], origin: Origin) -> None:
         self.cfg, self.task, self.device = prepare(user, origin, announces_defaults=False)
@@ -51,7 +51,10 @@ class Subject:
         return load_checked(self.task, self.split, None)
 
     def replica(self, device: Device | None = None) -> Replica:
-        """Return a new model with the training's first weights, in evaluation mode, by default on its device."""
+        """Return a new copy of the model and criterion as training would start them, in evaluation mode.
+
+        It is on `device`, or by default on the device that training would use.
+        """
         return Replica(starting_objective(self.cfg, self.task, self._origin).eval(), device or self.device, Group())
 
     def micro_batch(self, samples: Sequence[int] | np.ndarray) -> MicroBatch:
@@ -66,7 +69,7 @@ class Subject:
 
     @torch.no_grad()
     def scores(self, replica: Replica, micro_batch: MicroBatch) -> Scores:
-        """Return the result of a forward pass over the batch."""
+        """Run the model and the criterion on a batch without gradients, and return the losses and metrics."""
         with keyed_dropout(self.seed, 0, np.asarray(micro_batch.batch["id"])):
             scores = replica.run(micro_batch.batch)
         if scores is None:
