@@ -14,7 +14,7 @@ from lmkit.registry import Entry
 
 
 def plugin_options(classes: Mapping[str, type]) -> dict[str, str]:
-    """Return the section of every option name and alias that a plugin declares in these config classes."""
+    """Map each option name and alias that a plugin declares in `classes` to its config section, such as "task"."""
     return {
         name: section
         for section, config in classes.items()
@@ -25,7 +25,7 @@ def plugin_options(classes: Mapping[str, type]) -> dict[str, str]:
 
 
 def plugin_flags(classes: Mapping[str, type]) -> dict[str, str]:
-    """Return `plugin_options`, and also the name of the flag that turns each of the plugins' switches off."""
+    """Map each flag name that a plugin declares, including the `no_x` form of a switch, to its config section."""
     opposites = {
         option.opposite: section
         for section, config in classes.items()
@@ -42,12 +42,16 @@ def newer_names(config: type) -> set[str]:
 
 
 def is_taken_selector(section: str, taken: Mapping[str, str]) -> bool:
-    """Return whether a flag that chooses a part, such as --model-transform, gives way to a plugin's `taken` name."""
+    """Return whether a plugin's option overrides a flag that chooses a component, such as --model-transform.
+
+    `section` is the flag's name, and `taken` holds the plugins' option names. Flags of lmkit 0.1.0 are never
+    overridden.
+    """
     return section in taken and section not in released.SELECTORS
 
 
 def report_clashes(classes: Mapping[str, type], chosen: Mapping[str, Entry], selectors: Mapping[str, object]) -> None:
-    """Print a notice for each built-in flag that gives way to a plugin's in this run."""
+    """Print a notice for each built-in flag that a plugin's option of the same name overrides in this run."""
     taken = plugin_flags(classes)
     if not taken:
         return

@@ -96,7 +96,10 @@ UNSUPPORTED_NAMES = {
 
 
 def accept(name: str, value: Any, origin: str) -> None:
-    """Handle a user's value for one of these options: allow fairseq's default, and else give a notice or an error."""
+    """Handle a fairseq option that lmkit lacks: print a notice if it is harmless, and else raise a `UserError`.
+
+    fairseq's default value passes silently. `origin` is how the user wrote the option, for the message.
+    """
     if _same(value, FAIRSEQ_DEFAULTS[name]):
         return
     for reason, options in _NO_EFFECT.items():

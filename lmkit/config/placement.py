@@ -17,7 +17,11 @@ _FAIRSEQ_SECTIONS = ("distributed_training", "common_eval", "bmuf", "ema", "bpe"
 
 
 def place(command_schema: Schema, classes: Mapping[str, type], settings: Iterable[Setting]) -> dict[Address, Setting]:
-    """Return the last setting of each option. A key without a section sets the option in every section that has it."""
+    """Match each given value to the (section, option) that it sets, and return the last value for each option.
+
+    `classes` are the run's config dataclasses by section. A key without a section, such as "lr", sets the option in
+    every section that has it.
+    """
     taken = plugin_options(classes)
     placed = {}
     for setting in settings:
@@ -42,7 +46,7 @@ def place(command_schema: Schema, classes: Mapping[str, type], settings: Iterabl
 
 
 def _addresses(classes: Mapping[str, type], section: str, name: str, setting: Setting, is_taken: bool) -> list[Address]:
-    """Return the options that a setting sets. `is_taken` says that a plugin has an option called `name`."""
+    """Return the (section, option) pairs that a given value sets. `is_taken` says that a plugin also has `name`."""
     found = [
         (other, option)
         for other, config in classes.items()
@@ -64,7 +68,10 @@ def _addresses(classes: Mapping[str, type], section: str, name: str, setting: Se
 
 
 def _check_section(command_schema: Schema, classes: Mapping[str, type], setting: Setting) -> None:
-    """Raise an error for a section that this run lacks, unless it is one that fairseq's config files have."""
+    """Raise a `UserError` if a "section.option" key names a config section that this run does not have.
+
+    Sections that fairseq's config files have, such as "bmuf", are let through.
+    """
     if setting.name == "_name" and setting.written_key in plugin_options(classes):
         return
     if setting.section in command_schema.components:
@@ -75,7 +82,7 @@ def _check_section(command_schema: Schema, classes: Mapping[str, type], setting:
 
 
 def _accept_as_fairseq_option(command_schema: Schema, classes: Mapping[str, type], setting: Setting) -> None:
-    """Raise an error for a setting that sets no option, unless it is one of fairseq's that is harmless here."""
+    """Raise a `UserError` for an unknown option, unless it is one of fairseq's that lmkit can safely ignore."""
     name = setting.section if setting.name == "_name" else setting.name
     if name not in fairseq_options.FAIRSEQ_DEFAULTS:
         raise UserError(unknown_option(command_schema, classes, name, setting.origin))
@@ -84,9 +91,9 @@ def _accept_as_fairseq_option(command_schema: Schema, classes: Mapping[str, type
 
 
 def _check_unused_preset(command_schema: Schema, classes: Mapping[str, type], setting: Setting) -> None:
-    """Report a plugin's default that sets no option of this run, if it could not set one in any other run either.
+    """Warn or raise if a key in a plugin's `defaults=` is no option of any registered task, model or other component.
 
-    A command that only evaluates lacks the options of training, so it cannot tell, and training has checked them.
+    Commands that only evaluate skip this check, since they do not know the options of training.
     """
     only_evaluates = "task" in command_schema.components and "optimization" not in classes
     if setting.for_built_in or only_evaluates:
@@ -105,7 +112,10 @@ def _check_unused_preset(command_schema: Schema, classes: Mapping[str, type], se
 
 
 def unknown_option(command_schema: Schema, classes: Mapping[str, type], name: str, origin: str) -> str:
-    """Return the message for an option that this run lacks: it belongs to a part that is not chosen, or is misspelt."""
+    """Return the error message for an unknown option: it names a task or model that has it, or a similar spelling.
+
+    `origin` is how the user wrote the option, such as "--lr".
+    """
     owners = [
         f"{choices.flag} {other}"
         for section, choices in command_schema.components.items()
@@ -126,7 +136,7 @@ def unknown_option(command_schema: Schema, classes: Mapping[str, type], name: st
 
 
 def required_message(choices: Registry) -> str:
-    """Return the message for a run that has not chosen a part of this kind."""
+    """Return the error message for a missing flag such as `--task`, which lists the registered `choices`."""
     return f"{choices.flag} is required. It takes: {', '.join(choices.names())}."
 
 

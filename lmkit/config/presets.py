@@ -11,7 +11,10 @@ from lmkit.registry import Entry
 
 
 def preset_settings(entry: Entry, given: Mapping[str, Any]) -> list[Setting]:
-    """Return a part's defaults as settings. `given` holds the options of that part which the user has set."""
+    """Return the option values in the `defaults=` with which a task, architecture or other component was registered.
+
+    `given` holds the user's values for that component's options, on which its defaults may depend.
+    """
     defaults = entry.defaults(given)
     if not isinstance(defaults, Mapping):
         raise UserError(

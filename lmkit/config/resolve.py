@@ -54,7 +54,7 @@ class Resolved:
     given: frozenset[str]  # "section.option" for every option that the user has set
 
     def config(self) -> schema.Config:
-        """Return the sections as a run's `Config`. Raises a `UserError` if no task, model or criterion is chosen."""
+        """Return these options as a `Config`. Raises a `UserError` if no task, model or criterion is chosen."""
         for section in ("task", "model", "criterion"):
             if section not in self.names:
                 raise UserError(required_message(EVALUATION.components[section]))
@@ -67,7 +67,7 @@ class Resolved:
 
 
 def resolve(command_schema: Schema, user: Sequence[Setting], inherited: Sequence[Setting] = ()) -> Resolved:
-    """Build the config dataclass of every section.
+    """Merge defaults, a checkpoint's values and the user's into one config dataclass per section, such as "task".
 
     Args:
         command_schema: The sections of the command.
@@ -96,9 +96,9 @@ def resolve(command_schema: Schema, user: Sequence[Setting], inherited: Sequence
 
 
 def early_settings(section: str, user: Sequence[Setting]) -> list[Setting]:
-    """Return the user's settings for a built-in section that a command reads before the run's parts are known.
+    """Return the user's values for a section, such as "checkpoint", that is read before the task and model are known.
 
-    A setting that is meant for a plugin's option of the same name is left out.
+    A value that may be meant for a plugin's option of the same name is left out.
     """
     config = TRAINING.sections[section]
     newer, found = newer_names(config), []
@@ -114,7 +114,10 @@ def early_settings(section: str, user: Sequence[Setting]) -> list[Setting]:
 def _refuse_ambiguous_early_options(
     from_user: Mapping[Address, Setting], classes: Mapping[str, type], user: Sequence[Setting]
 ) -> None:
-    """Raise an error for a setting that `early_settings` has left to a plugin's part which the run does not use."""
+    """Raise a `UserError` if a checkpoint or distributed option was skipped as a plugin's, but is lmkit's after all.
+
+    That happens when a plugin's task or model has an option of the same name, and the run turns out not to use it.
+    """
     for (section, name), setting in from_user.items():
         if section in _EARLY_SECTIONS and setting.section != section and name in newer_names(classes[section]):
             if owner := possible_plugin_owner(TRAINING, user, name):
@@ -125,7 +128,10 @@ def _refuse_ambiguous_early_options(
 
 
 def default_values(command_schema: Schema, chosen: Mapping[str, Entry], user: Sequence[Setting]) -> dict[Address, Any]:
-    """Return the default of each option that the chosen parts set. It may depend on sizes that the user has given."""
+    """Return, by (section, option), the defaults that the `chosen` task, architecture and other components set.
+
+    They may depend on the values in `user`, such as the model's width.
+    """
     classes = classes_of(command_schema, chosen)
     explicit = place(command_schema, classes, user)
     values = _convert(classes, _place_presets(command_schema, chosen, explicit))
@@ -135,7 +141,7 @@ def default_values(command_schema: Schema, chosen: Mapping[str, Entry], user: Se
 def _place_presets(
     command_schema: Schema, chosen: Mapping[str, Entry], explicit: Mapping[Address, Setting]
 ) -> dict[Address, Setting]:
-    """Return the settings from the chosen parts' `defaults`. Those of the architecture are the weakest."""
+    """Return, by (section, option), the `defaults=` of the chosen components. The architecture's lose to the others."""
     classes = classes_of(command_schema, chosen)
     given = _convert(classes, explicit, skip_references=True)
     presets: list[Setting] = []

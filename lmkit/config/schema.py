@@ -279,7 +279,7 @@ class CheckpointConfig:
 
 @dataclass
 class Config:
-    """All options of a run, by section. The section of a part, such as `task`, is an instance of its config class."""
+    """All options of a run, in sections such as `dataset`, `task` and `model`. Each section is a dataclass."""
 
     common: CommonConfig
     dataset: DatasetConfig
@@ -297,7 +297,7 @@ class Config:
     model_transform: Any = None
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
-        """Return the options as nested dicts, laid out as a config file. The key `_name` names each section's part."""
+        """Return the options as nested dicts, as in a config file. `_name` holds the chosen task, model and so on."""
         sections = {}
         for field in dataclasses.fields(self):
             section = getattr(self, field.name)

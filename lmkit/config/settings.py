@@ -29,19 +29,19 @@ class Setting:
 
     @property
     def section(self) -> str:
-        """The section that the key names, or "" if it names none."""
+        """The config section in the key, such as "optimization" for "optimization.lr", or "" for a bare "lr"."""
         return self.key.rpartition(".")[0]
 
     @property
     def name(self) -> str:
-        """The option that the key names, without its section."""
+        """The option's name without its config section, such as "lr" for the key "optimization.lr"."""
         return self.key.rpartition(".")[2]
 
 
 def settings_from(values: Mapping[str, Any], origin: str, **how: Any) -> list[Setting]:
-    """Return the settings in a dict whose values are options or dicts of a section's options.
+    """Turn a dict such as {"seed": 1, "optimization": {"lr": 0.1}} into one `Setting` for each value.
 
-    `how` holds further arguments for each `Setting`.
+    `origin` says where the dict came from, for error messages. `how` holds further arguments for each `Setting`.
     """
     found = []
     for key, value in values.items():
