@@ -72,7 +72,10 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 
 def run_process(argv: Sequence[str]) -> int:
-    """Call `main` in a process that exits afterwards, with settings that make its start and its exit faster."""
+    """Run the command in `argv` and return its exit status, with garbage collection tuned for a fast start and exit.
+
+    The process must exit afterwards.
+    """
     collect_rarely()
     status = main(argv)
     collect_as_usual()  # freezes all objects, so that the exit skips a last garbage collection

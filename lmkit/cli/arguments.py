@@ -14,9 +14,10 @@ from lmkit.messages import emit
 
 
 class Arguments:
-    """The arguments of one command. Creating it reads `--config` and imports the plugins.
+    """The command-line arguments of one command. Creating it reads `--config` and imports the plugins.
 
-    `early` then holds the config file's settings, and those of the flags that choose parts, checkpoints and ranks.
+    `early` then holds the config file's values, and those of the flags that must be read first: the ones that choose
+    the task, the model and other components, the checkpoints and the ranks.
     """
 
     def __init__(self, line: CommandLine, argv: Sequence[str]) -> None:
@@ -46,9 +47,10 @@ class Arguments:
         return True
 
     def settings(self, inherited: Sequence[Setting] = ()) -> list[Setting]:
-        """Return all of the user's settings: those of the config file, then those of the flags.
+        """Return every option value that the user has given: those of the config file, then those of the flags.
 
-        `inherited` are a checkpoint's settings. They may choose the task or the model, whose options become flags.
+        `inherited`, a checkpoint's values, are not returned. They only help to decide the task and the model, and so
+        which flags exist.
         """
         chosen = select(self.line.command_schema, [*inherited, *self.early])
         return [*self._from_file, *self.line.parse(self._argv, chosen)]

@@ -32,7 +32,9 @@ class InspectConfig:
     samples: int = option(3, "with --task, show the first N samples", min=0, aliases=("num_samples",))
     sample_ids: list[int] = option([], "with --task, show the samples with these indices, as in 17,4", min=0)
     epoch: int = option(
-        1, "with --task, show the samples as they are in epoch N, whose masks and shard may differ", min=1
+        1,
+        "with --task, show the samples of epoch N; masks, and the data folder if there are several, vary by epoch",
+        min=1,
     )
 
 
