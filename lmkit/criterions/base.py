@@ -56,7 +56,7 @@ class Criterion(KeepsOldNames, nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must implement forward(model, batch)")
 
     def counts(self, batch: Batch) -> Mapping[str, Any] | None:
-        """Return the count that `forward` will give for each loss term, computed from the batch alone.
+        """Return, by name, the number of targets that each loss of `forward` is averaged over, from the batch alone.
 
         Implement it if there are several terms, or if the model has an `AuxiliaryLoss`. The trainer needs the counts
         of the whole update before its first backward pass, in order to weigh the terms against one another.
@@ -67,7 +67,7 @@ class Criterion(KeepsOldNames, nn.Module):
         """Called before each update, with the number of updates so far."""
 
     def log_row(self, figures: dict[str, float], sums: Mapping[str, Mean]) -> dict[str, float]:
-        """Return the row to log. Override it to add a metric that is computed from several sums, such as F1.
+        """Return the metrics to log. Override it to add a metric that is computed from several sums, such as F1.
 
         Args:
             figures: The row so far: the losses, the speed, and the mean of each of `Scores.metrics`.
@@ -76,7 +76,10 @@ class Criterion(KeepsOldNames, nn.Module):
         return figures
 
     def _count_of_only_term(self, batch: Batch) -> int | None:
-        """Stand in for `counts` in a built-in criterion with one term. Its subclasses may count differently."""
+        """Return the number of targets that a built-in criterion's single loss is averaged over, or None if unknown.
+
+        It is separate from `counts` because a plugin's subclass may count differently.
+        """
         return None
 
 

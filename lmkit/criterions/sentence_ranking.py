@@ -50,7 +50,7 @@ class SentenceRankingCriterion(Criterion):
         return scores
 
     def _interleaved(self, key: str, values: list[Any]) -> torch.Tensor:
-        """Join one input of all choices into one batch, in which the choices of a sample are consecutive rows."""
+        """Stack the input `key` of every multiple-choice option into one tensor, [samples * choices, ...]."""
         tensors = [torch.as_tensor(value) for value in values]
         tensors = [on_host(tensor) for tensor in tensors] if key == "src_lengths" else tensors
         if tensors[0].ndim == 2:
