@@ -114,7 +114,7 @@ class SeededDataset(Dataset):
         """Return the samples at `indices` for this seed and epoch."""
 
     def item(self, index: int, rng: np.random.Generator) -> Item:
-        """Return the sample that `batch` gives. A second call with the same `rng` draws its randomness anew."""
+        """Return one sample, the same as in a batch. A second call with the same `rng` gives new masks or crops."""
         return self.items(np.array([index]), *seed_and_epoch(rng))[0]
 
     def batch(self, indices: np.ndarray, seed: int, epoch: int) -> Batch:
@@ -192,7 +192,7 @@ def _is_overridden(dataset: Dataset, method: Callable[..., Any]) -> bool:
 
 
 def sample_rng(seed: int, epoch: int, index: int) -> np.random.Generator:
-    """Return the generator that `Dataset.item` gets for one sample."""
+    """Return the random generator that `Dataset.item` gets for one sample, seeded by these three numbers."""
     return np.random.default_rng([seed, epoch, index])
 
 

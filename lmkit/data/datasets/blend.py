@@ -74,7 +74,7 @@ class Blend(SeededDataset):
         return list((keys(seed, range(len(self.parts))) >> np.uint64(12)).tolist())
 
     def _groups(self, indices: np.ndarray) -> list[_Group]:
-        """Group samples of the blend by their dataset, and by the pass through that dataset."""
+        """Group `indices` by the dataset that each sample comes from, and by that dataset's own epoch."""
         parts, groups = self._ends.searchsorted(indices, "right"), []
         for part in np.unique(parts).tolist():
             rows, size, count = np.flatnonzero(parts == part), len(self.parts[part]), self._counts[part]

@@ -90,7 +90,7 @@ class TokenBlocks:
             (self._longest,) = self._shared("longest", lambda: np.diff(bounds).max(0, initial=0)).tolist()
 
     def _shared(self, what: str, build: Callable[[], np.ndarray]) -> np.ndarray:
-        """Return the index that `build` computes. For a large corpus it is cached on disk under the name `what`."""
+        """Return the array that `build` computes, such as block bounds. For a large corpus it is cached as `what`."""
         return shared_index(self.files, (what, self.block_size, self._mode, self.shorten == "none"), build)
 
     def _stored_sizes(self) -> np.ndarray:
@@ -117,7 +117,7 @@ class TokenBlocks:
         return int(_divide_up(self.total, self.block_size)) if self._bounds is None else len(self._bounds)
 
     def bounds(self, indices: np.ndarray) -> np.ndarray:
-        """Return the start and the end of blocks in the stream, [blocks, 2]. The end is exclusive.
+        """Return each block's start and exclusive end, as token positions in the concatenated corpus: [blocks, 2].
 
         Args:
             indices: The blocks' indices, [blocks].
@@ -150,7 +150,7 @@ class TokenBlocks:
         return self.read(start, end, seed, epoch)
 
     def read(self, start: int, end: int, seed: int = 0, epoch: int = 0) -> np.ndarray:
-        """Return any range of the stream's token ids, as a new int64 array [end - start].
+        """Return the token ids from `start` to `end` of the concatenated corpus, as a new int64 array [end - start].
 
         Args:
             start: The position of the first token.
@@ -170,7 +170,7 @@ class TokenBlocks:
         return np.concatenate(parts)
 
     def starts_of(self, unit: str) -> np.ndarray:
-        """Return the position in the stream at which each line or each document starts, in rising order.
+        """Return the token position in the concatenated corpus at which each line or document starts, in rising order.
 
         Args:
             unit: "lines" or "documents".
@@ -189,7 +189,7 @@ class TokenBlocks:
         return np.concatenate([file.documents()[:, 0] + n for file, n in zip(self.files, before, strict=False)])
 
     def follows_cut_line(self, place: int) -> bool:
-        """Return whether a line starts at a position, in a corpus in which some lines were shortened.
+        """Return True if long lines of the corpus were truncated or cropped, and a line starts at the token `place`.
 
         The line before it may then have lost its end-of-sentence token, which a causal model needs as an input.
 

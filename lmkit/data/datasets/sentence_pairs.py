@@ -59,7 +59,7 @@ class SentencePairs(SeededDataset):
 
     @property
     def runs(self) -> np.ndarray:
-        """Each run's first sentence, the sentence after its last, and its number of tokens: [samples, 3]."""
+        """For each sample, its [first, end) range of sentence indices and its number of tokens: [samples, 3]."""
         return self._index[:-1]
 
     def max_size(self) -> int:
@@ -70,7 +70,7 @@ class SentencePairs(SeededDataset):
         return len(self.runs)
 
     def sizes(self, indices: np.ndarray) -> np.ndarray:
-        """Return each sample's length. With "nsp" it is the upper bound, since B may come from any document."""
+        """Return each sample's length. For next-sentence prediction it is an upper bound, as segment B is random."""
         lengths = np.full(len(indices), self.room) if self.head == "nsp" else self.runs[indices, 2]
         return np.minimum(lengths, self.room) + self.specials
 
