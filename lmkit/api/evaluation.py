@@ -68,7 +68,7 @@ def _validate_as_rank(request: Request, group: "Group") -> Outcome:
 
 @dataclasses.dataclass
 class ModelSource:
-    """The model"""
+    """Options that name the model to open."""
 
     path: str = option(
         "", "the model: a checkpoint, a Hugging Face folder or hf:NAME; the task's options default to its training's"

@@ -21,7 +21,7 @@ from lmkit.config.resolve import EVALUATION, resolve
 from lmkit.config.settings import Setting, last_value, settings_from
 from lmkit.errors import UserError
 from lmkit.files import write_output
-from lmkit.messages import notice
+from lmkit.messages import notice, warn
 from lmkit.ownership import note_input, output_path, refuse_input
 from lmkit.registry import TASKS
 
@@ -33,7 +33,7 @@ _ONLY_FOR_PREPROCESSING = ("trainpref", "validpref", "testpref", "destdir")
 
 @dataclasses.dataclass
 class PredictConfig:
-    """Input and output"""
+    """Options for the input and the output of lmkit-predict."""
 
     input: str = option(
         "", "the raw file to predict for, as lmkit-preprocess reads it, or a data folder; the word --input is optional"
@@ -75,7 +75,8 @@ def _read_rows(path: Path) -> Iterator[dict[str, Any]]:
 def run_prediction(request: Request, take_line: Callable[[str], None] | None = None) -> Outcome:
     """Predict. Each row becomes a line of JSON, which goes into `--output`, or else to `take_line` if that is given.
 
-    The outcome's value is a dict of the "output" file that was written, and of the "lines" that went nowhere else.
+    Returns an `Outcome` whose `value` is a dict: "output" is the file that was written or None, and "lines" are the
+    JSON lines if they went neither there nor to `take_line`.
     """
     return on_ranks(request, functools.partial(_predict_as_rank, request, take_line), all_devices=False)
 
@@ -102,9 +103,11 @@ def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, 
         predictor = RankPredictor(
             loaded, sections["preprocess"], options.input, options.gen_subset, Path(scratch), group
         )
-        # Only the first rank gets rows. Arrays and tensors in them become lists.
-        lines = (json.dumps(row, default=lambda array: array.tolist()) for row in predictor.rows())
-        if output and group.is_first:
+        rows = predictor.rows()
+        if not group.is_first:
+            return Outcome(value={"output": None, "lines": []})
+        lines = (json.dumps(row, default=lambda array: array.tolist()) for row in rows)  # tensors become lists
+        if output:
             _write(lines, output)
             return Outcome(value={"output": str(output.absolute()), "lines": []})
         take_line = take_line or kept.append
@@ -122,6 +125,8 @@ def _checked_output(options: PredictConfig, user: Sequence[Setting]) -> Path | N
         note_input(options.input)
     if output:
         refuse_input(output, "--output")
+        if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
+            warn(f"{output} will hold JSON Lines, whatever its name. pandas.read_json(path, lines=True) reads it.")
     for setting in user:
         if setting.name in _ONLY_FOR_PREPROCESSING:
             raise UserError(f"{setting.origin} is for lmkit-preprocess. Here, use --input and --output.")

@@ -46,7 +46,8 @@ def on_ranks(count, *commands):
         errors.seek(0)
         err = errors.read()
     assert [process.returncode for process in ranks] == [0] * count, err[-4000:]
-    assert not "".join(outputs[1:]).strip("\0\n")
+    stray = "".join(outputs[1:]).replace("\0\n", "")
+    assert not stray, f"only the first rank may print results: {stray[:500]}"
     return [Result(0, out, err) for out in outputs[0].split("\0\n")[:-1]]
 
 
