@@ -1,5 +1,8 @@
 """The self-attention layer, and the hooks through which a plugin changes it."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -19,6 +22,9 @@ class AttentionContext:
     """What `Attention.attend` needs beside the queries, keys and values. Its tensors broadcast against the scores.
 
     Attributes:
+        inputs: [batch, queries, width], the layer's input at each query, for gates and other values that depend on
+            the token. With the cache, it holds only the newest token. So if you need it at the keys, set
+            `supports_cache = False`; queries and keys are then always the same tokens.
         visible: [batch or 1, 1, queries, keys], true where a query may attend to a key. It accounts for padding,
             causality and the window.
         distances: [batch or 1, 1, queries, keys], the position of each key minus the position of the query.
@@ -28,6 +34,7 @@ class AttentionContext:
 
     def __init__(
         self,
+        inputs: Callable[[], Tensor],
         visible: Tensor,
         distances: Tensor,
         bias: Tensor | None,
@@ -35,8 +42,13 @@ class AttentionContext:
         dropout: tuple[DropoutState, Padding] | None = None,
     ) -> None:
         self.visible, self.distances, self.bias, self.scale = visible, distances, bias, scale
-        self._dropout = dropout
+        self._inputs, self._dropout = inputs, dropout
         self._has_dropped = False
+
+    @functools.cached_property
+    def inputs(self) -> Tensor:
+        """[batch, queries, width]: the layer's input at each query, padded with zeros."""
+        return self._inputs()
 
     def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Return the scaled and biased dot products, [batch, heads, queries, keys], with -inf for invisible keys."""
@@ -119,13 +131,14 @@ class Attention(nn.Module):
         """Return the output of each head, [batch, heads, queries, head_width]. The default is softmax attention.
 
         In generation there is one query, and the keys and values include the cached ones. So take positions from
-        `context.distances` and the mask from `context.visible`, never from the shapes.
+        `context.distances` and the mask from `context.visible`, never from the shapes. With `--isolate`, each
+        document of a sample is a row of its own here.
 
         Args:
             queries: [batch, heads, queries, head_width], padded with zeros.
             keys: [batch, heads, keys, head_width]. With grouped-query attention, they are repeated for each head.
             values: [batch, heads, keys, head_width].
-            context: The mask, the relative positions, the scale, the bias and the dropout.
+            context: The layer's input, the mask, the relative positions, the scale, the bias and the dropout.
         """
         weights = context.dropout(context.scores(queries, keys).softmax(-1))
         return weights.to(values.dtype) @ values
@@ -150,9 +163,9 @@ class Attention(nn.Module):
         if layout.cache is not None:
             layout.cache.store(self, qkv, layout.places_in_cache, self.heads, self.kv_heads)
             if layout.cache.lengths.any():
-                return self._attend_to_cache(qkv, layout.cache, bias)
+                return self._attend_to_cache(x, qkv, layout.cache, bias)
         if self._overrides("attend"):
-            return self._attend_padded(qkv, mask, dropout, bias)
+            return self._attend_padded(x, qkv, mask, dropout, bias)
         return attend(self._rescaled(qkv), mask, dropout, bias)
 
     def _overrides(self, method: str) -> bool:
@@ -164,7 +177,10 @@ class Attention(nn.Module):
         parts = self.project(x, layout)
         expected = [[len(x), heads, self.head_width] for heads in (self.heads, self.kv_heads, self.kv_heads)]
         if (shapes := [list(part.shape) for part in parts]) != expected:
-            raise UserError(f"{type(self).__name__}.project returns the shapes {shapes}. They must be {expected}.")
+            raise UserError(
+                f"{type(self).__name__}.project returns the shapes {shapes}. They must be {expected}. "
+                "For other values that depend on the token, such as gates, use `context.inputs` in `attend`."
+            )
         return torch.cat([part.to(parts[2].dtype) for part in parts], dim=1).flatten(1)
 
     def _bias_table(self, layout: Layout) -> Tensor | None:
@@ -195,13 +211,15 @@ class Attention(nn.Module):
         return scale.reshape(-1, 1, 1) if isinstance(scale, Tensor) else scale
 
     def _attend_padded(
-        self, qkv: Tensor, mask: AttentionMask, dropout: DropoutState | None, bias: Tensor | None
+        self, x: Tensor, qkv: Tensor, mask: AttentionMask, dropout: DropoutState | None, bias: Tensor | None
     ) -> Tensor:
         """Call a subclass's `attend` on whole sequences."""
         lengths = np.diff(mask.offsets)
         padding = Padding(lengths[lengths > 0], qkv.device)
         distances, visible = distances_and_visibility(mask, padding)
-        context = self._context(visible, distances, bias, (dropout, padding) if dropout else None)
+        context = self._context(
+            lambda: padding.pad(x), visible, distances, bias, (dropout, padding) if dropout else None
+        )
         queries, keys, values = split_heads(padding.pad(qkv), mask)
         out = self._call_attend(queries, keys, values, context)
         if dropout and not context._has_dropped:
@@ -211,20 +229,26 @@ class Attention(nn.Module):
             )
         return padding.pack_heads(out)
 
-    def _attend_to_cache(self, qkv: Tensor, cache: KeyValueCache, bias: Tensor | None) -> Tensor:
+    def _attend_to_cache(self, x: Tensor, qkv: Tensor, cache: KeyValueCache, bias: Tensor | None) -> Tensor:
         """Compute one generation step, in which each row's newest token attends to the cached ones."""
         if not self._overrides("attend"):
             return cache.attend(self, self._rescaled(qkv), self.heads, self.window, bias)
         keys, values = cache.read(self, len(qkv))
         distances, visible = cache.distances_and_visibility(self.window, qkv.device)
         queries = qkv[:, : self.heads * self.head_width].reshape(len(qkv), self.heads, 1, self.head_width)
-        return self._call_attend(queries, keys, values, self._context(visible, distances, bias, None)).flatten(1)
+        context = self._context(lambda: x[:, None], visible, distances, bias, None)
+        return self._call_attend(queries, keys, values, context).flatten(1)
 
     def _context(
-        self, visible: Tensor, distances: Tensor, table: Tensor | None, dropout: tuple[DropoutState, Padding] | None
+        self,
+        inputs: Callable[[], Tensor],
+        visible: Tensor,
+        distances: Tensor,
+        table: Tensor | None,
+        dropout: tuple[DropoutState, Padding] | None,
     ) -> AttentionContext:
         bias = None if table is None else bias_at(table, distances)
-        return AttentionContext(visible, distances[:, None], bias, self._scale(), dropout)
+        return AttentionContext(inputs, visible, distances[:, None], bias, self._scale(), dropout)
 
     def _call_attend(self, queries: Tensor, keys: Tensor, values: Tensor, context: AttentionContext) -> Tensor:
         if (group := self.heads // self.kv_heads) > 1:

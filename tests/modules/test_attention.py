@@ -48,6 +48,23 @@ class Sigmoid(Biased):
         return context.dropout(context.scores(queries, keys).sigmoid()) @ values
 
 
+class Gated(lmkit.Attention):
+    """Each query's own input gates its output."""
+
+    def attend(self, queries, keys, values, context):
+        return super().attend(queries, keys, values, context) * context.inputs[:, None, :, :1].sigmoid()
+
+
+class Forgetting(lmkit.Attention):
+    """The inputs between a key and its query lower their score."""
+
+    supports_cache = False
+
+    def attend(self, queries, keys, values, context):
+        decay = F.logsigmoid(context.inputs[..., 0]).cumsum(1)[:, None]
+        return (context.scores(queries, keys) + decay[..., None] - decay[..., None, :]).softmax(-1) @ values
+
+
 class Shifted(lmkit.Attention):
     """Mixes each token with the one before, which the cache does not give it, and does not say so."""
 
@@ -112,7 +129,16 @@ def test_the_default_attend_equals_the_fused_kernel(attention, changes):
 @pytest.mark.parametrize("window", [None, 3])
 @pytest.mark.parametrize(
     ("attention", "uses_cache"),
-    [(Scaled, True), (Biased, True), (Normed, True), (Sigmoid, True), (Shifted, False), (OwnForward, False)],
+    [
+        (Scaled, True),
+        (Biased, True),
+        (Normed, True),
+        (Sigmoid, True),
+        (Gated, True),
+        (Forgetting, False),
+        (Shifted, False),
+        (OwnForward, False),
+    ],
 )
 @torch.no_grad()
 def test_generation_equals_full_passes(attention, uses_cache, window):
@@ -123,6 +149,12 @@ def test_generation_equals_full_passes(attention, uses_cache, window):
         texts = [TOKENS[0, : 6 + step].tolist(), TOKENS[1, : 1 + step].tolist()]
         expected = torch.stack([model(torch.tensor([text]))[0][0, -1] for text in texts])
         torch.testing.assert_close(next_logits(texts), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_inputs_follow_the_documents_of_a_sample():
+    model, restarts = model_with(Forgetting), (torch.arange(11) == 4)[None]
+    apart = torch.cat([model(part)[0] for part in TOKENS[:1].split([4, 7], dim=1)], dim=1)
+    torch.testing.assert_close(model(TOKENS[:1], src_restarts=restarts)[0], apart)
 
 
 @pytest.mark.parametrize(
