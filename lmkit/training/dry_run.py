@@ -46,7 +46,10 @@ def dry_run(user: Sequence[Setting], origin: Origin, ranks: int, ranks_per_machi
     device, update_freq = _planned_device(cfg, device), cfg.optimization.update_freq
     on_cpu = device.place.type == "cpu"
     shard_count = cfg.distributed_training.shard_count(ranks, ranks_per_machine)
-    plan = Plan(most_tokens, max(update_freq) > 1, cfg.names["optimizer"], ranks, shard_count, device.dtype, on_cpu)
+    length, accumulates = min(task.max_positions or most_tokens, most_tokens), max(update_freq) > 1
+    plan = Plan(most_tokens, length, accumulates, cfg.names["optimizer"], ranks, shard_count, device.dtype, on_cpu)
+    if objective.plugin_layers:
+        notice(f"The activations of {', '.join(objective.plugin_layers)} are a rough guess, since they are a plugin's.")
     memory = estimate_memory(objective, plan)
     memory["runtime"] = process_bytes + _LATER_IMPORTS if on_cpu else _GPU_CONTEXT
     limits = [cfg.optimization.max_update, train_loader.count_updates(cfg.optimization.max_epoch)]
@@ -67,7 +70,7 @@ def _planned_device(cfg: Config, device: Device) -> Device:
     """Return the device to estimate for. On a machine without a GPU, --bf16 or --fp16 asks for a GPU's estimate."""
     if device.place.type != "cpu" or cfg.common.cpu or not (cfg.common.bf16 or cfg.common.fp16):
         return device
-    notice("The estimate is for a machine that has a GPU.")
+    notice("The estimate, however, is for a machine that has a GPU.")
     return dataclasses.replace(
         device, place=torch.device("cuda"), dtype=torch.float16 if cfg.common.fp16 else torch.bfloat16
     )

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lmkit.modules import Stack, StackSpec, VocabularyHead
+from lmkit.modules.attention import Attention
 from lmkit.modules.block import Block
 from lmkit.training.objective import Objective
 
@@ -16,12 +17,15 @@ _LOSS_ROWS = 512  # rows of logits that the vocabulary loss holds at a time on a
 _GPU_LOSS_BYTES = 1 << 30  # the most bytes of logits that it holds on a GPU
 _FREED_BLOCKS = 1.15  # an allocator keeps freed blocks that it cannot use again at once
 _HOLES = 0.5  # the share of a recomputed block that stays behind as holes in the C heap
+_KEPT_SCORES = 2  # the [heads, queries, keys] tensors that a plugin's `attend` typically keeps for the backward pass
+_PASSING_SCORES = 4  # those that exist only while one layer runs
 
 
 class Plan(NamedTuple):
     """The facts about a run, other than its model, on which a rank's memory depends."""
 
     tokens: int  # in the largest batch
+    length: int  # of the longest sample
     accumulates: bool  # whether an update has several batches on a rank
     optimizer: str
     ranks: int
@@ -68,7 +72,7 @@ def _activation_bytes(module: nn.Module, plan: Plan) -> float:
     """Return the bytes of activations that the module's forward pass keeps for each token."""
     size = plan.dtype.itemsize
     if isinstance(module, Stack):
-        return _stack_bytes(module.spec, plan)
+        return _stack_bytes(module.spec, plan) + _score_bytes(module, plan)
     if isinstance(module, VocabularyHead):
         return 0
     if isinstance(module, nn.Linear | nn.Conv1d):  # a layer's output, and that of a norm or an activation after it
@@ -95,6 +99,17 @@ def _stack_bytes(spec: StackSpec, plan: Plan) -> float:
         if plan.on_cpu and plan.shard_count == 1:
             kept += _HOLES * spec.layers * block
     return kept + 0.7 * block + 2 * _FP32 * spec.width  # with the gradients in a block, and the embeddings
+
+
+def _score_bytes(stack: Stack, plan: Plan) -> float:
+    """Return the bytes of attention scores for each token, in the layers whose plugin bypasses the fused kernel."""
+    hooks = ("attend",) if plan.on_cpu else ("attend", "score_bias")
+    attentions = [layer for layer in stack.modules() if isinstance(layer, Attention)]
+    unfused = sum(any(layer._overrides(hook) for hook in hooks) for layer in attentions)
+    if not unfused:
+        return 0
+    kept = 1 if stack.spec.checkpoint_activations else unfused
+    return (_KEPT_SCORES * kept + _PASSING_SCORES) * _FP32 * stack.spec.heads * plan.length
 
 
 def _loss_bytes(objective: Objective, plan: Plan) -> float:

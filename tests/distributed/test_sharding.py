@@ -151,6 +151,13 @@ def test_a_dry_run_gives_the_runs_own_numbers_and_writes_nothing(train):
     assert report["tokens_per_update"] == pytest.approx(real.rows()[0]["ntokens"], rel=0.05)
 
 
+def test_a_dry_run_counts_the_scores_of_a_plugins_attention(train):
+    flags = f"--user-dir {ROOT}/tests/support/extensions.py --tokens-per-sample 256 --batch-size 1 --dry-run"
+    fused, own = (train(flags, "--encoder-attention-heads 4", arch) for arch in ("", "--arch sigmoid_attention"))
+    added = own.rows()[0]["memory"]["activations"] - fused.rows()[0]["memory"]["activations"]
+    assert (added > 4 * 256 * 256 * 4, "rough guess" in own.err, "rough guess" in fused.err) == (True, True, False)
+
+
 def test_a_dry_run_plans_a_model_that_this_machine_could_not_hold(train):
     sizes = "--encoder-layers 400 --encoder-embed-dim 8192 --encoder-attention-heads 64"
     (report,) = train(sizes, "--dry-run --distributed-world-size 512", SHARDED).rows()

@@ -108,6 +108,18 @@ class SameEncoder(OwnStack, lmkit.Encoder):
     feed_forward = lmkit.FeedForward
 
 
+class SigmoidAttention(lmkit.Attention):
+    def attend(self, queries, keys, values, context):
+        return context.dropout(context.scores(queries, keys).sigmoid()) @ values
+
+
+@lmkit.register_model("sigmoid_attention", base_arch="modernbert_small")
+class SigmoidEncoder(lmkit.Encoder):
+    @classmethod
+    def build_stack(cls, cfg, spec):
+        return lmkit.Stack(spec, attention=SigmoidAttention)
+
+
 class Adapter(nn.Module):
     def __init__(self, linear, rank):
         super().__init__()
