@@ -198,21 +198,38 @@ def every_parameter_gets_a_gradient(subject: Subject) -> None:
 
 
 def one_batch_can_be_overfitted(subject: Subject) -> None:
-    """Train on one batch, at the peak learning rate and without dropout, until its loss has fallen to a quarter."""
+    """Train on one batch, at the peak learning rate and without dropout, until its loss has fallen to a quarter.
+
+    Several loss terms may pull against one another, as a teacher and the data do. If their sum does not fall that far,
+    the first term is tried alone.
+    """
     updater, rate = Updater(subject.cfg, subject.replica()), max(subject.cfg.optimization.lr[0], _LEAST_RATE)
     micro_batch = _with_targets(subject, updater)
+    first_term, *other_terms = subject.scores(updater.replica, micro_batch).losses
+    start, end = _overfit(updater, micro_batch, rate)
+    if end >= _OVERFIT_SHARE * start and other_terms:
+        updater = Updater(subject.cfg, subject.replica())
+        updater.objective.weight_overrides = {first_term: 1.0} | dict.fromkeys(other_terms, 0.0)
+        start, end = _overfit(updater, micro_batch, rate)
+    if not end < _OVERFIT_SHARE * start:  # the loss may be NaN
+        loss = f"its loss term {first_term!r} alone" if other_terms else "its loss"
+        raise Failed(
+            f"After {_OVERFIT_UPDATES} updates on one batch of {micro_batch.batch['nsentences']}, at a rate of "
+            f"{rate:g}, {loss} has gone only from {start:.3g} to {end:.3g}. See that the output depends on the input, "
+            "that the targets belong to it, and that --lr suits the model."
+        )
+
+
+def _overfit(updater: Updater, micro_batch: MicroBatch, rate: float) -> tuple[float, float]:
+    """Train on the batch until its loss is low enough or the updates are used up. Return the first and last loss."""
     updater.objective.begin_update = lambda updates: None  # type: ignore[method-assign]  # which would turn dropout on
     losses = []
     for update in range(_OVERFIT_UPDATES):
         warmed_up = rate * min((update + 1) / 10, 1)
         losses.append(updater.update([micro_batch], lambda: micro_batch, warmed_up, update).totals.loss())
         if losses[-1] < _OVERFIT_SHARE * losses[0]:
-            return
-    raise Failed(
-        f"After {_OVERFIT_UPDATES} updates on one batch of {micro_batch.batch['nsentences']}, at a rate of {rate:g}, "
-        f"its loss has gone only from {losses[0]:.3g} to {losses[-1]:.3g}. See that the output depends on the input, "
-        "that the targets belong to it, and that --lr suits the model."
-    )
+            break
+    return losses[0], losses[-1]
 
 
 def _with_targets(subject: Subject, updater: Updater) -> MicroBatch:

@@ -32,7 +32,7 @@ class FrozenModel:
     def __call__(self, src_tokens: Tensor, *arguments: Any, **inputs: Any) -> Any:
         """Return the model's `(output, extra)`, as in `teacher(**batch["net_input"])`."""
         if self._model is None:
-            self._model = self._load().to(src_tokens.device)
+            self._model = self._load().to(src_tokens.device, non_blocking=True)
         # Its own auxiliary losses and FLOPs are collected here, so that they do not count as the student's.
         with torch.no_grad(), collecting_losses(), counting_flops():
             return self._model(src_tokens, *arguments, **inputs)

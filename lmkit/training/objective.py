@@ -30,6 +30,7 @@ class Objective(nn.Module):
         self.model, self.criterion, self._task = model, criterion, task
         self.token_term: str | None = None
         self.plugin_layers = plugin_layers(model)  # taken now, because FSDP2 changes the blocks' classes
+        self.weight_overrides: dict[str, float] = {}  # with which `lmkit-plugin check` trains one term alone
         self._has_run = False
         self._auxiliary = {module.name: module for module in self.modules() if isinstance(module, AuxiliaryLoss)}
         for module in self.modules():
@@ -49,7 +50,8 @@ class Objective(nn.Module):
     @property
     def weights(self) -> dict[str, float]:
         """The weight of each loss term that has one. The criterion's weights take precedence."""
-        return {name: module.weight for name, module in self._auxiliary.items()} | dict(self.criterion.weights)
+        of_layers = {name: module.weight for name, module in self._auxiliary.items()}
+        return of_layers | dict(self.criterion.weights) | self.weight_overrides
 
     @property
     def has_one_term(self) -> bool:
