@@ -156,3 +156,10 @@ def test_rows_come_before_the_file_is_read_to_its_end():
     assert [line for line, _ in itertools.islice(records, 2)] == [2, 3]
     with pytest.raises(lmkit.UserError, match="line 200002 has 1 cells"):
         list(records)
+
+
+@pytest.mark.parametrize("title", ["People, by town;", "People, by town, age, and trade;;", "People;;"])
+def test_a_comma_in_a_spreadsheets_title_is_not_taken_for_the_separator(title):
+    Path("people.csv").write_text(f"{title}\nName;Town\nAda;London\nAlan;Wilmslow\n")
+    grid = lmkit.read_grid(lmkit.TextFile(Path("people.csv")))
+    assert grid == [["Name", "Town"], ["Ada", "London"], ["Alan", "Wilmslow"]]

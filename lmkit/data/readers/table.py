@@ -71,9 +71,11 @@ class TableFile:
         """Return the error for a column that was not found. Its message is "FILE has `problem`", with a hint."""
         if self.dialect and not self.dialect.has_header:
             return UserError(f"{self.name} has {problem} Give {flag} a number from 1 to {len(self.columns)}.")
-        names = excerpt(", ".join(self.spellings.values()), 200)
         if self.dialect and any(map(looks_like_data, self.spellings.values())):
-            return UserError(f"{self.name} has {problem} {missing_header_hint(self.dialect.first_line, names, flag)}")
+            cells = excerpt(", ".join(self.spellings.values()), 200)
+            return UserError(f"{self.name} has {problem} {missing_header_hint(self.dialect.first_line, cells, flag)}")
+        shown = [excerpt(name) for name in self.spellings.values()]
+        names = ", ".join(shown if len(shown) <= 20 else [*shown[:20], "..."])
         hint = " If that line is a row, add --no-header." if self.dialect else ""
         return UserError(f"{self.name} has {problem} Its header has: {names}. Name one with {flag}.{hint}")
 

@@ -159,6 +159,11 @@ def header_readings(line: str, file: TextFile, cfg: TableConfig) -> Iterator[tup
     else:
         present = [separator for separator in _SEPARATORS.values() if separator in re.sub(r'"[^"]*"', "", line)]
         separators = sorted(present, key=lambda each: (each != "\t", -line.count(each))) or [usual]
+        for separator in separators:
+            # A spreadsheet fills a title's row with empty cells, and the title itself may hold a comma.
+            if line.endswith(separator) and (separator == separators[0] or ", " in line):
+                separators = [separator]
+                break
     for separator in separators:
         cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
         yield separator, [column_name(cell) for cell in cells]
