@@ -10,11 +10,15 @@ EXAMPLES = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[1] / "e
 def locate(path: str | os.PathLike[str]) -> Path:
     """Return the path itself if it exists, and otherwise the bundled example that `examples/NAME` or `NAME` means."""
     given = Path(path).expanduser()
-    if given.exists() or ".." in given.parts:
+    if ".." in given.parts:
         return given
     parts = given.parts[1:] if given.parts[:1] == ("examples",) else given.parts
     bundled = EXAMPLES.joinpath(*parts)
-    return bundled if bundled.exists() else given
+    if not given.exists():
+        return bundled if bundled.exists() else given
+    # A folder without code, such as a save folder, may well be named after the plugin that made it.
+    is_namesake = given.is_dir() and (bundled / "__init__.py").exists() and not any(given.rglob("*.py"))
+    return bundled if is_namesake else given
 
 
 def bundled_plugins() -> list[str]:

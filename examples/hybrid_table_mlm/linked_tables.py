@@ -34,7 +34,7 @@ class LinkedTable:
 
 @dataclasses.dataclass
 class TablesConfig(lmkit.TableConfig, lmkit.FilesConfig):
-    """Input and output"""
+    """Options for reading tables and their linked passages."""
 
     tables: list[str] = lmkit.option(
         [],

@@ -37,10 +37,18 @@ def stored_plugin_sections(content: Mapping[str, Any]) -> list[str]:
 
 
 def require_same_provider(checkpoint: "Checkpoint", section: str) -> None:
-    """Raise an error if a section's name now means a built-in part and meant a plugin's when saved, or the reverse."""
+    """Raise a `UserError` if the checkpoint's task, model or other `section` is not the one that it was saved with.
+
+    That is so if its plugin is absent, or its name meant a plugin's part and now means a built-in one, or the reverse.
+    """
     name, choices = _part_names(checkpoint.config, checkpoint.tokenizer_name).get(section), _REGISTRIES[section]
-    if name is None or name not in choices:
-        return  # looking up an unknown name gives its own error
+    if name is None:
+        return
+    if name not in choices:
+        raise UserError(
+            f"{checkpoint.source} was made with the {choices.kind} {name!r}, which is not built in. "
+            "Add its plugin with --user-dir."
+        )
     was_from_plugin = section in plugin_sections(checkpoint)
     if was_from_plugin and choices.is_built_in(name):
         raise UserError(

@@ -69,6 +69,8 @@ def load_pretrained(model: nn.Module, checkpoint: Checkpoint, task: Task) -> Non
     renamed = {id(weights[name]) for name in loaded if name not in checkpoint.model}
     left_out = [name for name, saved in checkpoint.model.items() if name not in loaded and id(saved) not in renamed]
     notice(f"Loaded {len(loaded)} weights from {checkpoint.source}.")
+    if resized and (new_ids := sorted(set(range(len(dictionary))) - set(rows.tolist()))):
+        notice(f"New symbols: {_listed([dictionary[index] for index in new_ids], 6)}.")
     for title, names in (("Resized", resized), ("Added, at random", added), ("Left out", left_out)):
         if names:
             notice(f"{title}: {_listed(names, 12)}.")

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass
 class EvalLMConfig:
-    """Perplexity"""
+    """Options for measuring perplexity."""
 
     gen_subset: str = option("test", "the split whose perplexity is measured")
 

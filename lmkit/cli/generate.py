@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass
 class GenerateConfig(PluginConfig):
-    """Input and output"""
+    """Options for the model, the prompts and the output of lmkit-generate."""
 
     path: str = option("", "the model: a checkpoint, a Hugging Face folder or hf:NAME; the word --path is optional")
     data: str | None = option(None, "for a fairseq checkpoint, the data folder that has its dict.txt")

@@ -25,7 +25,7 @@ from lmkit.tasks.base import Split, Task
 
 @dataclasses.dataclass
 class InspectConfig:
-    """What to show"""
+    """Options that choose which samples lmkit-inspect shows."""
 
     data: str = option("", "the data folder or the model to describe")
     subset: str = option("train", "with --task, the split whose samples are shown")

@@ -34,7 +34,7 @@ CheckName = Literal[
 
 @dataclasses.dataclass
 class CheckConfig:
-    """Checks"""
+    """Options that choose which checks to run."""
 
     only: list[CheckName] = option(
         [], f"run only these checks, separated by commas: {', '.join(get_args(CheckName))}; by default all run"

@@ -142,7 +142,7 @@ class CommandLine:
         for section, config in classes.items():
             entry = chosen.get(section)
             title = f"{self.command_schema.components[section].flag} {entry.name}" if entry else inspect.getdoc(config)
-            group = parser.add_argument_group(title)
+            group = parser.add_argument_group(title and title.partition("\n")[0].removesuffix("."))
             for field in options_of(config).values():
                 names = names_of[section, field.name]
                 if names and flag_of(names[0]) not in added:  # otherwise one flag sets this option in two sections

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lmkit
-from support import make_data, prose, random_model, refusal, run, spawn
+from support import make_data, prose, random_model, refusal, run, saved, spawn
 
 CAUSAL = "--task language_modeling --decoder-embed-dim 16 --tokens-per-sample 16 --batch-size 4 --log-format json"
 
@@ -35,6 +35,12 @@ def test_a_layer_without_weights_is_not_dropped_silently(data):
     assert "a plugin's AlibiAttention" in refusal("validate", data, "--arch llama_small --path", path)
     tuned = run("train", data, "--arch llama_small --max-update 1 --batch-size 1 --finetune-from-model", path)
     assert "a plugin's AlibiAttention" in tuned.err
+
+
+def test_a_save_folder_of_the_plugins_name_does_not_hide_it(data):
+    for updates in (1, 2):
+        run("train", data, CAUSAL, f"--user-dir alibi --arch alibi --save-dir alibi --max-update {updates}")
+    assert saved("alibi")["training"]["progress"]["updates"] == 2
 
 
 def test_the_balance_loss_of_a_fair_router_is_one_for_each_block(data):
