@@ -32,7 +32,7 @@ MODELS = {
     "medium masked, Muon": "data --task masked_lm --arch modernbert_medium --optimizer muon --batch-size 24",
     "BERT-base, 2 ranks": "data --task masked_lm --arch bert_base --tokens-per-sample 128 --batch-size 4 "
     "--distributed-world-size 2",
-    "a plugin without lmkit's stack": "data --user-dir replaced_tokens --task replaced_tokens --width 256 "
+    "a plugin with a model of its own": "data --user-dir replaced_tokens --task replaced_tokens --width 256 "
     "--tokens-per-sample 128 --batch-size 64",
 }
 
