@@ -31,8 +31,9 @@ def test_the_roberta_recipe_runs(data):
     assert run("train", data, "--config", EXAMPLES / "roberta/small.yaml", flags).rows()[-1]["split"] == "valid"
 
 
-def test_the_tutorial_quotes_the_plugin_as_it_is():
-    source = (EXAMPLES / "replaced_tokens/__init__.py").read_text()
-    quotes = re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)
+def test_the_tutorial_quotes_the_plugins_as_they_are():
+    """A block that starts with a file's name is a whole plugin, which the test of the manual runs."""
+    source = "".join((EXAMPLES / name / "__init__.py").read_text() for name in ("replaced_tokens", "alibi"))
+    quotes = re.findall(r"```python\n(?!# \w+\.py)(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)
     assert len(quotes) >= 5
     assert [quote for quote in quotes if quote not in source] == []
