@@ -82,7 +82,7 @@ class _Query:
         self._taken: set[int] = set()
 
     def can_hide(self, entity: int) -> bool:
-        """Return whether `[QUESTION]` can replace the entity: its mentions overlap none of those already replaced."""
+        """Return whether the entity can be masked with `[QUESTION]`: its mentions overlap none that are masked."""
         return not self._taken or self._taken.isdisjoint(self._places(entity))
 
     def hide(self, entity: int) -> None:

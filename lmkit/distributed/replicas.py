@@ -48,9 +48,10 @@ class Replica:
         return scores
 
     def gradients(self) -> list[Tensor]:
-        """Return this rank's part of the gradient, averaged over the ranks. Call it after an update's passes.
+        """Return each trained parameter's gradient, averaged over the ranks. Under FSDP2, it is this rank's shard.
 
-        An unused parameter gets a gradient of zeros, so that the result does not depend on which ranks used it.
+        Call it after an update's backward passes. An unused parameter gets a gradient of zeros, so that the result
+        does not depend on which ranks used it.
         """
         for parameter in self._trained:
             if parameter.grad is None:

@@ -167,7 +167,7 @@ class FullySharded(Replica):
             self._agree_on_order(is_next and torch.is_grad_enabled() == self._needs_gradient, is_end=False)
 
     def _agree_on_order(self, is_regular: bool, is_end: bool) -> None:
-        """Record whether all ranks run each FSDP2 unit (usually a block) once and in order.
+        """Record whether all ranks run each FSDP2 unit (usually a block) once, in the order of its definition.
 
         `is_regular` says whether this rank has done so until now. The ranks compare that only in their first forward
         pass: before each unit, and at the end (`is_end`).

@@ -19,11 +19,11 @@ class Heads:
         token_classes: The number of classes of each token.
         vocabulary: Whether the model predicts tokens.
         pair: Whether the model has BERT's head for the order of two segments.
-        pooler: Keep BERT's pooler, although no classifier needs it.
-        global_projections: Keep Longformer's projections for global tokens, although no token is global.
+        pooler: Keep BERT's pooler, even when no classifier needs it.
+        global_projections: Keep Longformer's projections for global tokens, even when no token is global.
         span: Whether the two token classes are the start and the end of an answer. Left at None, two classes mean
             that, so a tagger with two tags must set it to False.
-        named: The names of the modules in `model.heads`. lmkit fills this in when it saves a model.
+        named: The names of the heads that a plugin has added with `add_head`. lmkit fills this in when it saves.
     """
 
     classes: int = 0

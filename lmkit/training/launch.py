@@ -211,9 +211,10 @@ def _open_record(cfg: Config, origin: Origin) -> RunRecord | None:
 
 
 def lock_save_folder(options: CheckpointConfig, stack: contextlib.ExitStack) -> bool:
-    """Lock the save folder until `stack` closes, and return True.
+    """Keep other runs out of the save folder until `stack` closes, and return True.
 
-    If that fails, a run with `--no-save` gets a warning and False, and any other run a `UserError`.
+    If the folder is in use or cannot be written, raise a `UserError`. A run with `--no-save`, which would only write
+    its log there, gets a warning and False instead.
     """
     folder = output_path(options.save_dir, "--save-dir")
     try:
