@@ -70,7 +70,7 @@ def start_python_ranks(
         reports = re.split(r"^error: ", (folder / _ERRORS).read_text(encoding="utf-8"), flags=re.MULTILINE)
     message = "".join(dict.fromkeys(reports)).strip()  # before the ranks are connected, each reports the same mistake
     # A checkpoint may name a plugin that the options do not, and only the ranks have opened the checkpoint.
-    missing = re.search(r"There is no [\w -]+ called '([^']+)'", message)
+    missing = re.search(r"was made with the [\w -]+ '([^']+)', which is not built in", message)
     if missing and missing[1] in {entry.name for entry in plugin_entries}:
         raise UserError(_not_importable(missing[1], count))
     error_class = UserError if status == 2 else RunError
