@@ -25,10 +25,12 @@ SMALLER = {
     "--arch bert_base": "--arch bert_small",
     "hf:facebook/wav2vec2-base-960h": "encoder --units 8",
     "hf:distilbert/distilroberta-base": "roberta",
+    "hf:sentence-transformers/all-MiniLM-L6-v2": "minilm",
     "hf:gpt2": "hf:distilbert/distilgpt2",
     "--vocab-size 8000": "--vocab-size 600",
     "--vocab-size 4000": "--vocab-size 600",
     "--few-shot 16 ": "--few-shot 2 ",
+    "--tokens-per-sample 32 --batch-size 32": "--tokens-per-sample 64 --batch-size 2",
     "--split 949,50,1": "--split 3,1,0",
     "--split 98,2": "--split 3,1",
     "bert/english.yaml": "bert/english.yaml --encoder-layers 1 --encoder-embed-dim 24 --batch-size 2 --update-freq 1",
@@ -97,6 +99,12 @@ def write_inputs(text):
         transformers.AutoTokenizer.from_pretrained("distilbert/distilroberta-base").save_pretrained("roberta")
         sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 514}
         transformers.RobertaForMaskedLM(transformers.RobertaConfig(**sizes)).save_pretrained("roberta")
+    if "hf:sentence-transformers/all-MiniLM-L6-v2" in text:
+        import transformers
+
+        transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").save_pretrained("minilm")
+        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+        transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained("minilm")
     if re.search(r"lmkit-\S+( \w+)? data ", text) and "--destdir data" not in text:
         make_data("data", documents, flags="--tokenizer char")
     if 'lmkit.load("checkpoints' in text and "lmkit-train" not in text:
