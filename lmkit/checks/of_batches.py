@@ -14,7 +14,6 @@ from lmkit.data.datasets.base import make_batch
 from lmkit.data.loading.loader import MicroBatch
 from lmkit.distributed.replicas import Replica
 from lmkit.metrics import Mean
-from lmkit.models.base import hooks_of
 from lmkit.training.updater import Updater
 
 _OVERFIT_UPDATES, _OVERFIT_SHARE, _LEAST_RATE = 400, 0.25, 1e-4
@@ -156,8 +155,7 @@ def _draws_from_torch(subject: Subject, replica: Replica, samples: np.ndarray) -
 @torch.no_grad()
 def a_causal_model_cannot_see_ahead(subject: Subject) -> None:
     """Change the later tokens of a sample, and compare the outputs at the earlier positions."""
-    if "causal" not in (subject.task.objective, hooks_of(subject.replica().objective.model).objective):
-        raise NotApplicable("neither the task nor the model has the objective `causal`")
+    subject.require_causal(subject.replica().objective.model)
     longest = subject.samples[np.argmax(subject.dataset.sizes(subject.samples))]
     inputs = subject.device.put(subject.micro_batch([longest]).batch).get("net_input", {})
     if "src_tokens" not in inputs or inputs["src_tokens"].size(1) < 2:

@@ -17,8 +17,7 @@ _LONGEST, _STEPS = 64, 8
 def generation_equals_full_passes(subject: Subject) -> str:
     """Check that each step of batched generation gives the logits of a plain forward pass over each text alone."""
     model = subject.replica(HOST).objective.model
-    if "causal" not in (subject.task.objective, hooks_of(model).objective):
-        raise NotApplicable("neither the task nor the model has the objective `causal`")
+    subject.require_causal(model)
     _replace_zeros(model)
     vocabulary = len(subject.task.dictionary)
     longest = min(hooks_of(model).max_positions or _LONGEST, _LONGEST)

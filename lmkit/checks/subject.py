@@ -14,6 +14,7 @@ from lmkit.distributed.device import Device
 from lmkit.distributed.group import Group
 from lmkit.distributed.replicas import Replica
 from lmkit.metrics import Scores
+from lmkit.models.base import hooks_of
 from lmkit.modules import keyed_dropout
 from lmkit.tasks.base import Split
 from lmkit.training.launch import Origin, prepare, starting_objective
@@ -66,6 +67,11 @@ class Subject:
         if len(self.samples) < count:
             raise NotApplicable(f"it needs a batch of {count} samples, and the task has {len(self.samples)}")
         return self.samples[:count]
+
+    def require_causal(self, model: torch.nn.Module) -> None:
+        """Skip the current check, by raising `NotApplicable`, unless the task or the model is a causal one."""
+        if "causal" not in (self.task.objective, hooks_of(model).objective):
+            raise NotApplicable("neither the task nor the model has the objective `causal`")
 
     @torch.no_grad()
     def scores(self, replica: Replica, micro_batch: MicroBatch) -> Scores:
