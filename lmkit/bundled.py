@@ -8,7 +8,10 @@ EXAMPLES = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[1] / "e
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
-    """Return the path itself if it exists, and otherwise the bundled example that `examples/NAME` or `NAME` means."""
+    """Return the path itself if it exists, and otherwise the bundled example that `examples/NAME` or `NAME` means.
+
+    A folder that has a bundled plugin's name and holds no Python file also means that plugin.
+    """
     given = Path(path).expanduser()
     if ".." in given.parts:
         return given

@@ -59,7 +59,10 @@ class SentencePairs(SeededDataset):
 
     @property
     def runs(self) -> np.ndarray:
-        """For each sample, its [first, end) range of sentence indices and its number of tokens: [samples, 3]."""
+        """The sentences that each sample is made from, as an array of shape [samples, 3].
+
+        A row holds the index of the first sentence, the index after the last, and the number of tokens.
+        """
         return self._index[:-1]
 
     def max_size(self) -> int:
