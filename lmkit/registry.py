@@ -278,7 +278,7 @@ HUGGINGFACE_FAMILIES = Registry(
         "lmkit.interop.huggingface.distilbert": "distilbert",
         "lmkit.interop.huggingface.modernbert": "modernbert",
         "lmkit.interop.huggingface.longformer": "longformer",
-        "lmkit.interop.huggingface.decoders": "gpt2 llama",
+        "lmkit.interop.huggingface.decoders": "gpt2 llama mistral ministral qwen2 qwen3",
         "lmkit.interop.huggingface.bart": "bart marian m2m_100 fsmt",
         "lmkit.interop.huggingface.t5": "t5 mt5",
     },
