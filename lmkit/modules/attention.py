@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from lmkit.errors import UserError
-from lmkit.kernels import AttentionMask, DropoutState, Linear, attend, attend_globally, linear, rotate
+from lmkit.kernels import AttentionMask, DropoutState, Linear, attend, attend_globally, fusable, linear, rotate
 from lmkit.kernels.attention.mask import bias_at
 from lmkit.kernels.attention.padded import distances_and_visibility, split_heads
 from lmkit.kernels.dropout import drop_attention_weights
 from lmkit.kernels.padding import Padding
 from lmkit.modules.cache import KeyValueCache
 from lmkit.modules.layout import Layout
+from lmkit.modules.norms import RMSNorm
 from lmkit.modules.spec import StackSpec
 
 
@@ -97,10 +98,13 @@ class Attention(nn.Module):
         super().__init__()
         self.heads, self.kv_heads, self.head_width = spec.heads, spec.kv_heads or spec.heads, spec.head_width
         self.causal, self.window = spec.causal, spec.window_of(index)
-        self._scales_scores = spec.scales_scores
-        self.qkv = Linear(spec.width, (self.heads + 2 * self.kv_heads) * spec.head_width, spec.bias)
+        self._scales_scores, self._has_qk_norm = spec.scales_scores, spec.qk_norm
+        self.qkv = Linear(spec.width, (self.heads + 2 * self.kv_heads) * spec.head_width, spec.bias or spec.qkv_bias)
         self.out = Linear(self.heads * spec.head_width, spec.width, spec.bias)
         self.global_qkv = Linear(spec.width, self.qkv.out_features, spec.bias) if spec.global_projections else None
+        if spec.qk_norm:
+            self.query_norm = RMSNorm(spec.head_width, spec.norm_eps)
+            self.key_norm = RMSNorm(spec.head_width, spec.norm_eps)
 
     def score_scale(self) -> float | Tensor:
         """Return the factor for the dot products of queries and keys: a number, or a tensor of shape [heads]."""
@@ -126,6 +130,8 @@ class Attention(nn.Module):
         """
         by_head = self.qkv(x).unflatten(1, (-1, self.head_width))
         queries, keys, values = by_head.split([self.heads, self.kv_heads, self.kv_heads], dim=1)
+        if self._has_qk_norm:
+            queries, keys = _norm_each_head(self.query_norm, queries), _norm_each_head(self.key_norm, keys)
         return queries, keys, values
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, context: AttentionContext) -> Tensor:
@@ -176,7 +182,7 @@ class Attention(nn.Module):
         return getattr(type(self), method) is not getattr(Attention, method)
 
     def _joint_projection(self, x: Tensor, layout: Layout) -> Tensor:
-        if not self._overrides("project"):
+        if not (self._has_qk_norm or self._overrides("project")):
             return self.qkv(x)
         parts = self.project(x, layout)
         expected = [[len(x), heads, self.head_width] for heads in (self.heads, self.kv_heads, self.kv_heads)]
@@ -264,7 +270,8 @@ class Attention(nn.Module):
         return out
 
     def _require_plain(self) -> None:
-        if any(self._overrides(hook) for hook in ("score_scale", "score_bias", "project", "attend")):
+        hooks = ("score_scale", "score_bias", "project", "attend")
+        if self._has_qk_norm or any(self._overrides(hook) for hook in hooks):
             raise UserError(
                 f"{type(self).__name__} changes the attention, which Longformer's global tokens would bypass. "
                 "Add --no-global-tokens, and leave `src_global` out of the batch."
@@ -289,6 +296,14 @@ class Attention(nn.Module):
         if dropout:
             dropout = layout.dropout_state(dropout.p, dropout.site, rows)
         return out.index_copy(0, rows, attend_globally(q, kv, mask, dropout))
+
+
+@fusable
+def _norm_each_head(norm: nn.Module, x: Tensor) -> Tensor:
+    """Apply the norm to each head of `x`, [tokens, heads, head_width], in at least float32."""
+    rows = x.flatten(0, 1).to(torch.promote_types(x.dtype, torch.float32))
+    normed: Tensor = norm(rows)
+    return normed.view(x.shape).to(x.dtype)
 
 
 def handles_cache(attention: nn.Module) -> bool:

@@ -31,11 +31,14 @@ class StackSpec:
         source_width: The width of the encoder's output, if this is a decoder whose blocks have cross-attention.
         scales_scores: Whether attention divides its scores by the square root of the head width. T5 does not.
         window: How many positions attention reaches to each side: one number for all layers, or one for each.
+            None is no limit.
         global_projections: Whether global tokens have queries, keys and values of their own, as in Longformer.
         global_every: If this is n, the layers 0, n, 2n, ... have no window.
         activation: The activation of the feed-forward layers.
         gated: Whether the activation is gated, as in SwiGLU and GeGLU.
         bias: Whether the linear layers and the norms have a bias.
+        qkv_bias: Whether the queries, keys and values have a bias even if `bias` is False, as in Qwen2.
+        qk_norm: Whether each head's query and key pass through an RMSNorm before rotary positions, as in Qwen3.
         positions: The kind of position encoding.
         position_offset: The row of the position table for the first token. fairseq starts at 2.
         sinusoids: Whose frequencies sinusoidal positions have: "fairseq" or "marian".
@@ -76,12 +79,14 @@ class StackSpec:
     causal: bool = False
     source_width: int | None = None
     scales_scores: bool = True
-    window: int | Sequence[int] | None = None
+    window: int | Sequence[int | None] | None = None
     global_projections: bool = False
     global_every: int = 0
     activation: Activation = "gelu"
     gated: bool = False
     bias: bool = True
+    qkv_bias: bool = False
+    qk_norm: bool = False
 
     positions: Literal["learned", "sinusoidal", "rotary", "none"] = "learned"
     position_offset: int = 0

@@ -163,7 +163,7 @@ def _fairseq_decoder(loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[st
         weights[POSITIONS] = torch.nn.functional.pad(weights[POSITIONS], (0, 0, 2, 0))
     else:
         require_options(cfg, "fairseq", family="transformer_lm")
-    require_options(cfg, "fairseq", norm_eps=1e-5, decoder_kv_heads=None, decoder_head_dim=None)
+    require_options(cfg, "fairseq", norm_eps=1e-5, decoder_kv_heads=None, decoder_head_dim=None, sliding_window=None)
     widths = {name: getattr(cfg, name) or cfg.decoder_embed_dim for name in ("decoder_input_dim", "decoder_output_dim")}
     lengths = {"max_target_positions": loaded.model.max_positions, "tokens_per_sample": loaded.model.max_positions}
     fixed = {"add_bos_token": getattr(loaded.cfg.task, "add_bos_token", False), "tpu": False}

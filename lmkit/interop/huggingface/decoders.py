@@ -1,6 +1,7 @@
-"""Converting GPT-2 and Llama to and from Hugging Face."""
+"""Converting GPT-2, Llama, Mistral, Qwen2 and Qwen3 to and from Hugging Face."""
 
-from typing import Any
+import dataclasses
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from lmkit.errors import UserError
 from lmkit.interop.base import Link, block_links, require_options
 from lmkit.interop.huggingface.family import Family
-from lmkit.models.decoder.config import DecoderConfig
+from lmkit.models.decoder.config import LLAMA_FAMILIES, DecoderConfig
 from lmkit.models.decoder.model import Decoder
 from lmkit.modules.embeddings import sinusoids
 from lmkit.registry import register_huggingface_family
@@ -21,6 +22,14 @@ _ROPE_SCALING_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
+# The config keys that Llama shares with Mistral and Qwen.
+_LLAMA_KEYS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "hidden_act", "max_position_embeddings", "rms_norm_eps", "rope_parameters"),
+    *("attention_dropout", "tie_word_embeddings", "token_classification_bias"),
+)
+_QWEN_KEYS = (*_LLAMA_KEYS, "use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
+_FULL, _SLIDING = "full_attention", "sliding_attention"  # the entries of a config's layer_types
 
 
 class _DecoderFamily(Family):
@@ -76,7 +85,7 @@ class Gpt2(_DecoderFamily):
 
     @classmethod
     def accepts(cls, loaded: LoadedModel) -> bool:
-        return type(loaded.model) is Decoder and loaded.cfg.model.family != "llama"
+        return type(loaded.model) is Decoder and loaded.cfg.model.family not in LLAMA_FAMILIES
 
     def options(self, config: Any) -> DecoderConfig:
         self.require(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
@@ -94,7 +103,7 @@ class Gpt2(_DecoderFamily):
 
     def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
         cfg = loaded.cfg.model
-        require_options(cfg, self.name, decoder_kv_heads=None, decoder_head_dim=None)
+        require_options(cfg, self.name, decoder_kv_heads=None, decoder_head_dim=None, sliding_window=None)
         assert isinstance(loaded.model, Decoder)
         spec = loaded.model.stack.spec
         places = torch.arange(spec.max_positions) + spec.position_offset
@@ -136,19 +145,21 @@ class Llama(_DecoderFamily):
     """Converts Llama: pre-norm blocks with RMSNorm, rotary positions and a gated feed-forward layer."""
 
     arch = "llama_base"
-    followed_keys = (
-        *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
-        *("head_dim", "hidden_act", "max_position_embeddings", "rms_norm_eps", "rope_parameters"),
-        *("attention_dropout", "tie_word_embeddings", "attention_bias", "mlp_bias", "token_classification_bias"),
-    )
+    followed_keys: ClassVar[tuple[str, ...]] = (*_LLAMA_KEYS, "attention_bias", "mlp_bias")
     harmless_keys = ("pretraining_tp",)  # the degree of tensor parallelism during pretraining
+    _body_under_span_head = "transformer"  # what AutoModelForQuestionAnswering calls the stack
 
     @classmethod
     def accepts(cls, loaded: LoadedModel) -> bool:
-        return type(loaded.model) is Decoder and loaded.cfg.model.family == "llama"
+        return _model_type_of(loaded) == "llama"
 
     def options(self, config: Any) -> DecoderConfig:
-        self.require(config, attention_bias=False, mlp_bias=False, token_classification_bias=True)
+        self.require(config, attention_bias=False, mlp_bias=False)
+        return self._shared_options(config)
+
+    def _shared_options(self, config: Any) -> DecoderConfig:
+        """Convert the config keys that Llama shares with Mistral and Qwen."""
+        self.require(config, token_classification_bias=True)
         rope = dict(config.rope_parameters)
         if rope["rope_type"] not in _ROPE_SCALING_KEYS or rope.get("partial_rotary_factor", 1) != 1:
             raise UserError(
@@ -156,11 +167,12 @@ class Llama(_DecoderFamily):
                 "types default, linear and llama3, on whole heads."
             )
         heads = config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads  # Qwen2's config may lack it
         return DecoderConfig(
             "llama",
             decoder_ffn_embed_dim=config.intermediate_size,
             decoder_kv_heads=None if config.num_key_value_heads == heads else config.num_key_value_heads,
-            decoder_head_dim=None if config.head_dim * heads == config.hidden_size else config.head_dim,
+            decoder_head_dim=None if head_dim * heads == config.hidden_size else head_dim,
             activation_fn=self.our_activation(config, "hidden_act"),
             norm_eps=config.rms_norm_eps,
             rotary_theta=rope["rope_theta"],
@@ -176,8 +188,8 @@ class Llama(_DecoderFamily):
         rope_type = "linear" if len(cfg.rotary_scaling) == 1 else "llama3"
         return super().config(loaded, weights) | {
             "intermediate_size": cfg.decoder_ffn_embed_dim,
-            "num_key_value_heads": cfg.decoder_kv_heads,
-            "head_dim": cfg.decoder_head_dim,
+            "num_key_value_heads": cfg.decoder_kv_heads or cfg.decoder_attention_heads,
+            "head_dim": cfg.decoder_head_dim or cfg.decoder_embed_dim // cfg.decoder_attention_heads,
             "hidden_act": self.their_activation(cfg.activation_fn),
             "rms_norm_eps": cfg.norm_eps,
             "rope_theta": cfg.rotary_theta,
@@ -201,13 +213,140 @@ class Llama(_DecoderFamily):
             Link("up", ["mlp.gate_proj", "mlp.up_proj"]),
             Link("down", "mlp.down_proj"),
         ]
-        body = "transformer" if kind == "QuestionAnswering" else "model"
+        body = self._body_under_span_head if kind == "QuestionAnswering" else "model"
         return [
             Link("stack.embeddings.tokens", f"{body}.embed_tokens"),
             *block_links(options.decoder_layers, f"{body}.layers", block),
             Link("stack.norm", f"{body}.norm"),
             _head_link(kind, for_tokens="score"),
         ]
+
+
+@register_huggingface_family("mistral")
+class Mistral(Llama):
+    """Converts Mistral, which is Llama with a sliding window in all layers or in none."""
+
+    followed_keys = (*_LLAMA_KEYS, "sliding_window")
+    _body_under_span_head = "model"
+
+    @classmethod
+    def accepts(cls, loaded: LoadedModel) -> bool:
+        return _model_type_of(loaded) == "mistral"
+
+    def options(self, config: Any) -> DecoderConfig:
+        return _with_windows(self._shared_options(config), "mistral", config, self.name)
+
+    def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
+        return super().config(loaded, weights) | {"sliding_window": loaded.cfg.model.sliding_window}
+
+
+@register_huggingface_family("ministral")
+class Ministral(Llama):
+    """Converts Ministral, which is transformers' name for a Mistral with a sliding window in some layers."""
+
+    followed_keys = (*_LLAMA_KEYS, "sliding_window", "layer_types")
+
+    @classmethod
+    def accepts(cls, loaded: LoadedModel) -> bool:
+        return _model_type_of(loaded) == "ministral"
+
+    def options(self, config: Any) -> DecoderConfig:
+        return _with_windows(self._shared_options(config), "mistral", config, self.name)
+
+    def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
+        cfg = loaded.cfg.model
+        windows = {"sliding_window": cfg.sliding_window, "layer_types": _layer_types(cfg)}
+        return super().config(loaded, weights) | windows
+
+
+@register_huggingface_family("qwen2")
+class Qwen2(Llama):
+    """Converts Qwen2 and Qwen2.5, which are Llama with a bias on queries, keys and values."""
+
+    followed_keys = _QWEN_KEYS
+
+    @classmethod
+    def accepts(cls, loaded: LoadedModel) -> bool:
+        return _model_type_of(loaded) == "qwen2"
+
+    def options(self, config: Any) -> DecoderConfig:
+        return _with_windows(self._shared_options(config), "qwen2", config, self.name)
+
+    def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
+        if loaded.checkpoint.knows_symbols and loaded.checkpoint.tokenizer_name != "huggingface":
+            raise UserError(
+                f"transformers reads the tokenizer of any qwen2 model as Qwen's own, so it cannot take --tokenizer "
+                f"{loaded.checkpoint.tokenizer_name}. Train with Qwen's tokenizer, or with --family qwen3."
+            )
+        return super().config(loaded, weights) | _qwen_windows(loaded.cfg.model)
+
+
+@register_huggingface_family("qwen3")
+class Qwen3(Llama):
+    """Converts Qwen3, which is Llama with an RMSNorm on each head's query and key."""
+
+    followed_keys = (*_QWEN_KEYS, "attention_bias")
+
+    @classmethod
+    def accepts(cls, loaded: LoadedModel) -> bool:
+        return _model_type_of(loaded) == "qwen3"
+
+    def options(self, config: Any) -> DecoderConfig:
+        self.require(config, attention_bias=False)
+        return _with_windows(self._shared_options(config), "qwen3", config, self.name)
+
+    def config(self, loaded: LoadedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
+        return super().config(loaded, weights) | _qwen_windows(loaded.cfg.model)
+
+    def links(self, options: DecoderConfig, kind: str) -> list[Link]:
+        norms = [Link("attention.query_norm", "self_attn.q_norm"), Link("attention.key_norm", "self_attn.k_norm")]
+        body = self._body_under_span_head if kind == "QuestionAnswering" else "model"
+        return [*super().links(options, kind), *block_links(options.decoder_layers, f"{body}.layers", norms)]
+
+
+def _model_type_of(loaded: LoadedModel) -> str | None:
+    """Return the Hugging Face model type of a decoder of Llama's design, or None for any other model."""
+    cfg = loaded.cfg.model
+    if type(loaded.model) is not Decoder or cfg.family not in LLAMA_FAMILIES:
+        return None
+    if cfg.family in ("llama", "mistral") and cfg.sliding_window is not None:
+        return "ministral" if cfg.full_attention_layers else "mistral"
+    return str(cfg.family)
+
+
+def _with_windows(options: DecoderConfig, family: Any, config: Any, source: str) -> DecoderConfig:
+    """Return the options with this `family`, and with the sliding windows of a transformers config."""
+    window, layer_types = config.sliding_window, getattr(config, "layer_types", None) or []
+    if set(layer_types) - {_FULL, _SLIDING}:
+        raise UserError(f"{source} has layer_types = {layer_types} in its config, which lmkit has no equivalent of.")
+    if window is None and _SLIDING in layer_types:
+        raise UserError(
+            f"{source} has {_SLIDING} in the layer_types of its config, and no window. Set sliding_window there, "
+            "and for Qwen also use_sliding_window."
+        )
+    if window is not None and window < 1:
+        raise UserError(f"{source} has sliding_window = {window} in its config. It must be at least 1, or null.")
+    full = [layer for layer, kind in enumerate(layer_types) if kind == _FULL]
+    if len(full) == options.decoder_layers:
+        window, full = None, []
+    return dataclasses.replace(options, family=family, sliding_window=window, full_attention_layers=full)
+
+
+def _layer_types(cfg: DecoderConfig) -> list[str]:
+    full = range(cfg.decoder_layers) if cfg.sliding_window is None else cfg.full_attention_layers
+    return [_FULL if layer in full else _SLIDING for layer in range(cfg.decoder_layers)]
+
+
+def _qwen_windows(cfg: DecoderConfig) -> dict[str, Any]:
+    """Return the keys of Qwen's config that describe its sliding windows."""
+    layer_types = _layer_types(cfg)
+    return {
+        "use_sliding_window": cfg.sliding_window is not None,
+        "sliding_window": cfg.sliding_window,
+        "layer_types": layer_types,
+        # Versions of transformers that know no layer_types give a window to the layers from this one on.
+        "max_window_layers": layer_types.index(_SLIDING) if _SLIDING in layer_types else len(layer_types),
+    }
 
 
 def _head_link(kind: str, for_tokens: str) -> Link:

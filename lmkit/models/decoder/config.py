@@ -13,16 +13,19 @@ _SCALINGS: tuple[set[str], ...] = (
     {"factor"},
     {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
 )
+LLAMA_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # the designs that are Llama's, or differ only in attention
 
 
 @dataclass
 class DecoderConfig:
     """The options of `Decoder`, the built-in causal model. `--arch` replaces these defaults, which are fairseq's."""
 
-    family: Literal["transformer_lm", "gpt2", "llama"] = option(
+    family: Literal["transformer_lm", "gpt2", "llama", "mistral", "qwen2", "qwen3"] = option(
         "transformer_lm",
         "the model design, which --arch sets: transformer_lm is fairseq's, gpt2 has GPT-2's initialisation and "
-        "position numbering, and llama has RMSNorm, rotary positions, a gated feed-forward layer and no biases",
+        "position numbering, and llama has RMSNorm, rotary positions, a gated feed-forward layer and no biases; "
+        "mistral is llama under another name, qwen2 is llama with a bias on queries, keys and values, and qwen3 is "
+        "llama with an RMSNorm on queries and keys",
     )
     decoder_layers: int = option(6, "the number of transformer layers", min=1, max=4096)
     decoder_embed_dim: int = option(512, "the hidden size of the model", min=2)
@@ -94,6 +97,19 @@ class DecoderConfig:
     embedding_dropout: float | None = option(
         None, "the dropout probability after the embeddings (default: --dropout)", min=0, max=1, tunable=True
     )
+    sliding_window: int | None = option(
+        None,
+        "use sliding-window attention, in which a token attends to the last N tokens, itself included "
+        "(default: to all earlier tokens)",
+        min=1,
+        tunable=True,
+    )
+    full_attention_layers: list[int] = option(
+        [],
+        "with --sliding-window, the layers that have no window, counted from 0 and separated by commas",
+        min=0,
+        tunable=True,
+    )
 
     def __post_init__(self) -> None:
         width = self.decoder_embed_dim
@@ -104,3 +120,10 @@ class DecoderConfig:
             raise UserError("Tied embeddings need equal --decoder-input-dim and --decoder-output-dim.")
         if set(self.rotary_scaling) not in _SCALINGS:
             raise UserError(f"--rotary-scaling takes `factor` alone, or all of {', '.join(sorted(_SCALINGS[-1]))}.")
+        if self.full_attention_layers and self.sliding_window is None:
+            raise UserError("--full-attention-layers needs --sliding-window. Add that, or drop the flag.")
+        if max(self.full_attention_layers, default=0) >= self.decoder_layers:
+            raise UserError(
+                f"--full-attention-layers names layer {max(self.full_attention_layers)}, and the model's layers are "
+                f"0 to {self.decoder_layers - 1}."
+            )

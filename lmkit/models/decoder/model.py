@@ -1,4 +1,4 @@
-"""The causal model: Llama, GPT-2 or fairseq's transformer_lm, on the shared stack."""
+"""The causal model: Llama, Mistral, Qwen, GPT-2 or fairseq's transformer_lm, on the shared stack."""
 
 import math
 from typing import Any, Literal
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lmkit.models.activations import kernel_activation
-from lmkit.models.decoder.config import DecoderConfig
+from lmkit.models.decoder.config import LLAMA_FAMILIES, DecoderConfig
 from lmkit.models.heads import Heads
 from lmkit.models.language_model import LanguageModel
 from lmkit.modules import Stack, StackSpec, VocabularyHead
@@ -17,7 +17,7 @@ from lmkit.registry import register_model
 
 def decoder_spec(cfg: DecoderConfig, vocab_size: int, max_positions: int) -> StackSpec:
     """Convert a decoder's command-line options into the `StackSpec` from which its transformer is built."""
-    llama = cfg.family == "llama"
+    llama = cfg.family in LLAMA_FAMILIES
     return StackSpec(
         vocab_size,
         max_positions,
@@ -30,9 +30,12 @@ def decoder_spec(cfg: DecoderConfig, vocab_size: int, max_positions: int) -> Sta
         input_width=cfg.decoder_input_dim,
         output_width=cfg.decoder_output_dim,
         causal=True,
+        window=_windows(cfg),
         activation=kernel_activation(cfg.activation_fn),
         gated=llama,
         bias=not llama,
+        qkv_bias=cfg.family == "qwen2",
+        qk_norm=cfg.family == "qwen3",
         positions=_kind_of_positions(cfg),
         position_offset=2 if cfg.family == "transformer_lm" else 0,
         rotary_theta=cfg.rotary_theta,
@@ -52,17 +55,25 @@ def decoder_spec(cfg: DecoderConfig, vocab_size: int, max_positions: int) -> Sta
     )
 
 
+def _windows(cfg: DecoderConfig) -> list[int | None] | None:
+    """Return how far back each layer's attention reaches. `--sliding-window` also counts the token itself."""
+    if cfg.sliding_window is None:
+        return None
+    reach = cfg.sliding_window - 1
+    return [None if layer in cfg.full_attention_layers else reach for layer in range(cfg.decoder_layers)]
+
+
 def _kind_of_positions(cfg: DecoderConfig) -> Literal["learned", "sinusoidal", "rotary", "none"]:
     if cfg.no_token_positional_embeddings:
         return "none"
     if cfg.decoder_learned_pos:
         return "learned"
-    return "rotary" if cfg.family == "llama" else "sinusoidal"
+    return "rotary" if cfg.family in LLAMA_FAMILIES else "sinusoidal"
 
 
 @register_model("decoder", dataclass=DecoderConfig)
 class Decoder(LanguageModel):
-    """The built-in causal model, which serves as Llama, GPT-2 or fairseq's transformer_lm.
+    """The built-in causal model, which serves as Llama, Mistral, Qwen2, Qwen3, GPT-2 or fairseq's transformer_lm.
 
     Args:
         cfg: The sizes and options.
