@@ -14,13 +14,14 @@ DATA = Path(os.environ.get("LMKIT_SHARED") or ROOT.parent / "shared") / "data"
 _PEER = [sys.executable, str(Path(__file__).with_name("transformers_quality.py"))]
 
 
-def _report(
-    title: str, keys: Sequence[str], ours: Sequence[Sequence[str]], theirs: Sequence[str], folder: Path
-) -> None:
-    """lmkit's time is that of all its commands, preprocessing included."""
+def report(title: str, keys: Sequence[str], ours: Sequence[Sequence[str]], theirs: Sequence[str], folder: Path) -> None:
+    """Run lmkit's commands and the peer's whole command, and print a table with the `keys` of each side's last row.
+
+    lmkit's time is that of all its commands, preprocessing included.
+    """
     install_transformers()
     print(f"\n| {title} | {' | '.join(keys)} | Seconds |\n{'|---' * (len(keys) + 2)}|")
-    for name, commands in (("lmkit", [[*LMKIT, *command] for command in ours]), ("transformers", [[*_PEER, *theirs]])):
+    for name, commands in (("lmkit", [[*LMKIT, *command] for command in ours]), ("transformers", [theirs])):
         runs = [measure(command, folder) for command in commands]
         row = runs[-1].last_row
         print(
@@ -35,7 +36,7 @@ def perplexity(folder: Path, rounds: int) -> None:
         ["preprocess", "--testpref", text, *f"--destdir wiki --tokenizer hf:{model} --keep-newlines".split()],
         f"eval-lm wiki --path hf:{model} --cpu --log-format json".split(),
     ]
-    _report("perplexity", ["ppl", "tokens"], ours, ["perplexity", model, text], folder)
+    report("perplexity", ["ppl", "tokens"], ours, [*_PEER, "perplexity", model, text], folder)
 
 
 def squad(folder: Path, rounds: int) -> None:
@@ -52,7 +53,7 @@ def squad(folder: Path, rounds: int) -> None:
         f"preprocess --task span_qa --validpref squad.jsonl --destdir squad --tokenizer hf:{model}".split(),
         f"validate squad --task span_qa --path hf:{model} --tokens-per-sample 384 --cpu --log-format json".split(),
     ]
-    _report("squad", ["exact_match", "f1"], ours, ["squad", model, "squad.jsonl"], folder)
+    report("squad", ["exact_match", "f1"], ours, [*_PEER, "squad", model, "squad.jsonl"], folder)
 
 
 def sst2(folder: Path, rounds: int) -> None:
@@ -72,4 +73,4 @@ def sst2(folder: Path, rounds: int) -> None:
         ],
         f"train sst2 --task sentence_prediction --finetune-from-model hf:{model} {settings}".split(),
     ]
-    _report("sst2", ["accuracy"], ours, ["sst2", model, *files], folder)
+    report("sst2", ["accuracy"], ours, [*_PEER, "sst2", model, *files], folder)

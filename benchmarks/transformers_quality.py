@@ -47,6 +47,28 @@ def squad(name: str, path: str) -> dict[str, float]:
     return dict(zip(("exact_match", "f1"), torch.tensor(scores).mean(0).tolist(), strict=True))
 
 
+def fine_tune(
+    model: Any, collator: Any, train_rows: list[Any], eval_rows: list[Any], epochs: int, lr: float, batch_size: int
+) -> Any:
+    """Train with the Trainer, on lmkit's default schedule and weight decay. Returns its predictions for `eval_rows`."""
+    arguments = transformers.TrainingArguments(
+        "transformers",
+        per_device_train_batch_size=batch_size,
+        per_device_eval_batch_size=batch_size,
+        num_train_epochs=epochs,
+        learning_rate=lr,
+        warmup_steps=0.1,
+        weight_decay=0.01,
+        use_cpu=True,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    trainer = transformers.Trainer(model, arguments, collator, train_rows)
+    trainer.train()
+    return trainer.predict(eval_rows)
+
+
 def sst2(name: str, *paths: str) -> dict[str, float]:
     transformers.set_seed(1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -55,23 +77,9 @@ def sst2(name: str, *paths: str) -> dict[str, float]:
         rows = [line.split("\t") for line in Path(path).read_text("utf-8").splitlines()[1:]]
         return [{"input_ids": tokenizer.encode(text), "label": int(label)} for text, label in rows]
 
-    arguments = transformers.TrainingArguments(
-        "transformers",
-        per_device_train_batch_size=32,
-        per_device_eval_batch_size=32,
-        num_train_epochs=2,
-        learning_rate=1e-4,
-        warmup_steps=0.1,
-        weight_decay=0.01,
-        use_cpu=True,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-    )
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
-    trainer = transformers.Trainer(model, arguments, transformers.DataCollatorWithPadding(tokenizer), read(paths[0]))
-    trainer.train()
-    result = trainer.predict(read(paths[1]))
+    collator = transformers.DataCollatorWithPadding(tokenizer)
+    result = fine_tune(model, collator, read(paths[0]), read(paths[1]), epochs=2, lr=1e-4, batch_size=32)
     return {"accuracy": 100 * float((result.predictions.argmax(1) == result.label_ids).mean())}
 
 
