@@ -184,6 +184,7 @@ TASKS = Registry(
         "lmkit.tasks.sentence_prediction.task": "sentence_prediction",
         "lmkit.tasks.sentence_ranking.task": "sentence_ranking",
         "lmkit.tasks.span_qa.task": "span_qa",
+        "lmkit.tasks.token_classification.task": "token_classification",
         "lmkit.tasks.translation.task": "translation",
         "lmkit.tasks.denoising": "denoising",
         "lmkit.tasks.span_corruption": "span_corruption",
@@ -225,6 +226,7 @@ CRITERIONS = Registry(
             "sentence_prediction",
             "sentence_ranking",
             "span",
+            "token_classification",
         )
     },
 )

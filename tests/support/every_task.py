@@ -40,6 +40,9 @@ def every_task():
     )
     for task, name in (("sentence_prediction", "labelled"), ("span_qa", "asked"), ("sentence_ranking", "choices")):
         run(f"preprocess --task {task} --trainpref {name}.jsonl --validpref {name}.jsonl --destdir {name}")
+    tagged = [{"words": line.split(), "tags": ["O", "B-who"] + ["O"] * (line.count(" ") - 1)} for line in lines]
+    write_lines("tagged.jsonl", tagged)
+    run("preprocess --task token_classification --trainpref tagged.jsonl --validpref tagged.jsonl --destdir tagged")
     Path("lines.from").write_text("".join(f"{line.upper()}\n" for line in lines))
     Path("lines.to").write_text("".join(f"{line[4:]}\n" for line in lines))
     run("preprocess -s from -t to --trainpref lines --validpref lines --destdir parallel")
@@ -68,6 +71,7 @@ def every_task():
         "classes": (f"labelled --task sentence_prediction {encoder} --batch-size 2", "labelled.jsonl"),
         "choices": (f"choices --task sentence_ranking {encoder} --batch-size 2", "choices.jsonl"),
         "spans": (f"asked --task span_qa {encoder} --batch-size 2", "asked.jsonl"),
+        "tags": (f"tagged --task token_classification {encoder} --batch-size 2", "text.train.txt"),
         "translation": (f"parallel --task translation {both} --batch-size 2", "lines.from --max-len-b 3"),
         "bart": (f"text --task denoising {both} {by_line}", None),
         "t5": (f"text --task span_corruption {both} {by_line} --checkpoint-activations", None),

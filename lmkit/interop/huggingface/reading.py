@@ -39,7 +39,11 @@ from lmkit.tasks.translation.options import SOURCE_PREFIX
 
 _LONGEST_SAMPLE = 2048  # the most that --tokens-per-sample defaults to, unless the model has global tokens
 # The task for each kind of fine-tuning head. A model with any other head opens with its family's pretraining task.
-_TASK_OF_KIND = {"SequenceClassification": "sentence_prediction", "QuestionAnswering": "span_qa"}
+_TASK_OF_KIND = {
+    "SequenceClassification": "sentence_prediction",
+    "QuestionAnswering": "span_qa",
+    "TokenClassification": "token_classification",
+}
 
 
 def read_model(source: str) -> Checkpoint:
