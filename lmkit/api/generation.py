@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lmkit.api.chatting import chat_with
 from lmkit.api.decoding import (
     DecodingConfig,
     Output,
@@ -87,7 +88,7 @@ def run_generation(
     prompts: PromptConfig = resolved.sections["prompts"]
     output = Output(print_line, cfg.log_format == "json", rows)
     handle = open_models(resolved)
-    has_prompts = bool(prompts.prompt or prompts.input or prompts.interactive)
+    has_prompts = bool(prompts.prompt or prompts.input or prompts.interactive or prompts.chat)
 
     if not isinstance(handle.task, Seq2SeqTask):
         handle.prompt_ids("")  # refuses a model that cannot generate
@@ -101,5 +102,8 @@ def run_generation(
     else:
         reason = "is for a split. Name a data folder and no prompts, as in: lmkit-generate DATA --path MODEL"
         refuse_given(resolved, ["split", "scoring"], reason)
-    answer_prompts(handle, resolved, output)
+    if prompts.chat:
+        chat_with(handle, resolved, output)
+    else:
+        answer_prompts(handle, resolved, output)
     return {}

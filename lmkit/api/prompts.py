@@ -37,6 +37,16 @@ class PromptConfig:
     interactive: bool = option(False, "read prompts from the keyboard, and answer each at once (default in a terminal)")
     stream: bool = option(False, "print the text while it is being generated (default for one prompt in a terminal)")
     num_samples: int = option(1, "generate N continuations of each prompt", min=1, max=10**6)
+    chat: bool = option(
+        False,
+        "answer each prompt through the model's chat template, in at most 512 tokens by default; without --prompt "
+        "and --input, the lines of standard input are the turns of one conversation",
+    )
+    system_prompt: str | None = option(None, "with --chat, a system message that starts each conversation")
+
+    def __post_init__(self) -> None:
+        if self.system_prompt is not None and not self.chat:
+            raise UserError("--system-prompt is for a conversation. Add --chat.")
 
 
 def answer_prompts(handle: "Handle", resolved: Resolved, output: Output) -> None:

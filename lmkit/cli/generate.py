@@ -16,7 +16,8 @@ LINE = CommandLine(
     "lmkit-generate",
     "Translate a split of DATA with an encoder-decoder, and score the result. Or generate text for prompts.\n\n"
     "  lmkit-generate data --path checkpoints/checkpoint_best.pt --gen-subset test --beam 5\n"
-    '  lmkit-generate --path hf:gpt2 --prompt "Once upon a time" --top-p 0.9 --seed 1',
+    '  lmkit-generate --path hf:gpt2 --prompt "Once upon a time" --top-p 0.9 --seed 1\n'
+    "  lmkit-generate --path hf:HuggingFaceTB/SmolLM2-135M-Instruct --chat",
     SCHEMA,
     positional="data",
     switches=("task",),

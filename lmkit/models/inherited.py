@@ -8,7 +8,9 @@ from lmkit.data.dictionary import Dictionary
 
 GENERATION_CONFIG = "generation_config.json"  # as Hugging Face writes it
 HUGGINGFACE_ORIGIN = "huggingface_origin.json"  # the dtype, the chat template, and config keys that only exports need
-PROBLEM_TYPE = "problem_type.txt"  # an imported classifier's `problem_type`; empty if its config had none
+CHAT_TEMPLATE = "chat_template.jinja"  # among a tokenizer's files, as Hugging Face writes it
+STOP_TOKENS = "stop_tokens.json"  # the ids that end a chat model's answer; they replace those of the generation config
+PROBLEM_TYPE = "problem_type.txt"  # of a classifier or its data; empty if an imported model's config had none
 
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 
@@ -25,8 +27,14 @@ def problem_type(assets: Mapping[str, bytes], outputs: int) -> str:
 
 
 def generation_config(assets: Mapping[str, bytes]) -> dict[str, Any]:
-    """Return the Hugging Face generation config among a checkpoint's small files (`assets`), or an empty dict."""
-    return dict(json.loads(assets.get(GENERATION_CONFIG, b"{}")))
+    """Return the Hugging Face generation config among a checkpoint's small files (`assets`), or an empty dict.
+
+    It includes the stop tokens that instruction tuning has recorded.
+    """
+    config = dict(json.loads(assets.get(GENERATION_CONFIG, b"{}")))
+    if STOP_TOKENS in assets:
+        config["eos_token_id"] = json.loads(assets[STOP_TOKENS])
+    return config
 
 
 def stop_tokens(assets: Mapping[str, bytes], dictionary: Dictionary) -> list[int]:
@@ -45,6 +53,8 @@ def assets_after_training(assets: Mapping[str, bytes], dictionary: Dictionary) -
     """
     kept = {name: assets[name] for name in (HUGGINGFACE_ORIGIN, GENERATION_CONFIG) if name in assets}
     stops, eos = stop_tokens(assets, dictionary), dictionary.specials.get("eos")
+    if GENERATION_CONFIG in kept and STOP_TOKENS in assets:
+        kept[GENERATION_CONFIG] = json.dumps(generation_config(assets)).encode()
     if GENERATION_CONFIG in kept and eos is not None and eos not in stops:
         kept[GENERATION_CONFIG] = json.dumps(generation_config(assets) | {"eos_token_id": [*stops, eos]}).encode()
     return kept

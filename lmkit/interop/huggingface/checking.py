@@ -15,6 +15,7 @@ from lmkit.messages import notice, warn
 from lmkit.models.base import hooks_of
 from lmkit.models.heads import LABELS
 from lmkit.models.inherited import MULTI_LABEL, PROBLEM_TYPE, SINGLE_LABEL, problem_type, stop_tokens
+from lmkit.tasks.instruction_tuning.task import InstructionTuningTask
 from lmkit.training.loaded import LoadedModel
 
 _NAME = "the converted model"
@@ -52,6 +53,8 @@ def check_export(loaded: LoadedModel, folder: Path, kind: str, output_head: str 
     compare(loaded, encode, run_original, run_exported, "run by transformers")
     if kind == "CausalLM":
         _compare_stop_tokens(loaded, model)
+    if isinstance(loaded.task, InstructionTuningTask) and tokenizer is not None:
+        _compare_conversation(loaded.task, tokenizer)
     if kind == "SequenceClassification" and tokenizer is not None:
         _compare_pipeline(loaded, model, tokenizer)
 
@@ -89,6 +92,19 @@ def _compare_stop_tokens(loaded: LoadedModel, model: Any) -> None:
     theirs, ours = model.generation_config.eos_token_id, stop_tokens(loaded.task.assets, loaded.task.dictionary)
     if theirs is not None and set(theirs if isinstance(theirs, list) else [theirs]) != set(ours):
         raise RunError(f"The result, run by transformers, stops at {theirs} and not at {ours}. Nothing was written.")
+
+
+def _compare_conversation(task: InstructionTuningTask, tokenizer: Any) -> None:
+    """Raise a `RunError` unless `apply_chat_template` gives a conversation the ids that it has in training."""
+    template = task.template
+    messages = [*template.example, {"role": "assistant", "content": "Good morning."}]
+    with quiet_transformers(_NAME):
+        theirs = tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
+    if theirs != (ours := template.encode(messages).ids):
+        raise RunError(
+            f"The result, run by transformers, gives a conversation the ids {theirs}, and lmkit {ours}. "
+            "Nothing was written."
+        )
 
 
 def _compare_pipeline(loaded: LoadedModel, model: Any, tokenizer: Any) -> None:

@@ -16,6 +16,7 @@ from lmkit.data.tokenizers.whitespace import WhitespaceTokenizer
 from lmkit.errors import UserError, import_extra
 from lmkit.interop.huggingface.tokenizer_pair import save_tokenizer_pair
 from lmkit.models.base import hooks_of
+from lmkit.models.inherited import CHAT_TEMPLATE
 from lmkit.tasks.common.seq2seq import Seq2SeqTask
 from lmkit.training.loaded import LoadedModel
 
@@ -51,6 +52,8 @@ def save_tokenizer(loaded: LoadedModel, folder: Path) -> None:
         backend, roles = _build(task.tokenizer, encoding)
         wrapper = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=max_length, **roles)
         wrapper.save_pretrained(folder)
+    if template := task.tokenizer.files().get(CHAT_TEMPLATE):
+        (folder / CHAT_TEMPLATE).write_bytes(template)
 
 
 def _is_unchanged(tokenizer: HuggingFaceTokenizer, encoding: _Encoding) -> bool:
@@ -94,6 +97,9 @@ def _build(tokenizer: Tokenizer, encoding: _Encoding) -> tuple[Any, dict[str, An
             _join_lines(tokenizers, backend)
         else:
             _end_lines(tokenizers, backend, names["eos"], drops_last=bool(encoding.closing))
+            if CHAT_TEMPLATE in tokenizer.files():  # a new line starts where the template writes the end token
+                spelt_out = tokenizers.normalizers.Replace(names["eos"], "\n")
+                backend.normalizer = tokenizers.normalizers.Sequence([spelt_out, backend.normalizer])
         if not encoding.closing:
             _keep_first_space(tokenizers, backend, tokenizer)
         # The normalizer must see the whole text, not only the parts between these tokens.
