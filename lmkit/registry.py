@@ -188,6 +188,7 @@ TASKS = Registry(
         "lmkit.tasks.translation.task": "translation",
         "lmkit.tasks.denoising": "denoising",
         "lmkit.tasks.span_corruption": "span_corruption",
+        "lmkit.tasks.instruction_tuning.task": "instruction_tuning",
     },
 )
 MODELS = Registry(

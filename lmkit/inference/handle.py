@@ -19,6 +19,7 @@ from lmkit.generation.rules import is_from_transformers
 from lmkit.generation.sampling import Sampling
 from lmkit.generation.search import next_tokens
 from lmkit.generation.streaming import stream_text
+from lmkit.inference.chat import Chat
 from lmkit.inference.ensemble import check_same_tokens, members_of
 from lmkit.inference.translation import translate_texts
 from lmkit.interop import open_model
@@ -162,6 +163,16 @@ class Handle:
             results.append(wholes if isinstance(how, Search) and how.nbest > 1 else wholes[0])
         return results if is_batch else results[0]
 
+    def chat(self, messages: str | Sequence[Any], **options: Any) -> Any:
+        """Return the text of the model's answer in a conversation. For a list of conversations, return a list.
+
+        Args:
+            messages: A list of dicts with "role" ("system", "user" or "assistant") and "content", of which the last is
+                the user's. A text stands for one message of the user.
+            **options: Those of `generate`. By default, an answer has at most 512 tokens.
+        """
+        return self._chat(options).reply(messages)
+
     def translate(self, texts: str | Sequence[str], batch_size: int | None = None, **options: Any) -> Any:
         """Return an encoder-decoder's output for a text, such as its translation or summary. For a list, return a list.
 
@@ -226,6 +237,9 @@ class Handle:
             new = new[:-1]
         before, whole = self.task.decode([*prompt, eos]), self.task.decode([*prompt, *new, eos])
         return whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071
+
+    def _chat(self, options: dict[str, Any]) -> Chat:
+        return Chat(self, resolve_search(settings_from(options, "chat")))
 
     def _sampling(self, options: dict[str, Any]) -> Sampling:
         """Check the options as the flags of lmkit-generate are checked, and add the model's own defaults."""

@@ -63,7 +63,7 @@ def write_model(loaded: LoadedModel, folder: Path) -> None:
         _complete_tokenizer(loaded, folder, family, kind, options["pad_token_id"])
     path = folder / "config.json"
     _write_json(path, json.loads(path.read_bytes()) | {key: options[key] for key in _FOR_VERSION_4 if key in options})
-    if kind == "CausalLM" and GENERATION_CONFIG in assets:
+    if kind == "CausalLM" and (GENERATION_CONFIG in assets or generation_config(assets)):
         _write_json(folder / GENERATION_CONFIG, generation_config(assets))
     if loaded.checkpoint.knows_symbols and origin.chat_template and not (folder / CHAT_TEMPLATE_FILE).exists():
         (folder / CHAT_TEMPLATE_FILE).write_bytes(origin.chat_template.encode())
