@@ -16,7 +16,6 @@ from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError, import_extra
 from lmkit.messages import excerpt, notice
 from lmkit.tasks.token_classification.options import TaggedDataConfig
-from lmkit.tasks.token_classification.tags import without_prefix
 
 # The normalized names of the columns that are found without a flag. The first that a file has is used.
 _WORDS = ("tokens", "words", "token", "word", "form", "text", "sentence")
@@ -24,6 +23,8 @@ _TAGS = ("nertags", "tags", "labels", "ner", "nertag", "tag", "label", "upos", "
 _CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _COLUMN_SUFFIXES = (".conll", ".iob", ".iob2", ".bio", ".bioes", ".bmes")
 _DOCUMENT_START = "-DOCSTART-"
+_ENTITY_TAG = re.compile("O|[BIESLUM]-.+")
+_MANY_ROWS = 20  # this many texts do not have the same number of words by chance
 _SAMPLE = 500  # the layout of a file is detected from this many first lines
 _SHORT_WORD = 12  # most words have at most this many characters, and most lines of Chinese text have more
 
@@ -122,11 +123,12 @@ def _looks_like_columns(rows: list[str], sample: list[str], model_tags: Collecti
     if count < 0.9 * len(rows):
         return False
     for column in list(zip(*(row for row in cells if len(row) == width), strict=True))[1:]:
-        if 2 * len(set(without_prefix(column)) - set(model_tags) - {"I"}) < len(set(column)) and set(column) != {"I"}:
+        if 2 * sum(cell in model_tags or bool(_ENTITY_TAG.fullmatch(cell)) for cell in column) > len(column):
             return True
     has_sentences = any(not line.strip() for line in sample)
     has_words = 2 * sum(len(row[0]) <= _SHORT_WORD for row in cells) > len(cells)
-    return has_sentences and has_words and (width == 1 or all("\t" in row for row in rows))
+    is_regular = width == 1 or len(rows) >= _MANY_ROWS or all("\t" in row for row in rows)
+    return has_sentences and has_words and is_regular
 
 
 class _RawText(SentenceFile):
@@ -172,7 +174,8 @@ class _Columns(SentenceFile):
         if has_header:
             word, tag = (next(names.index(name) for name in usual if name in names) for usual in (_WORDS, _TAGS))
         else:
-            is_numbered = width > 1 and len(cells) > 1 and all(row[0].isdigit() for row in cells)
+            has_room = width > (2 if wants_tags else 1)
+            is_numbered = has_room and cells[0][0] in ("0", "1") and all(row[0].isdigit() for row in cells)
             names, word, tag = [], 1 if is_numbered else 0, width - 1
         if cfg.word_column:
             word = _column_index(cfg.word_column, names, width, "--word-column", file)
