@@ -165,8 +165,8 @@ def test_a_family_that_only_imports_does_not_take_over_exports(data):
 @pytest.mark.parametrize(
     ("model_type", "kind", "flags", "message"),
     [
-        ("bert", "TokenClassification", "", "token classifier"),
-        ("gpt2", "TokenClassification", "", "token classifier"),
+        ("gpt2", "TokenClassification", "--task language_modeling", "Predict with --task token_classification"),
+        ("bert", "QuestionAnswering", "--task token_classification", "no head that --task token_classification"),
         ("bert", "TokenClassification", "--task span_qa", "token classifier"),
         ("bert", "MultipleChoice", "", "no head that --task masked_lm"),
         ("bert", "NextSentencePrediction", "", "no head that --task masked_lm"),
