@@ -41,6 +41,23 @@ def classification_metrics(
     }
 
 
+def multi_label_metrics(labels: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """Return metrics in percent, given which classes are true and which are predicted: booleans, [samples, classes].
+
+    `f1`, `precision` and `recall` are micro-averages. `macro_f1` is the mean over all classes, in which one that is
+    neither true nor predicted anywhere counts as 0, as in scikit-learn. `accuracy` is the share of wholly right sets.
+    """
+    true, guessed, correct = labels.sum(0), predicted.sum(0), (labels & predicted).sum(0)
+    shares = {
+        "f1": 2 * correct.sum() / max(true.sum() + guessed.sum(), 1),
+        "macro_f1": np.mean(2 * correct / np.maximum(true + guessed, 1)),
+        "precision": correct.sum() / max(guessed.sum(), 1),
+        "recall": correct.sum() / max(true.sum(), 1),
+        "accuracy": (labels == predicted).all(1).sum() / max(len(labels), 1),
+    }
+    return {name: 100 * float(share) for name, share in shares.items()}
+
+
 def regression_metrics(labels: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
     """Return `mse`, `pearson` and `spearman`, given the true and the predicted numbers, [samples]."""
     return {

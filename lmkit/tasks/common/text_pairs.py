@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from lmkit.config import option
-from lmkit.data.datasets.base import Dataset, Item
+from lmkit.data.datasets.base import IGNORE, Dataset, Item
 from lmkit.data.datasets.blocks import ShortenMethod
 from lmkit.data.readers.text import TextFile
 from lmkit.data.storage.folder import DataFolder
@@ -55,12 +55,36 @@ class PairTemplate(NamedTuple):
     closing: list[int]
 
 
+class LabelSets:
+    """Each sample's set of labels. An item has a 0 or a 1 for each class, or only NaN if the sample is not labelled.
+
+    Args:
+        stored: The ids of each sample's labels, or `IGNORE` alone.
+        positions: For each id, its position in an item, [ids].
+        classes: The length of an item.
+    """
+
+    def __init__(self, stored: IndexedArrays, positions: np.ndarray, classes: int) -> None:
+        self._stored, self._positions, self._classes = stored, positions, classes
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        ids = self._stored[index]
+        if len(ids) and ids[0] == IGNORE:
+            return np.full(self._classes, np.nan, np.float32)
+        marks = np.zeros(self._classes, np.float32)
+        marks[self._positions[ids]] = 1
+        return marks
+
+
 class LabelledTexts(Dataset):
     """One sample for each labelled text or pair of texts, with special tokens, and truncated to fit.
 
     Args:
         texts: The token ids of the first texts, and for pairs also those of the second texts.
-        labels: Each sample's class or number, [samples].
+        labels: Each sample's class or number, [samples], or its set of labels.
         template: The special tokens to put around and between the texts.
         max_length: The most tokens of a sample, special tokens included.
         trailing: The number of tokens to drop from the end of each stored text, such as fairseq's end token.
@@ -74,7 +98,7 @@ class LabelledTexts(Dataset):
     def __init__(
         self,
         texts: list[IndexedArrays],
-        labels: np.ndarray,
+        labels: np.ndarray | LabelSets,
         template: PairTemplate,
         max_length: int,
         trailing: int,
@@ -143,7 +167,11 @@ class TextPairsTask(SupervisedTask):
         return [*closing, self.cfg.separator_token]
 
     def labelled(
-        self, split: Split, texts: list[IndexedArrays], labels: np.ndarray, max_first_length: int | None = None
+        self,
+        split: Split,
+        texts: list[IndexedArrays],
+        labels: np.ndarray | LabelSets,
+        max_first_length: int | None = None,
     ) -> LabelledTexts:
         """Return the dataset of these texts and labels, with this task's special tokens. See `LabelledTexts`."""
         if {len(text) for text in texts} != {len(labels)}:

@@ -7,13 +7,16 @@ import math
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any, Literal
 
 from lmkit.config import option
 from lmkit.data.datasets.base import IGNORE
 from lmkit.data.readers.findings import checked_text
+from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, warn
+from lmkit.ownership import note_input
 
 LabelType = Literal["class", "number", "combination"]
 
@@ -36,7 +39,8 @@ class LabelConfig:
     )
     labels: str | None = option(
         None,
-        'the names of the classes in order, separated by commas; quote a name that holds a comma, as in "a, b" '
+        'the names of the classes in order, separated by commas; quote a name that holds a comma, as in "a, b". '
+        "Or a file with one name on each line. With --multi-label, the data may hold their numbers, from 0 "
         "(default: the labels of the training data, sorted)",
     )
     regression_target: bool | None = option(
@@ -47,6 +51,23 @@ class LabelConfig:
     skip_label: list[str] = option(
         [], "leave out the rows that have this label, such as - or -1, and report their number; may be repeated"
     )
+    multi_label: bool = option(
+        False, "give each text a set of labels, from a list, from a separated cell, or from a 0/1 column for each label"
+    )
+    label_separator: str | None = option(
+        None,
+        "with --multi-label, what separates the labels in a cell: comma, semicolon, bar, space, tab, none, or the "
+        "characters themselves (default: detected)",
+    )
+
+    def given_names(self) -> list[str]:
+        """Return the names of the classes that `--labels` lists, or that the file which it names does."""
+        if not self.labels:
+            return []
+        names = next(csv.reader([self.labels], skipinitialspace=True))
+        if len(names) == 1:  # one class is too few, so this is a file
+            names = _names_in(Path(self.labels).expanduser())
+        return [name for written in names if (name := class_name(label_text(written, "--labels")))]
 
     def given_type(self) -> LabelType | None:
         """Return the type of label that the flags ask for, or None if they leave it open."""
@@ -58,9 +79,29 @@ class LabelConfig:
             asked[flag] = "number" if self.regression_target else "class"
         if self.labels:
             asked["--labels"] = "class"
+        if self.multi_label:
+            asked["--multi-label"] = "class"
+        elif self.label_separator is not None:
+            raise UserError("--label-separator is for rows that have several labels. Add --multi-label.")
         if len(set(asked.values())) > 1:
             raise UserError(f"{' and '.join(asked)} contradict each other. Keep one.")
         return next(iter(asked.values()), None)
+
+
+def _names_in(path: Path) -> list[str]:
+    """Read a file that has the name of one class on each line."""
+    if not path.is_file():
+        raise UserError(f"--labels {path} is not a file. Name one, or list at least two classes, separated by commas.")
+    note_input(path)
+    lines = [line.strip() for _, line in TextFile(path).lines()]
+    while lines and not lines[-1]:
+        lines.pop()
+    seen = set()
+    for number, line in enumerate(lines, 1):
+        if not line or "\t" in line or line in seen:
+            raise UserError(f"{path}, line {number} is {excerpt(line)}. Each line must hold the name of another class.")
+        seen.add(line)
+    return lines
 
 
 def label_text(value: Any, where: str) -> str:
@@ -90,6 +131,7 @@ class LabelSurvey:
     def __init__(self) -> None:
         self.places: dict[str, str] = {}
         self.columns: set[str] = set()  # the names of the columns that the labels come from
+        self.order: list[str] = []  # all labels, if the layout of the table lists them, as a column for each does
 
     def add(self, label: str, where: str) -> None:
         """Record a label and its location, unless the label is empty or already known."""
@@ -104,8 +146,9 @@ class LabelSurvey:
             if math.isfinite(_number(several)):
                 as_numbers = "\n  --label-type number (or --regression-target) reads the comma as a decimal point"
             raise UserError(
-                f"{self.places[several]}: rows seem to have several labels, as in {excerpt(several)}. lmkit trains on "
-                "one label a row, so add the flag that is right:"
+                f"{self.places[several]}: rows seem to have several labels, as in {excerpt(several)}. Add the flag "
+                "that is right:"
+                "\n  --multi-label predicts any number of labels for each text"
                 "\n  --label-type combination takes each set of labels as one class, whatever their order"
                 f"\n  --label-type class (or --no-regression-target) takes each label as it is written{as_numbers}"
             )
@@ -125,6 +168,16 @@ class LabelSurvey:
                 break
         return "number"
 
+    def include_rare(self, other: "LabelSurvey", split: str) -> None:
+        """Add the labels that only another split has, with a warning, unless they are most of that split's."""
+        new = {label: where for label, where in other.places.items() if label not in self.places}
+        if new and 2 * len(new) <= len(other.places):
+            warn(
+                f"{next(iter(new.values()))}: {split} has labels that the training data lacks, so the model cannot "
+                f"learn them: {excerpt(', '.join(new), 200)}."
+            )
+            self.places |= new
+
     def check_commas(self) -> None:
         """Raise a `UserError` for numbers such as 1,234, unless another label shows that the comma is decimal."""
         commas = [label for label in self.places if "," in label]
@@ -135,6 +188,8 @@ class LabelSurvey:
 
     def _with_several_labels(self) -> str | None:
         """Return a label that seems to be a list of labels, if there is one."""
+        if "[]" in self.places:
+            return "[]"
         lists = {label: parts for label in self.places if len(parts := _parts(label)) > 1}
         if not lists or self._has_decimal_commas(lists):
             return None
@@ -168,11 +223,16 @@ class LabelSurvey:
 class LabelEncoder:
     """Converts a label's text into the value that is stored: the index of its class, or its number in a regression."""
 
-    def __init__(self, label_type: LabelType, classes: list[str]) -> None:
-        self.label_type, self.classes = label_type, classes
+    def __init__(self, label_type: LabelType, classes: list[str], multi_label: bool = False) -> None:
+        self.label_type, self.classes, self.multi_label = label_type, classes, multi_label
         self.unlabelled = math.nan if label_type == "number" else IGNORE
         self._numbers = {name: number for number, name in enumerate(classes)}
         self.encode = functools.lru_cache(4096)(self._encode)
+
+    def accept_ids(self) -> None:
+        """Let the data give a class by its number, from 0, unless some class has a number as its name."""
+        if not any(name.isdigit() for name in self.classes):
+            self._numbers |= {str(number): number for number in range(len(self.classes))}
 
     @classmethod
     def of(cls, cfg: LabelConfig, survey: LabelSurvey, label_type: LabelType) -> "LabelEncoder":
@@ -183,15 +243,13 @@ class LabelEncoder:
         if label_type == "number":
             return cls(label_type, REGRESSION)
         if cfg.labels:
-            given = (
-                class_name(label_text(name, "--labels"))
-                for name in next(csv.reader([cfg.labels], skipinitialspace=True))
-            )
-            places = dict.fromkeys(filter(None, given), "--labels")
+            places = dict.fromkeys(cfg.given_names(), "--labels")
+        elif survey.order:
+            places = dict.fromkeys(survey.order, "The header")
         else:
             places = {_name(label, label_type, where): where for label, where in reversed(survey.places.items())}
             _warn_of_placeholders(places)
-        names = list(places) if cfg.labels else _sorted(places)
+        names = list(places) if cfg.labels or survey.order else _sorted(places)
         if not 2 <= len(names) <= MAX_CLASSES:
             found = f"over {MAX_CLASSES:,}" if len(names) > MAX_CLASSES else len(names)
             raise UserError(f"The data has {found} classes, and needs from 2 to {MAX_CLASSES:,}. See --labels.")
@@ -203,7 +261,7 @@ class LabelEncoder:
                 )
             if (bare := name.rstrip(".!")) != name and bare in places:
                 warn(f"{places[name]}: the labels {name!r} and {bare!r} become two classes. Did you mean one?")
-        return cls(label_type, names)
+        return cls(label_type, names, cfg.multi_label)
 
     def _encode(self, label: str) -> float | None:
         """Return the value to store, or None if the label is not a number or not one of the classes."""
@@ -216,6 +274,8 @@ class LabelEncoder:
         if self.label_type == "number":
             return "a number (--label-type number)"
         names = excerpt(" | ".join(self.classes), 200)
+        if self.multi_label:
+            return f"any set of {len(self.classes):,} classes (--multi-label): {names}"
         return f"one of {len(self.classes):,} classes (--label-type {self.label_type}): {names}"
 
 

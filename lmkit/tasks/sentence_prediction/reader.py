@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from lmkit.config import option
 from lmkit.data.readers.corpus import corpus_of
 from lmkit.data.readers.findings import Findings, checked_text
 from lmkit.data.readers.inputs import FilesConfig, input_files
-from lmkit.data.readers.table import TableFile
+from lmkit.data.readers.table import Record, TableFile
 from lmkit.data.readers.table_format import ID_COLUMNS, TableConfig, column_name
 from lmkit.data.readers.text import TextFile
 from lmkit.data.storage.folder_writer import FolderWriter
@@ -22,6 +22,8 @@ from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
 from lmkit.models.heads import LABELS
+from lmkit.models.inherited import MULTI_LABEL, PROBLEM_TYPE, problem_type
+from lmkit.tasks.sentence_prediction.label_sets import NO_LABEL, CellFormat, indicator_columns, marked_labels
 from lmkit.tasks.sentence_prediction.labels import (
     REGRESSION,
     LabelConfig,
@@ -38,6 +40,7 @@ _LABELS = (
     *("label", "goldlabel", "labels", "class", "target"),
     *("score", "isduplicate", "quality", "category", "sentiment"),
 )
+_LABEL_LISTS = ("labels", "tags", "categories", "classes", "topics", "genres", "emotions")  # for --multi-label
 _TEXTS = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
     *(("text1", "text2"), ("texta", "textb"), ("text", "textpair"), ("#1string", "#2string"), ("sentence",)),
@@ -61,7 +64,8 @@ class SentenceDataConfig(LabelConfig, TableConfig, FilesConfig):
     )
     label_column: str | None = option(
         None,
-        "the column that holds the class, or the number for a regression (default: found by its name, such as label)",
+        "the column that holds the class, or the number for a regression; with --multi-label, it may be several "
+        "columns of 0 and 1, separated by commas (default: found by its name, such as label)",
         aliases=("label_key",),
     )
     id_column: str | None = option(
@@ -77,15 +81,15 @@ class _Example(NamedTuple):
     where: str
     id: str
     texts: list[str]
-    label: str  # empty if the row has no label
+    labels: list[str] | None  # None if the row is not labelled; exactly one, except with --multi-label
 
 
 class _Source(NamedTuple):
-    """A table, with the names of its columns for the texts, the label and the id."""
+    """A table, with the names of its columns for the texts, the labels and the id."""
 
     table: TableFile
     texts: list[str]
-    label: str | None
+    labels: list[str]  # several if each label has a column of its own
     id: str | None
 
 
@@ -96,19 +100,44 @@ class _Split:
         self.name, self.sources, self.is_test = name, sources, name.startswith("test")
         self._skipped = {class_name(label_text(label, "--skip-label")) for label in skipped_labels}
         self.left_out = Findings()  # the rows that --skip-label left out in the last pass
+        self.cell_format: CellFormat | None = None  # set with --multi-label
+
+    def label_cells(self) -> Iterator[tuple[str, Any]]:
+        """Yield each row's location and the value of its label column, for the tables that have one such column."""
+        for table, _, label_columns, _ in self.sources:
+            if len(label_columns) == 1:
+                for line, record in table.records():
+                    yield table.file.place(line), record.get(label_columns[0])
+
+    def _labels(self, source: _Source, record: Record, where: str) -> list[str] | None:
+        if not source.labels:
+            return None
+        if len(source.labels) > 1:
+            return marked_labels({source.table.spellings[name]: record.get(name) for name in source.labels}, where)
+        value = record.get(source.labels[0])
+        if self.cell_format is None:
+            label = label_text(value, where)
+            return [label] if label else None
+        if value is None and source.table.dialect is None:  # in JSON, unlike in a cell, an empty set is written out
+            return None
+        return self.cell_format.labels(value, where)
 
     def __iter__(self) -> Iterator[_Example]:
         self.left_out, numbers = Findings(), itertools.count()
-        for table, text_columns, label_column, id_column in self.sources:
+        for source in self.sources:
+            table, text_columns, label_columns, id_column = source
             for (line, record), number in zip(table.records(), numbers, strict=False):
                 name = str(record.get(id_column or "", number))
                 where = f"{table.file.place(line)} (id {name})"
-                label = label_text(record.get(label_column or ""), where)
-                if self._skipped and label_column and class_name(label) in self._skipped:
-                    self.left_out.add(f"the label {label!r}", where)
-                    continue
+                labels = self._labels(source, record, where)
+                if self._skipped and label_columns:
+                    if skipped := [label for label in labels or [""] if class_name(label) in self._skipped]:
+                        self.left_out.add(f"the label {skipped[0]!r}", where)
+                        continue
+                if self.cell_format and self.is_test and labels == [NO_LABEL]:
+                    labels = None
                 texts = [checked_text(record.get(column), f"{where}: {column}").strip() for column in text_columns]
-                yield _Example(where, name, texts, label)
+                yield _Example(where, name, texts, labels)
 
 
 def preprocess_sentences(cfg: SentenceDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
@@ -125,12 +154,7 @@ def preprocess_sentences(cfg: SentenceDataConfig, make_tokenizer: TokenizerFacto
             sources.append(_open(file, cfg, columns, not name.startswith("test"), out.for_predicting))
             columns = columns or sources[-1].texts
         splits[name] = _Split(name, sources, cfg.skip_label)
-    # The training split decides what the labels are. If there is none, all splits decide.
-    survey = LabelSurvey()
-    if not out.for_predicting:
-        for split in splits.values():
-            decides_labels = split.name == "train" or "train" not in splits
-            _survey(split, survey if decides_labels else LabelSurvey())
+    survey = LabelSurvey() if out.for_predicting else _survey_splits(cfg, splits)
 
     def training_texts() -> Iterator[str]:
         return (text for example in splits["train"] for text in example.texts)
@@ -142,6 +166,9 @@ def preprocess_sentences(cfg: SentenceDataConfig, make_tokenizer: TokenizerFacto
         raise _disagreement(out, kept, f"{len(earlier)} texts a row, and the new data has {len(columns)}")
     encoder = _label_encoder(cfg, survey, out, kept)
     out.add_asset(LABELS, json.dumps(encoder.classes).encode())
+    if encoder.multi_label or PROBLEM_TYPE in out.earlier_assets:  # an earlier one would stay, unless it is replaced
+        problem = MULTI_LABEL if encoder.multi_label else problem_type({}, len(encoder.classes))
+        out.add_asset(PROBLEM_TYPE, problem.encode())
     out.add_asset(COLUMNS, json.dumps(columns).encode())
     for split in splits.values():
         _write(out, split, tokenizer, encoder, kept)
@@ -151,7 +178,9 @@ def preprocess_sentences(cfg: SentenceDataConfig, make_tokenizer: TokenizerFacto
 
 def _open(file: TextFile, cfg: SentenceDataConfig, expected: list[str], needs_label: bool, predicting: bool) -> _Source:
     """Open a table and choose its columns. `expected` are the text columns of earlier data, if there is any."""
-    label_names = [column_name(cfg.label_column)] if cfg.label_column else _LABELS
+    label_names: Sequence[str] = (*_LABEL_LISTS, *_LABELS) if cfg.multi_label else _LABELS
+    if cfg.label_column:
+        label_names = [column_name(name) for name in (cfg.label_column, *cfg.label_column.split(","))]
     choices = [[column_name(cfg.text_column)]] if cfg.text_column else [expected, *_TEXTS]
     if cfg.pair_column:
         pair = column_name(cfg.pair_column)
@@ -164,20 +193,20 @@ def _open(file: TextFile, cfg: SentenceDataConfig, expected: list[str], needs_la
         return bool(text_columns(cells)) or (len(cells) > 1 and any(name in cells for name in label_names))
 
     table = TableFile(file, is_header, cfg)
-    label = next((name for name in label_names if name in table.columns), None)
     identifier = next((name for name in ID_COLUMNS if name in table.columns), None)
     if cfg.id_column:
         identifier = table.column(cfg.id_column, "--id-column")
     for name, flag in ((cfg.text_column, "--text-column"), (cfg.pair_column, "--pair-column")):
         if name:
             table.column(name, flag)
-    others = [name for name in table.columns if name not in (label, identifier)]
     texts = text_columns(table.columns)
-    if not texts and len(others) == 1 and (label or cfg.no_header) and not cfg.pair_column:
+    labels = _label_columns(table, cfg, label_names, [identifier, *(texts or [])], needs_label)
+    others = [name for name in table.columns if name not in (*labels, identifier)]
+    if not texts and len(others) == 1 and (labels or cfg.no_header) and not cfg.pair_column:
         texts = others
     if not texts:
         raise table.missing_column("no column that is plainly the text.", "--text-column")
-    if needs_label and not label:
+    if needs_label and not labels:
         table.column(cfg.label_column or _LABELS[0], "--label-column")
     if expected and len(expected) != len(texts):
         raise UserError(
@@ -185,26 +214,92 @@ def _open(file: TextFile, cfg: SentenceDataConfig, expected: list[str], needs_la
             "Name them with --text-column and --pair-column."
         )
     if predicting:
-        label = None
-    elif label in texts:
-        raise UserError(f"{table.name}: the column {label!r} would be both a text and the label. See --label-column.")
-    table.report_columns({"text": texts, "label": [label], "id": [identifier]})
-    return _Source(table, texts, label, identifier)
+        labels = []
+    elif both := [name for name in labels if name in texts]:
+        raise UserError(f"{table.name}: the column {both[0]!r} would be both a text and the label. See --label-column.")
+    table.report_columns({"text": texts, "label": labels, "id": [identifier]})
+    return _Source(table, texts, labels, identifier)
+
+
+def _label_columns(
+    table: TableFile, cfg: SentenceDataConfig, names: Sequence[str], taken: Sequence[str | None], is_needed: bool
+) -> list[str]:
+    """Return the first of `names` that the table has, or its columns of 0 and 1 if it has one for each label.
+
+    `taken` are the columns of the texts and the id. With `is_needed`, the table must have labels.
+    """
+    found = [name for name in names if name in table.columns][:1]
+    several: list[str] = []
+    if cfg.label_column:
+        if found and found != [names[0]]:  # the flag lists several columns
+            several = [table.column(name.strip(), "--label-column") for name in cfg.label_column.split(",")]
+    elif cfg.multi_label or (is_needed and not found):
+        several = indicator_columns(table, taken)
+        if found and found[0] not in several:
+            several = []
+    if several and not cfg.multi_label:
+        shown = excerpt(", ".join(table.spellings[name] for name in several), 200)
+        raise UserError(
+            f"{table.name} seems to have a column for each of several labels: {shown}. Add --multi-label to predict "
+            "them all, or name one with --label-column."
+        )
+    return several or found
+
+
+def _survey_splits(cfg: SentenceDataConfig, splits: dict[str, _Split]) -> LabelSurvey:
+    """Check all splits, and return the labels of the training split, or if there is none, those of all splits."""
+    survey = LabelSurvey()
+    if cfg.multi_label:
+        survey.order = _prepare_label_sets(cfg, list(splits.values()))
+    for split in splits.values():
+        if split.name == "train" or "train" not in splits:
+            _survey(split, survey)
+            continue
+        _survey(split, own := LabelSurvey())
+        if cfg.multi_label and not cfg.labels and not survey.order:
+            survey.include_rare(own, split.name)
+    return survey
+
+
+def _prepare_label_sets(cfg: SentenceDataConfig, splits: list[_Split]) -> list[str]:
+    """Tell the splits how their cells hold sets of labels. Return all labels if the tables' layout lists them."""
+    names = cfg.given_names()
+    cell_format = CellFormat((cell for split in splits for cell in split.label_cells()), cfg.label_separator, names)
+    for split in splits:
+        split.cell_format = cell_format
+    if cell_format.width:
+        if names and len(names) != cell_format.width:
+            raise UserError(f"--labels has {len(names):,} names, and each row {cell_format.width:,} marks of 0 or 1.")
+        return [str(number) for number in range(cell_format.width)]
+    wide = [source for split in splits for source in split.sources if len(source.labels) > 1]
+    if not wide:
+        return []
+    first = wide[0]
+    for source in wide:
+        if differing := sorted(set(source.labels) ^ set(first.labels)):
+            raise UserError(
+                f"Only one of {first.table.name} and {source.table.name} has a column {differing[0]!r} of 0 and 1. "
+                "Give both the same columns, or name those of the labels with --label-column A,B,C."
+            )
+        source.table.spellings |= {name: first.table.spellings[name] for name in first.labels}
+    return [class_name(label_text(first.table.spellings[name], first.table.name)) for name in first.labels]
 
 
 def _survey(split: _Split, survey: LabelSurvey) -> None:
     """Make a first pass that collects the labels in `survey` and reports mistakes, before any slow work."""
     unlabelled, has_text, count = Findings(places=20), False, 0
-    survey.columns |= {source.label for source in split.sources if source.label}
+    survey.columns |= {column for source in split.sources for column in source.labels}
     for example in split:
-        survey.add(example.label, example.where)
+        for label in example.labels or []:
+            survey.add(label, example.where)
         count, has_text = count + 1, has_text or any(example.texts)
-        if not example.label and not split.is_test:
+        if example.labels is None and not split.is_test:
             unlabelled.add("no label", example.where)
     if unlabelled:
+        as_empty_set = "write []" if split.cell_format else "add --multi-label"
         raise UserError(
             f"Examples have no label:{unlabelled}\nLabel them, leave them out with --skip-label '', or give the file "
-            "as --testpref."
+            f"as --testpref. If a text may rightly have none of the labels, or several, {as_empty_set}."
         )
     if not count:
         raise UserError(f"--skip-label leaves no row of {split.sources[0].table.name}:{split.left_out}")
@@ -227,14 +322,21 @@ def _label_encoder(cfg: SentenceDataConfig, survey: LabelSurvey, out: FolderWrit
         encoder = LabelEncoder.of(cfg, survey, given or survey.likely_type())
     else:
         classes = json.loads(out.earlier_assets.get(LABELS, b'["0", "1"]'))
-        if len(classes) == 1:
+        if problem_type(out.earlier_assets, len(classes)) == MULTI_LABEL:
+            encoder = LabelEncoder("class", classes, multi_label=True)
+        elif len(classes) == 1:
             encoder = LabelEncoder("number", REGRESSION)
         else:
             encoder = LabelEncoder("combination" if given == "combination" else "class", classes)
+    if kept and encoder.multi_label != cfg.multi_label:
+        flag = "have" if cfg.multi_label else "lack"
+        raise _disagreement(out, kept, f"as its label {encoder}, and the flags {flag} --multi-label")
     if kept and given:
         wants_others = cfg.labels and LabelEncoder.of(cfg, survey, given).classes != encoder.classes
         if wants_others or given != encoder.label_type:
             raise _disagreement(out, kept, f"as its label {encoder}, and the flags ask for another")
+    if cfg.multi_label and cfg.labels:
+        encoder.accept_ids()
     if encoder.label_type == "number":
         survey.check_commas()
     return encoder
@@ -251,6 +353,21 @@ def _disagreement(out: FolderWriter, kept: list[str], what: str) -> UserError:
     )
 
 
+def _encoded_labels(example: _Example, encoder: LabelEncoder, is_test: bool, unknown: Findings) -> list[float] | None:
+    """Return the values to store for a row's labels, or None if it is not labelled. Unknown ones go into `unknown`."""
+    if example.labels is None:
+        return None
+    values = set()
+    for label in example.labels:
+        if (value := encoder.encode(label)) is not None:
+            values.add(value)
+        elif is_test and class_name(label) == NO_LABEL:  # as Hugging Face's data sets mark "no label"
+            return None
+        else:
+            unknown.add("such a label", f"{example.where}: {excerpt(label)}")
+    return sorted(values)
+
+
 def _write(out: FolderWriter, split: _Split, tokenizer: Tokenizer, encoder: LabelEncoder, kept: list[str]) -> None:
     """Encode and store a split, and print its size. Raises a `UserError` for labels that the encoder lacks."""
     is_number = encoder.label_type == "number"
@@ -259,19 +376,18 @@ def _write(out: FolderWriter, split: _Split, tokenizer: Tokenizer, encoder: Labe
     if len(split.sources[0].texts) == 2:
         text_arrays.append(f"{split.name}.pair")
     unknown, empty, count, unlabelled = Findings(places=20), Findings(), 0, 0
-    unknown_tokens, unk = 0, tokenizer.dictionary.specials.get("unk", -1)
+    empty_sets, unknown_tokens, unk = 0, 0, tokenizer.dictionary.specials.get("unk", -1)
     with row_writers(out, arrays | dict.fromkeys(text_arrays)) as (labels, ids, *texts):
         for example in split:
-            value = encoder.encode(example.label) if example.label else None
-            if value is None:
+            values = _encoded_labels(example, encoder, split.is_test, unknown)
+            if values is None:
                 unlabelled += 1
-                # A test split may mark "no label" by -1, as Hugging Face's data sets do.
-                if example.label and not (split.is_test and class_name(example.label) == "-1"):
-                    unknown.add("such a label", f"{example.where}: {excerpt(example.label)}")
+            elif not values:
+                empty_sets += 1
             if not all(example.texts):
                 empty.add("an empty text", example.where)
             count += 1
-            labels.add([encoder.unlabelled if value is None else value])
+            labels.add([encoder.unlabelled] if values is None else values)
             ids.add(example.id)
             for writer, text in zip(texts, example.texts, strict=True):
                 tokens = tokenizer.encode(as_one_line(text, tokenizer))
@@ -282,12 +398,16 @@ def _write(out: FolderWriter, split: _Split, tokenizer: Tokenizer, encoder: Labe
         if not is_number:
             problem = f"are not among the classes {excerpt(', '.join(encoder.classes), 200)}"
             hint = "Mend them, list all classes with --labels"
+            if encoder.multi_label:
+                hint += " (ids count from 0 in that list)"
         if kept:
             hint = f"The older {', '.join(kept)} in {out.path} has set that. Remove it with --overwrite"
         raise UserError(f"Labels {problem}:{unknown}\n{hint}, or leave their rows out with --skip-label LABEL.")
     summary = f"{split.name}: {count:,} examples"
     if unlabelled and not out.for_predicting:
         summary += f", {unlabelled:,} without a label"
+    if empty_sets:
+        summary += f", {empty_sets:,} with an empty set of labels"
     if unknown_tokens:
         summary += f", {unknown_tokens:,} unknown tokens"
     notice(summary)
