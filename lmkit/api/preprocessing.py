@@ -12,9 +12,12 @@ from lmkit.api.request import Outcome, Request
 from lmkit.config.fields import plain
 from lmkit.config.resolve import Schema, resolve
 from lmkit.config.settings import Setting, last_value
+from lmkit.data.readers.token_list import VocabularyConfig, tokens_to_add
 from lmkit.data.storage.folder_writer import write_folder
-from lmkit.data.tokenizers import tokenizer_name_for
+from lmkit.data.tokenizers import Tokenizer, tokenizer_name_for
+from lmkit.data.tokenizers.added import add_tokens
 from lmkit.data.tokenizers.base import TokenizerMaker
+from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.ownership import output_path
 from lmkit.registry import TASKS, TOKENIZERS
@@ -53,13 +56,32 @@ def run_preprocessing(request: Request) -> Outcome:
         "preprocess": plain(dataclasses.replace(cfg, workers=None, destdir="")),
         "tokenizer": plain(tokenizer_cfg),
     }
+    if added := resolved.sections["vocabulary"].add_tokens:
+        recipe["add_tokens"] = added
     destination = output_path(cfg.destdir, "--destdir")
     with write_folder(destination, recipe, cfg.overwrite) as out:
+        extension = _Extension(tokens_to_add(added, cfg, out.scratch))
+        if added:
+            make_tokenizer.extend = extension
         task.preprocess(cfg, make_tokenizer, out)
+        if added and not extension.is_used:
+            raise UserError("Tokens cannot be added here, since this data brings its own symbols. Drop --add-tokens.")
     if not make_tokenizer.is_used and any(name.startswith("tokenizer.") for name in resolved.given):
         notice("--tokenizer and its options change nothing: this data brings its own symbols.")
     notice(f"Wrote {cfg.destdir} in {time.monotonic() - start:.1f} s.")
     return Outcome(value=str(destination))
+
+
+@dataclasses.dataclass
+class _Extension:
+    """Adds the tokens of `--add-tokens` to each tokenizer that a task builds, and records that it has."""
+
+    tokens: list[str]
+    is_used: bool = False
+
+    def __call__(self, tokenizer: Tokenizer) -> Tokenizer:
+        self.is_used = True
+        return add_tokens(tokenizer, self.tokens)
 
 
 def preprocessing_task(settings: Sequence[Setting]) -> type[Task]:
@@ -76,7 +98,8 @@ def preprocessing_task(settings: Sequence[Setting]) -> type[Task]:
 
 def preprocessing_schema(task: type[Task]) -> Schema:
     """Return which options `lmkit-preprocess` takes for this task: the task's own, and the tokenizer's."""
-    return Schema({"preprocess": task.preprocess_config}, {"tokenizer": TOKENIZERS}, {"tokenizer": "whitespace"})
+    sections = {"preprocess": task.preprocess_config, "vocabulary": VocabularyConfig}
+    return Schema(sections, {"tokenizer": TOKENIZERS}, {"tokenizer": "whitespace"})
 
 
 def tokenizer_file_settings(settings: Sequence[Setting]) -> list[Setting]:

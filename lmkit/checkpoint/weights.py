@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from lmkit.checkpoint.format import Checkpoint
-from lmkit.data.dictionary import Dictionary
+from lmkit.data.dictionary import Dictionary, is_filler
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.models.base import hooks_of
 from lmkit.models.heads import is_optional
+from lmkit.modules.deferred import materialize
 from lmkit.tasks.base import Task
 
 _BY_SYMBOL = (
@@ -56,14 +57,19 @@ def load_pretrained(model: nn.Module, checkpoint: Checkpoint, task: Task) -> Non
         weights |= {name: weights[name][list(borrowed)] for name in _BY_SYMBOL if name in weights}
         notice(f"The {len(dictionary):,} symbols of the data take embeddings of {checkpoint.source}.")
     rows = _rows_in(dictionary, checkpoint) if borrowed is None else torch.arange(len(dictionary))
+    spellings = _old_spellings(task, checkpoint) if borrowed is None else {}
     loaded, resized = {}, []
     for name in (name for name in own if name in weights):
         saved, fresh = weights[name], own[name]
-        if saved.shape != fresh.shape:
+        sizes = (saved.shape[:1], fresh.shape[:1], saved.shape[1:])
+        has_row_for_each_symbol = sizes == ((len(rows),), (len(dictionary),), fresh.shape[1:])
+        if saved.shape == fresh.shape:
+            if spellings and has_row_for_each_symbol and name in _BY_SYMBOL:  # new symbols have taken spare rows
+                saved = _with_new_rows(saved, rows, len(fresh), spellings)
+        else:
             before = len(saved)
-            if (len(saved), len(fresh), saved.shape[1:]) == (len(rows), len(dictionary), fresh.shape[1:]):
-                # A new symbol starts as the average one, which leaves the other predictions almost unchanged.
-                saved = saved.mean(0).expand_as(fresh).index_copy(0, rows, saved)
+            if has_row_for_each_symbol:
+                saved = _with_new_rows(saved, rows, len(fresh), spellings)
             else:
                 fitted = hooks.fit_weight(name, saved)
                 if fitted is None:
@@ -82,15 +88,57 @@ def load_pretrained(model: nn.Module, checkpoint: Checkpoint, task: Task) -> Non
     renamed = {id(weights[name]) for name in loaded if name not in checkpoint.model}
     left_out = [name for name, saved in checkpoint.model.items() if name not in loaded and id(saved) not in renamed]
     notice(f"Loaded {len(loaded)} weights from {checkpoint.source}.")
-    if resized and (new_ids := sorted(set(range(len(dictionary))) - set(rows.tolist()))):
-        notice(f"New symbols: {_listed([dictionary[index] for index in new_ids], 6)}.")
+    if spellings:
+        notice(f"New symbols: {_listed([dictionary[index] for index in spellings], 6)}.")
+        if any(spellings.values()):
+            notice("A new token's embedding starts as the mean of those of the pieces that it was split into before.")
     for title, names in (("Resized", resized), ("Added, at random", added), ("Left out", left_out)):
         if names:
             notice(f"{title}: {_listed(names, 12)}.")
 
 
+def new_token_ids(dictionary: Dictionary, checkpoint: Checkpoint) -> list[int]:
+    """Return the ids of the data's symbols that a pretrained model lacks, be they appended or in its spare rows."""
+    saved = checkpoint.dictionary
+    if not checkpoint.knows_symbols or not len(saved):
+        return []
+    return [index for index, symbol in enumerate(dictionary.symbols) if symbol not in saved]
+
+
+def _old_spellings(task: Task, checkpoint: Checkpoint) -> dict[int, list[int]]:
+    """Return, for the id of each new symbol, the ids that the checkpoint's tokenizer splits its text into.
+
+    The list is empty for a special token or a filler, and leaves out unknown tokens.
+    """
+    dictionary = task.dictionary
+    spellings: dict[int, list[int]] = {index: [] for index in new_token_ids(dictionary, checkpoint)}
+    specials = set(dictionary.specials.values())
+    if ordinary := [index for index in spellings if index not in specials and not is_filler(dictionary[index])]:
+        old, unk = checkpoint.tokenizer(), checkpoint.dictionary.specials.get("unk")
+        for index in ordinary:
+            spellings[index] = [piece for piece in old.encode(dictionary[index]) if piece != unk]
+    return spellings
+
+
+def _with_new_rows(saved: Tensor, rows: Tensor, size: int, spellings: Mapping[int, list[int]]) -> Tensor:
+    """Return a weight with `size` rows, in which those of `saved` stand at `rows`. See `_old_spellings`.
+
+    A new symbol starts as the mean of its old pieces, or else of all symbols. So its logit is never above the largest
+    of the old ones, and the other predictions change little.
+    """
+    saved = materialize(saved)
+    average = saved.mean(0)
+    grown = average.expand(size, *saved.shape[1:]).index_copy(0, rows, saved)
+    for index, pieces in spellings.items():
+        grown[index] = saved[pieces].mean(0) if pieces else average
+    return grown
+
+
 def _rows_in(dictionary: Dictionary, checkpoint: Checkpoint) -> Tensor:
-    """Return the new id of each of the checkpoint's symbols. Only special symbols that a task appended may move."""
+    """Return the new id of each of the checkpoint's symbols. Only special symbols that a task appended may move.
+
+    A filler's row may go to a new symbol.
+    """
     saved = checkpoint.dictionary if len(checkpoint.dictionary) else dictionary
     rows = list(range(len(saved)))
     if not checkpoint.knows_symbols and len(saved) != len(dictionary):
@@ -98,7 +146,8 @@ def _rows_in(dictionary: Dictionary, checkpoint: Checkpoint) -> Tensor:
             f"{checkpoint.source} has {len(saved):,} symbols, and the data {len(dictionary):,}. Use its own data."
         )
     for index, symbol in enumerate(saved.symbols if checkpoint.knows_symbols else ()):
-        if dictionary.symbols[index : index + 1] != [symbol]:
+        is_spare = is_filler(symbol) and index < len(dictionary) and dictionary[index] not in saved
+        if not is_spare and dictionary.symbols[index : index + 1] != [symbol]:
             appended = set(range(index, len(saved))) <= set(saved.specials.values())
             if not appended or symbol not in dictionary or len(saved) == len(dictionary):
                 raise UserError(

@@ -246,6 +246,11 @@ class Dictionary:
         return None if len(self) == len(other) else f"{len(self):,} symbols against {len(other):,}"
 
 
+def is_filler(symbol: str) -> bool:
+    """Return whether a symbol only fills an id that no token has, as those that pad a vocabulary to a round size do."""
+    return re.fullmatch(r"madeupword\d{4,}", symbol) is not None
+
+
 def storable(symbol: str) -> str:
     """Return a tokenizer's symbol with its line breaks spelt out, so that it fits on one line of `dict.txt`."""
     return symbol.replace("\n", "<LF>").replace("\r", "<CR>")

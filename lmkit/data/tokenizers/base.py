@@ -196,12 +196,13 @@ class TokenizerMaker:
     cfg: Any  # its options
     workers: int
     is_used: bool = False
+    extend: Callable[[Tokenizer], Tokenizer] | None = None  # adds the tokens of `--add-tokens`
 
     def __call__(self, corpus: Corpus | None) -> Tokenizer:
         """Train the tokenizer on the corpus, or load it."""
         self.is_used = True
         tokenizer: Tokenizer = TOKENIZERS[self.name].target.build(self.cfg, corpus, self.workers)
-        return tokenizer
+        return self.extend(tokenizer) if self.extend else tokenizer
 
     def takes(self, name: str) -> bool:
         """Return whether the tokenizer has an option of this name."""

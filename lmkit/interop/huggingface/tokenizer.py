@@ -198,8 +198,10 @@ def _pieces(tokenizers: Any, tokenizer: SentencePieceTokenizer) -> Any:
         or trainer.treat_whitespace_as_suffix
     ):
         raise UserError("Only BPE and unigram SentencePiece models without user-defined symbols can be converted.")
+    added = sorted((piece.piece for piece in model.pieces if piece.type == piece.USER_DEFINED), key=len, reverse=True)
     if trainer.model_type == trainer.UNIGRAM:
         lowest = min(scores.values())
+        scores |= dict.fromkeys(added, 0.0)
         vocabulary = [(symbol, scores.get(symbol, lowest)) for symbol in dictionary.symbols]
         backend = tokenizers.Tokenizer(tokenizers.models.Unigram(vocabulary, unk, trainer.byte_fallback))
     else:
@@ -212,7 +214,11 @@ def _pieces(tokenizers: Any, tokenizer: SentencePieceTokenizer) -> Any:
         halves = [(piece[:cut], piece[cut:]) for piece in ranked for cut in range(1, len(piece))]
         merges = [(left, right) for left, right in halves if left in scores and right in scores]
         options = {"unk_token": dictionary[unk], "fuse_unk": True, "byte_fallback": trainer.byte_fallback}
+        options["ignore_merges"] = bool(added)  # no merge leads to an added piece
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(dictionary.indices, merges, **options))
+    if added:  # the pieces of --add-tokens, of which the longest wins
+        any_added = tokenizers.Regex("|".join(map(re.escape, added)))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(any_added, "isolated")
     backend.normalizer = _normalizer(tokenizers, model.normalizer_spec, dictionary)
     decoders = tokenizers.decoders
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
