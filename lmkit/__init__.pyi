@@ -6,6 +6,7 @@ from .api.generation import generate as generate
 from .api.prediction import predict as predict
 from .api.preprocessing import preprocess as preprocess
 from .api.scoring import score as score
+from .api.sweeps.summary import summarize as summarize
 from .api.training import Run as Run
 from .api.training import train as train
 from .checkpoint.format import Checkpoint as Checkpoint
