@@ -21,6 +21,7 @@ from lmkit.generation.search import next_tokens
 from lmkit.generation.streaming import stream_text
 from lmkit.inference.chat import Chat
 from lmkit.inference.ensemble import check_same_tokens, members_of
+from lmkit.inference.scoring import score_texts
 from lmkit.inference.translation import translate_texts
 from lmkit.interop import open_model
 from lmkit.interop.fairseq.reading import as_native
@@ -105,6 +106,23 @@ class Handle:
             raise UserError("This model predicts numbers, not probabilities. Use lmkit-predict, or call its `model`.")
         logits = self._run(ids)[0].float()
         return nn.functional.logsigmoid(logits) if problem == MULTI_LABEL else logits.log_softmax(-1)
+
+    def score(
+        self, texts: str | Sequence[str], contexts: str | Sequence[str] | None = None, batch_size: int | None = None
+    ) -> Any:
+        """Return a text's log-probability in nats. For a list of texts, return a list.
+
+        A causal model gives the probability that the text continues its context, with no end token after it. A masked
+        model gives the pseudo-log-likelihood: each token of the text is masked in turn. An encoder-decoder gives the
+        probability of the text as the whole target of its context. A text that is too long is scored in windows.
+
+        Args:
+            texts: One text, or a list of texts.
+            contexts: What comes before each text and is not scored, or one such string for all texts. Nothing is put
+                between the two, so a text usually starts with a space.
+            batch_size: The most sequences to run at once. It changes only the speed and the memory.
+        """
+        return score_texts(self, texts, contexts, batch_size)
 
     def extract_features(self, ids: Ids | str, return_all_hiddens: bool = False) -> Any:
         """Return the last layer's features for a text or T ids, as [T, width].
