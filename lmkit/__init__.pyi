@@ -67,6 +67,7 @@ from .files import write_output as write_output
 from .inference.frozen import FrozenModel as FrozenModel
 from .inference.handle import Handle as Handle
 from .inference.handle import load as load
+from .inference.harness import harness_model as harness_model
 from .interop.base import Converter as Converter
 from .interop.base import Link as Link
 from .interop.base import block_links as block_links

@@ -18,7 +18,7 @@ from lmkit.plugins import import_user_dir
 from lmkit.registry import ARCHITECTURES, OPTIMIZERS, REGISTRIES, TASKS, TOKENIZERS, Entry, Registry
 from lmkit.tasks.base import Task
 
-_WITHOUT_DATACLASSES = ("convert", "summarize", "plot", "hydra-train", "plugin new")
+_WITHOUT_DATACLASSES = ("convert", "harness", "summarize", "plot", "hydra-train", "plugin new")
 _DEFAULT_TASKS = {"encoder": "masked_lm", "decoder": "language_modeling", "encoder_decoder": "translation"}  # by model
 _HEAD = """# Flags
 

@@ -22,11 +22,13 @@ COMMANDS = {
     "hydra-train": "train a model, with options from Hydra configs and overrides",
     "validate": "score a model on a split",
     "eval-lm": "measure a causal model's perplexity",
+    "harness": "evaluate a model with lm-evaluation-harness",
     "generate": "translate and score a split, or continue prompts",
     "interactive": "translate lines from the keyboard or a file",
     "score": "compare hypotheses with references by BLEU, chrF or ROUGE",
     "predict": "write a model's predictions for raw files",
     "convert": "write a model in the format of Hugging Face, fairseq or lmkit, or average several",
+    "summarize": "print the mean and the spread over seeds of many runs' results",
     "plot": "plot the loss and other metrics of runs",
     "inspect": "describe a data folder, a checkpoint or a task's samples",
     "plugin": "write, list or check plugins",
@@ -97,10 +99,12 @@ hydra_train_command = functools.partial(_script, "hydra-train")
 validate_command = functools.partial(_script, "validate")
 inspect_command = functools.partial(_script, "inspect")
 eval_lm_command = functools.partial(_script, "eval-lm")
+harness_command = functools.partial(_script, "harness")
 generate_command = functools.partial(_script, "generate")
 interactive_command = functools.partial(_script, "interactive")
 score_command = functools.partial(_script, "score")
 convert_command = functools.partial(_script, "convert")
+summarize_command = functools.partial(_script, "summarize")
 plot_command = functools.partial(_script, "plot")
 predict_command = functools.partial(_script, "predict")
 plugin_command = functools.partial(_script, "plugin")
