@@ -271,6 +271,7 @@ CONVERTERS = Registry(
         "lmkit.interop.native": "lmkit",
         "lmkit.interop.fairseq.converter": "fairseq",
         "lmkit.interop.huggingface": "huggingface",
+        "lmkit.interop.peft": "peft",
     },
 )
 HUGGINGFACE_FAMILIES = Registry(
