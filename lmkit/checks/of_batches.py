@@ -51,8 +51,34 @@ def padding_changes_no_loss(subject: Subject) -> None:
     """Compare the losses of the shortest and the longest sample in one batch with their losses alone."""
     replica = subject.replica()
     _skip_if_coupled(replica)
-    if found := _effect_of_padding(subject, replica):
+    if replica.objective.criterion.caches_gradients:
+        _check_embeddings(subject, replica)
+    elif found := _effect_of_padding(subject, replica):
         raise Failed(f"The {found}, and only together is one padded. {_PADDING_HINT}")
+
+
+@torch.no_grad()
+def _check_embeddings(subject: Subject, replica: Replica) -> None:
+    """Raise `Failed` unless `embed_samples` gives a short and a long sample the same rows together as alone."""
+    subject.some(2)
+    by_length = subject.samples[np.argsort(subject.dataset.sizes(subject.samples))]
+    short, long = by_length[0], by_length[-1]
+
+    def embed(*samples: int) -> Mapping[str, Tensor]:
+        batch = subject.device.put(subject.micro_batch(samples).batch)
+        with subject.device.precision():
+            return replica.objective.criterion.embed_samples(replica.objective.model, batch)
+
+    together, first, second = embed(short, long), embed(short), embed(long)
+    for name, rows in together.items():
+        if first[name].shape != second[name].shape:
+            raise Failed(f"embed_samples gives {name!r} a shape that depends on the sample's length. Pool it first.")
+        apart = torch.cat([first[name], second[name]]).float()
+        if (rows.float() - apart).norm() > 10 * _tolerance(subject) * apart.norm():
+            raise Failed(
+                f"embed_samples gives the samples {short} and {long} another {name!r} together than apart. Let samples "
+                f"interact only in score_embeddings. {_PADDING_HINT}"
+            )
 
 
 def _effect_of_padding(subject: Subject, replica: Replica) -> str | None:
@@ -127,6 +153,11 @@ def _why_splitting_matters(subject: Subject, replica: Replica, samples: np.ndarr
             "The loss draws from torch's generator, as torch.rand and torch.multinomial do, so a sample's draws depend "
             "on its batch. Draw with lmkit.keyed_uniform, or from the `rng` that the dataset's item() gets."
         )
+    if replica.objective.criterion.caches_gradients:
+        return (
+            "With caches_gradients, a sample's rows from embed_samples must not depend on its batch or on earlier "
+            "calls, and score_embeddings must use nothing but its argument and the criterion's own parameters."
+        )
     for sample in samples:
         once, twice = _losses(subject, replica, [sample]), _losses(subject, replica, [sample, sample])
         for name, (total, count) in once.items():
@@ -149,7 +180,8 @@ def _why_splitting_matters(subject: Subject, replica: Replica, samples: np.ndarr
             return f"Padding changes the loss. {_PADDING_HINT}"
     return (
         "A sample's loss depends on the other samples of its batch. If you mean it to, as with in-batch negatives, "
-        "set `couples_samples = True` on the criterion. If not, look for batch norm, or a mean over the batch."
+        "set `couples_samples = True` on the criterion, or `caches_gradients = True`. If not, look for batch norm, or "
+        "a mean over the batch."
     )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -19,6 +19,8 @@ from lmkit.models.language_model import LanguageModel
 from lmkit.renamed import KeepsOldNames
 
 _token_losses: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("token_losses", default=None)
+_Forward = Callable[[nn.Module, Batch], Scores]
+_replaced_forward: contextvars.ContextVar[_Forward | None] = contextvars.ContextVar("replaced_forward", default=None)
 
 
 class Criterion(KeepsOldNames, nn.Module):
@@ -33,6 +35,9 @@ class Criterion(KeepsOldNames, nn.Module):
             class, in `__init__`, or in `begin_update` for a schedule.
         couples_samples: Set it to True if a sample's loss depends on the other samples of its batch, as with
             in-batch negatives. A batch is then never split, and `lmkit.gather_from_ranks` can be used.
+        caches_gradients: Set it to True, instead, if the samples interact only through their embeddings, and implement
+            `embed_samples` and `score_embeddings` in place of `forward`. The loss then spans all batches and ranks of
+            an update, and a batch may be split.
         token_term: The name of the loss term that is the cross-entropy of tokens, from which `ppl` is computed.
             None logs no perplexity. With "auto", it is the term that `lmkit.token_loss` returned, unchanged. If
             the criterion does not call that, it is the first term, provided that the model predicts tokens and
@@ -42,6 +47,7 @@ class Criterion(KeepsOldNames, nn.Module):
 
     weights: dict[str, float] = {}  # noqa: RUF012  # each instance gets a copy
     couples_samples: bool = False
+    caches_gradients: bool = False
     token_term: str | None = "auto"
     objective: str | None = None
     _renamed: ClassVar = {"figures": "log_row"}
@@ -54,7 +60,27 @@ class Criterion(KeepsOldNames, nn.Module):
 
     def forward(self, model: nn.Module, batch: Batch) -> Scores:
         """Run the model on `batch["net_input"]`, and return each loss term as a sum with its count, never as a mean."""
-        raise NotImplementedError(f"{type(self).__name__} must implement forward(model, batch)")
+        if not self.caches_gradients:
+            raise NotImplementedError(f"{type(self).__name__} must implement forward(model, batch)")
+        if forward := _replaced_forward.get():
+            return forward(model, batch)
+        return self.score_embeddings(self.embed_samples(model, batch))
+
+    def embed_samples(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
+        """With `caches_gradients`: run the model, and return by name what the loss needs, as tensors [samples, ...].
+
+        They may include labels. Only their first dimension may differ between batches, and a sample's rows must not
+        depend on the other samples. In training, this may be called twice for a batch, with the same dropout.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement embed_samples(model, batch)")
+
+    def score_embeddings(self, embeddings: Mapping[str, Tensor]) -> Scores:
+        """With `caches_gradients`: return the loss of the results of `embed_samples`, as a sum with its count.
+
+        In training, `embeddings` has the rows of all batches and ranks of the update, in no particular order. In
+        validation and prediction, it has those of one batch.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement score_embeddings(embeddings)")
 
     def counts(self, batch: Batch) -> Mapping[str, Any] | None:
         """Return, by name, the number of targets that each loss of `forward` is averaged over, from the batch alone.
@@ -82,6 +108,16 @@ class Criterion(KeepsOldNames, nn.Module):
         It is separate from `counts` because a plugin's subclass may count differently.
         """
         return None
+
+
+@contextlib.contextmanager
+def replacing_forward(forward: _Forward) -> Iterator[None]:
+    """Within the block, a criterion with `caches_gradients` leaves its forward pass to the trainer's `forward`."""
+    token = _replaced_forward.set(forward)
+    try:
+        yield
+    finally:
+        _replaced_forward.reset(token)
 
 
 def count_targets(target: Tensor) -> int:

@@ -32,6 +32,8 @@ class Objective(nn.Module):
         self.plugin_layers = plugin_layers(model)  # taken now, because FSDP2 changes the blocks' classes
         self.weight_overrides: dict[str, float] = {}  # with which `lmkit-plugin check` trains one term alone
         self._has_run = False
+        if criterion.couples_samples and criterion.caches_gradients:
+            raise UserError(f"{type(criterion).__name__} sets both couples_samples and caches_gradients. Keep one.")
         self._auxiliary = {module.name: module for module in self.modules() if isinstance(module, AuxiliaryLoss)}
         for module in self.modules():
             if isinstance(module, AuxiliaryLoss) and module.weight != self._auxiliary[module.name].weight:
@@ -88,7 +90,7 @@ class Objective(nn.Module):
         """Return the criterion's scores, with the model's own loss terms added."""
         with collecting_losses() as reported, recording_token_losses() as token_losses:
             scores = self._score(batch)
-        if not self._has_run:
+        if not self._has_run and scores.losses:
             self.token_term = self._find_token_term(scores, batch, token_losses)
             self._warn_of_unused_weights(scores)
             self._has_run = True
@@ -120,7 +122,8 @@ class Objective(nn.Module):
             if self.criterion.couples_samples and is_out_of_memory(error):
                 raise self.refusal_to_split(batch) from None
             raise
-        if not isinstance(scores, Scores) or not scores.losses:
+        # With gradient caching, only one pass of an update has the loss.
+        if not isinstance(scores, Scores) or not (scores.losses or self.criterion.caches_gradients):
             raise UserError(
                 f"{type(self.criterion).__name__}.forward must return a loss, as in "
                 'lmkit.Scores({"loss": lmkit.Mean(summed_loss, count)}).'

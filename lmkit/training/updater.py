@@ -1,11 +1,12 @@
 """One update: the gradient of several micro-batches is normalised as if they were one batch, clipped and applied."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from lmkit.modules import keyed_dropout
 from lmkit.modules.flops import counting_flops
 from lmkit.optim.wrapped import WrappedOptimizer
 from lmkit.registry import CRITERIONS, OPTIMIZERS, TASKS
+from lmkit.training.gradient_cache import GradientCache
 from lmkit.training.loss_scale import LossScale
 from lmkit.training.metrics import MetricTotals
 from lmkit.training.queued_step import Decision, QueuedStep, decide
@@ -82,10 +84,13 @@ class Updater:
         self._own_step = self.objective.task._own_step() if self.objective.task else None
         self.runs_fairseq_code = bool(TASKS[cfg.names["task"]].runs_on) or self._is_wrapped
         self._too_many_tokens = math.inf  # the size of the smallest batch that has run out of memory
-        self._may_split = CRITERIONS.is_built_in(cfg.names["criterion"])  # a plugin's loss is tested first
+        self._cache = GradientCache(replica) if self.objective.criterion.caches_gradients else None
+        # Any other loss of a plugin is tested first.
+        self._may_split = CRITERIONS.is_built_in(cfg.names["criterion"]) or self._cache is not None
         self._couples_samples = self.objective.criterion.couples_samples
         self._gathering_group = dist.new_group() if self._couples_samples and self._group.size > 1 else None
         self._needs_equal_passes = replica.is_sharded or self._gathering_group is not None
+        self._needs_equal_passes |= self._cache is not None and self._group.size > 1
         layers = (layer for layer in self.objective.modules() if not isinstance(layer, torch.nn.Embedding))
         self._weights = sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
         if replica.device.uses_tf32:
@@ -291,12 +296,14 @@ class Updater:
         mean loss, times the float16 loss `scale` and the largest count. That way a single term is simply summed,
         whether or not its count is known beforehand.
         """
-        totals, failed = MetricTotals(self.objective), None
+        totals, cache = MetricTotals(self.objective), self._cache
+        seeded = functools.partial(self._seeded, updates=updates)
+        failed = cache.fill(micro_batches, filler, passes, seeded) if cache else None
 
         def weigh(scores: Scores, factor: float, backward: OwnBackward) -> Any:
             if backward.has_run:
                 return None
-            loss: Any = 0.0
+            loss: Any = cache.cached_loss if cache else 0.0
             weights = self.objective.weights
             for name, (total, _) in scores.losses.items():
                 if counts and not counts.get(name):  # the term has no targets in this update
@@ -310,13 +317,12 @@ class Updater:
             if not is_real and not self._needs_equal_passes:
                 break
             micro_batch = micro_batches[number] if is_real else filler()
-            ids = np.asarray(micro_batch.batch["id"])
-            self.replica.device.seed(int(keys(self._seed, updates, ids[0])[0]))
             backward = OwnBackward(self.optimizer, None if counts or self._needs_equal_passes else scale)
             training_pass = TrainingPass(
                 self._group, self._couples_samples, self._gathering_group, not is_real, backward
             )
-            with keyed_dropout(self._seed, updates, ids), in_training_pass(training_pass), counting_flops() as flops:
+            caching = cache.in_pass(number, is_real) if cache else contextlib.nullcontext()
+            with seeded(micro_batch), in_training_pass(training_pass), caching, counting_flops() as flops:
                 weighed = functools.partial(weigh, factor=scale if is_real else 0.0, backward=backward)
                 scores = self.replica.run(micro_batch.batch, weighed, is_last=number == passes - 1)
             if scores is None and self._couples_samples:
@@ -328,6 +334,14 @@ class Updater:
             elif is_real:
                 failed = micro_batch
         return totals, failed
+
+    @contextlib.contextmanager
+    def _seeded(self, micro_batch: MicroBatch, updates: int) -> Iterator[None]:
+        """Within the block, a pass draws the random numbers that belong to this micro-batch in this update."""
+        ids = np.asarray(micro_batch.batch["id"])
+        self.replica.device.seed(int(keys(self._seed, updates, ids[0])[0]))
+        with keyed_dropout(self._seed, updates, ids):
+            yield
 
     def load_optimizer(self, checkpoint: Checkpoint) -> bool:
         """Load the optimizer's state, but keep this command's hyperparameters. Return False if none was saved."""
