@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from lmkit.api.evaluation import evaluation_schema, model_path
 from lmkit.api.isolation import call_isolated
 from lmkit.api.keywords import KeywordRequest
+from lmkit.api.npy_output import write_embeddings
 from lmkit.api.ranks import on_ranks
 from lmkit.api.request import Outcome, Request
 from lmkit.config import option
@@ -26,6 +29,7 @@ from lmkit.messages import notice, warn
 from lmkit.ownership import note_input, output_path, refuse_input
 from lmkit.registry import TASKS
 from lmkit.tasks.common.seq2seq import Seq2SeqTask
+from lmkit.tasks.instruction_tuning.task import InstructionTuningTask
 
 if TYPE_CHECKING:
     from lmkit.distributed.group import Group
@@ -40,7 +44,11 @@ class PredictConfig:
     input: str = option(
         "", "the raw file to predict for, as lmkit-preprocess reads it, or a data folder; the word --input is optional"
     )
-    output: str | None = option(None, "write the predictions into this file (default: standard output)")
+    output: str | None = option(
+        None,
+        "write the predictions into this file as JSON Lines, or if its name ends in .npy, their embeddings as one "
+        "NumPy array (default: standard output)",
+    )
     gen_subset: str = option("test", "the split to predict for, if the input is a data folder")
 
 
@@ -48,7 +56,8 @@ def predict(input: str | os.PathLike[str] | None = None, **options: Any) -> Iter
     """Run a model on a raw file, and return its predictions as dicts, in the order of the file.
 
     The result is a list. With `output`, the predictions are written into that file as JSON Lines, and the result is an
-    iterator that reads them back, so that they need not all be in memory.
+    iterator that reads them back, so that they need not all be in memory. An `output` that ends in ".npy" gets their
+    embeddings as one array, and each dict then has only `embedding`.
 
     Args:
         input: A raw file, in the format that the model's task preprocesses, or a data folder.
@@ -70,8 +79,15 @@ def predict(input: str | os.PathLike[str] | None = None, **options: Any) -> Iter
 
 
 def _read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    if _is_npy(path):
+        yield from ({"embedding": vector.tolist()} for vector in np.load(path, mmap_mode="r"))
+        return
     with path.open("rb") as stream:
         yield from map(json.loads, stream)
+
+
+def _is_npy(output: Path) -> bool:
+    return output.suffix.lower() == ".npy"
 
 
 def run_prediction(request: Request, take_line: Callable[[str], None] | None = None) -> Outcome:
@@ -94,7 +110,7 @@ def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, 
     checkpoint = as_native(open_model(source), None, "lmkit-predict")
     inherited = for_evaluation(checkpoint, request.early)
     task_class = TASKS[last_value([*inherited, *request.early], "task._name")].target
-    decoding = {"generation": Search} if issubclass(task_class, Seq2SeqTask) else {}
+    decoding = {"generation": Search} if issubclass(task_class, Seq2SeqTask | InstructionTuningTask) else {}
     schema = evaluation_schema(predict=PredictConfig, preprocess=task_class.preprocess_config, **decoding)
     user = request.settings(schema, inherited)
     sections = resolve(schema, user, inherited).sections
@@ -102,7 +118,7 @@ def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, 
     output = _checked_output(options, user)
     user = [*settings_from(sections["common_eval"].model_overrides, "--model-overrides"), *user]
     loaded = LoadedModel.of(checkpoint, _model_settings(user, sections))
-    if isinstance(loaded.task, Seq2SeqTask):
+    if isinstance(loaded.task, Seq2SeqTask | InstructionTuningTask):
         loaded.task.search_options = sections["generation"]
     kept: list[str] = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -114,7 +130,10 @@ def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, 
             return Outcome(value={"output": None, "lines": []})
         lines = (json.dumps(row, default=lambda array: array.tolist()) for row in rows)  # tensors become lists
         if output:
-            _write(lines, output)
+            if _is_npy(output):
+                write_embeddings(rows, output)
+            else:
+                _write(lines, output)
             return Outcome(value={"output": str(output.absolute()), "lines": []})
         take_line = take_line or kept.append
         for line in lines:
@@ -131,7 +150,7 @@ def _checked_output(options: PredictConfig, user: Sequence[Setting]) -> Path | N
         note_input(options.input)
     if output:
         refuse_input(output, "--output")
-        if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
+        if output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".npz"):
             warn(f"{output} will hold JSON Lines, whatever its name. pandas.read_json(path, lines=True) reads it.")
     for setting in user:
         if setting.name in _ONLY_FOR_PREPROCESSING:

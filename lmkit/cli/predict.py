@@ -15,7 +15,8 @@ def command_line() -> CommandLine:
     return CommandLine(
         "lmkit-predict",
         "Write a model's predictions as JSON Lines. The task's flags of lmkit-preprocess apply too.\n"
-        "An encoder-decoder also takes lmkit-generate's options for decoding, such as --beam.\n\n"
+        "With --task sentence_embedding, --output X.npy writes one row of numbers for each line.\n"
+        "An encoder-decoder or a chat model also takes lmkit-generate's options for decoding, such as --beam.\n\n"
         "  lmkit-predict reviews.csv --path checkpoints/checkpoint_best.pt --output predictions.jsonl",
         evaluation_schema(predict=PredictConfig),
         positional="input",

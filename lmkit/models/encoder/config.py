@@ -74,7 +74,8 @@ class EncoderConfig:
     )
     pooling: Literal["first", "mean"] = option(
         "first",
-        "the features that a classifier reads: first takes the first token's, and mean averages all tokens'",
+        "the features that a classifier reads: first takes the first token's, and mean averages all tokens'; "
+        "sentence_embedding has --embedding-pooling instead",
         tunable=True,
     )
     pooler_activation_fn: ActivationName = option(
