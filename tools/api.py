@@ -36,7 +36,9 @@ A class's entry leaves out what it inherits from a public base class. The attrib
 `make docs` generates this page from the docstrings.
 """
 _MAIN = {
-    "Running from Python": "preprocess train Run validate predict generate score convert summarize load harness_model Handle",
+    "Running from Python": """
+        preprocess train Run validate predict generate score convert summarize load Handle harness_model
+    """,
     "Registering parts": """
         register_task register_criterion register_model register_model_architecture register_model_transform option
         UserError
