@@ -183,6 +183,7 @@ TASKS = Registry(
         "lmkit.tasks.bert_pretraining": "bert_pretraining",
         "lmkit.tasks.sentence_prediction.task": "sentence_prediction",
         "lmkit.tasks.sentence_ranking.task": "sentence_ranking",
+        "lmkit.tasks.sentence_embedding.task": "sentence_embedding",
         "lmkit.tasks.span_qa.task": "span_qa",
         "lmkit.tasks.token_classification.task": "token_classification",
         "lmkit.tasks.translation.task": "translation",
@@ -226,6 +227,7 @@ CRITERIONS = Registry(
             "bert_pretraining",
             "sentence_prediction",
             "sentence_ranking",
+            "sentence_embedding",
             "span",
             "token_classification",
         )

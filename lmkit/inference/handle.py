@@ -20,6 +20,7 @@ from lmkit.generation.sampling import Sampling
 from lmkit.generation.search import next_tokens
 from lmkit.generation.streaming import stream_text
 from lmkit.inference.chat import Chat
+from lmkit.inference.embedding import embed_texts
 from lmkit.inference.ensemble import check_same_tokens, members_of
 from lmkit.inference.scoring import score_texts
 from lmkit.inference.translation import translate_texts
@@ -132,6 +133,18 @@ class Handle:
         if return_all_hiddens:
             return self._run(ids, features_only=True, return_all_hiddens=True)[1]
         return self._run(ids, features_only=True)[0]
+
+    def embed(self, texts: str | Iterable[str], prompt: str | None = None) -> Tensor:
+        """Return the embeddings of texts, as float32 on the CPU: [size] for one text, and [texts, size] for a list.
+
+        A model that was not made for embeddings gives the mean of its tokens' features. A text that is too long is
+        truncated, with a warning.
+
+        Args:
+            texts: One text, or a list of texts. They are run in batches of similar length.
+            prompt: The text to put before each, such as "query: ". By default it is the model's own, if it has one.
+        """
+        return embed_texts(self.models, self.task, self._device, texts, prompt)
 
     def fill_mask(self, text: str | Sequence[str], topk: int = 5) -> list[Any]:
         """Return the `topk` likeliest tokens for the `<mask>` in a text, each as `(text, probability, token)`.

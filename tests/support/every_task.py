@@ -43,6 +43,10 @@ def every_task():
     tagged = [{"words": line.split(), "tags": ["O", "B-who"] + ["O"] * (line.count(" ") - 1)} for line in lines]
     write_lines("tagged.jsonl", tagged)
     run("preprocess --task token_classification --trainpref tagged.jsonl --validpref tagged.jsonl --destdir tagged")
+    triplets = [{"anchor": line, "positive": line[4:], "negative": lines[n - 1][:-2]} for n, line in enumerate(lines)]
+    write_lines("triplets.jsonl", triplets)
+    write_lines("scored.jsonl", [{"text1": line, "text2": "the cat", "score": len(line)} for line in lines])
+    run("preprocess --task sentence_embedding --trainpref triplets.jsonl --validpref scored.jsonl --destdir triplets")
     Path("lines.from").write_text("".join(f"{line.upper()}\n" for line in lines))
     Path("lines.to").write_text("".join(f"{line[4:]}\n" for line in lines))
     run("preprocess -s from -t to --trainpref lines --validpref lines --destdir parallel")
@@ -72,6 +76,7 @@ def every_task():
         "choices": (f"choices --task sentence_ranking {encoder} --batch-size 2", "choices.jsonl"),
         "spans": (f"asked --task span_qa {encoder} --batch-size 2", "asked.jsonl"),
         "tags": (f"tagged --task token_classification {encoder} --batch-size 2", "text.train.txt"),
+        "embedding": (f"triplets --task sentence_embedding {encoder} --batch-size 2", "text.train.txt"),
         "translation": (f"parallel --task translation {both} --batch-size 2", "lines.from --max-len-b 3"),
         "bart": (f"text --task denoising {both} {by_line}", None),
         "t5": (f"text --task span_corruption {both} {by_line} --checkpoint-activations", None),

@@ -30,6 +30,7 @@ from lmkit.interop.huggingface.encoder_decoders import EncoderDecoderFamily, set
 from lmkit.interop.huggingface.family import Family
 from lmkit.interop.huggingface.generation_config import decoder_start_of, read_generation_config
 from lmkit.interop.huggingface.origin import CHAT_TEMPLATE_FILE, Origin
+from lmkit.interop.huggingface.sentence_modules import with_sentence_modules
 from lmkit.messages import notice, warn
 from lmkit.models.heads import HEAD_PREFIXES, LABELS, Heads
 from lmkit.models.inherited import GENERATION_CONFIG, HUGGINGFACE_ORIGIN, PROBLEM_TYPE, generation_config
@@ -93,7 +94,8 @@ def read_model(source: str) -> Checkpoint:
         dictionary.add_special("mask", MASK)
         add_mask_row(weights, source)
     assets = _assets(family, config, model, kind, tokenizer.files().get(CHAT_TEMPLATE_FILE, b""))
-    return Checkpoint(source, sections, weights, dictionary, tokenizer.name, tokenizer.files(), assets, heads=heads)
+    stored = (dictionary, tokenizer.name, tokenizer.files())
+    return with_sentence_modules(Checkpoint(source, sections, weights, *stored, assets, heads=heads))
 
 
 def _encoder_decoder(family: Family, config: Any, model: Any, options: Any, weights: dict[str, Tensor]) -> Checkpoint:

@@ -16,9 +16,11 @@ from lmkit.interop.huggingface.encoder_decoders import EncoderDecoderFamily
 from lmkit.interop.huggingface.family import Family, has_plugin_task, is_causal
 from lmkit.interop.huggingface.generation_config import translation_config
 from lmkit.interop.huggingface.origin import CHAT_TEMPLATE_FILE, Origin
+from lmkit.interop.huggingface.sentence_modules import write_sentence_modules
 from lmkit.interop.huggingface.tokenizer import save_tokenizer
 from lmkit.interop.plugin_layers import refuse_plugin_layers
 from lmkit.messages import notice
+from lmkit.models.embedding_spec import EMBEDDING_SPEC
 from lmkit.models.heads import LABELS
 from lmkit.models.inherited import GENERATION_CONFIG, PROBLEM_TYPE, generation_config, problem_type
 from lmkit.registry import HUGGINGFACE_FAMILIES
@@ -37,6 +39,7 @@ def write_model(loaded: LoadedModel, folder: Path) -> None:
     family: Family = HUGGINGFACE_FAMILIES[model_type].target(f"Hugging Face's {model_type}")
     weights, assets = dict(loaded.model.state_dict()), loaded.task.assets
     _drop_training_only(weights, family)
+    write_sentence_modules(loaded, weights, folder)
     options = family.config(loaded, weights)
     kind, origin = family.kind(loaded), Origin.of(assets)
     theirs = export_weights(weights, family.links(loaded.cfg.model, kind or family.pretraining_kind), family.name)
@@ -176,6 +179,9 @@ def _complete_tokenizer(loaded: LoadedModel, folder: Path, family: Family, kind:
             config["pad_token"] = dictionary[pad]
         elif not causal and "pad" not in dictionary.specials and "eos" in dictionary.specials:
             config["pad_token"] = dictionary[dictionary.special("eos")]  # the attention mask hides any padding
+    elif EMBEDDING_SPEC in loaded.task.assets:  # sentence-transformers pads its batches
+        pad_token = dictionary[dictionary.specials.get("pad", dictionary.specials.get("eos", 0))]
+        config |= {"padding_side": "right", "pad_token": pad_token}
     _write_json(path, config)
 
 
