@@ -20,6 +20,7 @@ class ChoiceExample(NamedTuple):
     names: list[str]  # the choices' own labels, as in ARC and CommonsenseQA; empty if they have none
     label: str  # empty if the row has no label
     is_numbered_from_1: bool  # the choices are in columns such as option1 and option2
+    written: list[str]  # the text and then the choices, with any white space that a JSON file has around them
 
 
 def position(example: ChoiceExample, label_format: LabelFormat) -> int | None:

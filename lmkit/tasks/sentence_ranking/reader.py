@@ -12,7 +12,7 @@ from lmkit.config import option
 from lmkit.data.datasets.base import IGNORE
 from lmkit.data.readers.corpus import corpus_of
 from lmkit.data.readers.findings import Findings, checked_text
-from lmkit.data.readers.inputs import FilesConfig, input_files
+from lmkit.data.readers.inputs import FilesConfig, input_files, named_files
 from lmkit.data.readers.table import Record, TableFile
 from lmkit.data.readers.table_format import TableConfig, column_name
 from lmkit.data.readers.text import TextFile
@@ -22,6 +22,7 @@ from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
+from lmkit.tasks.sentence_ranking.label_files import label_file_beside, with_labels
 from lmkit.tasks.sentence_ranking.labels import (
     ChoiceExample,
     FormatSurvey,
@@ -32,6 +33,7 @@ from lmkit.tasks.sentence_ranking.labels import (
 )
 
 MAX_CHOICES = 256
+PROMPT = "prompt.txt"  # the asset that keeps --prompt for lmkit-predict
 
 # The normalized names of the columns that are found without a flag.
 # All of these that a table has are joined.
@@ -41,6 +43,8 @@ _OTHER_TEXTS = ("startphrase", "goal", "ctx", "query", "prompt")
 _LISTS = ("choices", "options", "endings")
 _LABELS = ("label", "answerkey", "answer")
 _CHOICES = (r"(?:choice|option|ending)(\d{1,3}|[a-h])", "([a-h])", r"(?:answer|sol|solution)(\d{1,3}|[a-h])")
+_MINIMAL_PAIRS = (("sentencegood", "sentencebad"), ("goodsentence", "badsentence"))
+_PLACEHOLDER = re.compile(r"\{\{?([^{}]+)\}?\}")  # {goal}, or {{goal}} as in lm-evaluation-harness
 
 
 @dataclasses.dataclass
@@ -71,20 +75,58 @@ class RankingDataConfig(TableConfig, FilesConfig):
         "its position counted from 0 or 1, letter is A, B, C, ..., and text is its text (default: detected from the "
         "file)",
     )
+    label_file: list[str] = option(
+        [],
+        "files with one label on each line, for tables without a label column: one for each table, in the order of "
+        "--trainpref, --validpref and --testpref (default: for NAME.jsonl, NAME-labels.lst if it exists)",
+        many=True,
+    )
+    first_is_right: bool = option(
+        False,
+        "the first choice of every row is the right one, as in minimal pairs, and the text is optional (default: if "
+        "the columns are sentence_good and sentence_bad)",
+    )
+    prompt: str | None = option(
+        None,
+        "a template for each row's text, with columns in braces and \\n for a line break, as in "
+        "'Question: {goal}\\nAnswer:'; an empty one is for choices that have no text",
+    )
+
+    def __post_init__(self) -> None:
+        if self.prompt is not None and self.text_column:
+            raise UserError("--prompt and --text-column both say what the text is. Name the columns in --prompt.")
+        if self.label_file and self.label_column:
+            raise UserError("--label-file and --label-column both say where the labels are. Keep one.")
+        if self.first_is_right and (self.label_file or self.label_column or self.label_format):
+            raise UserError("--first-is-right needs no labels. Drop it, or the flags for labels.")
 
 
 class _Source:
     """A table, with the names of its columns for the text, the choices, the label and the id."""
 
-    def __init__(self, file: TextFile, cfg: RankingDataConfig, needs_label: bool, predicting: bool) -> None:
-        named_texts = _names(cfg.text_column)
-        known = set(map(column_name, named_texts)) or {*_TEXTS, *_OTHER_TEXTS}
+    def __init__(
+        self, file: TextFile, cfg: RankingDataConfig, label_file: TextFile | None, needs_label: bool, predicting: bool
+    ) -> None:
+        self._prompt = None if cfg.prompt is None else cfg.prompt.replace("\\n", "\n")
+        named_texts = _PLACEHOLDER.findall(self._prompt) if self._prompt else _names(cfg.text_column)
+        known = set(map(column_name, named_texts)) or {*_TEXTS, *_OTHER_TEXTS, *itertools.chain(*_MINIMAL_PAIRS)}
         self.table = table = TableFile(file, lambda cells: len(cells) > 1 and not known.isdisjoint(cells), cfg)
-        self._texts = [table.column(name, "--text-column") for name in named_texts]
-        self._texts = self._texts or self._present(_TEXTS) or self._present(_OTHER_TEXTS)[:1]
-        if not self._texts:
-            raise table.missing_column("no column that is plainly the context or the question.", "--text-column")
         named_choices = [table.column(name, "--choice-columns") for name in _names(cfg.choice_columns)]
+        pair = next((list(names) for names in _MINIMAL_PAIRS if len(self._present(names)) == 2), None)
+        is_pair = pair is not None and named_choices in ([], pair)
+        if pair and is_pair:
+            named_choices = pair
+        self._texts = [
+            table.column(name.strip(), "--prompt" if self._prompt else "--text-column") for name in named_texts
+        ]
+        if self._prompt is None and not self._texts:
+            self._texts = self._present(_TEXTS) or self._present(_OTHER_TEXTS)[:1]
+            if cfg.first_is_right:
+                self._texts = [name for name in self._texts if name not in named_choices]
+            if not (self._texts or is_pair or cfg.first_is_right):
+                problem = "no column that is plainly the context or the question. (If there is none, add --prompt ''.)"
+                raise table.missing_column(problem, "--text-column")
+        self.has_text = bool(self._texts)
         self._lists: list[str] = []  # columns that hold a list of all choices
         self._choices: list[str] = []  # columns that hold one choice each
         if len(named_choices) == 1:
@@ -94,10 +136,18 @@ class _Source:
         else:
             self._lists, self._choices = self._present(_LISTS), _choice_columns(table.columns)
         self._labels = self._present([column_name(cfg.label_column)] if cfg.label_column else _LABELS)
-        if needs_label and not self._labels:
-            table.column(cfg.label_column or _LABELS[0], "--label-column")
-        if predicting:
+        is_given = bool(cfg.label_column or label_file)
+        self.first_is_right = not predicting and (cfg.first_is_right or (is_pair and not is_given))
+        if predicting or self.first_is_right or label_file:
             self._labels = []
+        elif not self._labels and not is_given:
+            label_file = label_file_beside(file, cfg)
+        self._label_file = label_file
+        if needs_label and not (self._labels or label_file or self.first_is_right):
+            if cfg.label_column:
+                table.column(cfg.label_column, "--label-column")
+            problem = "no column 'label'. (For labels that are elsewhere, see --label-file and --first-is-right.)"
+            raise table.missing_column(problem, "--label-column")
         self._id = table.column(cfg.id_column, "--id-column") if cfg.id_column else "id"
         self.formats: list[LabelFormat] = []  # the formats that this table's labels may have
         self.counts: set[int] = set()  # the numbers of choices that its rows have
@@ -112,10 +162,19 @@ class _Source:
 
     def examples(self, numbers: Iterator[int]) -> Iterator[ChoiceExample]:
         """Yield the table's examples. `numbers` gives the ids of rows that have none."""
-        for (line, record), number in zip(self.table.records(), numbers, strict=False):
-            example = self._example(record, self.table.file.place(line), number)
+        examples = (
+            self._example(record, self.table.file.place(line), number)
+            for (line, record), number in zip(self.table.records(), numbers, strict=False)
+        )
+        for example in with_labels(examples, self.table.name, self._label_file) if self._label_file else examples:
             self.counts.add(len(example.choices))
             yield example
+
+    def label_of(self, example: ChoiceExample) -> int:
+        """Return the index of the example's right choice, or `IGNORE` if it has no label."""
+        if self.first_is_right:
+            return 0
+        return right_choice(example, self.formats) if has_label(example) else IGNORE
 
     def _present(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if name in self.table.columns]
@@ -140,33 +199,61 @@ class _Source:
         if not 2 <= len(texts) <= MAX_CHOICES:
             problem = f"{len(texts):,} choices at {where.rpartition(', ')[2]}, and needs from 2 to {MAX_CHOICES}."
             raise self.table.missing_column(problem, "--choice-columns")
-        present = [name for name in self._texts if name in record] or self._texts
         label = next((record[name] for name in self._labels if name in record), None)
+        written = [self._text(record, where), *(self._cell(text, f"{where}: a choice") for text in texts)]
         return ChoiceExample(
             where,
             str(record.get(self._id, number)),
-            " ".join(checked_text(record.get(name), f"{where}: {name}").strip() for name in present),
-            [checked_text(text, f"{where}: a choice").strip() for text in texts],
+            self._text(record, where, strips=True),
+            [text.strip() for text in written[1:]],
             [str(name).strip() for name in names] if len(names) == len(texts) else [],
             "" if label is None else str(label).strip(),
             is_numbered_from_1,
+            written,
         )
+
+    def _text(self, record: Record, where: str, strips: bool = False) -> str:
+        """Return a row's text: the prompt with its columns filled in, or else the text columns, joined."""
+
+        def cell(name: str) -> str:
+            text = self._cell(record.get(name), f"{where}: {name}")
+            return text.strip() if strips else text
+
+        if self._prompt is not None:
+            return _PLACEHOLDER.sub(lambda found: cell(column_name(found[1].strip())), self._prompt)
+        return " ".join(map(cell, [name for name in self._texts if name in record] or self._texts))
+
+    def _cell(self, value: Any, where: str) -> str:
+        """Return a field's text. White space around it is part of it in JSON, and only layout in a CSV or TSV file."""
+        text = checked_text(value, where)
+        return text.strip() if self.table.dialect else text
 
 
 def preprocess_choices(cfg: RankingDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
     """Read the tables of all splits, detect the format of their labels, and write the data folder."""
-    splits = {
-        split: [_Source(file, cfg, not split.startswith("test"), out.for_predicting) for file in files]
-        for split, files in input_files(cfg, out.scratch).items()
-    }
-    if not splits:
+    inputs = input_files(cfg, out.scratch)
+    if not inputs:
         raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
+    if out.for_predicting and cfg.prompt is None and not cfg.text_column and PROMPT in out.earlier_assets:
+        cfg = dataclasses.replace(cfg, prompt=out.earlier_assets[PROMPT].decode())
+    if cfg.prompt is not None:
+        out.add_asset(PROMPT, cfg.prompt.encode())
+    label_files = iter(_label_files(cfg, inputs, out))
+    splits = {
+        split: [
+            _Source(file, cfg, next(label_files, None), not split.startswith("test"), out.for_predicting)
+            for file in files
+        ]
+        for split, files in inputs.items()
+    }
     sources = list(itertools.chain(*splits.values()))
     surveys = [FormatSurvey(source.examples(itertools.count())) for source in sources]
     formats = [[cfg.label_format]] * len(sources) if cfg.label_format else choose_formats(surveys)
     for source, survey, own_formats in zip(sources, surveys, formats, strict=True):
         source.formats = own_formats
-        if survey.has_labels:
+        if source.first_is_right:
+            notice(f"{source.table.name}: the first choice of each row is taken as the right one.")
+        elif survey.has_labels:
             notice(f"{source.table.name}: the labels are read as --label-format {' or '.join(own_formats)}.")
 
     def training_texts() -> Iterator[str]:
@@ -180,11 +267,27 @@ def preprocess_choices(cfg: RankingDataConfig, make_tokenizer: TokenizerFactory,
         _write(out, split, own_sources, tokenizer)
 
 
+def _label_files(cfg: RankingDataConfig, inputs: dict[str, list[TextFile]], out: FolderWriter) -> list[TextFile]:
+    """Return the files of `--label-file`. The tables of the test splits, which come last, may go without."""
+    if cfg.label_file and out.for_predicting:
+        raise UserError("lmkit-predict reads no labels. Drop --label-file.")
+    files = named_files(cfg.label_file, cfg, out.scratch)
+    tables = sum(map(len, inputs.values()))
+    needed = sum(len(own) for split, own in inputs.items() if not split.startswith("test"))
+    if files and len(files) not in (needed, tables):
+        raise UserError(
+            f"--label-file names {len(files)} files, and there are {tables} tables. Give one for each table, in the "
+            "order of --trainpref, --validpref and --testpref."
+        )
+    return files
+
+
 def _write(out: FolderWriter, split: str, sources: list[_Source], tokenizer: Tokenizer) -> None:
     """Encode and store a split, and print its size.
 
     If rows differ in their number of choices, the missing ones are stored as empty texts, and the side array
-    SPLIT.choice_count holds each row's real number.
+    SPLIT.choice_count holds each row's real number. A split for evaluation also keeps its texts as they are written,
+    in SPLIT.text and SPLIT.choiceN_text, for `--zero-shot`.
     """
     counts = set().union(*(source.counts for source in sources))
     fewest, most = min(counts), max(counts)
@@ -193,19 +296,26 @@ def _write(out: FolderWriter, split: str, sources: list[_Source], tokenizer: Tok
     if fewest < most:
         arrays[f"{split}.choice_count"] = np.int32
     numbers, empty, written = itertools.count(), Findings(), 0
-    with row_writers(out, arrays) as (labels, ids, *writers):
+    text_arrays = [f"{split}.text", *(f"{split}.choice{number}_text" for number in range(1, most + 1))]
+    with (
+        row_writers(out, arrays) as (labels, ids, *writers),
+        row_writers(out, dict.fromkeys([] if split == "train" else text_arrays, np.uint8)) as text_writers,
+    ):
         for source in sources:
             for example in source.examples(numbers):
-                if not has_label(example) and not split.startswith("test"):
+                label = source.label_of(example)
+                if label == IGNORE and not split.startswith("test"):
                     raise UserError(f"{example.where} has no label. Label it, or give the file as --testpref.")
-                if not example.text or not all(example.choices):
+                if (source.has_text and not example.text) or not all(example.choices):
                     empty.add("an empty text or choice", example.where)
                 written += 1
-                labels.add([right_choice(example, source.formats) if has_label(example) else IGNORE])
+                labels.add([label])
                 ids.add(example.id)
                 texts = [example.text, *example.choices]
                 for writer, text in itertools.zip_longest(writers[: most + 1], texts, fillvalue=""):
                     writer.add(tokenizer.encode(as_one_line(text, tokenizer)))  # type: ignore[union-attr]
+                for writer, text in zip(text_writers, [*example.written, *[""] * most], strict=False):
+                    writer.add(text)
                 if fewest < most:
                     writers[-1].add([len(example.choices)])
     how_many = f"{fewest} to {most}" if fewest < most else str(most)

@@ -1,0 +1,59 @@
+"""Reading a data folder's questions and choices as texts, which any model's tokenizer can encode."""
+
+import itertools
+from typing import NamedTuple
+
+from lmkit.data.dictionary import Dictionary
+from lmkit.data.storage.folder import DataFolder
+from lmkit.errors import UserError
+from lmkit.messages import notice
+
+
+class Question(NamedTuple):
+    """A stored example. `label` is the index of the right choice, or `IGNORE` if that is not known."""
+
+    id: str
+    text: str
+    choices: list[str]
+    label: int
+
+
+class Questions:
+    """The examples of a split that `lmkit-preprocess --task sentence_ranking` has written.
+
+    A training split, or any split of the first release, holds only token ids, which are then decoded.
+
+    Args:
+        folder: The data folder.
+        split: The name of the split.
+        dictionary: The dictionary of the model that will score the texts.
+    """
+
+    def __init__(self, folder: DataFolder, split: str, dictionary: Dictionary) -> None:
+        ids = folder.open(split)
+        names = list(itertools.takewhile(folder.has, (f"{split}.choice{number}" for number in itertools.count(1))))
+        if len(names) < 2:
+            raise UserError(f"{folder.path} has no choices. Make it with lmkit-preprocess --task sentence_ranking.")
+        self._ids, self.labels = folder.open(f"{split}.id"), folder.open(f"{split}.label").read(0, len(ids))
+        self._counts = folder.open(f"{split}.choice_count") if folder.has(f"{split}.choice_count") else None
+        if folder.has(f"{split}.text"):
+            self._tokenizer = None
+            self._arrays = [folder.open(f"{split}.text"), *(folder.open(f"{name}_text") for name in names)]
+            return
+        self._tokenizer, self._arrays = folder.tokenizer(), [ids, *map(folder.open, names)]
+        symbols = self._tokenizer.dictionary.symbols
+        cure = "run lmkit-preprocess again, with the file as --validpref or --testpref"
+        if dictionary.symbols[: len(symbols)] != symbols:
+            raise UserError(f"{folder.path}: {split} holds no texts, only the ids of another tokenizer. So {cure}.")
+        notice(f"{folder.path}: {split} holds only ids, which are decoded. To score the texts as written, {cure}.")
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> Question:
+        arrays = self._arrays if self._counts is None else self._arrays[: 1 + self._counts[index][0]]
+        if self._tokenizer is None:
+            text, *choices = (array.text(index) for array in arrays)
+        else:
+            text, *choices = (self._tokenizer.decode(array[index].tolist()) for array in arrays)
+        return Question(self._ids.text(index), text, choices, int(self.labels[index]))
