@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lmkit.api.isolation import call_isolated
 from lmkit.api.keywords import KeywordRequest
 from lmkit.api.ranks import on_ranks
 from lmkit.api.request import Outcome, Request
+from lmkit.api.zero_shot import ZeroShot, ZeroShotConfig
 from lmkit.config import Config, option
-from lmkit.config.resolve import EVALUATION, Schema, resolve
+from lmkit.config.resolve import EVALUATION, Resolved, Schema, resolve
 from lmkit.config.settings import Setting, last_value, settings_from
 from lmkit.errors import UserError
 from lmkit.progress import progress_bar
@@ -55,7 +56,16 @@ def run_validation(request: Request) -> Outcome:
 def _validate_as_rank(request: Request, group: "Group") -> Outcome:
     from lmkit.training.validation import validations
 
-    evaluation = Evaluation.set_up(request, evaluation_schema(), group)
+    checkpoint, resolved, user = _open_with_options(request, validation_schema())
+    if resolved.sections["choices"].zero_shot:
+        return Outcome(value=ZeroShot(checkpoint, resolved, user, group).validate())
+    is_language_model = checkpoint.name("task") in ("language_modeling", "masked_lm", "bert_pretraining")
+    if is_language_model and resolved.names["task"] == "sentence_ranking":
+        raise UserError(
+            f"{checkpoint.source} has no ranking head. Add --zero-shot to score the choices with the language model, "
+            "or fine-tune it."
+        )
+    evaluation = Evaluation.of(model_path(request), checkpoint, resolved, group)
     rows = []
     with evaluation.log() as log:
         for validation in validations(evaluation.cfg, evaluation.task, evaluation.replica.objective.max_positions):
@@ -83,6 +93,11 @@ def evaluation_schema(**sections: type) -> Schema:
     return dataclasses.replace(EVALUATION, sections={"common_eval": ModelSource, **sections, **EVALUATION.sections})
 
 
+def validation_schema() -> Schema:
+    """Return which options `lmkit-validate` takes."""
+    return evaluation_schema(choices=ZeroShotConfig)
+
+
 def model_path(request: Request) -> str:
     """Return the value of `--path`, which is required."""
     return required_model(last_value(request.early, "common_eval.path"))
@@ -93,6 +108,29 @@ def required_model(path: str | None) -> str:
     if not path:
         raise UserError("--path MODEL is required, as in --path checkpoints/checkpoint_best.pt.")
     return str(path)
+
+
+def _open_with_options(
+    request: Request,
+    schema: Schema,
+    implied: Sequence[Setting] = (),
+    adapt: Callable[["Checkpoint"], "Checkpoint"] | None = None,
+) -> tuple["Checkpoint", Resolved, list[Setting]]:
+    """Open the model of `--path`. Return it, the command's options, and the settings that override the model's."""
+    source = model_path(request)
+    from lmkit.checkpoint.inheritance import for_evaluation
+    from lmkit.checkpoint.shards import deferring_reads
+    from lmkit.interop import open_model
+
+    with deferring_reads():
+        checkpoint = open_model(source)
+    if adapt:
+        checkpoint = adapt(checkpoint)
+    user = [*implied, *request.settings(schema, for_evaluation(checkpoint, request.early))]
+    own = [setting for setting in user if setting.name == "model_overrides"]
+    overrides = resolve(Schema({"common_eval": ModelSource}, {}), own).sections["common_eval"].model_overrides
+    user = [*settings_from(overrides, "--model-overrides"), *user]
+    return checkpoint, resolve(schema, user, for_evaluation(checkpoint, user)), user
 
 
 @dataclasses.dataclass
@@ -106,24 +144,29 @@ class Evaluation:
     replica: "Replica"
 
     @classmethod
-    def set_up(cls, request: Request, schema: Schema, group: "Group", implied: Sequence[Setting] = ()) -> "Evaluation":
-        """Load the model of `--path` and open the data. `implied` are settings that the command adds to the user's."""
-        source = model_path(request)
+    def set_up(
+        cls,
+        request: Request,
+        schema: Schema,
+        group: "Group",
+        implied: Sequence[Setting] = (),
+        adapt: Callable[["Checkpoint"], "Checkpoint"] | None = None,
+    ) -> "Evaluation":
+        """Load the model of `--path` and open the data.
+
+        `implied` are settings that the command adds to the user's. `adapt` may change the checkpoint once it is open.
+        """
+        checkpoint, resolved, _ = _open_with_options(request, schema, implied, adapt)
+        return cls.of(model_path(request), checkpoint, resolved, group)
+
+    @classmethod
+    def of(cls, source: str, checkpoint: "Checkpoint", resolved: Resolved, group: "Group") -> "Evaluation":
+        """Build the checkpoint's model with these options, and open the data. `source` is the value of `--path`."""
         from lmkit.checkpoint.compatibility import check_architecture, dictionary_difference
-        from lmkit.checkpoint.inheritance import for_evaluation
-        from lmkit.checkpoint.shards import deferring_reads
         from lmkit.distributed.device import Device
-        from lmkit.interop import open_model
         from lmkit.training.parallelize import build_for_ranks, is_sharded, parallelize
         from lmkit.training.setup import build_objective, set_up_task
 
-        with deferring_reads():
-            checkpoint = open_model(source)
-        user = [*implied, *request.settings(schema, for_evaluation(checkpoint, request.early))]
-        own = [setting for setting in user if setting.name == "model_overrides"]
-        overrides = resolve(Schema({"common_eval": ModelSource}, {}), own).sections["common_eval"].model_overrides
-        user = [*settings_from(overrides, "--model-overrides"), *user]
-        resolved = resolve(schema, user, for_evaluation(checkpoint, user))
         cfg = resolved.config()
         check_architecture(checkpoint, cfg)
         device = Device.choose(cfg.common)

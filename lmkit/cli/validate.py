@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lmkit.api.evaluation import evaluation_schema, run_validation
+from lmkit.api.evaluation import run_validation, validation_schema
 from lmkit.cli.arguments import Arguments
 from lmkit.cli.request import CommandRequest
 from lmkit.config.flags import CommandLine
@@ -10,7 +10,7 @@ from lmkit.config.flags import CommandLine
 LINE = CommandLine(
     "lmkit-validate",
     "Score a model on the splits of --valid-subset.\n\n  lmkit-validate data --path checkpoints/checkpoint_best.pt",
-    evaluation_schema(),
+    validation_schema(),
     positional="data",
 )
 

@@ -33,7 +33,10 @@ class SentenceRankingCriterion(Criterion):
             raise UserError("--criterion sentence_ranking needs a task whose batches have net_input1, net_input2, ...")
         output, _ = model(**{key: self._interleaved(key, [each[key] for each in choices]) for key in choices[0]})
         if output.shape[1:] != (1,):
-            raise UserError("--criterion sentence_ranking needs a model with a classifier of one class.")
+            raise UserError(
+                "--criterion sentence_ranking needs a model with a classifier of one class. To score the choices with "
+                "a language model that has none, add --zero-shot."
+            )
         logits = output.float().view(-1, len(choices))
         if "choice_count" in batch:
             is_filler = torch.arange(len(choices), device=logits.device) >= batch["choice_count"][:, None]
