@@ -35,6 +35,7 @@ class ConvertOptions(PluginConfig):
     average: bool = False
     num_epoch_checkpoints: int | None = option(None, "", min=1)
     num_update_checkpoints: int | None = option(None, "", min=1)
+    base_model: str | None = None
 
 
 SCHEMA = Schema({"convert": ConvertOptions}, {})
@@ -50,7 +51,9 @@ def convert(model: _PathLike | Iterable[_PathLike], destination: _PathLike, **op
         **options: `to` is the format, and is required: "huggingface", "fairseq", "lmkit" or a plugin's. `overwrite`
             replaces files that the destination already has. `data` is the folder with the dict.txt of a fairseq
             checkpoint, and `user_dir` a plugin or a list of plugins. `num_epoch_checkpoints=N` or
-            `num_update_checkpoints=N` averages the last N checkpoints of the save folder that `model` names.
+            `num_update_checkpoints=N` averages the last N checkpoints of the save folder that `model` names. A LoRA run
+            is written merged, or with `to="peft"` as an adapter. That names the Hugging Face model which the run
+            started from, or else `base_model`.
 
     Raises:
         UserError: An option is wrong, or the format cannot hold this model.
@@ -79,6 +82,8 @@ def run_conversion(models: Sequence[str], destination: str, options: ConvertOpti
     if not options.to:
         raise UserError(f"--to is required. It takes: {', '.join(CONVERTERS.names())}.")
     converter = CONVERTERS["huggingface" if options.to == "hf" else options.to].name
+    if options.base_model and converter != "peft":
+        raise UserError("--base-model names the model that an adapter goes onto. Add --to peft, or drop it.")
     averages = options.average or options.num_epoch_checkpoints or options.num_update_checkpoints
     if len(models) > 1 and not averages:
         raise UserError(f"There are {len(models)} models before DEST. Add --average to average them, or name one.")
@@ -91,6 +96,8 @@ def run_conversion(models: Sequence[str], destination: str, options: ConvertOpti
         checkpoint = _average(models, options.data)
     else:
         checkpoint = open_model(models[0], options.data)
+    if options.base_model:
+        checkpoint.config = checkpoint.config | {"checkpoint": {"finetune_from_model": options.base_model}}
     _write(checkpoint, path, converter, options)
     notice(f"Wrote {destination}.")
     return path

@@ -23,13 +23,14 @@ def average(sources: Sequence[str], open_model: Callable[[str], Checkpoint]) -> 
     """Return the last of the checkpoints, with the mean of all their weights and without its training state.
 
     Only one of the others is open at a time, so the memory does not grow with their number. Tensors of whole numbers,
-    such as counters, are the last checkpoint's.
+    such as counters, are the last checkpoint's. LoRA's adapters must have been merged, since the mean of their products
+    is not the product of their means.
 
     Args:
         sources: The paths or names of the models.
         open_model: The function that reads one of them.
     """
-    last = dataclasses.replace(open_model(sources[-1]), training={}, shards=None)
+    last = dataclasses.replace(open_model(sources[-1]), training={}, shards=None, unmerged=None)
     sums = {name: weight.to(torch.float64, copy=True) for name, weight in last.model.items() if _is_real(weight)}
     for source in sources[:-1]:
         _add(open_model(source), last, sums)

@@ -53,6 +53,7 @@ class Checkpoint:
         heads: The model's output heads, or None if they must be inferred from the names of the weights.
         plugin_sections: The sections, such as "task", whose part came from a plugin. With None, the registries decide.
         plugin_layers: The names of a plugin's classes in the model's blocks, which the weights alone may not reveal.
+        unmerged: If LoRA adapters have been merged into `model`, the checkpoint as it was saved. It is never written.
     """
 
     source: str
@@ -69,6 +70,7 @@ class Checkpoint:
     heads: Heads | None = None
     plugin_sections: list[str] | None = None
     plugin_layers: list[str] = dataclasses.field(default_factory=list)
+    unmerged: "Checkpoint | None" = None
 
     @property
     def updates(self) -> int:

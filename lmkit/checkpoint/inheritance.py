@@ -30,15 +30,16 @@ def _check_kept_parts(checkpoint: Checkpoint, user: Sequence[Setting], *sections
 def for_resuming(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
     """Return the options that a resumed run takes from its checkpoint.
 
-    They are the task, the sample length, the model's options and `--model-transform`. If the user names another task or
-    model, that one is not inherited, and resuming is refused later.
+    They are the task, the sample length, the model's options, `--model-transform`, LoRA and `--freeze`. If the user
+    names another task or model, that one is not inherited, and resuming is refused later.
     """
     if not _keeps("task", checkpoint, user):
         return []
     named = [section for section in ("criterion", "optimizer", "lr_scheduler") if last_value(user, f"{section}._name")]
     _check_kept_parts(checkpoint, user, "task", "model", "model_transform", *named)
     model = checkpoint.settings("model") if _keeps("model", checkpoint, user) else []
-    return [*checkpoint.settings("task", "_name", "tokens_per_sample"), *model, *_transform(checkpoint, user)]
+    task = checkpoint.settings("task", "_name", "tokens_per_sample")
+    return [*task, *model, *_transform(checkpoint, user), *checkpoint.settings("tuning")]
 
 
 def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:

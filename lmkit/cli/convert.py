@@ -35,6 +35,12 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--data", metavar="FOLDER", help="for a fairseq checkpoint, the data folder that has its dict.txt"
     )
+    parser.add_argument(
+        "--base-model",
+        metavar="MODEL",
+        help="with --to peft, the Hugging Face folder or hf:NAME that the adapter goes onto "
+        "(default: the run's --finetune-from-model)",
+    )
     parser.add_argument("--average", action="store_true", help="write the mean of the weights of several models")
     for kind, names in (("epoch", "checkpointN.pt"), ("update", "checkpoint_E_N.pt")):
         parser.add_argument(

@@ -34,7 +34,12 @@ EVALUATION = Schema(
     },
 )
 TRAINING = Schema(
-    {**EVALUATION.sections, "optimization": schema.OptimizationConfig, "checkpoint": schema.CheckpointConfig},
+    {
+        **EVALUATION.sections,
+        "optimization": schema.OptimizationConfig,
+        "tuning": schema.TuningConfig,
+        "checkpoint": schema.CheckpointConfig,
+    },
     {
         **EVALUATION.components,
         "optimizer": registry.OPTIMIZERS,

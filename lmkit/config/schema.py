@@ -4,6 +4,7 @@ The docstring of each section's class is its heading in `--help`.
 """
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -212,6 +213,42 @@ class OptimizationConfig:
 
 
 @dataclass
+class TuningConfig:
+    """Options for training only some of the weights: LoRA and freezing"""
+
+    lora_rank: int = option(
+        0,
+        "freeze the pretrained weights, and train LoRA adapters of this rank, the task's head and new tokens; "
+        "0 turns LoRA off",
+        min=0,
+        max=4096,
+    )
+    lora_alpha: float | None = option(
+        None, "multiply each adapter's output by this number divided by the rank (default: twice the rank)", min=1e-9
+    )
+    lora_targets: list[str] = option(
+        [],
+        "the linear layers that get adapters, as patterns like those of --freeze, such as q,v "
+        "(default: all in the transformer blocks)",
+    )
+    freeze: list[str] = option(
+        [],
+        "do not train the weights whose names contain these dot-separated words, such as embeddings or "
+        "'blocks.[0-5]'; repeat the flag or use commas for several patterns",
+    )
+
+    def __post_init__(self) -> None:
+        self.lora_targets, self.freeze = _patterns(self.lora_targets), _patterns(self.freeze)
+        if not self.lora_rank and (self.lora_alpha or self.lora_targets):
+            raise UserError("--lora-alpha and --lora-targets need --lora-rank. Add it, as in --lora-rank 8.")
+
+
+def _patterns(values: list[str]) -> list[str]:
+    """Split each value at the commas that are not inside brackets."""
+    return [pattern.strip() for value in values for pattern in re.split(r",(?![^[]*])", value) if pattern.strip()]
+
+
+@dataclass
 class CheckpointConfig:
     """Options for saving and resuming"""
 
@@ -302,6 +339,7 @@ class Config:
     lr_scheduler: Any = None
     reporter: Any = None
     model_transform: Any = None
+    tuning: TuningConfig = dataclasses.field(default_factory=TuningConfig)
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Return the options as nested dicts, as in a config file. `_name` holds the chosen task, model and so on."""

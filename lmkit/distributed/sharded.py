@@ -84,6 +84,7 @@ class FullySharded(Replica):
         self._passed: list[Tensor] = []  # the units' outputs in this pass
         self._failure: BaseException | None = None
         self._is_idle = self._has_run_out = self._is_forward = self._needs_gradient = False
+        self._input_needs_gradient = True  # whether that of the first unit does; with frozen embeddings it does not
         self._is_regular: dict[bool, bool] = {}  # whether passes run each unit once, in training and in evaluation
         self._shard()
 
@@ -163,6 +164,8 @@ class FullySharded(Replica):
 
     def _before_unit(self, unit: nn.Module, inputs: Any) -> None:
         if self._is_forward:  # and not in a backward pass that recomputes activations
+            if self._needs_gradient and not self._passed and not self._is_idle:
+                self._input_needs_gradient = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
             is_next = self._units[len(self._passed) :][:1] == [unit]
             self._agree_on_order(is_next and torch.is_grad_enabled() == self._needs_gradient, is_end=False)
 
@@ -200,7 +203,8 @@ class FullySharded(Replica):
 
     def _idle_pass(self) -> Tensor:
         self._is_idle = True
-        x = self._passed[-1] if self._passed else torch.zeros(1, device=self.device.place, requires_grad=True)
+        first_input = torch.zeros(1, device=self.device.place, requires_grad=self._input_needs_gradient)
+        x = self._passed[-1] if self._passed else first_input
         for unit in self._units[len(self._passed) :]:
             x = unit(x)
         return x.flatten()[:0].sum()

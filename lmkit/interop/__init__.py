@@ -13,27 +13,29 @@ from lmkit.registry import CONVERTERS
 if TYPE_CHECKING:
     from lmkit.checkpoint.format import Checkpoint
 
-_BUILT_IN = ("huggingface", "lmkit", "fairseq")  # the formats, in the order in which they are tried
+_BUILT_IN = ("huggingface", "peft", "lmkit", "fairseq")  # the formats, in the order in which they are tried
 _IN_A_FOLDER = ("model.pt", "checkpoint_best.pt", "checkpoint_last.pt")
 _MODEL_FILES = ("*.safetensors", "*.bin", "*.model", "*.jinja", "*config.json", "*index.json", "tokenizer*", "vocab.*")
 
 
 def open_model(source: str | os.PathLike[str], data: str | os.PathLike[str] | None = None) -> "Checkpoint":
-    """Return the checkpoint that a command's MODEL argument names, whatever its format.
+    """Return the checkpoint that a command's MODEL argument names, whatever its format. LoRA is merged into it.
 
     Args:
-        source: A checkpoint of lmkit or fairseq, a save folder, a Hugging Face folder, or `hf:NAME`.
+        source: A checkpoint of lmkit or fairseq, a save folder, a Hugging Face or peft folder, or `hf:NAME`.
         data: The data folder with the model's dictionary, for a format that does not include one.
     """
+    from lmkit.checkpoint.merging import merged
+
     import_installed()
     name = os.path.expanduser(source)  # noqa: PTH111
     from_plugins = [kind for kind in CONVERTERS.names() if kind not in _BUILT_IN]
-    for kind in [*from_plugins, *_BUILT_IN]:
+    for kind in [*from_plugins, *(kind for kind in _BUILT_IN if kind in CONVERTERS)]:
         if CONVERTERS[kind].target.recognises(name):
             _note_files(Path(name))
             checkpoint: Checkpoint = CONVERTERS[kind].target.read(name, data and os.fspath(data))
             _refuse_code_in(checkpoint)
-            return checkpoint
+            return merged(checkpoint)
     if found := checkpoint_file(name):
         if found.name != "model.pt":
             notice(f"Using {found}.")

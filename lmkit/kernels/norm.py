@@ -22,11 +22,11 @@ class _NativeRmsNorm(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, gain = ctx.saved_tensors
         grad_x, parts = x.new_empty(x.shape), x.new_empty(math.ceil(len(x) / ROWS_OF_A_GAIN_GRADIENT), len(gain))
         native.call("rms_norm", x, gain, grad, grad_x, parts, ctx.epsilon)
-        return grad_x, parts.sum(0), None
+        return grad_x, parts.sum(0) if ctx.needs_input_grad[1] else None, None
 
 
 def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:

@@ -67,14 +67,17 @@ class _OnePassLoss(torch.autograd.Function):
         rows: int,
         dtype: torch.dtype,
         training: bool,
+        trained_rows: slice | None,
     ) -> Tensor:
         symbols, ctx.scale = len(weight), gradient_scale(dtype)
+        ctx.frozen_rows = trained_rows and (trained_rows.start, symbols - trained_rows.stop)  # before and after
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         if dtype in HALF_PRECISIONS or not hidden.is_cpu:  # float32 gets to the tensor cores as TF32
             weight, bias = _aligned(weight, bias)
+        trained = trained_rows or slice(None)
         grad_hidden, grad_weight, grad_bias = (
             x.new_empty(x.shape, dtype=torch.float32) if x is not None and training and needed else None
-            for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+            for x, needed in zip((hidden, weight[trained], bias), ctx.needs_input_grad, strict=False)
         )
         chunks = math.ceil(len(targets) / rows)
         rows = math.ceil(len(targets) / chunks)  # equal chunks, so that none is tiny
@@ -94,7 +97,7 @@ class _OnePassLoss(torch.autograd.Function):
                     grad_hidden[chunk].mul_(factors)
             if grad_weight is not None:
                 scaled = part if factors is None else torch.mul(part, factors, out=torch.empty_like(part))
-                product(gradient.T, scaled, out=grad_weight, add=start > 0)
+                product(gradient[:, trained].T, scaled, out=grad_weight, add=start > 0)
             if grad_bias is not None:
                 row = part.new_ones(1, len(part)) if factors is None else factors.view(1, -1).to(dtype)
                 product(row, gradient, out=grad_bias[None], add=start > 0)
@@ -109,11 +112,19 @@ class _OnePassLoss(torch.autograd.Function):
             grad = grad / ctx.scale
         is_one = grad.is_cpu and grad == 1
         grads = [saved if saved is None or is_one else saved * grad for saved in ctx.saved_tensors]
-        return *grads, None, None, None, None
+        if ctx.frozen_rows and grads[1] is not None:
+            grads[1] = F.pad(grads[1], (0, 0, *ctx.frozen_rows))
+        return *grads, None, None, None, None, None
 
 
 def one_pass_vocabulary_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rows: int, dtype: torch.dtype
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    rows: int,
+    dtype: torch.dtype,
+    trained_rows: slice | None = None,
 ) -> Tensor:
     """Return the summed cross-entropy of `hidden @ weight.T + bias`, computing its gradients in the forward pass.
 
@@ -122,17 +133,22 @@ def one_pass_vocabulary_loss(
     float16 needs a device with `has_float32_products`: the gradients are taken before the loss scale is known, under a
     fixed scale at which their sums would overflow float16.
     """
-    return _OnePassLoss.apply(hidden, weight, bias, targets, rows, dtype, torch.is_grad_enabled())
+    return _OnePassLoss.apply(hidden, weight, bias, targets, rows, dtype, torch.is_grad_enabled(), trained_rows)
 
 
-def vocabulary_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    """Return the sum of `-log softmax(hidden @ weight.T + bias)[target]` over the rows of `hidden`, in nats."""
+def vocabulary_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, trained_rows: slice | None = None
+) -> Tensor:
+    """Return the sum of `-log softmax(hidden @ weight.T + bias)[target]` over the rows of `hidden`, in nats.
+
+    If `trained_rows` is given, the gradient of the other rows of `weight` is not needed, and may come back as zeros.
+    """
     rows = _CPU_ROWS if hidden.is_cpu else max(_ACCELERATOR_LOGITS // len(weight), 1)
     kind = hidden.device.type
     is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     dtype = torch.get_autocast_dtype(kind) if is_cast else hidden.dtype
     if len(targets) and _suits_one_pass(hidden.device, dtype):
-        return one_pass_vocabulary_loss(hidden, weight, bias, targets, rows, dtype)
+        return one_pass_vocabulary_loss(hidden, weight, bias, targets, rows, dtype, trained_rows)
     if dtype == torch.float16:
         weight, bias = _aligned(weight, bias)
     return recomputed_vocabulary_loss(hidden, weight, bias, targets, rows)

@@ -8,6 +8,7 @@ import contextvars
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from torch import nn
 
 from lmkit.modules.layout import Layout
 from lmkit.modules.spec import StackSpec
@@ -30,6 +31,22 @@ def count_flops(flops: Callable[[], float]) -> None:
     """Add `flops()` to the list of `counting_flops`. Outside that block, the function is not called."""
     if (counted := _counted.get()) is not None:
         counted.append(flops())
+
+
+def training_cost(model: nn.Module) -> float:
+    """Return the FLOPs of a forward and a backward pass, as a multiple of those of the forward pass.
+
+    It is 3 if all weights train. A frozen matrix needs no gradient of its own, and its input needs none either if
+    nothing before it trains. The layers are taken to run in the order of their definition.
+    """
+    forward, backward, has_trained = 0, 0, False
+    for layer in model.modules():
+        own = [weight for weight in layer.parameters(recurse=False) if not nn.parameter.is_lazy(weight)]
+        has_trained = has_trained or any(weight.requires_grad for weight in own)
+        if not isinstance(layer, nn.Embedding):
+            forward += sum(weight.numel() for weight in own)
+            backward += sum(weight.numel() * (has_trained + weight.requires_grad) for weight in own)
+    return 1 + backward / forward if forward else 3.0
 
 
 def stack_flops(spec: StackSpec, layout: Layout) -> float:

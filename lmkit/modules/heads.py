@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from lmkit.kernels import Activation, Linear, activate, linear, vocabulary_loss
 from lmkit.modules.flops import count_flops
+from lmkit.modules.lora import stored_weight
 from lmkit.modules.spec import StackSpec
 
 
@@ -30,6 +31,7 @@ class VocabularyHead(nn.Module):
         super().__init__()
         self.activation = activation or spec.activation
         self._scale = spec.logit_scale
+        self.trained_rows: slice | None = None  # under LoRA, the rows of new tokens
         self.dense = Linear(spec.width, spec.width, spec.bias) if transform else None
         self.norm = spec.make_norm() if transform else nn.Identity()
         if tied_to is None:
@@ -39,7 +41,7 @@ class VocabularyHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(spec.vocab_size)) if bias else None
 
     def _transformed(self, features: Tensor) -> Tensor:
-        weights = self.weight.numel() + (0 if self.dense is None else self.dense.weight.numel())
+        weights = stored_weight(self).numel() + (0 if self.dense is None else stored_weight(self.dense).numel())
         count_flops(lambda: 2.0 * weights * features.shape[:-1].numel())
         if self.dense is not None:
             features = self.norm(activate(self.dense(features), self.activation))
@@ -51,7 +53,7 @@ class VocabularyHead(nn.Module):
 
     def loss(self, features: Tensor, targets: Tensor) -> Tensor:
         """Return the summed cross-entropy of `targets`, [rows], given [rows, width] features. It stores no logits."""
-        return vocabulary_loss(self._transformed(features), self.weight, self.bias, targets)
+        return vocabulary_loss(self._transformed(features), self.weight, self.bias, targets, self.trained_rows)
 
     def loss_and_margin(self, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return `loss`, and the sum over the rows of the target's logit minus the mean logit. It stores no logits.
@@ -64,7 +66,7 @@ class VocabularyHead(nn.Module):
         if self.bias is not None:
             bias = self.bias.float()
             margin = margin + (nn.functional.embedding(targets, bias[:, None]) - bias.mean()).sum()
-        return vocabulary_loss(hidden, self.weight, self.bias, targets), margin
+        return vocabulary_loss(hidden, self.weight, self.bias, targets, self.trained_rows), margin
 
 
 class Pooler(nn.Module):

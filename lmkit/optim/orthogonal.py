@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from lmkit.kernels.matmul import product
 from lmkit.modules.block import Block
+from lmkit.modules.lora import BASE, LORA_A, LORA_B
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's coefficients, which bring every singular value into [0.7, 1.2]
 _NARROWEST = 8  # a matrix with fewer rows or columns is left to AdamW
 
 
 def hidden_matrices(module: nn.Module) -> list[Tensor]:
-    """Return the weights that Muon updates: those of the linear layers inside the transformer blocks.
+    """Return the weights that Muon updates: those of the transformer blocks' linear layers, or their adapters.
 
     In a model without lmkit's blocks, they are those of all linear layers whose output is not the size of a vocabulary.
     """
@@ -25,8 +26,14 @@ def hidden_matrices(module: nn.Module) -> list[Tensor]:
     if not blocks:
         vocabulary_sizes = {part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding)}
         layers = [layer for layer in layers if layer.out_features not in vocabulary_sizes]
-    weights = dict.fromkeys(layer.weight for layer in layers)  # a shared weight is listed once
+    weights = dict.fromkeys(weight for layer in layers for weight in _matrices_of(layer))  # a shared one is listed once
     return [weight for weight in weights if weight.requires_grad and min(weight.shape) >= _NARROWEST]
+
+
+def _matrices_of(layer: nn.Linear) -> list[Tensor]:
+    if not hasattr(layer, f"weight{BASE}"):
+        return [layer.weight]
+    return [weight for name, weight in layer.named_parameters() if name.endswith((LORA_A, LORA_B))]
 
 
 def orthogonalize(matrix: Tensor, iterations: int) -> Tensor:

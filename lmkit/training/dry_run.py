@@ -55,6 +55,7 @@ def dry_run(user: Sequence[Setting], origin: Origin, ranks: int, ranks_per_machi
     limits = [cfg.optimization.max_update, train_loader.count_updates(cfg.optimization.max_epoch)]
     report = {
         "parameters": sum(parameter.numel() for parameter in objective.parameters()),
+        "trained_parameters": sum(each.numel() for each in objective.parameters() if each.requires_grad),
         "tokens_per_update": round(mean_tokens * min(update_freq[0] * ranks, batches)),
         "updates": min(filter(None, limits), default=None),
         "ranks": ranks,
@@ -95,8 +96,10 @@ def _peak_bytes() -> int:
 
 def _as_text(report: dict[str, Any]) -> str:
     updates = "no fixed number" if report["updates"] is None else f"{report['updates']:,}"
+    trained = report["trained_parameters"]
+    share = f", of which {trained:,} train" if trained < report["parameters"] else ""
     lines = [
-        f"parameters: {report['parameters']:,}",
+        f"parameters: {report['parameters']:,}{share}",
         f"tokens in an update: {report['tokens_per_update']:,}",
         f"updates: {updates}",
         f"ranks: {report['ranks']:,}, on {report['device']} in {report['precision']}",

@@ -21,8 +21,9 @@ from lmkit.checkpoint.own_checkpoints import BEST, LAST
 from lmkit.checkpoint.run_record import RunRecord
 from lmkit.checkpoint.save_folder import SaveFolder, newest_checkpoint
 from lmkit.config import Config
+from lmkit.config.fields import flag_of, plain
 from lmkit.config.resolve import TRAINING, resolve
-from lmkit.config.schema import CheckpointConfig
+from lmkit.config.schema import CheckpointConfig, TuningConfig
 from lmkit.config.settings import Setting
 from lmkit.distributed.device import Device
 from lmkit.distributed.group import Group
@@ -39,6 +40,8 @@ from lmkit.training.setup import build_objective, set_up_task
 from lmkit.training.trainer import Trainer
 
 DEFAULT_MAX_UPDATE = 2000
+_LORA_RATE_FACTOR = 10  # adapters start at zero, and need about ten times the rate of full fine-tuning
+_HIGHEST_LORA_RATE = 1e-3
 
 
 @dataclasses.dataclass
@@ -174,6 +177,10 @@ def _announce(trainer: Trainer) -> None:
         ranks = "sharded ranks" if trainer.replica.is_sharded else "ranks"
         where = f"{trainer.group.size} {ranks} of {where}"
     notice(f"{trainer.cfg.names['model']} has {size:,} parameters. Training on {samples:,} samples, on {where}.")
+    trained = sum(parameter.numel() for parameter in trainer.objective.parameters() if parameter.requires_grad)
+    if trained < size:
+        how = f", with LoRA of rank {rank}" if (rank := trainer.cfg.tuning.lora_rank) else ""
+        notice(f"{trained:,} of the parameters train ({100 * trained / size:.3g}%){how}. The others are frozen.")
 
 
 def _run_files(cfg: Config, log: Log) -> dict[str, Any]:
@@ -243,14 +250,37 @@ def _check_origin(origin: Origin, cfg: Config, task: Task) -> None:
     if origin.resumed and origin.resumed is not origin.in_folder:
         if difference := run_difference(origin.resumed, cfg, task):
             raise UserError(f"{origin.resumed.source} is from another run: {difference}. See --finetune-from-model.")
+    if origin.resumed and (difference := _tuning_difference(origin.resumed, cfg)):
+        raise UserError(
+            f"{origin.resumed.source} is from another run: {difference}. Nothing was changed. To start from its "
+            "weights, give it to --finetune-from-model, with another --save-dir."
+        )
     if origin.pretrained:
         check_architecture(origin.pretrained, cfg)
+    elif not origin.resumed and cfg.tuning.lora_rank:
+        warn("--lora-rank freezes the model's random weights. To adapt a pretrained model, add --finetune-from-model.")
     resets = options.reset_optimizer or options.reset_dataloader or options.reset_meters or options.reset_lr_scheduler
     if options.restore_file != LAST or (resets and origin.resumed):
         warn(
             "--restore-file and --reset-* apply on every launch, so this command would start over if it were "
             "run again. To resume, drop them; --finetune-from-model needs no such care."
         )
+
+
+def _tuning_difference(checkpoint: Checkpoint, cfg: Config) -> str | None:
+    """Describe an option of LoRA or freezing that differs from the checkpoint's, so that its run cannot go on."""
+    saved = plain(TuningConfig()) | checkpoint.config.get("tuning", {})
+    for name, value in plain(cfg.tuning).items():
+        may_change = name == "freeze" and cfg.checkpoint.reset_optimizer and not cfg.tuning.lora_rank
+        if value != saved[name] and not may_change:
+            return f"{flag_of(name)} is {saved[name] or 'unset'} there and {value or 'unset'} here"
+    return None
+
+
+def _lora_rate(full_rate: float) -> float:
+    """Return the default learning rate for LoRA, given that for fine-tuning all weights."""
+    raised = min(float(f"{_LORA_RATE_FACTOR * full_rate:.3g}"), _HIGHEST_LORA_RATE)
+    return max(raised, full_rate)
 
 
 def _fill_defaults(cfg: Config, origin: Origin, task: Task) -> None:
@@ -262,6 +292,8 @@ def _fill_defaults(cfg: Config, origin: Origin, task: Task) -> None:
     if "optimization.lr" not in cfg.given:
         if saving.finetune_from_model or origin.pretrained:
             limits.lr = [float(f"{rate * task.fine_tuning_rate:.3g}") for rate in limits.lr]
+            if cfg.tuning.lora_rank:
+                limits.lr = [_lora_rate(rate) for rate in limits.lr]
         if follows_fairseq:
             notice(f"Without --lr the rate is {limits.lr[0]:g}; fairseq's own default of 0.25 would diverge.")
     if not (limits.max_update or limits.max_epoch or limits.stop_time_hours or saving.patience > 0):

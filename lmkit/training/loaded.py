@@ -9,6 +9,7 @@ from torch import nn
 from lmkit.checkpoint.compatibility import check_architecture
 from lmkit.checkpoint.format import Checkpoint
 from lmkit.checkpoint.inheritance import for_evaluation
+from lmkit.checkpoint.merging import merged
 from lmkit.config import Config
 from lmkit.config.resolve import EVALUATION, resolve
 from lmkit.config.settings import Setting
@@ -37,6 +38,7 @@ class LoadedModel:
     @classmethod
     def of(cls, checkpoint: Checkpoint, user: Sequence[Setting] = ()) -> Self:
         """Build the checkpoint's task and model, and load the weights. `user` holds options that override its own."""
+        checkpoint = merged(checkpoint)
         cfg = resolve(EVALUATION, user, for_evaluation(checkpoint, user)).config()
         check_architecture(checkpoint, cfg)
         task = TASKS[cfg.names["task"]].target(cfg.task, checkpoint.tokenizer(), checkpoint.assets)

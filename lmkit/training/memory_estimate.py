@@ -10,6 +10,7 @@ from torch import nn
 from lmkit.modules import Stack, StackSpec, VocabularyHead
 from lmkit.modules.attention import Attention
 from lmkit.modules.block import Block
+from lmkit.modules.lora import stored_weight
 from lmkit.training.objective import Objective
 
 _FP32 = 4  # bytes
@@ -72,11 +73,11 @@ def _activation_bytes(module: nn.Module, plan: Plan) -> float:
     """Return the bytes of activations that the module's forward pass keeps for each token."""
     size = plan.dtype.itemsize
     if isinstance(module, Stack):
-        return _stack_bytes(module.spec, plan) + _score_bytes(module, plan)
+        return _stack_bytes(module.spec, plan, _frozen_blocks(module)) + _score_bytes(module, plan)
     if isinstance(module, VocabularyHead):
         return 0
     if isinstance(module, nn.Linear | nn.Conv1d):  # a layer's output, and that of a norm or an activation after it
-        return 2 * size * module.weight.size(0)
+        return 2 * size * stored_weight(module).size(0)
     if isinstance(module, nn.MultiheadAttention):
         return 6 * size * module.embed_dim
     if isinstance(module, nn.RNNBase):
@@ -86,8 +87,20 @@ def _activation_bytes(module: nn.Module, plan: Plan) -> float:
     return sum(_activation_bytes(child, plan) for child in module.children())
 
 
-def _stack_bytes(spec: StackSpec, plan: Plan) -> float:
+def _frozen_blocks(stack: Stack) -> int:
+    """Return the number of lowest blocks that no backward pass reaches, because nothing in or below them trains."""
+    if stack.spec.source_width or _trains(stack.embeddings) or (stack.relative_bias and _trains(stack.relative_bias)):
+        return 0
+    return next((index for index, block in enumerate(stack.blocks) if _trains(block)), len(stack.blocks))
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _stack_bytes(spec: StackSpec, plan: Plan, frozen_blocks: int) -> float:
     """Return the bytes of activations that a transformer stack keeps for each token."""
+    layers = spec.layers - frozen_blocks
     size = plan.dtype.itemsize
     attention = 2 * (spec.heads + (spec.kv_heads or spec.heads)) * spec.head_width  # queries, keys, values and output
     feed_forward = (3 if spec.gated else 2) * spec.ffn_width
@@ -95,11 +108,11 @@ def _stack_bytes(spec: StackSpec, plan: Plan) -> float:
     if spec.source_width:  # cross-attention, taking the source to be as long as the target
         block += spec.width * (_FP32 + size) + size * 4 * spec.heads * spec.head_width
     # In a bidirectional model, most of the last block runs only on the tokens that have a target.
-    kept = (spec.layers if spec.causal else spec.layers - 0.7) * block
+    kept = (layers if spec.causal else max(layers - 0.7, 0)) * block
     if spec.checkpoint_activations:
-        kept = spec.layers * _FP32 * spec.width + block
+        kept = layers * _FP32 * spec.width + block
         if plan.on_cpu and plan.shard_count == 1:
-            kept += _HOLES * spec.layers * block
+            kept += _HOLES * layers * block
     return kept + 0.7 * block + 2 * _FP32 * spec.width  # with the gradients in a block, and the embeddings
 
 
@@ -117,11 +130,12 @@ def _score_bytes(stack: Stack, plan: Plan) -> float:
 
 
 def _loss_bytes(objective: Objective, plan: Plan) -> float:
-    """Return the bytes for the vocabulary loss: a chunk of logits, and two gradients of the output layer."""
+    """Return the bytes for the vocabulary loss: a chunk of logits, and two gradients of a trained output layer."""
     total = 0.0
     for head in objective.modules():
         if isinstance(head, VocabularyHead):
-            symbols = head.weight.size(0)
+            weight = stored_weight(head)
+            symbols, has_gradient = len(weight), weight.requires_grad or head.trained_rows is not None
             logits = _FP32 * symbols * min(plan.tokens, _LOSS_ROWS if plan.on_cpu else math.inf)
-            total += min(logits, _GPU_LOSS_BYTES) + 2 * _FP32 * head.weight.numel()
+            total += min(logits, _GPU_LOSS_BYTES) + (2 * _FP32 * weight.numel() if has_gradient else 0)
     return total

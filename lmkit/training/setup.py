@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lmkit.checkpoint.compatibility import warn_of_missing_fork
 from lmkit.checkpoint.format import Checkpoint
-from lmkit.checkpoint.weights import LoadsItself, load_exactly, load_pretrained
+from lmkit.checkpoint.merging import LORA_RECORD, Adapters, merged
+from lmkit.checkpoint.weights import LoadsItself, load_exactly, load_pretrained, new_token_ids
 from lmkit.config import Config
 from lmkit.config.resolve import TRAINING
 from lmkit.criterions.base import Criterion
+from lmkit.data.dictionary import is_filler
 from lmkit.distributed.device import default_device
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn
@@ -23,6 +25,7 @@ from lmkit.modules.stack import plugin_layers
 from lmkit.registry import CRITERIONS, FAIRSEQ_PREFIX, MODEL_TRANSFORMS, TASKS, model_of
 from lmkit.tasks.base import Task
 from lmkit.training.objective import Objective
+from lmkit.training.tuning import add_adapters, choose_adapters, freeze
 
 _OPTIMIZER_COPIES = {"adam": 2, "adamw": 2, "muon": 1}  # the tensors of a parameter's size in its state, at least
 
@@ -58,8 +61,10 @@ def _announce_fairseq_parts(cfg: Config) -> None:
 
 def _keeps_ids(checkpoint: Checkpoint, task: Task) -> bool:
     """Return whether the checkpoint's token ids mean the same in the task's data, whose dictionary may have grown."""
-    saved = checkpoint.dictionary.symbols
-    return not checkpoint.knows_symbols or task.dictionary.symbols[: len(saved)] == saved
+    saved, current = checkpoint.dictionary.symbols, task.dictionary.symbols
+    pairs = zip(saved, current, strict=False)
+    is_kept = len(current) >= len(saved) and all(old == new or is_filler(old) for old, new in pairs)
+    return not checkpoint.knows_symbols or is_kept
 
 
 def build_objective(cfg: Config, task: Task, start: Checkpoint | None, exactly: bool) -> Objective:
@@ -95,23 +100,36 @@ def new_model(cfg: Config, task: Task) -> nn.Module:
 
 
 def load_and_transform(model: nn.Module, cfg: Config, task: Task, start: Checkpoint | None, exactly: bool) -> None:
-    """Load the weights of the checkpoint `start` into the model, and apply `--model-transform`.
+    """Load the weights of the checkpoint `start` into the model, and apply `--model-transform`, LoRA and `--freeze`.
 
     With `exactly`, every weight must be there and fit. Without it, the model takes what fits, for fine-tuning.
 
-    The transform comes first if `start` was saved after it, because it may have added weights.
+    The transform comes first if `start` was saved after it, because it may have added weights. A LoRA run that
+    resumes gets its adapters back. Everywhere else, those of `start` are merged into its weights.
     """
     is_transformed = start is not None and start.name("model_transform") == cfg.names.get("model_transform")
     if is_transformed:
         _transform(model, cfg)
-    if start and isinstance(model, LoadsItself):
-        model.load_checkpoint(start, exactly)
-    elif start and exactly:
-        load_exactly(model, start.model, start.source)
+    adapters = None
+    if start and exactly and cfg.tuning.lora_rank:
+        start = start.unmerged or start
+        if not (adapters := Adapters.of(start.assets)):
+            raise UserError(f"{start.source} has no adapters to resume. Start from it with --finetune-from-model.")
+        _add_adapters(model, cfg, adapters)
     elif start:
-        load_pretrained(model, start, task)
+        start = merged(start)
+    pretrained = _load(model, task, start, exactly) if start else set(model.parameters())
     if not is_transformed:
         _transform(model, cfg)
+    if cfg.tuning.lora_rank and not adapters:
+        new_ids = new_token_ids(task.dictionary, start) if start else []
+        adapters = choose_adapters(model, cfg, pretrained, new_ids, task.dictionary)
+        _add_adapters(model, cfg, adapters)
+    if adapters:
+        task.assets[LORA_RECORD] = adapters.to_bytes()
+    else:
+        task.assets.pop(LORA_RECORD, None)
+        freeze(model, cfg.tuning.freeze)
     if start and start.plugin_layers and not plugin_layers(model):
         problem = (
             f"{start.source} was trained with a plugin's {', '.join(start.plugin_layers)}, and this model has the "
@@ -120,6 +138,30 @@ def load_and_transform(model: nn.Module, cfg: Config, task: Task, start: Checkpo
         if exactly:
             raise UserError(f"{problem} Leave out the --arch, --task or --model-transform that differs from its own.")
         warn(problem)
+
+
+def _load(model: nn.Module, task: Task, start: Checkpoint, exactly: bool) -> set[Tensor]:
+    """Load the checkpoint's weights, and return the model's parameters that now have pretrained values."""
+    versions = {weight: weight._version for weight in model.parameters() if not nn.parameter.is_lazy(weight)}
+    if isinstance(model, LoadsItself):
+        model.load_checkpoint(start, exactly)
+    elif exactly:
+        load_exactly(model, start.model, start.source)
+    else:
+        load_pretrained(model, start, task)
+    written = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
+    loaded = {weight for weight in written if weight._version != versions.get(weight)}  # a write raises the version
+    if isinstance(model, LoadsItself):
+        return loaded
+    # `adapt_pretrained` may fill weights that the checkpoint lacks. Only copies of linear layers count as pretrained.
+    known = {weight for name, weight in model.named_parameters(remove_duplicate=False) if name in start.model}
+    linear = {weight for layer in model.modules() if isinstance(layer, nn.Linear) for weight in layer.parameters()}
+    return loaded & (known | linear)
+
+
+def _add_adapters(model: nn.Module, cfg: Config, adapters: Adapters) -> None:
+    with _seeded(cfg.common.seed + 3):
+        add_adapters(model, adapters)
 
 
 def _transform(model: nn.Module, cfg: Config) -> None:

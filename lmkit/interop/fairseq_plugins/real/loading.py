@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from lmkit.checkpoint.format import Checkpoint
+from lmkit.checkpoint.merging import merged
 from lmkit.errors import UserError
 from lmkit.interop.fairseq.expressions import refuse_code
 from lmkit.interop.fairseq.safe_pickle import load_fairseq_file, saved_options
@@ -77,7 +78,7 @@ def _packages(frame: FrameType) -> list[str]:
 
 def _lmkit_file(path: Path) -> dict[str, Any]:
     """Return an lmkit checkpoint in fairseq's layout. Real parts have both "args" and "cfg", as plugins read either."""
-    content = fairseq_content(Checkpoint.read(path))
+    content = fairseq_content(merged(Checkpoint.read(path)))
     refuse_code(saved_options(content), str(path))
     if args := content.get("args"):
         if args.criterion not in importlib.import_module("fairseq.criterions").CRITERION_REGISTRY:
