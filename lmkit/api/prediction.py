@@ -17,6 +17,7 @@ from lmkit.api.keywords import KeywordRequest
 from lmkit.api.npy_output import write_embeddings
 from lmkit.api.ranks import on_ranks
 from lmkit.api.request import Outcome, Request
+from lmkit.api.zero_shot import ZeroShot, ZeroShotConfig
 from lmkit.config import option
 from lmkit.config.clashes import newer_names, plugin_options
 from lmkit.config.fields import options_of
@@ -111,21 +112,26 @@ def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, 
     inherited = for_evaluation(checkpoint, request.early)
     task_class = TASKS[last_value([*inherited, *request.early], "task._name")].target
     decoding = {"generation": Search} if issubclass(task_class, Seq2SeqTask | InstructionTuningTask) else {}
-    schema = evaluation_schema(predict=PredictConfig, preprocess=task_class.preprocess_config, **decoding)
+    schema = evaluation_schema(
+        predict=PredictConfig, choices=ZeroShotConfig, preprocess=task_class.preprocess_config, **decoding
+    )
     user = request.settings(schema, inherited)
-    sections = resolve(schema, user, inherited).sections
+    resolved = resolve(schema, user, inherited)
+    sections = resolved.sections
     options: PredictConfig = sections["predict"]
     output = _checked_output(options, user)
     user = [*settings_from(sections["common_eval"].model_overrides, "--model-overrides"), *user]
-    loaded = LoadedModel.of(checkpoint, _model_settings(user, sections))
-    if isinstance(loaded.task, Seq2SeqTask | InstructionTuningTask):
-        loaded.task.search_options = sections["generation"]
     kept: list[str] = []
     with tempfile.TemporaryDirectory() as scratch:
-        predictor = RankPredictor(
-            loaded, sections["preprocess"], options.input, options.gen_subset, Path(scratch), group
-        )
-        rows = predictor.rows()
+        rows: Iterable[dict[str, Any]]
+        if sections["choices"].zero_shot:
+            rows = ZeroShot(checkpoint, resolved, user, group).predict(options.input, options.gen_subset)
+        else:
+            loaded = LoadedModel.of(checkpoint, _model_settings(user, sections))
+            if isinstance(loaded.task, Seq2SeqTask | InstructionTuningTask):
+                loaded.task.search_options = sections["generation"]
+            reading = sections["preprocess"]
+            rows = RankPredictor(loaded, reading, options.input, options.gen_subset, Path(scratch), group).rows()
         if not group.is_first:
             return Outcome(value={"output": None, "lines": []})
         lines = (json.dumps(row, default=lambda array: array.tolist()) for row in rows)  # tensors become lists
@@ -164,6 +170,7 @@ def _model_settings(user: Sequence[Setting], sections: dict[str, Any]) -> list[S
     for_plugins = plugin_options({part: type(sections[part]) for part in EVALUATION.components if part in sections})
     io_configs: list[type] = [
         PredictConfig,
+        ZeroShotConfig,
         type(sections["preprocess"]),
         *([Search] if "generation" in sections else []),
     ]

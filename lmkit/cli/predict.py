@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from lmkit.api.evaluation import evaluation_schema
 from lmkit.api.prediction import PredictConfig, run_prediction
+from lmkit.api.zero_shot import ZeroShotConfig
 from lmkit.cli.arguments import Arguments
 from lmkit.cli.request import CommandRequest
 from lmkit.config.flags import CommandLine
@@ -18,7 +19,7 @@ def command_line() -> CommandLine:
         "With --task sentence_embedding, --output X.npy writes one row of numbers for each line.\n"
         "An encoder-decoder or a chat model also takes lmkit-generate's options for decoding, such as --beam.\n\n"
         "  lmkit-predict reviews.csv --path checkpoints/checkpoint_best.pt --output predictions.jsonl",
-        evaluation_schema(predict=PredictConfig),
+        evaluation_schema(predict=PredictConfig, choices=ZeroShotConfig),
         positional="input",
     )
 

@@ -26,7 +26,7 @@ from lmkit.errors import UserError
 from lmkit.messages import notice, warn
 from lmkit.metrics import Mean, Scores
 from lmkit.modules import keyed_dropout
-from lmkit.modules.flops import counting_flops
+from lmkit.modules.flops import counting_flops, training_cost
 from lmkit.optim.wrapped import WrappedOptimizer
 from lmkit.registry import CRITERIONS, OPTIMIZERS, TASKS
 from lmkit.training.gradient_cache import GradientCache
@@ -93,6 +93,7 @@ class Updater:
         self._needs_equal_passes |= self._cache is not None and self._group.size > 1
         layers = (layer for layer in self.objective.modules() if not isinstance(layer, torch.nn.Embedding))
         self._weights = sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
+        self._cost = training_cost(self.objective)
         if replica.device.uses_tf32:
             notice("The matrix products of updates use TF32. NVIDIA_TF32_OVERRIDE=0 keeps them in full fp32.")
 
@@ -329,8 +330,8 @@ class Updater:
                 raise self.objective.refusal_to_split(micro_batch.batch)
             if is_real and scores:
                 totals.add(scores, micro_batch.batch)
-                # The backward pass takes twice the forward's. A model without the stack is estimated by its weights.
-                totals.flops += 3 * (sum(flops) or 2.0 * self._weights * int(micro_batch.batch["ntokens"]))
+                # A model without the stack is estimated by its weights.
+                totals.flops += self._cost * (sum(flops) or 2.0 * self._weights * int(micro_batch.batch["ntokens"]))
             elif is_real:
                 failed = micro_batch
         return totals, failed
