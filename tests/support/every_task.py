@@ -47,6 +47,8 @@ def every_task():
     write_lines("triplets.jsonl", triplets)
     write_lines("scored.jsonl", [{"text1": line, "text2": "the cat", "score": len(line)} for line in lines])
     run("preprocess --task sentence_embedding --trainpref triplets.jsonl --validpref scored.jsonl --destdir triplets")
+    write_lines("chats.jsonl", [{"prompt": line[:7], "completion": line[8:]} for line in lines])
+    run("preprocess --task instruction_tuning --trainpref chats.jsonl --validpref chats.jsonl --destdir chats")
     Path("lines.from").write_text("".join(f"{line.upper()}\n" for line in lines))
     Path("lines.to").write_text("".join(f"{line[4:]}\n" for line in lines))
     run("preprocess -s from -t to --trainpref lines --validpref lines --destdir parallel")
@@ -77,6 +79,10 @@ def every_task():
         "spans": (f"asked --task span_qa {encoder} --batch-size 2", "asked.jsonl"),
         "tags": (f"tagged --task token_classification {encoder} --batch-size 2", "text.train.txt"),
         "embedding": (f"triplets --task sentence_embedding {encoder} --batch-size 2", "text.train.txt"),
+        "chats": (
+            f"chats --task instruction_tuning --decoder-embed-dim 16 {NOISY} --batch-size 2",
+            "chats.jsonl --max-new-tokens 3",
+        ),
         "translation": (f"parallel --task translation {both} --batch-size 2", "lines.from --max-len-b 3"),
         "bart": (f"text --task denoising {both} {by_line}", None),
         "t5": (f"text --task span_corruption {both} {by_line} --checkpoint-activations", None),
