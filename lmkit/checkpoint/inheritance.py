@@ -1,6 +1,7 @@
 """The options that a command takes from a checkpoint's config. The user's own settings win over all of them."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from lmkit.config.fields import options_of
 from lmkit.config.resolve import EVALUATION
 from lmkit.config.selection import ON_FAIRSEQ, is_on_fairseq
 from lmkit.config.settings import Setting, last_value
+from lmkit.models.embedding_spec import OWN_TASK
 from lmkit.registry import ARCHITECTURES, FAIRSEQ_PREFIX, TASKS
 
 _DATA_LOCATION = ("data", "data_path", "tokenizer")  # task options that say where the training data was
@@ -51,6 +53,8 @@ def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Set
     """
     _check_kept_parts(checkpoint, user, "task", "model", "model_transform")
     model, task = checkpoint.settings("model"), checkpoint.settings("task", "_name", "tokens_per_sample")
+    if last_value(user, "task._name"):
+        task += _own_task(checkpoint, user)
     if last_value(user, "model._name") and (marks := _on_fairseq(checkpoint, user)):
         return [*task, *marks] if _keeps("task", checkpoint, user) else marks  # as in fairseq, the flags decide
     if _task_extends_model(checkpoint, user):
@@ -68,6 +72,19 @@ def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Set
         limits = [setting for setting in model if "positions" in setting.name and type(setting.value) is int]
         model += [dataclasses.replace(limit, value=length) for limit in limits if limit.value < int(length)]
     return [*task, *model, *_transform(checkpoint, user)]
+
+
+def _own_task(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
+    """Return the task that an imported model was made for, with its options, unless the user names another.
+
+    A model of sentence-transformers has one. Its config names the task that fine-tunes it as a plain encoder.
+    """
+    options = json.loads(checkpoint.assets.get(OWN_TASK, b"{}"))
+    if not options or last_value(user, "task._name") not in (None, options["_name"]):
+        return []
+    if not TASKS.is_built_in(options["_name"]):  # a plugin has the name
+        return []
+    return dataclasses.replace(checkpoint, config={"task": options}).settings("task")
 
 
 def _on_fairseq(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
@@ -121,6 +138,8 @@ def for_evaluation(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Sett
         inherited += checkpoint.settings("common", "seed") + checkpoint.settings("dataset", "train_subset")
     if not any(last_value(user, f"dataset.{name}") for name in (*batch_limits, "max_sentences")):
         inherited += checkpoint.settings("dataset", *batch_limits)
+    if own_task := _own_task(checkpoint, user):
+        return [*inherited, *own_task]
     if not _keeps("task", checkpoint, user):
         return [*inherited, *checkpoint.settings("task", "tokens_per_sample")]
     _check_kept_parts(checkpoint, user, "criterion")
