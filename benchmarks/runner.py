@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import (
     beam,
     bert,
+    emotions,
     generation,
     learning,
     long,
@@ -30,6 +31,7 @@ _SPEED += (preprocessing.preprocess, preprocessing.tokenizers, preprocessing.bat
 _OTHERS = (traffic.traffic, start_up.start_up, bert.samples, generation.generate, beam.beam, learning.learning)
 _OTHERS += (quality.perplexity, quality.squad, quality.sst2, tables.table_examples, tables.reasonbert)
 _OTHERS += (speech.cues, speech.round_trip, speech.spoken)
+_OTHERS += (emotions.emotions,)
 BENCHMARKS = {function.__name__: function for function in (*_SPEED, *_OTHERS)}
 
 

@@ -28,6 +28,7 @@ SMALLER = {
     "hf:facebook/wav2vec2-base-960h": "encoder --units 8",
     "hf:distilbert/distilroberta-base": "roberta",
     "hf:sentence-transformers/all-MiniLM-L6-v2": "minilm",
+    "hf:sentence-transformers/paraphrase-MiniLM-L3-v2": "minilm",
     "hf:google-t5/t5-small": "t5",
     "hf:gpt2": "hf:distilbert/distilgpt2",
     "--vocab-size 8000": "--vocab-size 600",
@@ -79,6 +80,9 @@ def write_inputs(text):
     for name in ("train-v2.0.json", "dev-v2.0.json"):
         Path(name).write_text(json.dumps({"data": [{"paragraphs": [{"context": lines[0], "qas": asked}]}]}))
     write_lines("choices.jsonl", [{"context": line, "choices": ["a", "b"], "label": 0} for line in lines[:4]])
+    Path("emotions.txt").write_text("joy\nfear\n")
+    for name in ("comments.tsv", "comments.dev.tsv"):
+        Path(name).write_text(f"{lines[0]}\t0,1\n{lines[1]}\t1\n")
     for name in ("reviews.train", "reviews.valid"):
         Path(name).write_text("".join(f"__label__{line.split()[1]} {line}\n" for line in lines[:16]))
     write_lines("questions.jsonl", [{"question": "who ?", "context": lines[0]}])
@@ -121,7 +125,7 @@ def write_inputs(text):
         transformers.AutoTokenizer.from_pretrained("distilbert/distilroberta-base").save_pretrained("roberta")
         sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 514}
         transformers.RobertaForMaskedLM(transformers.RobertaConfig(**sizes)).save_pretrained("roberta")
-    if "hf:sentence-transformers/all-MiniLM-L6-v2" in text:
+    if "hf:sentence-transformers/" in text:
         import transformers
 
         transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").save_pretrained("minilm")

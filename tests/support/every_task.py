@@ -49,6 +49,11 @@ def every_task():
     run("preprocess --task sentence_embedding --trainpref triplets.jsonl --validpref scored.jsonl --destdir triplets")
     write_lines("chats.jsonl", [{"prompt": line[:7], "completion": line[8:]} for line in lines])
     run("preprocess --task instruction_tuning --trainpref chats.jsonl --validpref chats.jsonl --destdir chats")
+    write_lines("sets.jsonl", [{"text": line, "labels": line.split()[1 : 1 + n % 3]} for n, line in enumerate(lines)])
+    run(
+        "preprocess --task sentence_prediction --multi-label",
+        "--trainpref sets.jsonl --validpref sets.jsonl --destdir sets",
+    )
     Path("lines.from").write_text("".join(f"{line.upper()}\n" for line in lines))
     Path("lines.to").write_text("".join(f"{line[4:]}\n" for line in lines))
     run("preprocess -s from -t to --trainpref lines --validpref lines --destdir parallel")
@@ -75,6 +80,7 @@ def every_task():
         "causal": (decoder, "text.train.txt"),
         "bert": (f"pairs --task bert_pretraining {encoder} --batch-size 2", "masked.txt"),
         "classes": (f"labelled --task sentence_prediction {encoder} --batch-size 2", "labelled.jsonl"),
+        "sets": (f"sets --task sentence_prediction {encoder} --batch-size 2 --threshold 0.2", "sets.jsonl"),
         "choices": (f"choices --task sentence_ranking {encoder} --batch-size 2", "choices.jsonl"),
         "spans": (f"asked --task span_qa {encoder} --batch-size 2", "asked.jsonl"),
         "tags": (f"tagged --task token_classification {encoder} --batch-size 2", "text.train.txt"),
