@@ -31,6 +31,8 @@ SMALLER = {
     "hf:sentence-transformers/paraphrase-MiniLM-L3-v2": "minilm",
     "hf:google-t5/t5-small": "t5",
     "hf:gpt2": "hf:distilbert/distilgpt2",
+    "--tokenizer hf:HuggingFaceTB/SmolLM2-135M ": "--tokenizer smol ",
+    "--finetune-from-model hf:HuggingFaceTB/SmolLM2-135M ": "--finetune-from-model smol ",
     "--vocab-size 8000": "--vocab-size 600",
     "--vocab-size 4000": "--vocab-size 600",
     "--few-shot 16 ": "--few-shot 2 ",
@@ -106,6 +108,13 @@ def write_inputs(text):
         transformers.AutoTokenizer.from_pretrained("google-t5/t5-small").save_pretrained("t5")
         sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
         transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)).save_pretrained("t5")
+    if "dolly.train.jsonl" in text:
+        from support.chats import chat_tokenizer
+        from support.huggingface import save_model
+
+        save_model("smol", "llama", "CausalLM", vocab_size=len(chat_tokenizer("smol")), max_position_embeddings=128)
+        for name in ("dolly.train.jsonl", "dolly.valid.jsonl"):
+            write_lines(name, [{"instruction": "who ?", "context": "", "response": line} for line in lines[:4]])
     if "--tables" in text:
         table_files(count=12)
         Path("people.csv").write_text("Name,Town\nAda Lovelace,London\n")
