@@ -4,6 +4,7 @@ A launch is one start of the training command, so a resumed run has several. A c
 the config of a recorded launch. The run's other files are listed by name.
 """
 
+import contextlib
 import datetime
 import json
 import os
@@ -11,16 +12,18 @@ import platform
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-import torch
 
+from lmkit.errors import UserError
 from lmkit.files import atomic_write
 from lmkit.ownership import not_ours
 from lmkit.version import VERSION
 
 RECORD = "run.json"
+METRICS = "metrics.jsonl"
+Ending = Literal["finished", "stopped", "failed"]
 _ABOUT_THE_FOLDER = ("earlier", "files", "adopted")  # the other keys describe the latest launch
 
 
@@ -34,7 +37,7 @@ class RunRecord:
         self.folder = folder
         self._lock = threading.Lock()  # a sharded checkpoint is saved in a thread of its own
         self._is_started = False
-        content = _read(folder / RECORD)
+        content = read_record(folder)
         self.exists = bool(content)
         self.lists_files = "files" in content  # lmkit 0.1.0 wrote no list
         self._launch = {key: value for key, value in content.items() if key not in _ABOUT_THE_FOLDER}
@@ -52,11 +55,16 @@ class RunRecord:
         if not self.has_config(config):
             self._adopted.append(json.loads(json.dumps(config)))
 
-    def add_launch(self, config: dict[str, Any], updates: int, fingerprint: dict[str, Any]) -> None:
+    def add_launch(
+        self, config: dict[str, Any], updates: int, fingerprint: dict[str, Any], given: Iterable[str] = ()
+    ) -> None:
         """Write this start of training into run.json: its config, update count, data fingerprint and versions.
 
-        The previous start moves to the list `earlier`, with only the values that differ.
+        The previous start moves to the list `earlier`, with only the values that differ. `given` has the options that
+        the user has set, as "section.option".
         """
+        import torch  # reading a run.json does not need it
+
         versions = {
             "lmkit": VERSION,
             "python": platform.python_version(),
@@ -66,15 +74,28 @@ class RunRecord:
         launch = {
             "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "after_update": updates,
+            "status": "running",
             "threads": torch.get_num_threads(),
             "versions": versions,
             "data_fingerprint": fingerprint,
             "config": json.loads(json.dumps(config)),
+            "given": sorted(given),
         }
         if self._launch:
             self._earlier.append({key: value for key, value in self._launch.items() if value != launch.get(key)})
         self._launch, self._is_started = launch, True
         self._write()
+
+    def end_launch(self, status: Ending, reason: str = "") -> None:
+        """Write into run.json how the latest start of training has ended, and why if it has not finished."""
+        if self._launch.get("status", status) == status:
+            return
+        self._launch = {key: value for key, value in self._launch.items() if key != "reason"} | {"status": status}
+        if reason:
+            self._launch["reason"] = reason
+        self._is_started = True
+        with contextlib.suppress(OSError):  # on a full disk, the run is reported as unfinished
+            self._write()
 
     def claim(self, name: str) -> bool:
         """List a file in run.json as this run's, before writing it. Returns False if another's file has that name."""
@@ -106,7 +127,17 @@ class RunRecord:
             stream.write(json.dumps(content, indent=1).encode() + b"\n")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def count_launches(folder: Path) -> int:
+    """Return how often training has started in a save folder."""
+    with contextlib.suppress(UserError, OSError):
+        if content := read_record(folder):
+            return len(content["earlier"]) + 1
+    return 0
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Return the content of a folder's run.json, or {} if it has none. Raises a `UserError` if that is not lmkit's."""
+    path = folder / RECORD
     if not os.path.lexists(path):
         return {}
     try:

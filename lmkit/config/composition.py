@@ -16,6 +16,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from lmkit.config.fields import plain
 from lmkit.config.file import compose_file
 from lmkit.config.settings import Setting, settings_from
 from lmkit.errors import UserError, suggestion
@@ -30,6 +31,7 @@ class SweepJob:
 
     settings: list[Setting]
     label: str  # the swept overrides, as "key=value,key=value"
+    swept: dict[str, Any] = dataclasses.field(default_factory=dict)  # the same, by key
 
 
 def compose_jobs(folder: Path | None, name: str | None, words: Sequence[str], multirun: bool) -> list[SweepJob]:
@@ -60,7 +62,8 @@ def compose_jobs(folder: Path | None, name: str | None, words: Sequence[str], mu
     for values in itertools.product(*axes):
         pairs = list(zip(overrides, values, strict=True))
         label = ",".join(f"{o.key_or_group}={value}" for o, value in itertools.compress(pairs, swept))
-        jobs.append(SweepJob(_compose(folder, name, pairs), label))
+        by_key = {o.key_or_group: plain(value) for o, value in itertools.compress(pairs, swept)}
+        jobs.append(SweepJob(_compose(folder, name, pairs), label, by_key))
     return jobs
 
 

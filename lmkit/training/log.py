@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lmkit.checkpoint.own_checkpoints import has_checkpoint_name
-from lmkit.checkpoint.run_record import RECORD, RunRecord
+from lmkit.checkpoint.run_record import METRICS, RECORD, Ending, RunRecord
 from lmkit.config import Config
 from lmkit.errors import RunError, UserError, suggestion
 from lmkit.files import atomic_write
@@ -19,7 +19,6 @@ from lmkit.registry import REPORTERS
 from lmkit.training.reporters.base import Reporter, Row, Status, to_json
 from lmkit.training.reporters.services import WANDB_ID
 
-METRICS = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"
 
 _FORMATS = {"json": "json", "simple": "simple", "progress": "progress", "tqdm": "progress", "none": "none"}
@@ -67,10 +66,15 @@ class Log:
         """Record that training starts after `updates` updates, on the data with this fingerprint."""
         if self._record:
             with self._writing(self._record.folder):
-                self._record.add_launch(self._cfg.to_dict(), updates, fingerprint)
+                self._record.add_launch(self._cfg.to_dict(), updates, fingerprint, self._cfg.given)
                 _set_aside_rows_after(updates, self._record)
         self._is_training = True
         self._tell_reporters(lambda reporter: reporter.start(updates))
+
+    def end(self, status: Ending, reason: str = "") -> None:
+        """Record in run.json how the training has ended."""
+        if self._record:
+            self._record.end_launch(status, reason)
 
     def status(self, status: Status) -> None:
         """Pass the state after an update to the reporters, for their live displays."""

@@ -6,6 +6,7 @@ import functools
 import math
 import signal
 import time
+from numbers import Real
 from typing import NamedTuple
 
 from lmkit.checkpoint.format import Checkpoint
@@ -29,6 +30,7 @@ from lmkit.training.metrics import MetricTotals
 from lmkit.training.profile import Profile
 from lmkit.training.progress import Progress
 from lmkit.training.reporters.base import Row, Status
+from lmkit.training.results import describe_split, results_of
 from lmkit.training.train_loader import Step, TrainLoader
 from lmkit.training.updater import Outcome, Updater
 from lmkit.training.validation import validations
@@ -74,6 +76,8 @@ class Trainer:
         self.progress, self.position = Progress(), Position(cfg.common.seed)
         self.interval = self._new_totals()  # the metrics summed since the last `train` row
         self.fingerprint = plain(task.fingerprint(cfg.dataset.train_subset))
+        self._splits = {name: describe_split(task, name) for name in [cfg.dataset.train_subset, *valid_names]}
+        self._validated: list[Row] = []  # the rows of the latest validation
         self._clock_zero = 0.0  # the `time.monotonic()` that corresponds to 0 in `progress.seconds`
         self._saved_at = 0.0  # the `progress.seconds` of the last save
         self._saved_updates = 0
@@ -90,6 +94,7 @@ class Trainer:
             last_epoch = self.position.epoch if self.position.samples else self.position.epoch - 1
             for row in self._validate(last_epoch):
                 log.show(row)
+            log.end("finished")  # it may have been killed just after its last save
             return None
         collect_as_usual()
         log.start(self.progress.updates, self.fingerprint)
@@ -98,12 +103,18 @@ class Trainer:
         with StopRequest() as stop:
             try:
                 asked = self._loop(log, stop)
-            except BaseException:
+            except BaseException as error:
                 self._save_after_error()
+                log.end("failed" if isinstance(error, Exception) else "stopped", _reason(error))
                 raise
         if log.failure:
+            log.end("failed", _reason(log.failure))
             raise log.failure
-        return None if self._limit_reached() else asked
+        if asked and not self._limit_reached():
+            log.end("stopped", f"Stopped by {asked.name} after update {self.progress.updates}.")
+            return asked
+        log.end("finished")
+        return None
 
     def _loop(self, log: Log, stop: StopRequest) -> signal.Signals | None:
         """Make updates until the run must stop. Returns the signal that arrived, if any."""
@@ -243,7 +254,7 @@ class Trainer:
         due = due and progress.updates >= options.validate_after_updates
         if not self.validations or not (due or self._limit_reached()):
             return None, False
-        rows = self._validate(step.epoch)
+        rows = self._validated = self._validate(step.epoch)
         score = self._score(rows[0])
         is_best = progress.is_best(score, saving.maximize_best_checkpoint_metric)
         if due:  # the closing validation must not use up the patience of a run that is later extended
@@ -317,6 +328,8 @@ class Trainer:
             "data": self.fingerprint,
             "valid_data": self._valid_data,
             "start_weights": self.start_weights,
+            "splits": self._splits,
+            "results": self._current_results(),
             "pending": self._pending and list(self._pending),
             "interval": self.interval.state_dict(),
             "schedule": self.schedule.state_dict(),
@@ -339,6 +352,14 @@ class Trainer:
             heads=dataclasses.replace(heads, named=named_heads(weights)) if isinstance(heads, Heads) else None,
             plugin_layers=self.objective.plugin_layers,
         )
+
+    def _current_results(self) -> dict[str, dict[str, float]]:
+        """Return each validation split's metrics, if they were measured on the weights as they are now."""
+        return {
+            row["split"]: {name: float(value) for name, value in results_of(row).items() if isinstance(value, Real)}
+            for row in self._validated
+            if row["num_updates"] == self.progress.updates
+        }
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Restore the training state from a checkpoint, except for the parts that a `--reset-*` flag names.
@@ -416,3 +437,9 @@ class Trainer:
 
     def _new_totals(self) -> MetricTotals:
         return MetricTotals(self.objective)
+
+
+def _reason(error: BaseException) -> str:
+    """Return the first line of an error's message, for run.json."""
+    text = str(error) if isinstance(error, UserError | RunError) else f"{type(error).__name__}: {error}"
+    return text.partition("\n")[0].removesuffix(": ")

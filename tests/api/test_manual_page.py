@@ -14,6 +14,6 @@ def test_the_examples_run():
     code = re.sub(r"(max_update=\d)0+", r"\1", code).replace("vocab_size=1000", "vocab_size=100")
     code = code.replace("distributed_world_size=2", "distributed_world_size=1")  # test_ranks.py starts ranks
     done = run_script(code, "data")
-    assert len(set(re.findall(r"^lr [\d.]+: ([\d.]+) bits$", done.stdout, re.MULTILINE))) == 3
+    assert len(set(re.findall(r"^lr [\d.]+: ([\d.]+) bits, with", done.stdout, re.MULTILINE))) == 2
     assert "Resuming from run/checkpoint_last.pt, after update 2." in done.stderr
     assert Path("exported/model.safetensors").exists() and Path("scaled/checkpoint_best.pt").exists()

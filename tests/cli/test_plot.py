@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lmkit.cli.plot import _draw, _read
+from lmkit.cli.plot import _curves, _draw
 from support import refusal, run
 
 pytest.importorskip("matplotlib")
@@ -13,7 +13,7 @@ pytest.importorskip("matplotlib")
 
 def test_the_curves_are_the_rows(trained):
     rows = [json.loads(line) for line in (trained / "metrics.jsonl").read_text().splitlines()]
-    loss, rate = _draw([("run", _read(trained))], ["loss", "lr"]).axes
+    loss, rate = _draw(_curves(trained, "run", True), ["loss", "lr"]).axes
     for line, split, metric in [
         (loss.lines[0], "train", "loss"),
         (loss.lines[1], "valid", "loss"),
@@ -46,7 +46,7 @@ def test_mistakes(trained):
 @pytest.mark.parametrize("metrics", [["loss"], ["loss", "lr", "wps"]])
 @pytest.mark.parametrize(("count", "name"), [(1, "a"), (3, "sweeps/roberta/common.seed=1," * 3), (20, "W" * 200)])
 def test_the_legend_fits_below_panels_of_the_usual_size(trained, metrics, count, name):
-    figure = _draw([(f"{name}{number}", _read(trained)) for number in range(count)], metrics)
+    figure = _draw([_curves(trained, f"{name}{number}", True)[0] for number in range(count)], metrics)
     figure.draw_without_rendering()
     (legend,) = figure.legends
     box = legend.get_window_extent()
