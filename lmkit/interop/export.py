@@ -1,7 +1,6 @@
 """Exporting a model: it is written to a temporary folder, checked against the original, and then moved in place."""
 
 import filecmp
-import functools
 import os
 import shutil
 import tempfile
@@ -17,10 +16,14 @@ from lmkit.interop.comparison import compare_read_back
 from lmkit.interop.fairseq.real_parts import with_updates_kept
 from lmkit.interop.fairseq.safe_pickle import load_fairseq_file
 from lmkit.interop.fairseq.writing import write_real_checkpoint
+from lmkit.interop.huggingface.model_card import CARD, is_unedited_card, write_card
 from lmkit.interop.native import write_model_file
+from lmkit.messages import warn
 from lmkit.ownership import refuse_input
 from lmkit.registry import CONVERTERS
 from lmkit.training.loaded import LoadedModel
+
+_WITH_CARD = ("huggingface", "peft")  # the formats whose folders get a model card
 
 
 def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = False) -> None:
@@ -33,12 +36,25 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
         overwrite: Whether to replace existing files.
     """
     converter = CONVERTERS[kind].target
+    card = destination / CARD
+    has_card = kind in _WITH_CARD and CONVERTERS.is_built_in(kind)
+    keeps_readme = has_card and os.path.lexists(card) and not is_unedited_card(card)
+
+    def write(folder: Path) -> None:
+        converter.write(loaded, folder)
+        if has_card and not keeps_readme:
+            write_card(loaded, folder)
 
     def check(result: Path) -> None:
         if converter.recognises(str(result)):
             compare_read_back(loaded, converter.read(str(result), None))
 
-    _stage(functools.partial(converter.write, loaded), check, destination, kind, overwrite)
+    _stage(write, check, destination, kind, overwrite)
+    if keeps_readme:
+        warn(
+            f"{card} stays as it is, since lmkit did not write it or it has been edited. It may describe another "
+            "model. To get this model's card, move it away and export again with --overwrite."
+        )
 
 
 def export_real_parts(checkpoint: Checkpoint, data: str | None, destination: Path, kind: str, overwrite: bool) -> None:
@@ -79,13 +95,15 @@ def _stage(
             result = staging / MODEL_FILE if (staging / MODEL_FILE).exists() else staging
             if is_file and result == staging:
                 raise UserError(f"--to {kind} writes a folder, and {destination} is named like a file. Drop the .pt.")
-            moves = {old: destination if is_file and old == result else folder / old.name for old in staging.iterdir()}
+            files = {old: folder / old.relative_to(staging) for old in staging.rglob("*") if not old.is_dir()}
+            moves = {old: destination if is_file and old == result else new for old, new in files.items()}
             # A file that goes with the model, such as dict.txt, may be there already.
             moves = {old: new for old, new in moves.items() if old == result or not _same_content(old, new)}
             for new in moves.values():
                 _check_free(new, overwrite)
             check(result)
-            folder.mkdir(exist_ok=True)
+            for parent in {folder, *(new.parent for new in moves.values())}:
+                parent.mkdir(parents=True, exist_ok=True)
             for old, new in moves.items():
                 old.replace(new)
     except OSError as error:
