@@ -18,10 +18,12 @@ from lmkit.config.settings import Setting
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.progress import progress_bar
+from lmkit.registry import TASKS
 from lmkit.tasks.base import Split
 from lmkit.tasks.language_modeling import LanguageModelingTask
 
 if TYPE_CHECKING:
+    from lmkit.checkpoint.format import Checkpoint
     from lmkit.distributed.group import Group
 
 
@@ -55,7 +57,8 @@ def _score_as_rank(request: Request, group: "Group") -> Outcome:
 
     keep_all_tokens = Setting("task.shorten_method", "none", "lmkit-eval-lm", optional=True)
     no_smoothing = Setting("criterion.label_smoothing", 0.0, "lmkit-eval-lm", optional=True)
-    evaluation = Evaluation.set_up(request, LINE.command_schema, group, [keep_all_tokens, no_smoothing])
+    implied = [keep_all_tokens, no_smoothing]
+    evaluation = Evaluation.set_up(request, LINE.command_schema, group, implied, adapt=_as_language_model)
     task, split = evaluation.task, evaluation.sections["eval_lm"].gen_subset
     if not isinstance(task, LanguageModelingTask):
         source, task_name = evaluation.checkpoint.source, evaluation.cfg.names["task"]
@@ -76,6 +79,15 @@ def _score_as_rank(request: Request, group: "Group") -> Outcome:
         row |= {"tokens_per_sample": cfg.tokens_per_sample, "context_window": cfg.context_window}
         log.write(row | _bits_per_byte(task, split, metrics))
     return Outcome()
+
+
+def _as_language_model(checkpoint: "Checkpoint") -> "Checkpoint":
+    """Give an instruction-tuned model the task `language_modeling`, so that it is scored on plain text."""
+    name = checkpoint.name("task")
+    if name != "instruction_tuning" or not TASKS.is_built_in(name):
+        return checkpoint
+    task = {"_name": "language_modeling", "tokens_per_sample": checkpoint.config["task"]["tokens_per_sample"]}
+    return dataclasses.replace(checkpoint, config={**checkpoint.config, "task": task})
 
 
 def _bits_per_byte(task: LanguageModelingTask, split: str, metrics: dict[str, float]) -> dict[str, float]:

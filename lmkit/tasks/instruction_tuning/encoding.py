@@ -7,6 +7,7 @@ spelling. The tokenizer then does not recognise it, and the mark is removed befo
 import bisect
 import functools
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ from lmkit.errors import UserError
 
 MARK = "\ufdd0"  # Unicode reserves this code point for a program's own use
 _LINE_BREAK = r"\r\n?|\n"
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # how added tokens are spelt, as in <|im_end|> or [INST]
 
 
 def any_of(spellings: Iterable[str]) -> str:
@@ -28,17 +30,24 @@ def any_of(spellings: Iterable[str]) -> str:
 class ChatEncoder:
     """Encodes a text in which special tokens are spelt out, as a Hugging Face export of the tokenizer does.
 
+    Args:
+        tokenizer: The tokenizer.
+        template: The chat template's text. Its tags that are symbols of the dictionary count as special tokens.
+
     Attributes:
         tokens: The id of each token that is recognised by its spelling, wherever it stands.
         special: The spellings among those that a message must not turn into tokens.
         line_break: The id of the end-of-sentence token if a line break becomes that token, and otherwise None.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str = "") -> None:
         self.tokenizer, dictionary = tokenizer, tokenizer.dictionary
         self.tokens = {dictionary[index]: index for index in dictionary.specials.values()}
-        self.special = set(self.tokens)
         self.line_break = dictionary.specials.get("eos") if tokenizer.special_tokens_around is None else None
+        # The tokenizer never gives these tokens, so the text is cut at them. It does find added tokens.
+        self._separator = any_of(self.tokens) if self.line_break is None else f"{any_of(self.tokens)}|{_LINE_BREAK}"
+        self.tokens |= {tag: dictionary.index(tag) for tag in _TAG.findall(template) if tag in dictionary}
+        self.special = set(self.tokens)
 
     def protect(self, text: str) -> str:
         """Return a message's text with a mark in each spelling of a special token, so that it stays text."""
@@ -52,11 +61,10 @@ class ChatEncoder:
 
     def encode(self, text: str, places: Sequence[int] = ()) -> tuple[list[int], list[int]]:
         """Return the ids of a text, and for each of the ascending character `places` the first token not before it."""
-        separator = any_of(self.tokens) if self.line_break is None else f"{any_of(self.tokens)}|{_LINE_BREAK}"
         ids: list[int] = []
         found: list[int] = []
         start = 0
-        for match in [*re.finditer(separator, text), None]:
+        for match in [*re.finditer(self._separator, text), None]:
             end = match.start() if match else len(text)
             plain = self._plain(text[start:end])
             for place in places[len(found) : bisect.bisect_right(places, end)]:
@@ -69,11 +77,18 @@ class ChatEncoder:
         return ids, found
 
     def _plain(self, text: str) -> list[int]:
-        """Return the ids of a text without special tokens. A word that only a special token spells is unknown."""
+        """Return the ids of a line's text. A marked spelling that the tokenizer takes for its token is unknown."""
         ids = self.tokenizer.encode(text.replace(MARK, "")) if text else []
         if MARK not in text:
             return ids
-        return [self._unknown if index in self.tokens.values() else index for index in ids]
+        for spelling, index in self.tokens.items():
+            # The same line may have the template's own token, so the occurrences are paired in order.
+            pattern = f"{re.escape(spelling[0])}{MARK}?{re.escape(spelling[1:])}"
+            places = [place for place, each in enumerate(ids) if each == index]
+            for place, written in zip(places, re.findall(pattern, text), strict=False):
+                if MARK in written:
+                    ids[place] = self._unknown
+        return ids
 
     @property
     def _unknown(self) -> int:
@@ -121,24 +136,24 @@ class _HuggingFaceEncoder(ChatEncoder):
         """A copy of the tokenizer that removes the marks once it has found the special tokens."""
         import tokenizers
 
-        backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend.to_str())
-        special = [token for token in backend.get_added_tokens_decoder().values() if token.content in self.special]
-        if self.line_break is not None:  # the normalizer writes this token, so it must be found after normalizing
-            special = [token for token in special if self.tokens[token.content] != self.line_break]
-        for token in special:
-            token.normalized = False
-        steps = [tokenizers.normalizers.Replace(MARK, "")]
-        if backend.normalizer:
-            steps.append(backend.normalizer)
-        backend.normalizer = tokenizers.normalizers.Sequence(steps)
-        backend.add_tokens(special)
-        return backend
+        description = json.loads(self.tokenizer.backend.to_str())
+        for token in description["added_tokens"]:
+            # The token of a line break is written by the normalizer, and so can only be found after it.
+            if token["content"] in self.special and token["id"] != self.line_break:
+                token["normalized"] = False
+        steps = [{"type": "Replace", "pattern": {"String": MARK}, "content": ""}]
+        if description["normalizer"]:
+            steps.append(description["normalizer"])
+        description["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        return tokenizers.Tokenizer.from_str(json.dumps(description))
 
     def _decode_line(self, ids: list[int]) -> str:
         text = self.tokenizer.decode(ids)
         return text if self.line_break is None else text.removeprefix(" ")  # such a tokenizer adds it to each line
 
 
-def encoder_for(tokenizer: Tokenizer) -> ChatEncoder:
-    """Return the encoder of conversations for this tokenizer."""
-    return _HuggingFaceEncoder(tokenizer) if isinstance(tokenizer, HuggingFaceTokenizer) else ChatEncoder(tokenizer)
+def encoder_for(tokenizer: Tokenizer, template: str = "") -> ChatEncoder:
+    """Return the encoder of conversations for a tokenizer and the text of its chat template."""
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return _HuggingFaceEncoder(tokenizer)
+    return ChatEncoder(tokenizer, template)

@@ -26,7 +26,12 @@ from lmkit.tasks.instruction_tuning.records import ChatDataConfig, ConversationF
 from lmkit.tasks.instruction_tuning.template import ChatTemplate, stored_template
 from lmkit.tasks.language_modeling import LanguageModelingConfig, LanguageModelingTask
 
-_DEFAULTS = FINE_TUNING_DEFAULTS | {"arch": "llama_small", "criterion": "cross_entropy", "dataset.batch_size": 8}
+_DEFAULTS = FINE_TUNING_DEFAULTS | {
+    "arch": "llama_small",
+    "criterion": "cross_entropy",
+    "dataset.batch_size": 8,
+    "task.tokens_per_sample": 1024,  # a pretrained model's own length takes its place
+}
 
 
 @register_task("instruction_tuning", dataclass=SupervisedConfig, defaults=_DEFAULTS)
@@ -105,7 +110,8 @@ class InstructionTuningTask(SupervisedTask):
         """Answer each record. If it ends with an answer of its own, the model does not see that `reference`."""
         if predictor.options.chat_template:
             raise UserError("--chat-template is for lmkit-preprocess. A model answers with its own template.")
-        options = {name: value for name, value in vars(self.search_options).items() if value != getattr(Search, name)}
+        defaults = vars(Search())
+        options = {name: value for name, value in vars(self.search_options).items() if value != defaults[name]}
         chat = predictor.handle._chat(options)
         with tempfile.TemporaryDirectory() as scratch:
             files = input_files(predictor.options, Path(scratch))["test"]

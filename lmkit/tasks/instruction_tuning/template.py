@@ -77,7 +77,7 @@ class ChatTemplate:
     """
 
     def __init__(self, source: str, tokenizer: Tokenizer, name: str = "the chat template") -> None:
-        self.source, self.name, self.encoder = source, name, encoder_for(tokenizer)
+        self.source, self.name, self.encoder = source, name, encoder_for(tokenizer, source)
         self._template, self._variables = SandboxedTemplate(source, name), _token_variables(tokenizer)
         self._ending = re.compile(rf"\s*({any_of(self.encoder.tokens)})")
         if self.encoder.line_break is not None:
