@@ -11,13 +11,13 @@ from lmkit.distributed.device import Device
 from lmkit.errors import UserError
 from lmkit.messages import warn
 from lmkit.models.base import hooks_of
-from lmkit.models.embedding_spec import DENSE_HEAD
+from lmkit.models.embedding_spec import DENSE_HEAD, EmbeddingSpec
 from lmkit.models.pooling import embed_tokens
 from lmkit.tasks.base import Task
-from lmkit.tasks.sentence_embedding.dataset import truncation_message
+from lmkit.tasks.sentence_embedding.dataset import TextFormat, truncation_message
 from lmkit.tasks.sentence_embedding.task import SentenceEmbeddingConfig, SentenceEmbeddingTask
 
-# The tokens of a batch. On a CPU, the activations of a larger one no longer fit its cache.
+# The tokens of a batch. On a CPU, a larger one is no faster.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 16384
 
 
@@ -34,24 +34,33 @@ def embed_texts(
         return embed_texts(models, task, device, [""], prompt)[:0]
     model, embedder = models[0], _embedding_task(models, task)
     text_format = embedder.text_format(prompt)
-    limits = Limits(max_tokens=_CPU_TOKENS if device.place.type == "cpu" else _GPU_TOKENS)
     result, lengths = torch.empty(0), []
     for start in range(0, len(texts), WINDOW):
         encoded = text_format.encode(texts[start : start + WINDOW])
         lengths += map(len, encoded)
-        inputs = [text_format.input_of(ids) for ids in encoded]
-        sizes = np.array([len(ids) for ids in inputs])
-        order, parts = np.argsort(-sizes, kind="stable"), []
-        for indices in batch_by_size(order, sizes[order], limits):
-            net_input = device.put(text_format.net_input([inputs[index] for index in indices]))
-            with device.precision():
-                parts.append(embed_tokens(model, net_input, embedder.embedding).contiguous())
+        vectors = _embed_ids(model, embedder.embedding, text_format, device, encoded)
         if not start:
-            result = torch.empty(len(texts), parts[0].size(1))
-        result[torch.from_numpy(start + order)] = torch.cat(parts).cpu()
+            result = torch.empty(len(texts), vectors.size(1))
+        result[start : start + WINDOW] = vectors
     if message := truncation_message(np.array(lengths), text_format):
         warn(f"{message} lmkit.load(MODEL, tokens_per_sample=N) sets that limit.")
     return result
+
+
+def _embed_ids(
+    model: nn.Module, spec: EmbeddingSpec, text_format: TextFormat, device: Device, encoded: list[list[int]]
+) -> Tensor:
+    """Return the embeddings of tokenized texts, [texts, size], on the CPU. Equal texts are computed once."""
+    inputs = [tuple(text_format.input_of(ids)) for ids in encoded]
+    distinct = sorted(dict.fromkeys(inputs), key=len, reverse=True)
+    limits = Limits(max_tokens=_CPU_TOKENS if device.place.type == "cpu" else _GPU_TOKENS)
+    parts = []
+    for indices in batch_by_size(np.arange(len(distinct)), np.array([len(ids) for ids in distinct]), limits):
+        net_input = device.put(text_format.net_input([distinct[index] for index in indices]))
+        with device.precision():
+            parts.append(embed_tokens(model, net_input, spec).clone())  # a view would keep all features alive
+    rows = {ids: row for row, ids in enumerate(distinct)}
+    return torch.cat(parts).cpu()[[rows[ids] for ids in inputs]]
 
 
 def _check_texts(texts: list[str]) -> None:

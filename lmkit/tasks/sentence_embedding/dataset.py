@@ -54,7 +54,7 @@ class TextFormat:
         """Return the ids truncated to fit, with the special tokens. The result is never empty."""
         return self.opening + ids[: self.room] + self.closing or [self.tokenizer.dictionary.pad]
 
-    def net_input(self, inputs: Sequence[list[int]]) -> dict[str, np.ndarray]:
+    def net_input(self, inputs: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
         """Return the model's arguments for these results of `input_of`."""
         tokens = pad_rows(inputs, self.tokenizer.dictionary.pad)
         return {"src_tokens": tokens, "src_lengths": np.array([len(ids) for ids in inputs])}

@@ -54,6 +54,8 @@ def preprocess_texts(cfg: EmbeddingDataConfig, make_tokenizer: TokenizerFactory,
                 f"{sources[0].file.name} has {sources[0].kind}, and {other.file.name} has {other.kind}. "
                 "The files of one split must be of one kind."
             )
+        if not any(out.for_predicting or "".join(sample.texts).strip() for sample in _samples(sources)):
+            raise UserError(f"{sources[0].file.name} has no text: it is empty or all blank. Give a file with text.")
         splits[name] = sources
 
     def training_texts() -> Iterator[str]:
@@ -133,10 +135,8 @@ def _write(out: FolderWriter, name: str, sources: Sequence[Source], tokenizer: T
                     continue
                 survey.add(sample.score, sample.where)
                 if (score := read_score(sample.score)) is None:
-                    bad_scores.add("such a score", f"{sample.where}: {excerpt(sample.score) or 'it is missing'}")
+                    bad_scores.add("such a score", f"{sample.where}: {excerpt(sample.score)}")
                 scores[0].add([score or 0.0])
-    if not count:
-        raise UserError(f"{sources[0].file.name} has no text: it is empty or all blank. Give a file with text.")
     if bad_scores:
         raise UserError(f"Scores are not plain numbers:{bad_scores}\nWrite them as in 3.5, or see --score-column.")
     survey.check_commas()

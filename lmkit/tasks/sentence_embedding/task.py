@@ -74,7 +74,8 @@ class SentenceEmbeddingTask(SupervisedTask):
 
     @classmethod
     def setup(cls, cfg: SentenceEmbeddingConfig) -> Self:
-        task = super().setup(cfg)
+        # Not `SupervisedTask.setup`, which adds <mask>: a causal model without that symbol is validated as it is.
+        task = super(SupervisedTask, cls).setup(cfg)
         if task.folders[0].has("valid.score"):
             task.goal = ("spearman", True)
         return task
