@@ -105,8 +105,8 @@ def test_a_column_for_each_label():
     assert stored_sets("test") == [None, ["a"]]
     run(SETS, "--trainpref a.csv --label-column a,b --text-column comment_text --overwrite")
     assert stored_sets() == [["a"], ["a"], [], ["b"]]
-    Path("b.csv").write_text("id,comment_text,a,b\n1,p,0,0.4\n")
-    assert "line 2" in refusal(SETS, "--trainpref b.csv --label-column a,b")
+    Path("b.csv").write_text("id,comment_text,a,b\n1,p,0,0.4\n2,q,1,0\n3,r,1,1\n")
+    assert "line 2 (id 1): b is '0.4'" in refusal(SETS, "--trainpref b.csv")
     Path("b.csv").write_text("id,comment_text,a,b\n1,p,0,1\n")
     assert "a column 'c'" in refusal(SETS, "--trainpref a.csv --validpref b.csv")
 

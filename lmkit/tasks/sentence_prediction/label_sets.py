@@ -22,18 +22,17 @@ _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 _SAMPLED_ROWS = 1000
 
 
-def indicator_columns(table: TableFile, excluded: Iterable[str | None]) -> list[str]:
-    """Return the columns whose first rows hold only 0 and 1, or true and false, if the table has several such."""
-    candidates, filled = set(table.columns) - set(excluded), set()
+def indicator_columns(table: TableFile, excluded: Sequence[str | None]) -> list[str]:
+    """Return the columns whose first rows mostly hold 0 and 1, or true and false, if the table has several such.
+
+    A stray value does not hide a column: it is reported with its line when the labels are read.
+    """
+    lead = dict.fromkeys((column for column in table.columns if column not in excluded), 0)  # of marks over others
     for _, record in itertools.islice(table.records(), _SAMPLED_ROWS):
-        for column in list(candidates):
-            value = record.get(column)
-            mark = "" if value is None else _mark(value)
-            if mark not in _MARKS and mark != NO_LABEL:
-                candidates.remove(column)
-            elif mark:
-                filled.add(column)
-    columns = [column for column in table.columns if column in candidates & filled]
+        for column in lead:
+            if mark := _mark(record.get(column)):
+                lead[column] += 1 if mark in _MARKS or mark == NO_LABEL else -1
+    columns = [column for column in lead if lead[column] > 0]
     return columns if len(columns) > 1 else []
 
 
@@ -41,7 +40,7 @@ def marked_labels(marks: Mapping[str, Any], where: str) -> list[str]:
     """Return the names whose value is 1 or true. `where` is the row's location, for error messages."""
     labels = []
     for name, value in marks.items():
-        mark = "" if value is None else _mark(value)
+        mark = _mark(value)
         if mark == NO_LABEL:
             return [NO_LABEL]
         if mark not in _MARKS:
@@ -55,6 +54,8 @@ def marked_labels(marks: Mapping[str, Any], where: str) -> list[str]:
 
 
 def _mark(value: Any) -> str:
+    if value is None:
+        return ""
     return class_name(str(value).strip().lower()).removesuffix(".")  # NumPy prints 1.0 as "1."
 
 

@@ -44,7 +44,7 @@ _LABEL_LISTS = ("labels", "tags", "categories", "classes", "topics", "genres", "
 _TEXTS = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
     *(("text1", "text2"), ("texta", "textb"), ("text", "textpair"), ("#1string", "#2string"), ("sentence",)),
-    *(("text", "textb"), ("text",)),
+    *(("text", "textb"), ("text",), ("commenttext",)),
 )
 
 
