@@ -42,7 +42,9 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
 
     def write(folder: Path) -> None:
         converter.write(loaded, folder)
-        if has_card and not keeps_readme:
+        if keeps_readme:
+            (folder / CARD).unlink(missing_ok=True)  # in case a library has written one
+        elif has_card:
             write_card(loaded, folder)
 
     def check(result: Path) -> None:

@@ -23,19 +23,22 @@ def results_of(row: Mapping[str, Any]) -> dict[str, Any]:
 def describe_split(task: Task, split: str) -> dict[str, Any]:
     """Return the names of the raw files behind a split, without their folders, as far as preprocessing recorded them.
 
-    The result also has the split's numbers of `sequences` and `tokens`, if it is a single array in each data folder.
+    The result also has the split's number of `sequences`, and of `tokens` unless side arrays may hold more of its text.
     """
     try:
         manifests = [folder.manifest or {} for folder in task.folders]
     except UserError:  # Megatron's corpora, and a plugin's task, may have no data folder
         manifests = []
     files: list[str] = []
+    has_side_arrays = False
     for manifest in manifests:
         arrays = [each for name, each in manifest.get("splits", {}).items() if name.partition(".")[0] == split]
+        has_side_arrays = has_side_arrays or len(arrays) > 1
         named = manifest.get("made_with", {}).get("preprocess", {}).get(f"{split}pref") or []
         files += [source for each in arrays for source in each.get("sources", [])] or named
     description: dict[str, Any] = {"files": list(dict.fromkeys(PurePath(file).name for file in files))}
     whole = [manifest.get("splits", {}).get(split) for manifest in manifests]
     if whole and all(whole):
-        description |= {count: sum(each[count] for each in whole) for count in ("sequences", "tokens")}
+        counts = ["sequences"] if has_side_arrays else ["sequences", "tokens"]
+        description |= {count: sum(each[count] for each in whole) for count in counts}
     return description

@@ -147,13 +147,16 @@ def _data(checkpoint: Checkpoint) -> str:
         lines.append(f"- Data folder: {', '.join(_code(_last_part(each)) for each in str(data).split(':'))}")
     for split, recorded in checkpoint.training.get("splits", {}).items():
         facts = []
-        if "tokens" in recorded:
-            facts.append(f"{recorded['sequences']:,} sequences with {recorded['tokens']:,} tokens")
+        if "sequences" in recorded:
+            tokens = f" with {recorded['tokens']:,} tokens" if "tokens" in recorded else ""
+            facts.append(f"{recorded['sequences']:,} sequences{tokens}")
         if files := recorded["files"]:
             more = f" and {len(files) - 10:,} more files" if len(files) > 10 else ""
             facts.append(f"from {', '.join(map(_code, files[:10]))}{more}")
         if facts:
             lines.append(f"- Split {_code(split)}: {', '.join(facts)}")
+    if isinstance(few_shot := checkpoint.config["task"].get("few_shot"), int):
+        lines.append(f"- Training used only {few_shot:,} of the examples.")
     return "\n".join(lines) or "The checkpoint does not record its data."
 
 
@@ -168,9 +171,11 @@ def _results(checkpoint: Checkpoint, is_trained: bool) -> str:
     for split, metrics in results.items():
         rows += [[_code(split), _code(name), f"{value:.5g}"] for name, value in metrics.items()]
     table = "\n".join(f"| {' | '.join(_in_table(cell) for cell in row)} |" for row in rows)
+    batches = checkpoint.config.get("dataset", {}).get("max_valid_steps")
+    part = f", on at most {batches:,} batches of each split" if batches else ""
     return (
-        f"lmkit measured these weights during training, after update {checkpoint.updates:,}. `loss` is in bits. The "
-        f"run may have chosen this checkpoint by these scores, so other data may give worse ones.\n\n{table}"
+        f"lmkit measured these weights during training, after update {checkpoint.updates:,}{part}. `loss` is in bits. "
+        f"The run may have chosen this checkpoint by these scores, so other data may give worse ones.\n\n{table}"
     )
 
 
