@@ -55,7 +55,7 @@ def run_interactive(settings: Sequence[Setting], print_line: Callable[[str], Non
     output = Output(print_line, resolved.sections["generate"].log_format == "json")
     handle = open_models(resolved)
     if not isinstance(handle.task, Seq2SeqTask):
-        raise UserError("lmkit-interactive needs an encoder-decoder. For a causal model, use lmkit-generate.")
+        raise UserError("lmkit-interactive needs an encoder-decoder. For a causal model, use lmkit-generate [--chat].")
     translator = Translator(handle, resolved, handle.task, reads_text=True)
     is_typed = cfg.input == "-" and sys.stdin.isatty()
     if is_typed:

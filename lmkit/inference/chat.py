@@ -52,6 +52,7 @@ class Chat:
         if options.max_new_tokens is None and config.get("max_new_tokens") is None:
             options = dataclasses.replace(options, max_new_tokens=MAX_NEW_TOKENS)
         self._how = with_model_defaults(dataclasses.replace(resolved, sections={"generation": options}), config)
+        self._searches = isinstance(self._how, Search) or bool(handle._other_models)
         self.nbest = options.nbest
 
     def reply(self, messages: Any) -> Any:
@@ -96,7 +97,7 @@ class Chat:
     def stream(self, prompt: list[int], number: int) -> Iterator[str]:
         """Yield the answer to a prompt in pieces of text, as they are made. `number` is the prompt's number."""
         handle = self._handle
-        if isinstance(self._how, Search) or handle._other_models:  # the best text is known only at the end
+        if self._searches:  # the best text is known only at the end
             (texts,) = self.answers([prompt], number)
             yield texts[0]
             return
@@ -130,6 +131,6 @@ class Chat:
             yield held.rstrip()
 
     def _report_unfinished(self, count: int) -> None:
-        if count and not self._how.ignore_eos:
+        if count and not self._how.ignore_eos and not self._searches:  # a search has a warning of its own
             subject = "An answer was" if count == 1 else f"{count:,} answers were"
             notice(f"{subject} cut off before the model had ended. --max-new-tokens allows longer ones.")
