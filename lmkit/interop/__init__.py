@@ -30,7 +30,7 @@ def open_model(source: str | os.PathLike[str], data: str | os.PathLike[str] | No
     import_installed()
     name = os.path.expanduser(source)  # noqa: PTH111
     from_plugins = [kind for kind in CONVERTERS.names() if kind not in _BUILT_IN]
-    for kind in [*from_plugins, *(kind for kind in _BUILT_IN if kind in CONVERTERS)]:
+    for kind in [*from_plugins, *_BUILT_IN]:
         if CONVERTERS[kind].target.recognises(name):
             _note_files(Path(name))
             checkpoint: Checkpoint = CONVERTERS[kind].target.read(name, data and os.fspath(data))

@@ -21,6 +21,7 @@ from lmkit.interop.peft.folder import (
     PREFIX,
     TASK_TYPES,
     grow_vocabulary,
+    head_options,
     is_transposed,
     load_model,
 )
@@ -33,7 +34,6 @@ _KNOWN_KEYS = (
     *("lora_dropout", "inference_mode", "megatron_core", "qalora_group_size"),
 )
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "orthogonal", "eva")  # the others change the base model's weights
-_HEAD_KEYS = ("num_labels", "id2label", "label2id", "problem_type")
 _CLASSIFIERS = ("classifier.weight", "score.weight", "classifier.out_proj.weight")
 _MERGE_IT = "Merge it with peft's merge_and_unload(), save the result, and use that folder."
 
@@ -121,7 +121,10 @@ def _class_name(config: dict[str, Any], source: str, folder: Path) -> str:
 
 def _head_config(folder: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
     if (folder / HEAD_CONFIG).is_file():
-        return {key: value for key, value in _read_json(folder / HEAD_CONFIG).items() if key in _HEAD_KEYS}
+        saved = _read_json(folder / HEAD_CONFIG)
+        if not isinstance(labels := saved.get("labels"), list):
+            raise UserError(f"{folder / HEAD_CONFIG} has no list of labels. Get a whole copy.")
+        return head_options(labels, saved.get("problem_type"))
     classifier = next((name for name in _CLASSIFIERS if name in tensors), None)
     return {"num_labels": len(tensors[classifier])} if classifier else {}
 
@@ -173,10 +176,10 @@ def _has_tokenizer(source: str) -> bool:
 
 
 def _copy_small_files(folder: Path, destination: Path) -> None:
-    """Copy the tokenizer and the settings beside an adapter, but no weights and no state of a training."""
-    for pattern in ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*_Pooling/config.json"):
+    """Copy the tokenizer, the settings and sentence-transformers' modules that lie beside an adapter."""
+    for pattern in ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*_Pooling/*", "*_Dense/*"):
         for path in folder.glob(pattern):
-            if path.name != ADAPTER_CONFIG and not path.name.endswith(".index.json"):
+            if path.is_file() and path.name != ADAPTER_CONFIG and not path.name.endswith(".index.json"):
                 copy = destination / path.relative_to(folder)
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, copy)

@@ -27,6 +27,7 @@ from lmkit.interop.peft.folder import (
     PREFIX,
     TASK_TYPES,
     grow_vocabulary,
+    head_options,
     is_transposed,
     load_model,
 )
@@ -60,8 +61,8 @@ def write_adapter(loaded: LoadedModel, folder: Path) -> None:
 
     class_name = f"AutoModelFor{kind}" if kind else "AutoModel"
     tuned, absent = load_model(str(folder), class_name, {})
-    head_config = _head_config(tuned.config) if kind.endswith("Classification") else {}
-    base, _ = load_model(source, class_name, head_config)
+    labels = [label for _, label in sorted(tuned.config.id2label.items())] if kind.endswith("Classification") else []
+    base, _ = load_model(source, class_name, head_options(labels, tuned.config.problem_type) if labels else {})
     base_size, size = (len(model.get_input_embeddings().weight) for model in (base, tuned))
     grow_vocabulary(base, size, source)
 
@@ -87,9 +88,9 @@ def write_adapter(loaded: LoadedModel, folder: Path) -> None:
     _write_json(folder / ADAPTER_CONFIG, _adapter_config(source, base, kind, adapters, factors, modules))
     for path in [path for pattern in _MERGED_FILES for path in folder.glob(pattern)]:
         path.unlink()
-    if head_config:
-        _write_json(folder / HEAD_CONFIG, head_config)
-        notice(f"peft's files have no labels. Pass the keys of {HEAD_CONFIG} to from_pretrained.")
+    if labels:
+        _write_json(folder / HEAD_CONFIG, {"labels": labels, "problem_type": tuned.config.problem_type})
+        notice(f"Load it in peft with num_labels={len(labels)}. The labels' names are in {HEAD_CONFIG}.")
     if size > base_size:
         notice(f"AutoPeftModel adds the new tokens to {source}. For PeftModel, first resize_token_embeddings({size}).")
 
@@ -119,10 +120,6 @@ def _require_same_options(family: Family, base_config: Any, tuned_config: Any) -
             raise UserError(
                 f"An adapter cannot hold {flag_of(name)} {value}, where {family.name} has {before[name]}. {_USE_MERGED}"
             )
-
-
-def _head_config(config: Any) -> dict[str, Any]:
-    return {key: getattr(config, key) for key in ("num_labels", "id2label", "label2id", "problem_type")}
 
 
 def _factors(saved: Checkpoint, adapters: Adapters, links: Iterable[Link]) -> Factors:
