@@ -11,7 +11,7 @@ from benchmarks.measure import LMKIT, measure
 from benchmarks.peers import ROOT, install_transformers
 
 DATA = Path(os.environ.get("LMKIT_SHARED") or ROOT.parent / "shared") / "data"
-_PEER = [sys.executable, str(Path(__file__).with_name("transformers_quality.py"))]
+PEER = [sys.executable, str(Path(__file__).with_name("transformers_quality.py"))]
 
 
 def report(title: str, keys: Sequence[str], ours: Sequence[Sequence[str]], theirs: Sequence[str], folder: Path) -> None:
@@ -36,7 +36,7 @@ def perplexity(folder: Path, rounds: int) -> None:
         ["preprocess", "--testpref", text, *f"--destdir wiki --tokenizer hf:{model} --keep-newlines".split()],
         f"eval-lm wiki --path hf:{model} --cpu --log-format json".split(),
     ]
-    report("perplexity", ["ppl", "tokens"], ours, [*_PEER, "perplexity", model, text], folder)
+    report("perplexity", ["ppl", "tokens"], ours, [*PEER, "perplexity", model, text], folder)
 
 
 def squad(folder: Path, rounds: int) -> None:
@@ -53,7 +53,7 @@ def squad(folder: Path, rounds: int) -> None:
         f"preprocess --task span_qa --validpref squad.jsonl --destdir squad --tokenizer hf:{model}".split(),
         f"validate squad --task span_qa --path hf:{model} --tokens-per-sample 384 --cpu --log-format json".split(),
     ]
-    report("squad", ["exact_match", "f1"], ours, [*_PEER, "squad", model, "squad.jsonl"], folder)
+    report("squad", ["exact_match", "f1"], ours, [*PEER, "squad", model, "squad.jsonl"], folder)
 
 
 def sst2(folder: Path, rounds: int) -> None:
@@ -73,4 +73,4 @@ def sst2(folder: Path, rounds: int) -> None:
         ],
         f"train sst2 --task sentence_prediction --finetune-from-model hf:{model} {settings}".split(),
     ]
-    report("sst2", ["accuracy"], ours, [*_PEER, "sst2", model, *files], folder)
+    report("sst2", ["accuracy"], ours, [*PEER, "sst2", model, *files], folder)

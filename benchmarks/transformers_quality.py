@@ -83,5 +83,63 @@ def sst2(name: str, *paths: str) -> dict[str, float]:
     return {"accuracy": 100 * float((result.predictions.argmax(1) == result.label_ids).mean())}
 
 
+def entities(name: str, path: str) -> dict[str, Any]:
+    """The pipeline's entities for each line. Without batches it needs no padding, which is fastest on a CPU."""
+    pipeline = transformers.pipeline("token-classification", name, aggregation_strategy="first", device="cpu")
+    results = pipeline(Path(path).read_text("utf-8").split("\n")[:-1])
+    return {
+        "entities": [[[e["entity_group"], e["start"], e["end"], float(e["score"])] for e in row] for row in results]
+    }
+
+
+def _tagged_rows(sentences: list[dict[str, Any]], tokenizer: Any, tagset: list[str]) -> list[dict[str, Any]]:
+    """Encode sentences of `words` and `tags`. A word's tag is the label of its first token."""
+    rows = []
+    for sentence in sentences:
+        encoded = tokenizer(sentence["words"], is_split_into_words=True)
+        labels = [-100] * len(encoded["input_ids"])
+        for word, tag in enumerate(sentence["tags"]):
+            labels[encoded.word_to_tokens(word).start] = tagset.index(tag)
+        rows.append({"input_ids": encoded["input_ids"], "labels": labels})
+    return rows
+
+
+def _seqeval(rows: list[dict[str, Any]], classes: Any, tagset: list[str]) -> dict[str, float]:
+    """Score the predicted `classes` of each row's tokens."""
+    from seqeval import metrics
+
+    golds = [[tagset[label] for label in row["labels"] if label >= 0] for row in rows]
+    guesses = [
+        [tagset[guess] for guess, label in zip(found, row["labels"], strict=False) if label >= 0]
+        for found, row in zip(classes, rows, strict=True)
+    ]
+    names = ("precision", "recall", "f1", "accuracy")
+    return {name: 100 * float(getattr(metrics, f"{name}_score")(golds, guesses)) for name in names}
+
+
+def _json_lines(path: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@torch.inference_mode()
+def tagger_f1(name: str, path: str) -> dict[str, float]:
+    model = transformers.AutoModelForTokenClassification.from_pretrained(name)
+    tagset = [model.config.id2label[index] for index in range(model.config.num_labels)]
+    rows = _tagged_rows(_json_lines(path), transformers.AutoTokenizer.from_pretrained(name), tagset)
+    return _seqeval(rows, [model(torch.tensor([row["input_ids"]])).logits[0].argmax(1) for row in rows], tagset)
+
+
+def wnut(name: str, train: str, valid: str, epochs: str, lr: str) -> dict[str, float]:
+    transformers.set_seed(1)
+    tokenizer, splits = transformers.AutoTokenizer.from_pretrained(name), [_json_lines(train), _json_lines(valid)]
+    tagset = sorted({tag for split in splits for sentence in split for tag in sentence["tags"]})
+    train_rows, valid_rows = (_tagged_rows(split, tokenizer, tagset) for split in splits)
+    model = transformers.AutoModelForTokenClassification.from_pretrained(name, num_labels=len(tagset))
+    collator = transformers.DataCollatorForTokenClassification(tokenizer)
+    result = fine_tune(model, collator, train_rows, valid_rows, int(epochs), float(lr), batch_size=32)
+    return _seqeval(valid_rows, result.predictions.argmax(2), tagset)
+
+
 if __name__ == "__main__":
-    print(json.dumps({"perplexity": perplexity, "squad": squad, "sst2": sst2}[sys.argv[1]](*sys.argv[2:])))
+    functions = (perplexity, squad, sst2, entities, tagger_f1, wnut)
+    print(json.dumps({function.__name__: function for function in functions}[sys.argv[1]](*sys.argv[2:])))
