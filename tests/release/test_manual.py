@@ -85,6 +85,8 @@ def write_inputs(text):
     Path("emotions.txt").write_text("joy\nfear\n")
     for name in ("comments.tsv", "comments.dev.tsv"):
         Path(name).write_text(f"{lines[0]}\t0,1\n{lines[1]}\t1\n")
+    for name in ("train.conll", "dev.conll"):
+        Path(name).write_text("".join(f"the\tO\n{line.split()[1]}\tB-animal\n\n" for line in lines[:16]))
     for name in ("reviews.train", "reviews.valid"):
         Path(name).write_text("".join(f"__label__{line.split()[1]} {line}\n" for line in lines[:16]))
     write_lines("questions.jsonl", [{"question": "who ?", "context": lines[0]}])
