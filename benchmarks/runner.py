@@ -23,6 +23,7 @@ from benchmarks import (
     traffic,
     training,
     translation,
+    zero_shot,
 )
 from benchmarks.results import HEADER, Result, plot
 
@@ -34,6 +35,7 @@ _OTHERS += (quality.perplexity, quality.squad, quality.sst2, tables.table_exampl
 _OTHERS += (tagging.tagging,)
 _OTHERS += (speech.cues, speech.round_trip, speech.spoken)
 _OTHERS += (emotions.emotions,)
+_OTHERS += (zero_shot.zero_shot,)
 BENCHMARKS = {function.__name__: function for function in (*_SPEED, *_OTHERS)}
 
 

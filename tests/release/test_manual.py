@@ -20,7 +20,7 @@ from support.tables import table_files, write_lines
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
 # Commands that need what a test cannot have. Most have tests of their own.
 ELSEWHERE = re.compile(
-    r"^(make|sbatch|python -m benchmarks|pip|git|cd) |FAIRSEQ/|hf:allenai/|install-fairseq|prepare_multi30k"
+    r"^(make|sbatch|python -m benchmarks|pip|git|cd) |FAIRSEQ/|hf:allenai/|^lmkit-harness|install-fairseq|prepare_multi30k"
 )
 NEW_PROCESS = re.compile(r"--distributed-world-size|--user-dir (my_|examples/translation_moe)")
 SMALLER = {
@@ -82,6 +82,8 @@ def write_inputs(text):
     for name in ("train-v2.0.json", "dev-v2.0.json"):
         Path(name).write_text(json.dumps({"data": [{"paragraphs": [{"context": lines[0], "qas": asked}]}]}))
     write_lines("choices.jsonl", [{"context": line, "choices": ["a", "b"], "label": 0} for line in lines[:4]])
+    write_lines("piqa.jsonl", [{"goal": line, "sol1": "a", "sol2": "b"} for line in lines[:2]])
+    Path("piqa-labels.lst").write_text("0\n1\n")
     Path("emotions.txt").write_text("joy\nfear\n")
     for name in ("comments.tsv", "comments.dev.tsv"):
         Path(name).write_text(f"{lines[0]}\t0,1\n{lines[1]}\t1\n")
