@@ -48,6 +48,9 @@ def read(text, name="file.txt", model_tags=None, **options):
         ("# a note\n" + re.sub(r"(?m)^(?=.)", "1\t", PLAIN), {}),
         ("Tag\tWord\n" + re.sub(r"(.+)\t(.+)", r"\2\t\1", PLAIN), {}),
         (re.sub(r"(.+)\t(.+)", r"x \2 \1 y", PLAIN), {"word_column": "3", "tag_column": "2"}),
+        (re.sub(r"(.+)\t(.+)", r"\2\t\1", PLAIN), {}),
+        (re.sub(r"(.+)\t(.+)", r"1\t\1\t\2\t-\tann", PLAIN), {}),
+        (re.sub(r"(.+)\t(.+)", r'"\1"\t"\2"', PLAIN), {}),
         (NUMBERED, {"labels": NAMES}),
         ("#tbt 0\nNew 1\nYork 2\n\n# 0\nAnn 3\n", {"labels": NAMES}),
         (

@@ -114,6 +114,11 @@ def open_sentences(file: TextFile, cfg: TaggedDataConfig, model_tags: Collection
     return _Conllu(file, cfg, wants_tags) if chosen == "conllu" else _Columns(file, cfg, wants_tags, rows or sample)
 
 
+def _holds_tags(column: Collection[str], known: Collection[str]) -> bool:
+    """Return whether most of a column's cells are tags of entities, or are among the `known` tags."""
+    return 2 * sum(cell in known or bool(_ENTITY_TAG.fullmatch(cell)) for cell in column) > len(column)
+
+
 def _looks_like_columns(rows: list[str], sample: list[str], model_tags: Collection[str]) -> bool:
     """Return whether a file has a word on each line, and not a text. `rows` are its `sample` without blank lines."""
     if not rows:
@@ -122,9 +127,9 @@ def _looks_like_columns(rows: list[str], sample: list[str], model_tags: Collecti
     width, count = collections.Counter(map(len, cells)).most_common(1)[0]
     if count < 0.9 * len(rows):
         return False
-    for column in list(zip(*(row for row in cells if len(row) == width), strict=True))[1:]:
-        if 2 * sum(cell in model_tags or bool(_ENTITY_TAG.fullmatch(cell)) for cell in column) > len(column):
-            return True
+    columns = zip(*(row for row in cells if len(row) == width), strict=True)
+    if width > 1 and any(_holds_tags(column, model_tags if number else ()) for number, column in enumerate(columns)):
+        return True
     has_sentences = any(not line.strip() for line in sample)
     has_words = 2 * sum(len(row[0]) <= _SHORT_WORD for row in cells) > len(cells)
     is_regular = width == 1 or len(rows) >= _MANY_ROWS or all("\t" in row for row in rows)
@@ -160,12 +165,27 @@ def _column_index(given: str, names: Collection[str], width: int, flag: str, fil
     raise UserError(f"{file.name} has no column {given!r}. Give {flag} a number from 1 to {width}{by_name}.")
 
 
+def _usual_columns(rows: list[list[str]], wants_tags: bool) -> tuple[int, int]:
+    """Return the indices of the word's column and the tag's, for rows of cells without a header.
+
+    The tags are in the last column that holds entity tags, or else in the very last. The words are in the first other
+    column that does not number them.
+    """
+    columns = list(zip(*rows, strict=True))
+    tag = max((index for index, column in enumerate(columns) if _holds_tags(column, ())), default=len(columns) - 1)
+    if tag == 0:
+        return min(1, len(columns) - 1), tag
+    is_numbered = columns[0][0] in ("0", "1") and all(map(str.isdigit, columns[0]))
+    return 1 if is_numbered and (tag > 1 or not wants_tags) else 0, tag
+
+
 class _Columns(SentenceFile):
     """CoNLL columns: a word on each line, with tabs or spaces between the columns. `rows` are the first such lines."""
 
     def __init__(self, file: TextFile, cfg: TaggedDataConfig, wants_tags: bool, rows: list[str]) -> None:
         super().__init__(file, cfg)
         self._has_tabs = 2 * sum("\t" in row.strip() for row in rows) > len(rows)
+        self._is_quoted = all(row.startswith('"') and row.rstrip().endswith('"') for row in rows)  # as R saves tables
         cells = [self._cells(row.rstrip(" \t")) for row in rows]
         self._width = width = collections.Counter(map(len, cells)).most_common(1)[0][0]
         names = [column_name(cell) for cell in cells[0]]
@@ -174,9 +194,7 @@ class _Columns(SentenceFile):
         if has_header:
             word, tag = (next(names.index(name) for name in usual if name in names) for usual in (_WORDS, _TAGS))
         else:
-            has_room = width > (2 if wants_tags else 1)
-            is_numbered = has_room and cells[0][0] in ("0", "1") and all(row[0].isdigit() for row in cells)
-            names, word, tag = [], 1 if is_numbered else 0, width - 1
+            names, (word, tag) = [], _usual_columns([row for row in cells if len(row) == width], wants_tags)
         if cfg.word_column:
             word = _column_index(cfg.word_column, names, width, "--word-column", file)
         if cfg.tag_column:
@@ -187,8 +205,12 @@ class _Columns(SentenceFile):
 
     def _cells(self, line: str) -> list[str]:
         if self._has_tabs:
-            return [cell.strip(" ") for cell in line.split("\t")]
-        return re.split("[ \t]+", line.lstrip(" \t"))
+            cells = [cell.strip(" ") for cell in line.split("\t")]
+        else:
+            cells = re.split("[ \t]+", line.lstrip(" \t"))
+        if self._is_quoted:
+            return [re.sub(r'["\\]"', '"', cell.removeprefix('"').removesuffix('"')) for cell in cells]
+        return cells
 
     def _is_comment(self, line: str, cells: list[str]) -> bool:
         """Return whether a line before a sentence is a comment. A hashtag and a lone # with its tag are words."""
@@ -202,10 +224,14 @@ class _Columns(SentenceFile):
             rows: list[tuple[int, list[str]]] = []
             for number, line in block:
                 cells = self._cells(line)
-                if line.startswith(_DOCUMENT_START):
+                if line.lstrip('"').startswith(_DOCUMENT_START):
                     self.left_out.add(_DOCUMENT_START, f"line {number}")
                 elif not rows and cells == self._header:
                     self.left_out.add("the header", f"line {number}")
+                elif self._is_quoted and not any(cells):
+                    raise UserError(
+                        f"{self.file.place(number)} has only empty quotes. End a sentence with a blank line."
+                    )
                 elif not rows and self._is_comment(line, cells):
                     self.left_out.add("a comment", f"line {number}")
                 elif len(cells) == self._width:

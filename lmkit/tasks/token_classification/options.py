@@ -21,13 +21,13 @@ class TaggedDataConfig(FilesConfig):
     )
     word_column: str | None = option(
         None,
-        "the column that holds the words, by its name or by its number from 1 (default: the first that does not "
-        "number the words; form in CoNLL-U; tokens or words in JSON)",
+        "the column that holds the words, by its name or by its number from 1 (default: the first that holds "
+        "neither the tags nor the words' numbers; form in CoNLL-U; tokens or words in JSON)",
     )
     tag_column: str | None = option(
         None,
-        "the column that holds the tags, by its name or by its number from 1 (default: the last; upos in CoNLL-U; "
-        "ner_tags, tags or labels in JSON)",
+        "the column that holds the tags, by its name or by its number from 1 (default: the last with tags such as "
+        "B-PER, or else the very last; upos in CoNLL-U; ner_tags, tags or labels in JSON)",
     )
     labels: str | None = option(
         None,
