@@ -64,3 +64,8 @@ def test_warmup_stable_decay():
 def test_a_fixed_rate_for_each_epoch():
     schedule = Fixed(FixedConfig(warmup_updates=2), [1.0, 0.25], None)
     assert [schedule.rate(n, epoch) for n, epoch in [(0, 1), (1, 1), (5, 2), (9, 7)]] == [0.5, 1, 0.25, 0.25]
+
+
+def test_a_decay_ends_at_exactly_zero():
+    for total in range(60, 200):
+        assert WarmupStableDecay(WarmupStableDecayConfig(), [3e-3], total=total).rate(total, 1) == 0

@@ -47,4 +47,6 @@ class Schedule(abc.ABC):
 
 def ramp(start: float, end: float, step: int, steps: int) -> float:
     """Return the value after `step` of `steps` steps on a straight line from `start` to `end`."""
+    if step == steps:  # rounding could otherwise leave a rate just below zero
+        return end
     return start + (end - start) * step / steps
