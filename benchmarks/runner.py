@@ -14,6 +14,7 @@ from benchmarks import (
     generation,
     learning,
     long,
+    lora,
     preprocessing,
     quality,
     speech,
@@ -36,6 +37,7 @@ _OTHERS += (tagging.tagging,)
 _OTHERS += (speech.cues, speech.round_trip, speech.spoken)
 _OTHERS += (emotions.emotions,)
 _OTHERS += (zero_shot.zero_shot,)
+_OTHERS += (lora.lora,)
 BENCHMARKS = {function.__name__: function for function in (*_SPEED, *_OTHERS)}
 
 
