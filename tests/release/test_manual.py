@@ -20,7 +20,8 @@ from support.tables import table_files, write_lines
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
 # Commands that need what a test cannot have. Most have tests of their own.
 ELSEWHERE = re.compile(
-    r"^(make|sbatch|python -m benchmarks|pip|git|cd) |FAIRSEQ/|hf:allenai/|^lmkit-harness|install-fairseq|prepare_multi30k"
+    r"^(make|sbatch|python -m benchmarks|pip|git|cd|lmkit-harness) "
+    r"|FAIRSEQ/|hf:allenai/|install-fairseq|prepare_multi30k"
 )
 NEW_PROCESS = re.compile(r"--distributed-world-size|--user-dir (my_|examples/translation_moe)")
 SMALLER = {
