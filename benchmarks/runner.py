@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import (
     beam,
     bert,
+    embedding,
     emotions,
     generation,
     learning,
@@ -38,6 +39,7 @@ _OTHERS += (speech.cues, speech.round_trip, speech.spoken)
 _OTHERS += (emotions.emotions,)
 _OTHERS += (zero_shot.zero_shot,)
 _OTHERS += (lora.lora,)
+_OTHERS += (embedding.embedding,)
 BENCHMARKS = {function.__name__: function for function in (*_SPEED, *_OTHERS)}
 
 

@@ -92,6 +92,9 @@ def write_inputs(text):
         Path(name).write_text("".join(f"the\tO\n{line.split()[1]}\tB-animal\n\n" for line in lines[:16]))
     for name in ("reviews.train", "reviews.valid"):
         Path(name).write_text("".join(f"__label__{line.split()[1]} {line}\n" for line in lines[:16]))
+    write_lines("triplets.jsonl", [{"anchor": line, "positive": line[4:], "negative": "no"} for line in lines[:4]])
+    for name in ("sts-dev.csv", "sts-test.csv"):
+        Path(name).write_text("".join(f"main-news\tMSRpar\t2012\t{n}\t{n}\t{lines[n]}\tthe cat\n" for n in range(4)))
     write_lines("questions.jsonl", [{"question": "who ?", "context": lines[0]}])
     for name in {"corpus_text_sentence", "my_corpus_text_sentence"} & set(text.split()):
         run("preprocess --trainpref train.txt --tokenizer vocab.txt --dataset-impl megatron --destdir", name + "-made")
