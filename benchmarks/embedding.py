@@ -11,7 +11,7 @@ from benchmarks.quality import DATA
 
 MODEL, PUBLISHED = "sentence-transformers/all-MiniLM-L6-v2", 82.03
 PLAIN_ENCODER = "distilbert/distilbert-base-uncased"
-TRIPLETS = 1024
+TRIPLETS = 768
 STS_TEST = DATA / "sts/stsbenchmark/sts-test.csv.xz"
 
 

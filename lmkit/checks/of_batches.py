@@ -248,6 +248,8 @@ def one_batch_can_be_overfitted(subject: Subject) -> None:
     Several loss terms may pull against one another, as a teacher and the data do. If their sum does not fall that far,
     the first term is tried alone.
     """
+    if subject.cfg.tuning.lora_rank or subject.cfg.tuning.freeze:
+        raise NotApplicable("with --lora-rank or --freeze, too few weights may train to fit a batch")
     updater, rate = Updater(subject.cfg, subject.replica()), max(subject.cfg.optimization.lr[0], _LEAST_RATE)
     micro_batch = _with_targets(subject, updater)
     first_term, *other_terms = subject.scores(updater.replica, micro_batch).losses

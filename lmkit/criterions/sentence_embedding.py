@@ -1,5 +1,6 @@
 """The losses of text embeddings: in-batch negatives, and the ranking of scored pairs."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -65,12 +66,17 @@ class SentenceEmbeddingCriterion(Criterion):
             scores = Scores({"loss": Mean(loss * len(units), len(units))})
             scores.predictions = None if self.training else similarities.tolist()
         else:
-            # Half precision is too coarse for similarities that are then multiplied by the scale.
-            with torch.autocast(units.device.type, enabled=False):
+            with _in_float32(units.device):  # half precision is too coarse for similarities that are then scaled up
                 scores = _in_batch_negatives(units, embeddings["hashes"], self.cfg.similarity_scale)
         if self.task.predicts_embeddings and not self.training:
             scores.predictions = list(vectors.cpu().numpy().copy())
         return scores
+
+
+def _in_float32(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def _in_batch_negatives(units: Tensor, hashes: Tensor, scale: float) -> Scores:

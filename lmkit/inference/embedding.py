@@ -34,7 +34,8 @@ def embed_texts(
         return embed_texts(models, task, device, [""], prompt)[:0]
     model, embedder = models[0], _embedding_task(models, task)
     text_format = embedder.text_format(prompt)
-    result, lengths = torch.empty(0), []
+    result = torch.empty(0)
+    lengths: list[int] = []
     for start in range(0, len(texts), WINDOW):
         encoded = text_format.encode(texts[start : start + WINDOW])
         lengths += map(len, encoded)

@@ -20,7 +20,7 @@ class CrampedConfig(SentenceEmbeddingLossConfig):
 
 @lmkit.register_criterion("cramped", dataclass=CrampedConfig)
 class Cramped(SentenceEmbeddingCriterion):
-    weights = {"length": 0.3}  # noqa: RUF012
+    weights = {"length": 0.3}
 
     def __init__(self, cfg, task):
         super().__init__(cfg, task)

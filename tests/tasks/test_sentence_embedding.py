@@ -28,7 +28,7 @@ def stored(split):
 @pytest.mark.parametrize(
     ("name", "content", "flags", "texts", "scores"),
     [
-        ("a.txt", "a, b\n\n c\n", "", ["a, b", " c"], None),
+        ("a.txt", "a, b\n\n c\n", "", ["a, b", "c"], None),
         ("a.csv", "Answer,Question\nb,a\n", "", ["a", "b"], None),
         ("a.csv", "sent0,sent1,hard_neg\na,b,c\n", "", ["a", "b", "c"], None),
         ("a.jsonl", '{"query":"a","pos":["b"],"negative_1":"c","negative_2":"d"}\n', "", ["a", "b", "c", "d"], None),

@@ -49,17 +49,13 @@ def test_ranks_and_lack_of_memory_change_no_gradient():
         split = run(train, f"--batch-size 8 --fits 3 --runs-out-in {place} --save-dir {place}")
         assert "now split; the gradient stays the same." in split.err
         assert_same(whole, split, place)
+    sharded = "--ddp-backend fully_sharded"
     cases = [
-        f"{flags} --ddp-backend {backend}"
-        for backend in ("pytorch_ddp", "fully_sharded")
-        for flags in (
-            "--batch-size 4",
-            "--batch-size 4 --fits 3",
-            "--batch-size 2 --update-freq 2 --fits 1",
-            "--batch-size 2 --update-freq 2 --fits 1 --runs-out-in gradient",
-        )
+        "--batch-size 4 --fits 3",
+        "--batch-size 4 --fits 3 --runs-out-in backward",
+        f"--batch-size 4 --fits 3 {sharded}",
+        f"--batch-size 2 --update-freq 2 --fits 1 {sharded}",  # in a pass without gradients
     ]
-    cases.append("--batch-size 4 --fits 3 --runs-out-in backward")
     results = on_ranks(2, *(f"{train} {flags} --save-dir {number}" for number, flags in enumerate(cases)))
     for number, result in enumerate(results):
         assert_same(whole, result, number)

@@ -204,7 +204,7 @@ def write_sentence_modules(loaded: LoadedModel, weights: dict[str, Tensor], fold
         pooling["include_prompt"] = False
     _write_json(folder / "1_Pooling" / "config.json", pooling)
     modules = {"": "Transformer", "1_Pooling": "Pooling"}
-    for number, (layer, activation) in enumerate(zip(spec.dense, dense_layers(spec)[1::2], strict=True)):
+    for number, (layer, activation) in enumerate(zip(spec.dense, list(dense_layers(spec))[1::2], strict=True)):
         path, prefix = f"{len(modules)}_Dense", f"heads.{DENSE_HEAD}.{2 * number}."
         config = {key: layer[key] for key in ("in_features", "out_features", "bias")}
         config["activation_function"] = f"{type(activation).__module__}.{layer['activation']}"

@@ -54,7 +54,7 @@ def preprocess_texts(cfg: EmbeddingDataConfig, make_tokenizer: TokenizerFactory,
                 f"{sources[0].file.name} has {sources[0].kind}, and {other.file.name} has {other.kind}. "
                 "The files of one split must be of one kind."
             )
-        if not any(out.for_predicting or "".join(sample.texts).strip() for sample in _samples(sources)):
+        if not any(out.for_predicting or any(sample.texts) for sample in _samples(sources)):
             raise UserError(f"{sources[0].file.name} has no text: it is empty or all blank. Give a file with text.")
         splits[name] = sources
 
@@ -81,7 +81,7 @@ def _samples(sources: Sequence[Source]) -> Iterator[_Sample]:
     for source in sources:
         if source.table is None:
             for line, text in source.file.lines():
-                yield _Sample(source.file.place(line), str(next(numbers)), [text], "")
+                yield _Sample(source.file.place(line), str(next(numbers)), [text.strip()], "")
             continue
         for line, record in source.table.records():
             where = source.file.place(line)
@@ -112,7 +112,7 @@ def _write(out: FolderWriter, name: str, sources: Sequence[Source], tokenizer: T
 
     def kept() -> Iterator[_Sample]:
         for sample in _samples(sources):
-            has_text = [bool(text.strip()) for text in sample.texts]
+            has_text = list(map(bool, sample.texts))
             if not any(has_text) and not out.for_predicting:
                 blank.add("a line or row without text", sample.where)
                 continue

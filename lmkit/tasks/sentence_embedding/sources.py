@@ -117,8 +117,8 @@ def choose_columns(table: TableFile, cfg: ColumnsConfig, predicting: bool) -> So
         texts, scores = _by_position(table, second + negatives + scores + ids)
     else:
         texts = _known_texts(table.columns)
-        if not texts and second:
-            texts = present(*_FIRSTS)[:1]
+        if not texts and (second or predicting):
+            texts = present(*_FIRSTS, *_SECONDS)[:1]
         if not texts:
             raise table.missing_column("no columns that are plainly the texts.", "--text-column and --pair-column")
         texts = texts[:1] + (second or texts[1:]) + (negatives or list(filter(_NEGATIVE.fullmatch, table.columns)))
