@@ -158,10 +158,6 @@ def _check_options(resolved: Resolved) -> None:
 def _model_settings(resolved: Resolved, user: Sequence[Setting]) -> list[Setting]:
     """Return those of the user's settings that concern the model and its device."""
     sections = [name for name in ("common", "model", "model_transform") if name in resolved.sections]
-    names = {
-        name
-        for each in sections
-        for field in options_of(type(resolved.sections[each])).values()
-        for name in field.names
-    }
+    configs: list[type] = [type(resolved.sections[name]) for name in sections]
+    names = {name for config in configs for field in options_of(config).values() for name in field.names}
     return [each for each in user if each.section in sections or (not each.section and each.name in names)]

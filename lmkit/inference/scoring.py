@@ -24,6 +24,7 @@ class TextScore(NamedTuple):
 
     log_probability: float  # in nats
     is_greedy: bool  # each of its tokens is the likeliest at its position
+    is_too_long: bool = False  # the model could not read it whole, together with its context
 
 
 class Scorer:
@@ -55,7 +56,10 @@ class Scorer:
         if self.max_length == NO_LIMIT:
             self.max_length = max_length or handle.task.max_positions or NO_LIMIT
         elif max_length and max_length > self.max_length:
-            raise UserError(f"The model takes at most {self.max_length} tokens, not {max_length}. Lower the length.")
+            raise UserError(
+                f"The model takes at most {self.max_length} tokens, not {max_length}. "
+                "Lower --tokens-per-sample, or the harness's --max-length."
+            )
         self.max_length = max_length or self.max_length
         if self.max_length <= len(self.encoder.opening) + len(self.encoder.closing):
             raise UserError(f"A length of {self.max_length} leaves no room beside the special tokens. Raise it.")
@@ -76,19 +80,20 @@ class Scorer:
             with_end: Whether an encoder-decoder's text is a whole target, whose end token is scored too.
         """
         scores: list[TextScore] = []
-        too_long = 0
         for first in range(0, len(pairs), _TEXTS_AT_ONCE):
             encoded = [self._encode(context, text, with_end) for context, text in pairs[first : first + _TEXTS_AT_ONCE]]
-            too_long += sum(map(self._is_too_long, encoded))
             distinct = sorted(set(encoded), key=self._sorting_key)
             found = dict(zip(distinct, self._score_ids(distinct, len(encoded), advance), strict=True))
-            scores += [found[each] for each in encoded]
-        if too_long:
+            scores += [found[each]._replace(is_too_long=self._is_too_long(each)) for each in encoded]
+        return scores
+
+    def report_long_texts(self, scores: Sequence[TextScore]) -> None:
+        """Print a notice if any of these scores is that of a text which the model could not read whole."""
+        if count := sum(score.is_too_long for score in scores):
             notice(
-                f"{too_long:,} of {len(pairs):,} texts have more than {self.max_length} tokens with their context. "
+                f"{count:,} of {len(scores):,} texts have more than {self.max_length} tokens with their context. "
                 "All their own tokens are scored, each with as much of the rest as its window holds."
             )
-        return scores
 
     def _encode(self, context: str, text: str, with_end: bool) -> Encoded:
         if self.objective == "causal":
@@ -196,6 +201,7 @@ def score_texts(handle: "Handle", texts: Any, contexts: Any, batch_size: int | N
             "string for all."
         )
     scores = scorer.score(list(zip(contexts, listed, strict=True)), with_end=True)
+    scorer.report_long_texts(scores)
     return scores[0].log_probability if isinstance(texts, str) else [each.log_probability for each in scores]
 
 

@@ -78,9 +78,11 @@ class ZeroShotRanker:
                 pairs = [(each.text, self._prefix + choice) for each in part[rank::size] for choice in each.choices]
                 share = len(part) / max(len(pairs), 1)
                 own = self._scorer.score(pairs, lambda done, share=share: advance(done * share))  # type: ignore[misc]
-                by_rank = [iter(scores) for scores in self._group.gather([each.log_probability for each in own])]
+                gathered = self._group.gather(own)
+                self._scorer.report_long_texts([score for scores in gathered for score in scores])
+                by_rank = [iter(scores) for scores in gathered]
                 for number, question in enumerate(part):
-                    yield question, np.array([next(by_rank[number % size]) for _ in question.choices])
+                    yield question, np.array([next(by_rank[number % size]).log_probability for _ in question.choices])
 
 
 def _per_character(scores: np.ndarray, question: Question) -> np.ndarray:
