@@ -1,5 +1,7 @@
 """lmkit's models as a back end of lm-evaluation-harness. Importing this module registers it there as "lmkit"."""
 
+import functools
+import hashlib
 import os
 import random
 from collections.abc import Sequence
@@ -18,6 +20,7 @@ from lmkit.inference.handle import Handle, load
 from lmkit.inference.scoring import Scorer, TextScore
 from lmkit.messages import notice
 from lmkit.progress import progress_bar
+from lmkit.tasks.instruction_tuning.template import ChatTemplate
 
 _PROMPTS_AT_ONCE = 16  # in generation, by default
 _DECODING_CONTEXT = 8  # the prompt's last tokens, after which new ones are decoded to look for a stop string
@@ -77,9 +80,35 @@ class HarnessAdapter(LM):
                     advance(len(batch))
         return outputs
 
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """Return the text of a conversation. Without `add_generation_prompt`, its last answer is left open."""
+        if add_generation_prompt:
+            return self._template._render(chat_history, asks=True)
+        *earlier, answer = chat_history
+        return self._template._render(earlier, asks=True) + self._template.lead + answer["content"]
+
+    def chat_template(self, chat_template: bool | str = False) -> str:
+        """Return the model's chat template, which the harness records with its results."""
+        if isinstance(chat_template, str):
+            raise UserError(f"A model has one chat template in lmkit. Drop the name {chat_template!r}.")
+        return self._template.source
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The key under which the harness caches the prompts that it has written with the chat template."""
+        return hashlib.sha256(self._template.source.encode()).hexdigest()
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        if self._scorer.encoder.is_line_based:
+            raise UserError("--apply_chat_template needs a model with a Hugging Face tokenizer. Drop the flag.")
+        return ChatTemplate.of(self._handle.task.tokenizer, self._handle.task.assets)
+
     def _score(self, pairs: Sequence[tuple[str, str]]) -> list[TextScore]:
         with progress_bar("Scoring", len(pairs)) as advance:
-            return self._scorer.score(pairs, advance)
+            scores = self._scorer.score(pairs, advance)
+        self._scorer.report_long_texts(scores)
+        return scores
 
     def _generate(self, contexts: list[str], options: dict[str, Any], until: list[str]) -> list[str]:
         handle = self._handle
@@ -126,7 +155,8 @@ def _decoding_options(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]
     if options.pop("do_sample"):
         return options | {"sampling": True}, until
     unused = ("temperature", "top_k", "top_p")  # transformers, too, reads them only when it samples
-    return {name: value for name, value in options.items() if name not in unused} | {"greedy": True}, until
+    search = {"sampling": False} if options.get("num_beams", 1) > 1 else {"greedy": True}
+    return {name: value for name, value in options.items() if name not in unused} | search, until
 
 
 def _positive(value: Any, name: str) -> int | None:
