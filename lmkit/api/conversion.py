@@ -84,6 +84,7 @@ def run_conversion(models: Sequence[str], destination: str, options: ConvertOpti
     converter = CONVERTERS["huggingface" if options.to == "hf" else options.to].name
     if options.base_model and converter != "peft":
         raise UserError("--base-model names the model that an adapter goes onto. Add --to peft, or drop it.")
+    _refuse_model_beside_adapter(path, converter)
     averages = options.average or options.num_epoch_checkpoints or options.num_update_checkpoints
     if len(models) > 1 and not averages:
         raise UserError(f"There are {len(models)} models before DEST. Add --average to average them, or name one.")
@@ -101,6 +102,13 @@ def run_conversion(models: Sequence[str], destination: str, options: ConvertOpti
     _write(checkpoint, path, converter, options)
     notice(f"Wrote {destination}.")
     return path
+
+
+def _refuse_model_beside_adapter(folder: Path, kind: str) -> None:
+    """Raise a `UserError` if the folder would have both. transformers would then add the adapter to the model."""
+    other = {"peft": "config.json", "huggingface": "adapter_config.json"}.get(kind)
+    if other and (folder / other).exists():
+        raise UserError(f"{folder} has {other}, and a model and an adapter cannot share a folder. Choose another DEST.")
 
 
 def _average(models: Sequence[str], data: str | None) -> "Checkpoint":
