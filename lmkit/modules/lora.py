@@ -5,7 +5,7 @@ attribute `weight` is then the sum of both, so code that reads it in place of ca
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ def add_adapter(layer: nn.Module, name: str, parts: Parts, rank: int, scale: flo
     layer.register_parameter(name + LORA_A, nn.Parameter(lora_a))
     layer.register_parameter(name + LORA_B, nn.Parameter(torch.zeros(sum(sizes), rank, dtype=base.dtype)))
     vars(layer).update(lora_parts=tuple(map(tuple, parts)), lora_scale=scale)
-    layer.__class__ = _with_adapter_class(type(layer), name)
+    _change_class(layer, _with_adapter_class, name)
 
 
 def add_rows(owners: Sequence[tuple[nn.Module, str]], rows: range) -> None:
@@ -64,13 +64,18 @@ def add_rows(owners: Sequence[tuple[nn.Module, str]], rows: range) -> None:
         _set_aside(layer, name)
         layer.register_parameter(name + ROWS, update)
         vars(layer)["trained_rows"] = slice(rows.start, rows.stop)
-        layer.__class__ = _with_rows_class(type(layer), name)
+        _change_class(layer, _with_rows_class, name)
 
 
 def stored_weight(layer: nn.Module) -> Tensor:
     """Return the layer's weight without any update. Reading its shape from this spares computing the sum."""
     weight: Tensor = getattr(layer, f"weight{BASE}") if hasattr(layer, f"weight{BASE}") else layer.weight  # type: ignore[assignment]
     return weight
+
+
+def _change_class(layer: nn.Module, subclass_of: Callable[[type, str], type], name: str) -> None:
+    """Make the layer an instance of a subclass, in place, so that whatever refers to it sees the change."""
+    layer.__class__ = subclass_of(type(layer), name)
 
 
 def _set_aside(layer: nn.Module, name: str) -> Tensor:

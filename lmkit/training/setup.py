@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lmkit.checkpoint.compatibility import warn_of_missing_fork
 from lmkit.checkpoint.format import Checkpoint
@@ -140,7 +140,7 @@ def load_and_transform(model: nn.Module, cfg: Config, task: Task, start: Checkpo
         warn(problem)
 
 
-def _load(model: nn.Module, task: Task, start: Checkpoint, exactly: bool) -> set[Tensor]:
+def _load(model: nn.Module, task: Task, start: Checkpoint, exactly: bool) -> set[nn.Parameter]:
     """Load the checkpoint's weights, and return the model's parameters that now have pretrained values."""
     versions = {weight: weight._version for weight in model.parameters() if not nn.parameter.is_lazy(weight)}
     if isinstance(model, LoadsItself):

@@ -124,7 +124,7 @@ def _require_same_options(family: Family, base_config: Any, tuned_config: Any) -
 
 def _factors(saved: Checkpoint, adapters: Adapters, links: Iterable[Link]) -> Factors:
     """Return the adapters by the names of transformers' layers. Those of a head that is left out are left out too."""
-    factors = {}
+    factors: Factors = {}
     for link in links:
         name = f"{link.ours}.weight"
         if name not in adapters.matrices:
