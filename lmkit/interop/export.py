@@ -24,6 +24,11 @@ from lmkit.registry import CONVERTERS
 from lmkit.training.loaded import LoadedModel
 
 _WITH_CARD = ("huggingface", "peft")  # the formats whose folders get a model card
+# A folder that has one of these files is opened with it, so one that is left from another model changes this one.
+_OPENED_WITH_MODEL = (
+    *("config.json", "generation_config.json", "adapter_config.json", "head_config.json", "modules.json"),
+    *("chat_template.jinja", "added_tokens.json", "special_tokens_map.json", "tokenizer.json"),
+)
 
 
 def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = False) -> None:
@@ -39,9 +44,12 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
     card = destination / CARD
     has_card = kind in _WITH_CARD and CONVERTERS.is_built_in(kind)
     keeps_readme = has_card and os.path.lexists(card) and not is_unedited_card(card)
+    left_over: list[str] = []
 
     def write(folder: Path) -> None:
         converter.write(loaded, folder)
+        if has_card:
+            left_over.extend(_left_over(destination, folder))
         if keeps_readme:
             (folder / CARD).unlink(missing_ok=True)  # in case a library has written one
         elif has_card:
@@ -52,11 +60,21 @@ def export(loaded: LoadedModel, destination: Path, kind: str, overwrite: bool = 
             compare_read_back(loaded, converter.read(str(result), None))
 
     _stage(write, check, destination, kind, overwrite)
+    if left_over:
+        warn(
+            f"{destination} also has {', '.join(left_over)}, which this export has not written. Such a file changes "
+            "how the model is opened. Remove any that is left from another model, or export into an empty folder."
+        )
     if keeps_readme:
         warn(
             f"{card} stays as it is, since lmkit did not write it or it has been edited. It may describe another "
             "model. To get this model's card, move it away and export again with --overwrite."
         )
+
+
+def _left_over(destination: Path, export: Path) -> list[str]:
+    """Return the names of the files in `destination` that would be opened with the model in the folder `export`."""
+    return [name for name in _OPENED_WITH_MODEL if (destination / name).exists() and not (export / name).exists()]
 
 
 def export_real_parts(checkpoint: Checkpoint, data: str | None, destination: Path, kind: str, overwrite: bool) -> None:

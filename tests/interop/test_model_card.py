@@ -96,3 +96,10 @@ def test_a_readme_is_replaced_only_if_it_is_an_unedited_card(folder):
     run("convert first edited --to huggingface --overwrite")
     converted = Path("edited/README.md").read_text()
     assert "converted from the local model `first`" in converted and "None are recorded" in converted
+
+
+def test_files_that_are_left_from_another_model_are_named(folder):
+    run("convert", folder, "used --to huggingface")
+    assert "also has" not in run("convert", folder, "used --to huggingface --overwrite").err
+    Path("used/modules.json").write_text("[]")
+    assert "used also has modules.json, which" in run("convert", folder, "used --to huggingface --overwrite").err
