@@ -81,6 +81,8 @@ class SentenceEmbeddingTask(SupervisedTask):
         return task
 
     def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:
+        if EMBEDDING_SPEC not in assets and self.cfg.embedding_pooling is None:
+            notice(f"{source} has no pooling of its own, so its tokens are averaged. See --embedding-pooling.")
         self._use_spec(assets)
 
     def build_model(self, build: Callable[[], Any]) -> Any:
