@@ -103,7 +103,9 @@ def flags() -> set[str]:
     for owner, config in (*owners(), *bundled_owners()):
         found |= {f"{owner} {flag_of(name)}" for option in options_of(config).values() for name in option.names}
     for name in _WITHOUT_DATACLASSES:
-        found |= {f"lmkit-{name} {flag}" for flag in re.findall(r"--[a-z-]*[a-z]", help_of(name))}
+        # A line that lists options starts with them. Descriptions may mention the flags of other commands.
+        listed = " ".join(re.findall(r"^  (-.*?)(?:  |$)", help_of(name), re.MULTILINE))
+        found |= {f"lmkit-{name} {flag}" for flag in re.findall(r"--[a-z-]*[a-z]", listed)}
     return found
 
 

@@ -17,6 +17,8 @@ _NOT_PROMISED = (
     "lmkit.AuxiliaryLoss.extra_repr",  # PyTorch's hook for printing
     "lmkit.Checkpoint takes plugin_",  # lmkit's own records of what came from a plugin
     "lmkit.Checkpoint.plugin_",
+    "lmkit.Checkpoint takes unmerged",  # set while a LoRA checkpoint is open
+    "lmkit.Checkpoint.unmerged",
     "lmkit.Task.preprocess_config ",  # its options are promised as flags
 )
 
