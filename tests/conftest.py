@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side; those about threads ask for more
@@ -48,6 +49,13 @@ def _without_the_users_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LMKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _with_cheap_garbage_collection():
+    """Exempt the libraries that are imported by now. Otherwise each full collection walks millions of objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

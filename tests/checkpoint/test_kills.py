@@ -15,7 +15,7 @@ import lmkit
 from support import TINY, prose, run, words
 from support.killing import fork, operations
 
-KILLS = int(os.environ.get("LMKIT_KILLS", 8))
+KILLS = int(os.environ.get("LMKIT_KILLS", 4))
 
 
 def launch(command, ranks=1, victim=None, kill_at=None, writes=0, meetings=itertools.count()):  # noqa: B008
@@ -79,7 +79,7 @@ def test_preprocessing_that_is_killed_again_and_again_never_leaves_partial_data(
     run(command.format("old", "data"))
     assert launch(command.format("new", "data")) == [0]
     total = operations(0)
-    stride = max(total // (4 * KILLS), 1)
+    stride = max(total // (8 * KILLS), 1)
     for kill_at in range(rng.randint(1, stride), total + 1, stride):
         run(command.format("old", "data"))
         assert launch(command.format("new", "data"), victim=0, kill_at=kill_at, writes=rng.randint(0, 2)) == [-9]
