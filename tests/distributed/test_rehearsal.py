@@ -82,8 +82,8 @@ def test_every_task_sharded_in_bf16_is_close_to_fp32(references):
 
 
 def test_a_task_without_sample_data_is_noticed(references):
-    known = {case.name: (case.flags, case.source) for case in references if case.name not in ("classes", "speech")}
-    assert tasks_without_data(known) == {"sentence_prediction", "speech_span_qa"}
+    known = {case.name: (case.flags, case.source) for case in references if case.name not in ("spans", "speech", "windows")}
+    assert tasks_without_data(known) == {"span_qa", "speech_span_qa"}
 
 
 @pytest.mark.parametrize(
