@@ -2,14 +2,16 @@
 
 import ast
 import copy
+import csv
 import dataclasses
 import enum
 import functools
+import io
 import json
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from lmkit.errors import UserError, suggestion
@@ -49,6 +51,26 @@ def option(
     return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
 
 
+def listing_option(default: str | None, help: str, *, pairs: bool = False, aliases: tuple[str, ...] = ()) -> Any:
+    """Return a text option that lists names with commas between them. `split_listing` reads its value.
+
+    Python and config files may give it a list instead, or with `pairs`, a dict for the items `key=value`.
+    """
+    metadata = {**option(default, help, aliases=aliases).metadata, "listing": "pairs" if pairs else "names"}
+    return dataclasses.field(default_factory=lambda: default, metadata=metadata)
+
+
+def split_listing(text: str | None) -> list[str]:
+    """Return the items of a `listing_option`. One that holds a comma is quoted, as in CSV."""
+    return [item.strip() for row in csv.reader((text or "").splitlines(), skipinitialspace=True) for item in row]
+
+
+def _joined_listing(items: Iterable[Any]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="").writerow(_convert(str, item) for item in items)
+    return text.getvalue()
+
+
 def flag_of(name: str) -> str:
     """Return an option's flag, such as "--max-update" for "max_update"."""
     return "--" + name.replace("_", "-")
@@ -79,6 +101,8 @@ class Option:
     @property
     def takes_mapping(self) -> bool:
         """Whether a dict can be its value. That includes a text of JSON, as fairseq's `--eval-bleu-args` is."""
+        if self.metadata.get("listing") == "pairs":
+            return True
         return (typing.get_origin(self.type) or self.type) is dict or (self.type is str and self.default == "{}")
 
     def convert(self, value: Any) -> Any:
@@ -90,6 +114,10 @@ class Option:
             return None
         if value is True and self.metadata.get("const") is not None:  # the keyword for a flag that stands alone
             return self.metadata["const"]
+        if self.metadata.get("listing") == "pairs" and isinstance(value, Mapping):
+            value = [f"{key}={_convert(str, item)}" for key, item in value.items()]
+        if "listing" in self.metadata and isinstance(value, list | tuple):
+            return _joined_listing(value)
         if self.type is str and self.takes_mapping and isinstance(value, Mapping):
             return json.dumps(plain(_convert_mapping(value)))
         value = _convert(self.type, value)
