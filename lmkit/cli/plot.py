@@ -53,8 +53,8 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--metrics",
         metavar="NAMES",
-        default="loss,lr,wps",
-        help="the metrics to plot, separated by commas (default: loss,lr,wps, where wps is tokens a second)",
+        help="the metrics to plot, separated by commas (default: loss, the metric that chose the best checkpoint, lr "
+        "and wps, which is tokens a second)",
     )
     parser.add_argument(
         "--label", action="append", default=[], help="a run's name in the legend; give it once for each RUN"
@@ -76,8 +76,8 @@ def run(argv: Sequence[str]) -> int:
     for path, label in zip(options.runs, labels, strict=True):
         curves += _curves(path, label, is_alone=len(options.runs) == 1)
     refuse_input(output, "--output")
-    metrics = options.metrics.replace(",", " ").split()
     logged = {key for _, runs in curves for rows in runs for row in rows for key in row}
+    metrics = _default_metrics(logged) if options.metrics is None else options.metrics.replace(",", " ").split()
     for metric in metrics or ["--metrics"]:
         if metric not in logged - {"split"}:
             hint = suggestion(metric, logged) or f" They have: {', '.join(sorted(logged))}"
@@ -87,6 +87,12 @@ def run(argv: Sequence[str]) -> int:
         figure.savefig(stream, format=output.suffix.lower().removeprefix("."), dpi=_DPI)
     notice(f"Wrote {options.output}.")
     return 0
+
+
+def _default_metrics(logged: set[str]) -> list[str]:
+    """Return the metrics to plot, given the logs' keys. One that chooses the best checkpoint has a `best_` key."""
+    choosing = sorted(name for name in logged if f"best_{name}" in logged)
+    return list(dict.fromkeys(["loss", *choosing, "lr", "wps"]))
 
 
 def _curves(path: Path, label: str | None, is_alone: bool) -> list[Curve]:

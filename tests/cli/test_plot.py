@@ -36,6 +36,14 @@ def test_names_stay_text_and_a_torn_last_row_is_reported(trained):
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_metric_that_chose_the_best_checkpoint_is_plotted_by_default():
+    row = {"split": "valid", "num_updates": 1, "loss": 1, "lr": 1, "wps": 1, "recall": 1, "f1": 1, "best_f1": 1}
+    Path("log.jsonl").write_text(json.dumps(row) + "\n")
+    run("plot log.jsonl --output curves.svg")
+    picture = Path("curves.svg").read_text()
+    assert "<!-- f1 -->" in picture and "recall" not in picture
+
+
 def test_mistakes(trained):
     Path("bad.jsonl").write_text('oops\n{"split": "train", "num_updates": 1}\n')
     assert "bad.jsonl, line 1" in refusal("plot bad.jsonl")
