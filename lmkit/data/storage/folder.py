@@ -115,7 +115,10 @@ class DataFolder:
             vocab_size: For token ids, the size of the dictionary, against which they are checked.
         """
         if not self.has(split):
-            hint = suggestion(split, self.splits()) or f" It has: {', '.join(self.splits()) or 'none'}."
+            names = self.splits()
+            if "." not in split:  # a split was asked for, so the side arrays of others are no help
+                names = [name for name in names if "." not in name or name.partition(".")[0] not in names]
+            hint = suggestion(split, names) or f" It has: {', '.join(names) or 'none'}."
             if not self.has_dictionary and languages_in(self.path):
                 hint = " It holds pairs of texts, which are for --task translation."
             raise MissingSplit(f"{self.path} has no split {split!r}.{hint}")
