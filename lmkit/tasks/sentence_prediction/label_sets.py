@@ -14,9 +14,14 @@ from lmkit.tasks.sentence_prediction.labels import MAX_CLASSES, class_name, labe
 NO_LABEL = "-1"  # how test files say that a row's labels are not known
 
 # In this order, since a name in "Arts, Crafts|Sport" may hold a comma, and hardly a bar.
-_SEPARATORS = {"bar": "|", "semicolon": ";", "comma": ","}
-_OTHER_SEPARATORS = {"space": " ", "tab": "\t", "none": ""}
-_MARKS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False}
+_SEPARATORS = {"newline": "\n", "tab": "\t", "bar": "|", "semicolon": ";", "comma": ","}
+_OTHER_SCRIPTS = "\u061b\u060c\u3001"  # the Arabic semicolon and comma, and the comma of Chinese and Japanese lists
+_OTHER_SEPARATORS = {"space": " ", "none": ""}
+_UNSURE_SEPARATORS = "/+&\u00b7\u30fb"  # these are as common inside a name as between two
+# A spreadsheet saves true and false in its user's language.
+_TRUE = "1 true yes wahr vrai verdadero verdadeiro vero waar prawda \u0438\u0441\u0442\u0438\u043d\u0430"
+_FALSE = "0 false no falsch faux falso onwaar fa\u0142sz \u043b\u043e\u0436\u044c"
+_MARKS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(["", *_FALSE.split()], False)
 _QUOTED = re.compile(r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')""")
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 _SAMPLED_ROWS = 1000
@@ -44,9 +49,15 @@ def marked_labels(marks: Mapping[str, Any], where: str) -> list[str]:
         if mark == NO_LABEL:
             return [NO_LABEL]
         if mark not in _MARKS:
+            hint = (
+                "If it means yes or no, replace it by 1 or 0. If it is a label's name, put each row's names into one "
+                "cell, as in a;b, and name that column with --label-column."
+            )
+            if re.fullmatch(r"[01]?[.,]\d+", mark):
+                hint = "Round the values."
             raise UserError(
-                f"{where}: {name} is {excerpt(str(value))}, and a column for one label must hold 0 or 1. "
-                "Round the values, or name the right columns with --label-column A,B,C."
+                f"{where}: {name} is {excerpt(str(value))}, and a column for one label must hold 0 or 1. {hint} "
+                "If this column holds no label, name the right ones with --label-column A,B,C."
             )
         if _MARKS[mark]:
             labels.append(class_name(label_text(name, where)))
@@ -56,7 +67,8 @@ def marked_labels(marks: Mapping[str, Any], where: str) -> list[str]:
 def _mark(value: Any) -> str:
     if value is None:
         return ""
-    return class_name(str(value).strip().lower()).removesuffix(".")  # NumPy prints 1.0 as "1."
+    text = str(value).strip().lower()
+    return class_name(re.sub(r"^(-?[01])(\.0*)?(e[-+]?0+)?$", r"\1", text))  # NumPy writes 1 as 1. or as 1.000e+00
 
 
 class CellFormat:
@@ -166,7 +178,8 @@ def _named_separator(name: str) -> str:
 
 def _detected_separator(texts: Mapping[str, str]) -> str:
     """Return the separator of the labels in these cells, and print it. `texts` has each cell's first location."""
-    present = {name: mark for name, mark in _SEPARATORS.items() if any(mark in text for text in texts)}
+    candidates = _SEPARATORS | {mark: mark for mark in _OTHER_SCRIPTS}
+    present = {name: mark for name, mark in candidates.items() if any(mark in text for text in texts)}
     spaced = {text: text.split() for text in texts if " " in text}
     if present:
         name, *others = present
@@ -182,6 +195,10 @@ def _detected_separator(texts: Mapping[str, str]) -> str:
             "or --label-separator none to keep it whole."
         )
     else:
+        for text, mark in itertools.product(texts, _UNSURE_SEPARATORS):
+            if mark in text and any(part in texts for part in text.split(mark)):
+                warn(f"{texts[text]}: {excerpt(text)} is read as one label. --label-separator '{mark}' splits it.")
+                break
         return ""
     notice(f"Cells of labels are split with --label-separator {name}.")
     return _named_separator(name)

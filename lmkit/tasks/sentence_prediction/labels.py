@@ -1,6 +1,5 @@
 """The labels of sentence_prediction: deciding whether they are classes or numbers, and encoding them."""
 
-import csv
 import dataclasses
 import functools
 import math
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lmkit.config import option
+from lmkit.config.fields import listing_option, split_listing
 from lmkit.data.datasets.base import IGNORE
 from lmkit.data.readers.findings import checked_text
 from lmkit.data.readers.text import TextFile
@@ -37,7 +37,7 @@ class LabelConfig:
         "combination reads a label as a list, and makes each different set one class (default: number if the labels "
         "have decimals, else class)",
     )
-    labels: str | None = option(
+    labels: str | None = listing_option(
         None,
         'the names of the classes in order, separated by commas; quote a name that holds a comma, as in "a, b". '
         "Or a file with one name on each line. With --multi-label, the data may hold their numbers, from 0 "
@@ -56,15 +56,15 @@ class LabelConfig:
     )
     label_separator: str | None = option(
         None,
-        "with --multi-label, what separates the labels in a cell: comma, semicolon, bar, space, tab, none, or the "
-        "characters themselves (default: detected)",
+        "with --multi-label, what separates the labels in a cell: comma, semicolon, bar, newline, space, tab, none, "
+        "or the characters themselves (default: detected)",
     )
 
     def given_names(self) -> list[str]:
         """Return the names of the classes that `--labels` lists, or that the file which it names does."""
         if not self.labels:
             return []
-        names = next(csv.reader([self.labels], skipinitialspace=True))
+        names = split_listing(self.labels)
         if len(names) == 1:  # one class is too few, so this is a file
             names = _names_in(Path(self.labels).expanduser())
         return [name for written in names if (name := class_name(label_text(written, "--labels")))]

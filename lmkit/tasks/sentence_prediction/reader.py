@@ -3,12 +3,14 @@
 import dataclasses
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lmkit.config import option
+from lmkit.config.fields import listing_option, split_listing
 from lmkit.data.readers.corpus import corpus_of
 from lmkit.data.readers.findings import Findings, checked_text
 from lmkit.data.readers.inputs import FilesConfig, input_files
@@ -62,7 +64,7 @@ class SentenceDataConfig(LabelConfig, TableConfig, FilesConfig):
         "the column that holds the second text of a pair (default: found by its name, such as sentence2)",
         aliases=("text_pair_column",),
     )
-    label_column: str | None = option(
+    label_column: str | None = listing_option(
         None,
         "the column that holds the class, or the number for a regression; with --multi-label, it may be several "
         "columns of 0 and 1, separated by commas (default: found by its name, such as label)",
@@ -180,7 +182,7 @@ def _open(file: TextFile, cfg: SentenceDataConfig, expected: list[str], needs_la
     """Open a table and choose its columns. `expected` are the text columns of earlier data, if there is any."""
     label_names: Sequence[str] = (*_LABEL_LISTS, *_LABELS) if cfg.multi_label else _LABELS
     if cfg.label_column:
-        label_names = [column_name(name) for name in (cfg.label_column, *cfg.label_column.split(","))]
+        label_names = [column_name(name) for name in (cfg.label_column, *split_listing(cfg.label_column))]
     choices = [[column_name(cfg.text_column)]] if cfg.text_column else [expected, *_TEXTS]
     if cfg.pair_column:
         pair = column_name(cfg.pair_column)
@@ -231,12 +233,16 @@ def _label_columns(
     found = [name for name in names if name in table.columns][:1]
     several: list[str] = []
     if cfg.label_column:
-        if found and found != [names[0]]:  # the flag lists several columns
-            several = [table.column(name.strip(), "--label-column") for name in cfg.label_column.split(",")]
+        listed = split_listing(cfg.label_column)
+        if found and found != [names[0]] and len(listed) > 1:  # the flag is not one column's name with a comma
+            several = [table.column(name, "--label-column") for name in listed]
     elif cfg.multi_label or (is_needed and not found):
         several = indicator_columns(table, taken)
         if found and found[0] not in several:
             several = []
+        numbered = [name for name in table.columns if re.fullmatch(r"(label|tag|category|class|topic)\d+", name)]
+        if cfg.multi_label and is_needed and not found and not several and len(numbered) > 1:
+            several = numbered  # they hold no marks, and reading them says what to do about that
     if several and not cfg.multi_label:
         shown = excerpt(", ".join(table.spellings[name] for name in several), 200)
         raise UserError(

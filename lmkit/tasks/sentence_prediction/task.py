@@ -24,7 +24,7 @@ from lmkit.tasks.common.supervised import FINE_TUNING_DEFAULTS
 from lmkit.tasks.common.text_pairs import LabelSets, TextPairsConfig, TextPairsTask, read_numbers
 from lmkit.tasks.sentence_prediction.reader import SentenceDataConfig, preprocess_sentences
 
-_THRESHOLD = 0.5
+DEFAULT_THRESHOLD = 0.5
 
 
 @dataclass
@@ -39,7 +39,7 @@ class SentencePredictionConfig(TextPairsConfig):
         False, "require data that lmkit-preprocess --multi-label has made; such data is recognised without this flag"
     )
     threshold: float = option(
-        _THRESHOLD, "a multi-label classifier predicts the labels whose probability is above this", min=0, max=1
+        DEFAULT_THRESHOLD, "a multi-label classifier predicts the labels whose probability is above this", min=0, max=1
     )
     label_prior: bool = option(
         True, "start the biases of a new multi-label classifier at each label's frequency in the training split"
@@ -102,7 +102,7 @@ class SentencePredictionTask(TextPairsTask):
         return task
 
     def _check_threshold(self) -> None:
-        if self.cfg.threshold != _THRESHOLD and not self._is_multi_label:
+        if self.cfg.threshold != DEFAULT_THRESHOLD and not self._is_multi_label:
             raise UserError("--threshold is for a multi-label classifier. Drop it, or preprocess with --multi-label.")
 
     def build_model(self, build: Callable[[], Any]) -> Any:
