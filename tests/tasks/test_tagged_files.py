@@ -18,6 +18,9 @@ EXPECTED = [(["#tbt", "New", "York"], ["O", "B-LOC", "I-LOC"]), (["#", "Ann"], [
 PLAIN = "#tbt\tO\nNew\tB-LOC\nYork\tI-LOC\n\n#\tO\nAnn\tB-PER\n"
 NUMBERED = '{"id": 7, "tokens": ["#tbt", "New", "York"], "pos_tags": [5, 6, 6], "ner_tags": [0, 1, 2]}\n'
 NUMBERED += '{"id": 8, "tokens": ["#", "Ann"], "pos_tags": [5, 6], "ner_tags": [0, 3]}\n'
+TABLE = "sentence_id,word,tag\n0,#tbt,O\n0,New,B-LOC\n0,York,I-LOC\n1,#,O\n1,Ann,B-PER\n"
+KAGGLE = "Sentence #,Word,POS,Tag\nSentence: 1,#tbt,NN,O\n,New,NNP,B-LOC\n,York,NNP,I-LOC\n"
+KAGGLE += "Sentence: 2,#,NN,O\n,Ann,NNP,B-PER\n"
 NAMES = "O,B-LOC,I-LOC,B-PER"
 CONLLU = """# sent_id = a-1
 # text = Don't go
@@ -51,6 +54,16 @@ def read(text, name="file.txt", model_tags=None, **options):
         (re.sub(r"(.+)\t(.+)", r"\2\t\1", PLAIN), {}),
         (re.sub(r"(.+)\t(.+)", r"1\t\1\t\2\t-\tann", PLAIN), {}),
         (re.sub(r"(.+)\t(.+)", r'"\1"\t"\2"', PLAIN), {}),
+        (re.sub(r"(.+)\t(.+)", r"1-1\t0-6\t\1\t\2", PLAIN), {"word_column": "3"}),
+        (re.sub(r"(.+)\t(.+)", r"1\t\1\t\2\tO", PLAIN), {"tag_column": "3"}),
+        (TABLE.replace(",", "\t"), {}),
+        (TABLE, {"name": "a.csv"}),
+        (TABLE.replace("sentence_id", "Satz").replace(",", ";"), {"sentence_column": "Satz"}),
+        (TABLE.partition("\n")[2], {"no_header": True, "sentence_column": "1", "word_column": "2", "tag_column": "3"}),
+        (KAGGLE, {"name": "a.csv"}),
+        ("A title\n" + KAGGLE.replace("\n,York", "\n\n,York").replace(",", "\t"), {}),
+        ("word,tag\n" + PLAIN.replace("\t", ",").replace("\n\n", "\n,\n"), {"name": "a.csv"}),
+        ("sentence_id,tokens,tags\n1,#tbt New York,O B-LOC I-LOC\n2,# Ann,O B-PER\n", {"name": "a.csv"}),
         (NUMBERED, {"labels": NAMES}),
         ("#tbt 0\nNew 1\nYork 2\n\n# 0\nAnn 3\n", {"labels": NAMES}),
         (
@@ -61,6 +74,37 @@ def read(text, name="file.txt", model_tags=None, **options):
 )
 def test_layouts_give_the_same_sentences(text, options):
     assert read(text, **options) == EXPECTED
+
+
+def test_only_a_spreadsheets_quotes_are_removed():
+    saved = 'Word\tTag\n""""\tO\n"3,5"\tO\nAnn\tB-PER\n'
+    Path("a.txt").write_text(saved, "utf-16")
+    assert read(None, "a.txt")[0][0] == ['"', "3,5", "Ann"]
+    assert read(saved, quoting="none")[0][0] == ['""""', '"3,5"', "Ann"]
+    assert read(saved + '"\tO\n')[0][0] == ['""""', '"3,5"', "Ann", '"']
+    assert read('sentence_id\tword\ttag\n1\t"\tO\n1\tAnn\tB-PER\n1\t"\tO\n')[0][0] == ['"', "Ann", '"']
+    assert read('"so"\tO\nAnn\tB-PER\n')[0][0] == ['"so"', "Ann"]
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ('id,text\n1,"Ann, Bob"\n2,London\n3,Paris\n', {"name": "a.csv"}),
+        ("id\ttext\n1\tAnn, Bob\n2\tLondon\n3\tParis\n", {}),
+        ("Nr;Satz\n1;Ann, Bob\n2;London\n3;Paris\n", {"name": "a.csv", "word_column": "Satz"}),
+    ],
+)
+def test_prediction_reads_a_tables_texts(text, options):
+    assert read(text, model_tags=["O", "B-PER"], **options) == [("Ann, Bob", None), ("London", None), ("Paris", None)]
+
+
+def test_what_was_read_is_shown():
+    Path("a.txt").write_text(PLAIN.replace("\t", " B-NP "))
+    shown = run(PREPROCESS, "--trainpref a.txt").err
+    assert "a.txt, line 1: the first sentence starts with '#tbt/O New/B-LOC York/I-LOC'" in shown
+    assert "column 2 also holds tags" in shown and "one sentence" not in shown
+    Path("a.txt").write_text("1\tAnn\tB-PER\n1\tsings\tO\n" * 200)
+    assert "one sentence of 400 words" in run(PREPROCESS, "--trainpref a.txt --overwrite").err
 
 
 def test_parquet_has_the_names_of_its_tags():
@@ -104,6 +148,11 @@ def test_prediction_tells_columns_from_raw_text(text, expected):
         (PLAIN, "--tag-column 3", "a number from 1 to 2"),
         (PLAIN, "--labels O,B-LOC", "line 3: the tag 'I-LOC' is not among the 2"),
         (PLAIN, "--labels O,O", "a repeated name"),
+        ("doc0\tAnn\tB-PER\ndoc0\tsings\tO\n", "", "--word-column 2 gives 'Ann sings'"),
+        ("news\tAnn\tB-PER\nnews\tsings\tO\nnews\twell\tO\n", "", "column 1 seems to hold ids"),
+        ("1-1\t0-3\tAnn\tB-PER\n1-2\t4-9\tsings\tO\n", "", "--word-column 3 gives 'Ann sings'"),
+        ("1\tNew\tB-ORG\tB-LOC\n2\tTimes\tI-ORG\tO\n", "", "--tag-column 3 marks 2 of the first 2 words"),
+        (PLAIN, "--input-format conll --sentence-column 1", "Drop the flags for tables"),
         ("a\nb\n", "", "a.txt has no tags"),
         ("a O\nb O\n", "", "every word has the tag 'O'"),
         ("\n\t\n", "", "a.txt is empty"),

@@ -1,7 +1,8 @@
-"""Reading sentences from the files that taggers use: CoNLL columns, CoNLL-U, JSON Lines, Parquet and raw text."""
+"""Reading a tagger's sentences: CoNLL columns, CoNLL-U, tables, JSON Lines, Parquet and raw text."""
 
 import abc
 import collections
+import dataclasses
 import itertools
 import json
 import re
@@ -11,19 +12,23 @@ from typing import Any, NamedTuple
 from lmkit.data.readers.findings import Findings, checked_text
 from lmkit.data.readers.json_records import report_invalid_bytes
 from lmkit.data.readers.table import TableFile
-from lmkit.data.readers.table_format import ID_COLUMNS, column_name
+from lmkit.data.readers.table_format import ID_COLUMNS, TableConfig, column_name, header_candidates, header_readings
 from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError, import_extra
 from lmkit.messages import excerpt, notice
 from lmkit.tasks.token_classification.options import TaggedDataConfig
 
 # The normalized names of the columns that are found without a flag. The first that a file has is used.
-_WORDS = ("tokens", "words", "token", "word", "form", "text", "sentence")
+_TEXTS = ("text", "sentence")
+_WORDS = ("tokens", "words", "token", "word", "form", *_TEXTS)
+_SENTENCE_IDS = ("sentenceid", "sentence#", "sentid", "sentenceidx", "sentenceno", "sentencenumber", "sent", "sentence")
 _TAGS = ("nertags", "tags", "labels", "ner", "nertag", "tag", "label", "upos", "postags", "pos")
 _CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _COLUMN_SUFFIXES = (".conll", ".iob", ".iob2", ".bio", ".bioes", ".bmes")
 _DOCUMENT_START = "-DOCSTART-"
 _ENTITY_TAG = re.compile("O|[BIESLUM]-.+")
+_CHUNK_TAGS = ("B-NP", "I-NP")  # CoNLL-2003 has a column of chunks before that of the entities
+_SPREADSHEET_CELL = re.compile(r'"(?=.*[",;].*")(?:[^"]|"")+"')  # a cell in quotes that a spreadsheet needs them for
 _MANY_ROWS = 20  # this many texts do not have the same number of words by chance
 _SAMPLE = 500  # the layout of a file is detected from this many first lines
 _SHORT_WORD = 12  # most words have at most this many characters, and most lines of Chinese text have more
@@ -98,20 +103,34 @@ def open_sentences(file: TextFile, cfg: TaggedDataConfig, model_tags: Collection
         return _Records(file, cfg, wants_tags)
     rows = [line for line in sample if line.strip() and not line.startswith(("#", _DOCUMENT_START))]
     if not chosen:
-        if file.suffix == ".csv":
-            raise UserError(
-                f"{file.name} is CSV, which this task does not read. Save it as JSON Lines, or with a word on each "
-                "line and tabs between the columns. If each line is a text, add --input-format text."
-            )
-        if file.suffix == ".conllu" or (rows and re.fullmatch(r"1(-\d+)?(\t[^\t]+){9}", rows[0])):
+        header = {column_name(cell.strip('"')) for cell in sample[0].split("\t")}
+        names_words = len(header) > 1 and not header.isdisjoint(_WORDS)
+        if file.suffix == ".csv" or cfg.describes_table() or _has_sentence_ids(file):
+            chosen = "table"
+        elif file.suffix == ".conllu" or (rows and re.fullmatch(r"1(-\d+)?(\t[^\t]+){9}", rows[0])):
             chosen = "conllu"
-        elif model_tags is None or cfg.word_column or file.suffix in _COLUMN_SUFFIXES:
+        elif model_tags is None or file.suffix in _COLUMN_SUFFIXES or _looks_like_columns(rows, sample, model_tags):
             chosen = "conll"
+        elif cfg.word_column:
+            chosen = "conll" if cfg.word_column.isdigit() else "table"
         else:
-            chosen = "conll" if _looks_like_columns(rows, sample, model_tags) else "text"
+            chosen = "table" if names_words else "text"
+    if chosen == "table":
+        return _Table(file, cfg, wants_tags)
+    if cfg.describes_table() or (cfg.quoting and chosen != "conll"):
+        raise UserError(
+            f"{file.name} is read with --input-format {chosen}. Drop the flags for tables, such as --sentence-column "
+            "and --quoting, or give --input-format table."
+        )
     if chosen == "text":
         return _RawText(file, cfg)
     return _Conllu(file, cfg, wants_tags) if chosen == "conllu" else _Columns(file, cfg, wants_tags, rows or sample)
+
+
+def _has_sentence_ids(file: TextFile) -> bool:
+    """Return whether one of the first lines is a header that names a column of words and one of sentence ids."""
+    readings = (each for _, line in header_candidates(file) for each in header_readings(line, file, TableConfig()))
+    return any({*cells} & {*_SENTENCE_IDS} and {*cells} & ({*_WORDS} - {*_TEXTS}) for _, cells in readings)
 
 
 def _holds_tags(column: Collection[str], known: Collection[str]) -> bool:
@@ -165,18 +184,48 @@ def _column_index(given: str, names: Collection[str], width: int, flag: str, fil
     raise UserError(f"{file.name} has no column {given!r}. Give {flag} a number from 1 to {width}{by_name}.")
 
 
-def _usual_columns(rows: list[list[str]], wants_tags: bool) -> tuple[int, int]:
-    """Return the indices of the word's column and the tag's, for rows of cells without a header.
+def _usual_columns(columns: list[tuple[str, ...]], wants_tags: bool) -> tuple[int, int]:
+    """Return the indices of the word's column and the tag's, for a file without a header.
 
     The tags are in the last column that holds entity tags, or else in the very last. The words are in the first other
     column that does not number them.
     """
-    columns = list(zip(*rows, strict=True))
     tag = max((index for index, column in enumerate(columns) if _holds_tags(column, ())), default=len(columns) - 1)
     if tag == 0:
         return min(1, len(columns) - 1), tag
     is_numbered = columns[0][0] in ("0", "1") and all(map(str.isdigit, columns[0]))
     return 1 if is_numbered and (tag > 1 or not wants_tags) else 0, tag
+
+
+def _refuse_ids_as_words(file: TextFile, columns: list[tuple[str, ...]], word: int, wants_tags: bool) -> None:
+    """Raise a `UserError` if the column that was taken for the words seems to hold ids or offsets."""
+    cells = columns[word]
+    has_others = len(columns) > 2 or (len(columns) == 2 and not wants_tags and not _holds_tags(columns[1 - word], ()))
+    with_digits = sum(bool(re.search(r"\d", cell)) for cell in cells)
+    repeated = sum(cell == before for before, cell in itertools.pairwise(cells))
+    if has_others and len(cells) > 1 and (with_digits > 0.9 * len(cells) or repeated > 0.5 * len(cells)):
+        starts = (f"\n  --word-column {n} gives {excerpt(' '.join(each[:5]))}" for n, each in enumerate(columns, 1))
+        raise UserError(
+            f"{file.name}: column {word + 1} seems to hold ids, not words. Add the flag that is right:{''.join(starts)}"
+        )
+
+
+def _refuse_several_tag_columns(file: TextFile, columns: list[tuple[str, ...]]) -> None:
+    """Raise a `UserError` if more than one column marks entities, as in GermEval, whose last has the nested ones."""
+    tagged = {n: each for n, each in enumerate(columns, 1) if _holds_tags(each, ()) and not {*each} & {*_CHUNK_TAGS}}
+    if len(tagged) > 1:
+        choices = (
+            f"\n  --tag-column {n} marks {sum(tag != 'O' for tag in each):,} of the first {len(each):,} words"
+            for n, each in tagged.items()
+        )
+        raise UserError(f"{file.name} has several columns of tags. Add the flag that is right:{''.join(choices)}")
+
+
+def _has_spreadsheet_quotes(file: TextFile) -> bool:
+    """Return whether a file with tabs has quotation marks, and has them only as a spreadsheet writes them."""
+    cells = (cell for _, line in file.lines() if '"' in line for cell in line.split("\t") if '"' in cell)
+    first = next(cells, None)
+    return first is not None and all(map(_SPREADSHEET_CELL.fullmatch, itertools.chain([first], cells)))
 
 
 class _Columns(SentenceFile):
@@ -186,31 +235,47 @@ class _Columns(SentenceFile):
         super().__init__(file, cfg)
         self._has_tabs = 2 * sum("\t" in row.strip() for row in rows) > len(rows)
         self._is_quoted = all(row.startswith('"') and row.rstrip().endswith('"') for row in rows)  # as R saves tables
+        self._quoting = cfg.quoting
+        if not cfg.quoting and self._is_quoted:
+            self._quoting = "backslash"
+        elif not cfg.quoting and self._has_tabs and _has_spreadsheet_quotes(file):
+            self._quoting = "double"
         cells = [self._cells(row.rstrip(" \t")) for row in rows]
         self._width = width = collections.Counter(map(len, cells)).most_common(1)[0][0]
         names = [column_name(cell) for cell in cells[0]]
         has_header = len(names) == width and bool({*names} & {*_WORDS}) and bool({*names} & {*_TAGS})
         self._header = cells.pop(0) if has_header else None
+        columns = list(zip(*(row for row in cells if len(row) == width), strict=True))
         if has_header:
             word, tag = (next(names.index(name) for name in usual if name in names) for usual in (_WORDS, _TAGS))
         else:
-            names, (word, tag) = [], _usual_columns([row for row in cells if len(row) == width], wants_tags)
+            names, (word, tag) = [], _usual_columns(columns, wants_tags)
+            if not cfg.word_column:
+                _refuse_ids_as_words(file, columns, word, wants_tags)
+            if wants_tags and not cfg.tag_column:
+                _refuse_several_tag_columns(file, columns)
         if cfg.word_column:
             word = _column_index(cfg.word_column, names, width, "--word-column", file)
         if cfg.tag_column:
             tag = _column_index(cfg.tag_column, names, width, "--tag-column", file)
         self._word_index, self._tag_index = word, tag if wants_tags and tag != word else None
         used = f"--word-column {word + 1}" + ("" if self._tag_index is None else f" --tag-column {tag + 1}")
+        if self._quoting:
+            used += f" --quoting {self._quoting}"
         notice(f"{file.name}: read with --input-format conll {used}.")
+        for index, column in enumerate(columns):
+            if wants_tags and index not in (word, tag) and _holds_tags(column, ()):
+                notice(f"{file.name}: column {index + 1} also holds tags, and is not used. See --tag-column.")
 
     def _cells(self, line: str) -> list[str]:
         if self._has_tabs:
             cells = [cell.strip(" ") for cell in line.split("\t")]
         else:
             cells = re.split("[ \t]+", line.lstrip(" \t"))
-        if self._is_quoted:
-            return [re.sub(r'["\\]"', '"', cell.removeprefix('"').removesuffix('"')) for cell in cells]
-        return cells
+        if self._quoting in (None, "none"):
+            return cells
+        escaped = '""' if self._quoting == "double" else r'["\\]"'  # R writes either
+        return [re.sub(escaped, '"', cell[1:-1]) if re.fullmatch('".*"', cell) else cell for cell in cells]
 
     def _is_comment(self, line: str, cells: list[str]) -> bool:
         """Return whether a line before a sentence is a comment. A hashtag and a lone # with its tag are words."""
@@ -292,15 +357,22 @@ class _Records(SentenceFile):
 
     def __init__(self, file: TextFile, cfg: TaggedDataConfig, wants_tags: bool) -> None:
         super().__init__(file, cfg)
-        self._table = table = TableFile(file, lambda cells: True)
+        wanted = [column_name(cfg.word_column)] if cfg.word_column else _WORDS
+        self._table = table = TableFile(file, lambda cells: any(name in cells for name in wanted), cfg)
         words = self._column(cfg.word_column, _WORDS, "--word-column")
         if words is None:
             raise table.missing_column("no column of words.", "--word-column")
         self._words, self._id = words, self._column(None, ID_COLUMNS, "")
         self._tags = self._column(cfg.tag_column, _TAGS, "--tag-column") if wants_tags else None
+        self._find_sentences(cfg)
         table.report_columns({"words": [words], "tags": [self._tags], "ids": [self._id]})
         if self._tags and file.is_parquet and not self.tag_names:
             self.tag_names = _class_names(file, table.spellings[self._tags])
+
+    def _find_sentences(self, cfg: TaggedDataConfig) -> None:
+        """Decide how records make up sentences. Here, each is one."""
+        if cfg.sentence_column:
+            raise UserError(f"{self.file.name}: --sentence-column is for CSV and TSV. Make each record a sentence.")
 
     def _column(self, given: str | None, usual: Collection[str], flag: str) -> str | None:
         if given:
@@ -324,6 +396,48 @@ class _Records(SentenceFile):
                 if len(tags) != len(words):
                     raise UserError(f"{where} has {len(words)} words and {len(tags)} tags. Give each word one tag.")
             yield Sentence(line, name, words, tags)
+
+
+class _Table(_Records):
+    """CSV or TSV. A row holds a sentence as a record does, or it holds one word.
+
+    A sentence of such rows ends where another id starts, or without ids, at a blank row. An empty id continues it.
+    """
+
+    def __init__(self, file: TextFile, cfg: TaggedDataConfig, wants_tags: bool) -> None:
+        # In TSV, a cell that is only a quotation mark is that word, which a program that quotes would have doubled.
+        if not cfg.quoting and any("\t" in line and '"' in line.split("\t") for _, line in file.lines()):
+            cfg = dataclasses.replace(cfg, quoting="none")
+        super().__init__(file, cfg, wants_tags)
+
+    def _find_sentences(self, cfg: TaggedDataConfig) -> None:
+        names = [name for name in _SENTENCE_IDS if name != self._words]
+        ids = self._column(cfg.sentence_column, names, "--sentence-column")
+        cells = [record[self._words] for _, record in itertools.islice(self._table.records(), _SAMPLE)]
+        has_words = 2 * sum(len(cell) <= _SHORT_WORD and " " not in cell for cell in cells) > len(cells)
+        may_be_texts = not ids and not self._tags and (self._words in _TEXTS or self._words not in _WORDS)
+        self._has_word_rows = bool(cfg.sentence_column) or (has_words and not may_be_texts)
+        if ids or self._has_word_rows:  # a column named id may number the words
+            self._id = ids
+
+    def __iter__(self) -> Iterator[Sentence]:
+        return self._from_word_rows() if self._has_word_rows else super().__iter__()
+
+    def _from_word_rows(self) -> Iterator[Sentence]:
+        start, last, name = 0, 0, None
+        words: list[str] = []
+        tags: list[str | None] = []
+        for line, record in self._table.records():
+            row_id = record.get(self._id or "") or None
+            if words and (row_id not in (None, name) or (name is None and line > last + 1)):
+                yield Sentence(start, name, words, tags if self._tags else None)
+                words, tags = [], []
+            if not words:
+                start, name = line, row_id
+            words.append(record[self._words])
+            tags.append(self._tag(record.get(self._tags or ""), line))
+            last = line + sum(cell.count("\n") for cell in record.values())
+        yield Sentence(start, name, words, tags if self._tags else None)
 
 
 def _items(value: Any, subject: str) -> list[Any]:

@@ -33,6 +33,8 @@ from lmkit.tasks.token_classification.tags import entities_of, marks_entities, s
 from lmkit.tasks.token_classification.words import encode_words, joined, split_words
 
 MAX_TAGS = 10_000
+_SHOWN_WORDS = 8  # of a file's first sentence
+_MANY_WORDS = 300  # a file that is one sentence of more words has probably lost its boundaries
 
 
 def preprocess_tagged(cfg: TaggedDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
@@ -80,6 +82,12 @@ def _tagset(found: dict[str, dict[str, str]], named: list[str], out: FolderWrite
     return tagset
 
 
+def _show_start(where: str, words: list[str], tags: list[str | None]) -> None:
+    """Print the start of a file's first sentence, so that a wrong choice of columns can be seen."""
+    shown = [word if tag is None else f"{word}/{tag}" for word, tag in zip(words[:_SHOWN_WORDS], tags, strict=False)]
+    notice(f"{where}: the first sentence starts with {excerpt(' '.join(shown), 200)}")
+
+
 def _write(out: FolderWriter, split: str, sources: list[SentenceFile], tokenizer: Tokenizer) -> dict[str, str]:
     """Encode and store a split, and print its size. Returns its tags, each with the place where it first occurs."""
     sides = {"firsts": np.int32, "tags": np.int32, "spans": np.int32, "source": np.uint8}
@@ -95,6 +103,8 @@ def _write(out: FolderWriter, split: str, sources: list[SentenceFile], tokenizer
                 text, spans = (given, split_words(given, tokenizer)) if isinstance(given, str) else joined(given)
                 ids, firsts = encode_words([text[start:end] for start, end in spans], tokenizer)
                 tags = tags or [None] * len(spans)
+                if counts["sentences"] == before["sentences"]:
+                    _show_start(source.file.place(line), [text[start:end] for start, end in spans], tags)
                 for tag in tags:
                     if tag is not None and tag not in numbers:
                         numbers[tag], places[tag] = len(numbers), source.file.place(line)
@@ -113,6 +123,12 @@ def _write(out: FolderWriter, split: str, sources: list[SentenceFile], tokenizer
             source.report()
             if counts["sentences"] == before["sentences"]:
                 raise UserError(f"{source.file.name} has no sentences. See --input-format.")
+            added = counts - before
+            if added["sentences"] == 1 and added["words"] > _MANY_WORDS and not isinstance(given, str):
+                warn(
+                    f"{source.file.name} is read as one sentence of {added['words']:,} words. Put a blank line after "
+                    "each sentence, or name the column of their ids with --sentence-column."
+                )
             if counts["tagged"] == before["tagged"] and not split.startswith("test"):
                 raise UserError(
                     f"{source.file.name} has no tags. Name their column with --tag-column, or give the file as "

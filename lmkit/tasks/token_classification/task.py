@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from lmkit.config import option
+from lmkit.config.fields import listing_option, split_listing
 from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.data.datasets.word_windows import StoredSentences, Tagged, WordWindows, by_sentence
 from lmkit.data.storage.folder_writer import FolderWriter
@@ -34,15 +35,16 @@ class TokenClassificationConfig(SupervisedConfig):
         "the number of tokens by which consecutive windows of a long sentence overlap; at most half a window is used",
         min=0,
     )
-    tag_map: str = option(
+    tag_map: str = listing_option(
         "",
         "rename the data's labels or tags, as in person=PER,group=ORG, to match a model's or to merge them; "
         "product=O leaves a kind of entity out",
+        pairs=True,
     )
 
     def new_names(self) -> dict[str, str]:
         """Return `--tag-map` as a dict from the data's names to the new ones."""
-        pairs = [[name.strip() for name in pair.split("=")] for pair in self.tag_map.split(",") if pair.strip()]
+        pairs = [[name.strip() for name in pair.split("=")] for pair in split_listing(self.tag_map) if pair]
         if not all(len(pair) == 2 and all(pair) for pair in pairs):
             raise UserError(f"--tag-map is {self.tag_map!r}. Write pairs of names, as in person=PER,location=LOC.")
         return dict(pairs)
