@@ -31,7 +31,7 @@ ROWS = [
 
 
 def table(cells, name="a.tsv"):
-    Path(name).write_text("text\tlabels\n" + "".join(f"words\t{cell}\n" for cell in cells))
+    Path(name).write_text("text\tlabels\n" + "".join(f"words\t{cell}\n" for cell in cells), "utf-8")
     return name
 
 
@@ -63,6 +63,9 @@ def sklearn_metrics(true, predicted):
     [
         (["a", "c,a", "", "b, c,c"], ""),
         (["a", "c;a", "", "b; c;"], ""),
+        (["a", '"c\na"', "", '"b\r\nc"'], ""),
+        (["a", "c\u3001a", "", "b\uff64c"], ""),
+        (["a", "c\u060c a", "", "b\u060cc"], ""),
         (["a", "c|a", "", "b|c"], ""),
         (["a", "c a", "", "b c"], "--label-separator space"),
         (["a", "c/a", "", "b/c"], "--label-separator /"),
@@ -96,8 +99,34 @@ def test_lists_as_pandas_saves_them(save, kind):
     assert stored_sets() == sets
 
 
+def test_a_possible_separator_is_pointed_out():
+    assert "--label-separator '/' splits it" in run(SETS, "--trainpref", table(["a", "a/b", "c"])).err
+
+
+def test_python_lists_columns_and_a_spreadsheet_has_its_own_words_for_true():
+    Path("a.csv").write_text("text;a, b;c;d\np;WAHR;FALSCH;WAHR\nq;FALSCH;WAHR;WAHR\n")
+    options = {"task": "sentence_prediction", "multi_label": True, "trainpref": "a.csv", "destdir": "data"}
+    lmkit.preprocess(label_column=["a, b", "c"], **options)
+    assert stored_sets() == [["a, b"], ["c"]]
+    lmkit.preprocess(overwrite=True, **options)
+    assert stored_sets() == [["a, b", "d"], ["c", "d"]]
+
+
+@pytest.mark.parametrize(("value", "advice"), [("sport", "into one cell"), ("0.4", "Round the values")])
+def test_the_advice_fits_a_value_that_is_no_mark(value, advice):
+    Path("a.csv").write_text(f"text,label1,label2\np,{value},\n")
+    assert advice in refusal(SETS, "--trainpref a.csv")
+
+
+def test_an_export_warns_that_it_drops_the_threshold():
+    colours()
+    run(TRAIN, "--max-update 1 --threshold 0.3")
+    assert "does not record --threshold 0.3" in run("convert checkpoints/checkpoint_last.pt out --to huggingface").err
+    assert "`alive`, `warm`, `wet`." in Path("out/README.md").read_text()
+
+
 def test_a_column_for_each_label():
-    Path("a.csv").write_text("id,comment_text,c,a,b\n7,p,0,1,0\n8,q,1,1,\n9,r,0,0,0\n10,s,1.0,FALSE,TRUE\n")
+    Path("a.csv").write_text("id,comment_text,c,a,b\n7,p,0,1,0\n8,q,1E+00,1.000e+00,\n9,r,0,0,0\n10,s,1.0,FALSE,TRUE\n")
     Path("test.csv").write_text("id,comment_text,A,b,c\n1,p,-1,-1,-1\n2,q,1,0,0\n")
     assert "--multi-label" in refusal(SINGLE, "--trainpref a.csv")
     run(SETS, "--trainpref a.csv --testpref test.csv")

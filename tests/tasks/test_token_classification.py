@@ -173,9 +173,33 @@ def test_an_import_and_an_export_predict_as_the_pipeline(their_tagger):
     assert_as_the_pipeline(their_tagger, their_tagger, TEXTS)
     preprocess(sentences(8), "data", "--tokenizer theirs --trainpref data.jsonl")
     run("train data --finetune-from-model theirs --max-update 1 --cpu")
-    run("convert checkpoints/checkpoint_last.pt out --to huggingface")
+    assert "space before a word" not in run("convert checkpoints/checkpoint_last.pt out --to huggingface").err
+    assert "`O`, `B-PER`, `I-PER`, `B-LOC`, `I-LOC`." in Path("out/README.md").read_text()
     assert list(json.loads(Path("out/config.json").read_text())["id2label"].values()) == TAGS
     assert_as_the_pipeline("checkpoints/checkpoint_last.pt", "out", TEXTS)
+
+
+def test_an_export_warns_of_tokens_that_are_a_space():
+    pytest.importorskip("transformers")
+    preprocess(sentences(8), "data", "--tokenizer sentencepiece --vocab-size 32", split="train")
+    run("train data", TASK, SMALL, "--max-update 1 --disable-validation")
+    assert "space before a word" in run("convert checkpoints/checkpoint_last.pt out --to huggingface").err
+
+
+def test_a_save_folder_lends_its_tokenizer(tagger):
+    preprocess(sentences(1), "data", f"--tokenizer {tagger.parent}")
+    assert lmkit.DataFolder("data").tokenizer().dictionary.symbols == lmkit.load(tagger).task.dictionary.symbols
+
+
+def test_a_missing_split_is_reported_without_side_arrays():
+    preprocess(sentences(8), "data", split="train")
+    assert "It has: train." in (message := refusal("train data", TASK, SMALL)) and "train.firsts" not in message
+
+
+def test_the_tag_map_may_be_a_dict(tagger):
+    renamed = [row | {"tags": [tag.replace("PER", "a, b") for tag in row["tags"]]} for row in sentences(8)]
+    preprocess(renamed, "data", f"--tokenizer {tagger}")
+    assert lmkit.validate("data", path=tagger, cpu=True, tag_map={"a, b": "PER"})["f1"] == 100
 
 
 def test_a_tagger_that_an_earlier_release_converted_still_opens(their_tagger):

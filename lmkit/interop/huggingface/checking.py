@@ -11,6 +11,7 @@ from lmkit.data.tokenizers.huggingface import huggingface_location, quiet_transf
 from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import RunError
 from lmkit.interop.comparison import TOLERANCE, compare, compare_pairs, outputs, probe_texts
+from lmkit.interop.huggingface.caveats import warn_of_differences
 from lmkit.messages import notice, warn
 from lmkit.models.base import hooks_of
 from lmkit.models.heads import LABELS
@@ -57,6 +58,7 @@ def check_export(loaded: LoadedModel, folder: Path, kind: str, output_head: str 
         _compare_conversation(loaded.task, tokenizer)
     if kind == "SequenceClassification" and tokenizer is not None:
         _compare_pipeline(loaded, model, tokenizer)
+    warn_of_differences(loaded.task)
 
 
 def check_pair_export(loaded: LoadedModel, folder: Path) -> None:

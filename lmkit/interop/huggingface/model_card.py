@@ -19,11 +19,13 @@ from lmkit.checkpoint.own_checkpoints import LAST
 from lmkit.config.fields import choices_of, options_of
 from lmkit.data.tokenizers.huggingface import HUB_PREFIX
 from lmkit.messages import printable
+from lmkit.models.heads import LABELS
 from lmkit.training.loaded import LoadedModel
 from lmkit.version import VERSION
 
 CARD = "README.md"
 
+_LISTED_LABELS = 200  # at most
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@.*)?", re.ASCII)
 _PLAIN_WORD = re.compile(r"[\w.,:*?!\[\]+@-]*", re.ASCII)
 # The hub's name for the use of each kind of transformers class.
@@ -66,6 +68,8 @@ def write_card(loaded: LoadedModel, folder: Path) -> None:
         "# Model card",
         _introduction(checkpoint, is_trained),
     ]
+    if len(labels := json.loads(loaded.task.assets.get(LABELS, b"[]"))) > 1:  # a regression has one
+        blocks += ["## Labels", _labels(labels)]
     if is_trained:
         blocks += ["## Data", _data(checkpoint)]
     blocks += ["## Results", _results(checkpoint, is_trained)]
@@ -139,6 +143,12 @@ def _introduction(checkpoint: Checkpoint, is_trained: bool) -> str:
         origin = f", starting from {_model_name(start)}." if start else ". The checkpoint records no base model."
         sentences.append(f"It was trained on the task {_code(checkpoint.name('task') or '')}{length}{origin}")
     return " ".join(sentences)
+
+
+def _labels(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED_LABELS:,} more" if len(names) > _LISTED_LABELS else ""
+    listed = ", ".join(_code(str(name)) for name in names[:_LISTED_LABELS])
+    return f"The model has {len(names):,} labels, in the order of its outputs: {listed}{more}."
 
 
 def _data(checkpoint: Checkpoint) -> str:
