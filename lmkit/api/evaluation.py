@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from lmkit.api.folder_task import task_from_folder
 from lmkit.api.isolation import call_isolated
 from lmkit.api.keywords import KeywordRequest
 from lmkit.api.ranks import on_ranks
@@ -56,7 +57,7 @@ def run_validation(request: Request) -> Outcome:
 def _validate_as_rank(request: Request, group: "Group") -> Outcome:
     from lmkit.training.validation import validations
 
-    checkpoint, resolved, user = _open_with_options(request, validation_schema())
+    checkpoint, resolved, user = _open_with_options(request, validation_schema(), follows_folder=True)
     if resolved.sections["choices"].zero_shot:
         return Outcome(value=ZeroShot(checkpoint, resolved, user, group).validate())
     is_language_model = checkpoint.name("task") in ("language_modeling", "masked_lm", "bert_pretraining")
@@ -115,8 +116,12 @@ def _open_with_options(
     schema: Schema,
     implied: Sequence[Setting] = (),
     adapt: Callable[["Checkpoint"], "Checkpoint"] | None = None,
+    follows_folder: bool = False,
 ) -> tuple["Checkpoint", Resolved, list[Setting]]:
-    """Open the model of `--path`. Return it, the command's options, and the settings that override the model's."""
+    """Open the model of `--path`. Return it, the command's options, and the settings that override the model's.
+
+    With `follows_folder`, the data folder may choose the task.
+    """
     source = model_path(request)
     from lmkit.checkpoint.inheritance import for_evaluation
     from lmkit.checkpoint.shards import deferring_reads
@@ -126,7 +131,9 @@ def _open_with_options(
         checkpoint = open_model(source)
     if adapt:
         checkpoint = adapt(checkpoint)
-    user = [*implied, *request.settings(schema, for_evaluation(checkpoint, request.early))]
+    task = task_from_folder(request, for_evaluation(checkpoint, request.early)) if follows_folder else []
+    inherited = for_evaluation(checkpoint, [*task, *request.early])
+    user = [*implied, *task, *request.settings(schema, [*inherited, *task])]
     own = [setting for setting in user if setting.name == "model_overrides"]
     overrides = resolve(Schema({"common_eval": ModelSource}, {}), own).sections["common_eval"].model_overrides
     user = [*settings_from(overrides, "--model-overrides"), *user]

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lmkit import released
 from lmkit.api.evaluation import evaluation_schema, model_path
+from lmkit.api.folder_task import task_from_folder
 from lmkit.api.isolation import call_isolated
 from lmkit.api.keywords import KeywordRequest
 from lmkit.api.npy_output import write_embeddings
@@ -20,8 +22,8 @@ from lmkit.api.request import Outcome, Request
 from lmkit.api.zero_shot import ZeroShot, ZeroShotConfig
 from lmkit.config import option
 from lmkit.config.clashes import newer_names, plugin_options
-from lmkit.config.fields import options_of
-from lmkit.config.resolve import EVALUATION, resolve
+from lmkit.config.fields import flag_of, options_of
+from lmkit.config.resolve import EVALUATION, Resolved, resolve
 from lmkit.config.settings import Setting, last_value, settings_from
 from lmkit.errors import UserError
 from lmkit.files import write_output
@@ -103,23 +105,28 @@ def run_prediction(request: Request, take_line: Callable[[str], None] | None = N
 def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, group: "Group") -> Outcome:
     source = model_path(request)
     from lmkit.checkpoint.inheritance import for_evaluation
-    from lmkit.inference.predictor import RankPredictor
+    from lmkit.inference.predictor import RankPredictor, is_data_folder
     from lmkit.interop import open_model
     from lmkit.interop.fairseq.reading import as_native
     from lmkit.training.loaded import LoadedModel
 
     checkpoint = as_native(open_model(source), None, "lmkit-predict")
-    inherited = for_evaluation(checkpoint, request.early)
-    task_class = TASKS[last_value([*inherited, *request.early], "task._name")].target
+    task = task_from_folder(request, for_evaluation(checkpoint, request.early))
+    inherited = for_evaluation(checkpoint, [*task, *request.early])
+    task_class = TASKS[last_value([*inherited, *task, *request.early], "task._name")].target
     decoding = {"generation": Search} if issubclass(task_class, Seq2SeqTask | InstructionTuningTask) else {}
     schema = evaluation_schema(
         predict=PredictConfig, choices=ZeroShotConfig, preprocess=task_class.preprocess_config, **decoding
     )
-    user = request.settings(schema, inherited)
+    user = [*task, *request.settings(schema, [*inherited, *task])]
     resolved = resolve(schema, user, inherited)
     sections = resolved.sections
     options: PredictConfig = sections["predict"]
     output = _checked_output(options, user)
+    if is_data_folder(options.input):
+        _check_reading_flags(resolved, options.input)
+    elif "predict.gen_subset" in resolved.given:
+        warn(f"--gen-subset is for a data folder, and {options.input} is none. All of it is read.")
     user = [*settings_from(sections["common_eval"].model_overrides, "--model-overrides"), *user]
     kept: list[str] = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -162,6 +169,24 @@ def _checked_output(options: PredictConfig, user: Sequence[Setting]) -> Path | N
         if setting.name in _ONLY_FOR_PREPROCESSING:
             raise UserError(f"{setting.origin} is for lmkit-preprocess. Here, use --input and --output.")
     return output
+
+
+def _check_reading_flags(resolved: Resolved, folder: str) -> None:
+    """Refuse the flags for reading raw files, as the input is a data folder. Warn of those that lmkit once accepted."""
+    config: type = type(resolved.sections["preprocess"])
+    given = [key.partition(".") for key in sorted(resolved.given)]
+    used_elsewhere = {name for section, _, name in given if section != "preprocess"}
+    for section, _, name in given:
+        if section != "preprocess" or name in used_elsewhere:
+            continue
+        message = (
+            f"{flag_of(name)} is for reading raw files, and {folder} is a data folder, which is used as it was "
+            "preprocessed. Give the flag to lmkit-preprocess, or give the raw file here."
+        )
+        field = options_of(config)[name]
+        if not (field.is_from_plugin or any(released.had_option(config, each) for each in field.names)):
+            raise UserError(message)
+        warn(message)
 
 
 def _model_settings(user: Sequence[Setting], sections: dict[str, Any]) -> list[Setting]:

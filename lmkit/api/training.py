@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lmkit.api.folder_task import task_from_folder
 from lmkit.api.isolation import call_isolated
 from lmkit.api.keywords import KeywordRequest
 from lmkit.api.ranks import on_ranks, planned_ranks
@@ -123,14 +124,17 @@ def training_settings(request: Request, origin: "Origin", schema: Schema = TRAIN
     """Return all the user's settings. If the run needs the real fairseq, and that is there, they choose its parts."""
     from lmkit.interop.fairseq_plugins.choosing import settings_on_best_library
 
+    task = task_from_folder(request, origin.pretrained.settings("task", "_name")) if origin.pretrained else []
     return settings_on_best_library(
-        functools.partial(_settings, request, origin, schema), request.early, origin, schema
+        functools.partial(_settings, request, origin, schema, task), request.early, origin, schema
     )
 
 
-def _settings(request: Request, origin: "Origin", schema: Schema, marks: Sequence[Setting]) -> list[Setting]:
-    """Return `marks` and the user's settings. As in fairseq, a run on pairs of texts needs no `--task translation`."""
-    implied = list(marks)
+def _settings(
+    request: Request, origin: "Origin", schema: Schema, task: Sequence[Setting], marks: Sequence[Setting]
+) -> list[Setting]:
+    """Return `marks`, `task` and the user's settings. As in fairseq, pairs of texts need no `--task translation`."""
+    implied = [*marks, *task]
     if not last_value(request.early, "task._name") and _means_translation(request, origin):
         implied.append(Setting("task", "translation", "--task"))
     inherited = origin.inherited([*implied, *request.early])

@@ -94,7 +94,7 @@ class RankPredictor:
     def run_in_parts(self) -> Iterator[tuple[Split, dict[int, Any]]]:
         """Run the model, and yield (input split, predictions by sample id) for one range of samples at a time."""
         cfg, task, checkpoint = self._loaded.cfg, self._loaded.task, self._loaded.checkpoint
-        if any(Path(self._source).expanduser().rglob("*.idx")) or Path(self._source, DICTIONARY).expanduser().exists():
+        if is_data_folder(self._source):
             task.cfg.data, name = self._source, self._subset
             theirs = type(task).setup(task.cfg).dictionary
             theirs.adopt_specials(checkpoint.dictionary)
@@ -114,6 +114,12 @@ class RankPredictor:
                     yield validation.split, predictions
         if not self._group.is_first:
             raise _NothingLeft
+
+
+def is_data_folder(source: str) -> bool:
+    """Return whether an input is preprocessed data, and not a raw file or a folder of raw files."""
+    path = Path(source).expanduser()
+    return (path / DICTIONARY).exists() or any(path.rglob("*.idx"))
 
 
 def _lines_of(corpus: Corpus) -> Iterator[str]:
