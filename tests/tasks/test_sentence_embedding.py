@@ -39,6 +39,8 @@ def stored(split):
         ("sts.csv", STS, "", ['"a b', "c", "d", "e"], [4.5, 1]),
         ("a.csv", "x,y,z\na,b,c\n", "--text-column z --pair-column x --negative-column y", ["c", "a", "b"], None),
         ("a.csv", "anchor,positive\na,b\n", "--text-column positive", ["b"], None),
+        ("a.csv", "text1,text2,label\na,b,2\nc,d,0\n", "--score-column label", ["a", "b", "c", "d"], [2, 0]),
+        ("a.csv", "text1,text2,score\n[a],b,2\nc,d,0\n", "", ["[a]", "b", "c", "d"], [2, 0]),
     ],
 )
 def test_the_usual_layouts_are_read(name, content, flags, texts, scores):
@@ -55,6 +57,11 @@ def test_the_usual_layouts_are_read(name, content, flags, texts, scores):
         ("a.csv", "x,y\na,b\n", "", "--text-column and --pair-column"),
         ("a.csv", "anchor,positive\na,b\n", "--negative-column n", "no column 'n'"),
         ("a.csv", "premise,hypothesis,label\na,b,0\nc,d,2\n", "", "natural language inference"),
+        ("a.csv", "sentence1,sentence2,label\na,b,-1\nc,d,2.0\n", "", "natural language inference"),
+        ("a.csv", "sentence1,sentence2,gold_label\na,b,-\nc,d,neutral\n", "", "natural language inference"),
+        ("a.csv", "text1,text2,gold\na,b,neutral\n", "--score-column gold", "natural language inference"),
+        ("a.csv", "query,pos\na,['b']\n", "", "line 2: \"['b']\" looks like a list"),
+        ("a.csv", "query,pos,neg\na,b,['c' 'd']\n", "", "looks like a list"),
         ("a.csv", "text1,text2,score\na,b,1\nc,d,high\n", "", "line 3: 'high'"),
         ("a.csv", "text1,text2,label\na,b,1\nc,d,1\n", "", "the same score"),
         ("a.jsonl", '{"query": "a", "pos": ["b", "c"]}\n', "", "line 1: pos is a list of 2"),
@@ -64,6 +71,13 @@ def test_the_usual_layouts_are_read(name, content, flags, texts, scores):
 def test_a_faulty_file_is_refused_with_its_cause(name, content, flags, message):
     Path(name).write_text(content)
     assert message in refusal(PREPROCESS, "--trainpref", name, flags)
+
+
+def test_an_unused_column_that_may_hold_scores_is_warned_of():
+    Path("a.csv").write_text("query_id,query,passage,Human score,valid,topic\n7,a,b,0.5,True,x\n8,c,d,3,False,y\n")
+    warnings = [line for line in run(PREPROCESS, "--trainpref a.csv").err.splitlines() if "WARNING" in line]
+    assert [line.partition("--score-column ")[2] for line in warnings] == ["'Human score'.", "'valid'."]
+    assert "WARNING" not in run(PREPROCESS, "--trainpref a.csv --score-column 'Human score'").err
 
 
 def test_splits_may_differ_in_kind_and_the_files_of_one_may_not():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from lmkit.tasks.sentence_embedding.sources import ColumnsConfig, Source, choose
 from lmkit.tasks.sentence_prediction.labels import REGRESSION, LabelEncoder, LabelSurvey, label_text
 
 _AT_ONCE = 256  # the samples that are tokenized together
+# A list or a dict as pandas writes it into a cell of a CSV file.
+_SAVED_LIST = re.compile(r"""\[\]|\[\s*['"].*['"]\s*\]|\[?\{'.*\}\]?""", re.DOTALL)
 
 
 @dataclasses.dataclass
@@ -86,6 +89,11 @@ def _samples(sources: Sequence[Source]) -> Iterator[_Sample]:
         for line, record in source.table.records():
             where = source.file.place(line)
             texts = [_text(record.get(column), f"{where}: {column}") for column in source.texts]
+            if source.table.dialect and (listed := next(filter(_SAVED_LIST.fullmatch, texts), None)):
+                raise UserError(
+                    f"{where}: {excerpt(listed)} looks like a list or a dict that was saved as text. Put one text into "
+                    "each cell, or save the table as JSON Lines or Parquet."
+                )
             score = label_text(record.get(source.score or ""), where)
             yield _Sample(where, str(record.get(source.id or "", next(numbers))), texts, score)
 

@@ -1,11 +1,12 @@
 """Finding out what an input file of `sentence_embedding` holds: lines, pairs, triplets or scored pairs."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
 
 from lmkit.config import option
-from lmkit.data.readers.table import TableFile
+from lmkit.data.readers.table import Record, TableFile
 from lmkit.data.readers.table_format import ID_COLUMNS, TableConfig, column_name
 from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError
@@ -25,6 +26,13 @@ _SCORES = ("score", "similarity", "similarityscore", "relatednessscore", "label"
 # A line of the STS Benchmark's own files: genre, file, year, id, score and the two sentences.
 _STS_BENCHMARK = re.compile(r"main-[a-z]+\t[^\t]+\t[^\t]+\t\d+\t[\d.]+\t[^\t]+\t")
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+\s*")
+# A cell that may be a score, the name of a column that only numbers things, and the rows in which scores are sought.
+_SCORE_LIKE = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)? ?%?|true|false|yes|no")
+_ID_LIKE = re.compile(r".*(?<!val)(id|idx|index)\d*|unnamed:\d+")
+_SURVEYED_ROWS = 1000
+# The labels of natural language inference, in which 0 is entailment. SNLI marks a missing label by - or -1.
+_NLI_WORDS = {"entailment", "neutral", "contradiction", "not_entailment"}
+_NLI_NUMBERS = {"0", "1", "2", "-1", "-", ""}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -130,18 +138,56 @@ def choose_columns(table: TableFile, cfg: ColumnsConfig, predicting: bool) -> So
         )
     if predicting:
         texts, scores = texts[:2], []
-    elif len(texts) == 2 and not scores:
-        scores = present(*_SCORES)
-        if scores and texts == ["premise", "hypothesis"]:
-            raise UserError(
-                f"{table.name} seems to have the labels of natural language inference, which are no similarities. "
-                "Make triplets of a premise, an entailment and a contradiction, or name a --score-column."
-            )
+    elif len(texts) == 2:
+        is_named, scores = bool(scores), scores or present(*_SCORES)
+        if scores:
+            _refuse_nli_labels(table, texts, scores[0], is_named)
     source = Source(table.file, table, texts, scores[0] if scores else None, ids[0] if ids else None)
     if len({*texts, source.score}) <= len(texts):
         raise UserError(f"{table.name}: one column is named for two purposes. See --text-column and --pair-column.")
     table.report_columns({"texts": texts, "score": [source.score], "id": [source.id]})
+    if source.kind == "pairs" and not predicting:
+        _warn_of_unused_scores(table, [*texts, *ids])
     return source
+
+
+def _cell(record: Record, column: str) -> str:
+    value = record.get(column)
+    return "" if value is None else str(value).strip().casefold()
+
+
+def _refuse_nli_labels(table: TableFile, texts: list[str], column: str, is_named: bool) -> None:
+    """Refuse scores that seem to be labels of natural language inference. Numbers pass if the user named the column."""
+    labels = set()
+    for _, record in table.records():
+        label = re.sub(r"[.,]0+$", "", _cell(record, column))
+        labels.add(label)
+        if label not in _NLI_NUMBERS:
+            break
+    message = (
+        f"{table.name}: the column {table.spellings[column]!r} seems to have the labels of natural language inference, "
+        "which are no similarities. Make triplets of a premise, an entailment and a contradiction."
+    )
+    if labels & _NLI_WORDS:
+        raise UserError(message)
+    has_three_classes = column.endswith("label") and "2" in labels and labels <= _NLI_NUMBERS
+    if not is_named and (has_three_classes or texts == ["premise", "hypothesis"]):
+        raise UserError(f"{message} If a higher number does mean more similar, name the column with --score-column.")
+
+
+def _warn_of_unused_scores(table: TableFile, used: Sequence[str]) -> None:
+    """Warn of each unused column that may say how well a pair matches, since every pair is taken as a match."""
+    records = [record for _, record in itertools.islice(table.records(), _SURVEYED_ROWS)]
+    for column in table.columns:
+        if column in used or _ID_LIKE.fullmatch(column):
+            continue
+        cells = {_cell(record, column) for record in records} - {""}
+        if cells and all(_SCORE_LIKE.fullmatch(cell) or cell in _NLI_WORDS for cell in cells):
+            name = table.spellings[column]
+            warn(
+                f"{table.name}: every row is taken as a matching pair, and the column {name!r} is not used. If it says "
+                f"how similar the texts are, add --score-column {name!r}."
+            )
 
 
 def _known_texts(columns: Sequence[str]) -> list[str]:
