@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lmkit.data.loading.batching import WINDOW, Limits, batch_by_size
 from lmkit.distributed.device import Device
 from lmkit.errors import UserError
+from lmkit.inference.text_lists import refuse_table
 from lmkit.messages import warn
 from lmkit.models.base import hooks_of
 from lmkit.models.embedding_spec import DENSE_HEAD, EmbeddingSpec
@@ -28,6 +29,7 @@ def embed_texts(
     """Return the embeddings of texts as float32 on the CPU: [size] for one text, and [texts, size] for a list."""
     if isinstance(texts, str):
         return embed_texts(models, task, device, [texts], prompt)[0]
+    refuse_table(texts, "embed")
     texts = list(texts) if isinstance(texts, Iterable) else [texts]
     _check_texts([*texts, prompt or ""])
     if not texts:

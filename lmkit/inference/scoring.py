@@ -10,6 +10,7 @@ from lmkit.errors import UserError
 from lmkit.generation.next_logits import NO_LIMIT, most_positions
 from lmkit.inference.scoring_batches import Row, RowScorer
 from lmkit.inference.scoring_tokens import Encoded, TextEncoder
+from lmkit.inference.text_lists import refuse_table
 from lmkit.messages import excerpt, notice
 from lmkit.models.base import hooks_of
 
@@ -206,6 +207,7 @@ def score_texts(handle: "Handle", texts: Any, contexts: Any, batch_size: int | N
 
 
 def _listed(texts: Any, argument: str) -> list[str]:
+    refuse_table(texts, f"score: {argument}")
     listed = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
     for number, text in enumerate(listed):
         if not isinstance(text, str):
