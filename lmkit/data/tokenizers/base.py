@@ -216,9 +216,12 @@ class TokenizerMaker:
 
 
 def needs_corpus(corpus: Corpus | None, instead: str) -> Corpus:
-    """Return the training text, or raise a `UserError` that asks for `--trainpref` or else for the flag `instead`."""
+    """Return the training text, or raise a `UserError` that names the ways to a dictionary, `instead` among them."""
     if corpus is None:
-        raise UserError(f"The dictionary is built from the training text. Give --trainpref FILE, or {instead}.")
+        raise UserError(
+            "There is no training text to build a dictionary from. To use the tokenizer of the model that will read "
+            f"the data, add --tokenizer MODEL. Or give --trainpref FILE, or {instead}."
+        )
     return corpus
 
 
