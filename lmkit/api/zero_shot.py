@@ -90,7 +90,7 @@ class ZeroShot:
 
     def validate(self) -> list[dict[str, Any]]:
         """Score each split of `--valid-subset`, and log and return a row of metrics for each."""
-        from lmkit.tasks.sentence_ranking.texts import Questions
+        from lmkit.tasks.sentence_ranking.texts import Questions, warn_of_unfit_texts
         from lmkit.training.log import Log
 
         options = self._cfg.dataset
@@ -110,6 +110,7 @@ class ZeroShot:
         rows = []
         with Log(self._cfg, is_first=self._group.is_first) as log:
             for name, questions in splits.items():
+                warn_of_unfit_texts(questions, name)
                 rows.append({"split": name, "num_updates": self._updates} | self._ranker.metrics(name, questions))
                 log.write(rows[-1])
         return rows
@@ -129,8 +130,9 @@ class ZeroShot:
         return rows
 
     def _predictions(self, source: str, subset: str) -> Iterator[dict[str, Any]]:
-        from lmkit.tasks.sentence_ranking.texts import Questions
+        from lmkit.tasks.sentence_ranking.texts import Questions, warn_of_unfit_texts
 
+        name = source
         with tempfile.TemporaryDirectory() as scratch:
             if not Path(source, DICTIONARY).expanduser().exists():
                 reading = dataclasses.replace(self._sections["preprocess"], testpref=[source])
@@ -139,7 +141,9 @@ class ZeroShot:
                     out.for_predicting = True
                     task = TASKS[self._cfg.names["task"]].target
                     task.preprocess(reading, lambda corpus: self._handle.task.tokenizer, out)
-            yield from self._ranker.predictions(Questions(DataFolder(source), subset, self._handle.dictionary))
+            questions = Questions(DataFolder(source), subset, self._handle.dictionary)
+            warn_of_unfit_texts(questions, name)
+            yield from self._ranker.predictions(questions)
 
 
 def _check_options(resolved: Resolved) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import lmkit
+from lmkit.data.storage.folder import DataFolder
 from support import SHARED, random_model, refusal, run
 from support.ranks import on_ranks
 from support.tables import write_lines
@@ -133,3 +134,53 @@ def test_the_published_files_are_read_as_they_are():
     assert folder.open("train.label").read(0, 1000).tolist() == [0] * 1000
     written = [json.loads(line)["sol1"] for line in lzma.decompress(piqa.read_bytes()).splitlines()]
     assert [folder.open("valid.choice1_text").text(index) for index in range(500)] == written
+
+
+def test_a_prompt_can_show_a_list_of_choices(models):
+    write_lines("a.jsonl", [{"question": "the", "choices": ["cat", "owl"], "answer": 0}])
+    command = ("predict a.jsonl", ZERO_SHOT, models["causal"], "--prompt")
+    found = run(*command, "'{question} {choices[1]} {{choices[0]}}'").rows()[0]["log_probabilities"]
+    assert found == pytest.approx(lmkit.load(models["causal"]).score([" cat", " owl"], "the owl cat"), abs=1e-3)
+    assert "A. {choices[0]}" in refusal(*command, "{choices}")
+    assert "choices has 2 items" in refusal(*command, "{choices[2]}")
+    assert "question is no list" in refusal(*command, "{question[0]}")
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"sentence": "the _ hunts"}, "have a blank"),
+        ({"premise": "the owl hunts", "question": "cause"}, "as in COPA"),
+    ],
+)
+def test_a_text_that_no_choice_continues_is_warned_of(models, row, warning):
+    write_lines("a.jsonl", [row | {"choice1": "cat", "choice2": "owl", "label": 0}])
+    run(PREPROCESS, "--validpref a.jsonl --destdir a --tokenizer", models["causal"])
+    for command in ("validate a", "predict a.jsonl"):
+        assert warning in run(command, ZERO_SHOT, models["causal"]).err
+    assert warning not in run("predict a.jsonl --prompt the", ZERO_SHOT, models["causal"]).err
+
+
+def test_labels_up_to_the_number_of_choices_count_from_1(models):
+    rows = [{"context": "the", "answerA": "cat", "answerB": "owl", "answerC": "dog", "label": n} for n in "132"]
+    write_lines("a.jsonl", rows)
+    assert "--tokenizer MODEL" in refusal(PREPROCESS, "--validpref a.jsonl --destdir a")
+    run(PREPROCESS, "--validpref a.jsonl --destdir a --tokenizer", models["causal"])
+    assert DataFolder("a").open("valid.label").read(0, 3).tolist() == [0, 2, 1]
+
+
+def test_a_data_folder_takes_no_flags_for_raw_files(models, questions):
+    command = ("predict choices --gen-subset valid", ZERO_SHOT, models["causal"])
+    assert "--prompt is for reading raw files" in refusal(*command, PROMPT)
+    assert "WARNING: --encoding is for reading raw files" in run(*command, "--encoding cp1252").err
+    assert "raw files" not in run(*command, "--seed 2").err
+    assert "--gen-subset is for a data folder" in run("predict dev.jsonl --gen-subset valid", *command[1:]).err
+
+
+@pytest.mark.parametrize("method", ["embed", "score"])
+def test_a_table_is_not_taken_for_its_column_names(models, method):
+    pandas = pytest.importorskip("pandas")
+    call = getattr(lmkit.load(models["causal"]), method)
+    for table in ({"text": ["the cat"]}, pandas.DataFrame({"text": ["the cat"]})):
+        with pytest.raises(lmkit.UserError, match="a list"):
+            call(table)

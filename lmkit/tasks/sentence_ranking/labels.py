@@ -49,13 +49,14 @@ class FormatSurvey:
         fitting: The formats in which every label points at a choice.
         has_labels: Whether any example has a label.
         has_zero: Whether any label is 0, which suggests counting from 0.
+        has_one: Whether any label is 1.
         has_last: Whether any label equals the number of choices, which suggests counting from 1.
         first_number: The first example whose label is a number.
     """
 
     def __init__(self, examples: Iterable[ChoiceExample]) -> None:
         self.fitting: set[LabelFormat] = {"name", "from-0", "from-1", "letter", "text"}
-        self.has_labels = self.has_zero = self.has_last = False
+        self.has_labels = self.has_zero = self.has_one = self.has_last = False
         self.first_number: ChoiceExample | None = None
         for example in filter(has_label, examples):
             self.has_labels = True
@@ -63,6 +64,7 @@ class FormatSurvey:
             if (number := _whole_number(example.label)) is not None:
                 self.first_number = self.first_number or example
                 self.has_zero |= number == 0
+                self.has_one |= number == 1
                 self.has_last |= number == len(example.choices)
 
 
@@ -76,7 +78,7 @@ def choose_formats(surveys: Sequence[FormatSurvey]) -> list[list[LabelFormat]]:
     numbers: LabelFormat = "from-0"
     if example and not any(survey.has_zero for survey in counting):
         has_last = any(survey.has_last for survey in counting)
-        if example.is_numbered_from_1 and has_last:
+        if has_last and (example.is_numbered_from_1 or any(survey.has_one for survey in counting)):
             numbers = "from-1"
         elif example.is_numbered_from_1:
             raise _ambiguous(example, "from-0", "from-1")

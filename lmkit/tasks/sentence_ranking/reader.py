@@ -45,6 +45,7 @@ _LABELS = ("label", "answerkey", "answer")
 _CHOICES = (r"(?:choice|option|ending)(\d{1,3}|[a-h])", "([a-h])", r"(?:answer|sol|solution)(\d{1,3}|[a-h])")
 _MINIMAL_PAIRS = (("sentencegood", "sentencebad"), ("goodsentence", "badsentence"))
 _PLACEHOLDER = re.compile(r"\{\{?([^{}]+)\}?\}")  # {goal}, or {{goal}} as in lm-evaluation-harness
+_INDEX = re.compile(r"\[(\d{1,9})\]$")  # at the end of a placeholder such as {choices[0]}
 
 
 @dataclasses.dataclass
@@ -116,9 +117,9 @@ class _Source:
         is_pair = pair is not None and named_choices in ([], pair)
         if pair and is_pair:
             named_choices = pair
-        self._texts = [
-            table.column(name.strip(), "--prompt" if self._prompt else "--text-column") for name in named_texts
-        ]
+        if self._prompt:
+            named_texts = list(dict.fromkeys(self._column_and_index(name)[0] for name in named_texts))
+        self._texts = [table.column(name, "--prompt" if self._prompt else "--text-column") for name in named_texts]
         if self._prompt is None and not self._texts:
             self._texts = self._present(_TEXTS) or self._present(_OTHER_TEXTS)[:1]
             if cfg.first_is_right:
@@ -215,13 +216,39 @@ class _Source:
     def _text(self, record: Record, where: str, strips: bool = False) -> str:
         """Return a row's text: the prompt with its columns filled in, or else the text columns, joined."""
 
-        def cell(name: str) -> str:
-            text = self._cell(record.get(name), f"{where}: {name}")
+        def cell(value: Any, name: str) -> str:
+            text = self._cell(value, f"{where}: {name}")
             return text.strip() if strips else text
 
         if self._prompt is not None:
-            return _PLACEHOLDER.sub(lambda found: cell(column_name(found[1].strip())), self._prompt)
-        return " ".join(map(cell, [name for name in self._texts if name in record] or self._texts))
+            return _PLACEHOLDER.sub(lambda found: cell(self._filling(record, found[1], where), found[1]), self._prompt)
+        names = [name for name in self._texts if name in record] or self._texts
+        return " ".join(cell(record.get(name), name) for name in names)
+
+    def _column_and_index(self, placeholder: str) -> tuple[str, int | None]:
+        """Split a placeholder such as "choices[0]" into its column and its index, which may be None."""
+        name = placeholder.strip()
+        found = _INDEX.search(name)
+        if not found or column_name(name) in self.table.columns:
+            return name, None
+        return name[: found.start()], int(found[1])
+
+    def _filling(self, record: Record, placeholder: str, where: str) -> Any:
+        """Return the value that a placeholder of the prompt stands for."""
+        name, index = self._column_and_index(placeholder)
+        value = record.get(column_name(name))
+        items = _texts_and_names(value)[0]
+        if index is None:
+            if items:
+                raise UserError(
+                    f"--prompt has {{{name}}}, which is a list at {where}. Name each item, as in "
+                    f"'A. {{{name}[0]}}\\nB. {{{name}[1]}}'."
+                )
+            return value
+        if index >= len(items):
+            found = f"has {len(items)} items, counted from 0" if items else "is no list"
+            raise UserError(f"--prompt has {{{placeholder}}}, and at {where}, {name} {found}. Change the prompt.")
+        return items[index]
 
     def _cell(self, value: Any, where: str) -> str:
         """Return a field's text. White space around it is part of it in JSON, and only layout in a CSV or TSV file."""

@@ -1,12 +1,16 @@
 """Reading a data folder's questions and choices as texts, which any model's tokenizer can encode."""
 
 import itertools
+import re
 from typing import NamedTuple
 
 from lmkit.data.dictionary import Dictionary
 from lmkit.data.storage.folder import DataFolder
 from lmkit.errors import UserError
-from lmkit.messages import notice
+from lmkit.messages import notice, warn
+
+_BLANK = re.compile(r"(?<!\w)_+(?!\w)")
+_SURVEYED = 200  # the first questions, from which a split's layout is judged
 
 
 class Question(NamedTuple):
@@ -57,3 +61,19 @@ class Questions:
         else:
             text, *choices = (self._tokenizer.decode(array[index].tolist()) for array in arrays)
         return Question(self._ids.text(index), text, choices, int(self.labels[index]))
+
+
+def warn_of_unfit_texts(questions: Questions, name: str) -> None:
+    """Warn if the texts are not ones that a choice continues, as in WinoGrande and COPA. `name` is their source."""
+    texts = [questions[index].text for index in range(min(len(questions), _SURVEYED))]
+    if 2 * sum(bool(_BLANK.search(text)) for text in texts) > len(texts):
+        warn(
+            f"{name}: the texts have a blank (_), which --zero-shot does not fill: it scores each choice after the "
+            "whole text. Write the filled sentences as the choices, with --prompt '', or use lmkit-harness."
+        )
+    elif texts and all(text.rstrip().endswith((" cause", " effect")) for text in texts):
+        warn(
+            f"{name}: every text ends in the word 'cause' or 'effect', as in COPA, and each choice is scored right "
+            "after that word. Word the question with --prompt, as in '{premise} What was the {question}?', or use "
+            "lmkit-harness."
+        )
