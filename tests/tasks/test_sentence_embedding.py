@@ -74,7 +74,8 @@ def test_a_faulty_file_is_refused_with_its_cause(name, content, flags, message):
 
 
 def test_an_unused_column_that_may_hold_scores_is_warned_of():
-    Path("a.csv").write_text("query_id,query,passage,Human score,valid,topic\n7,a,b,0.5,True,x\n8,c,d,3,False,y\n")
+    header = "query_id,query,passage,Human score,valid,topic"
+    Path("a.csv").write_text(f"{header}\n7,a,b,0.5,True,x\n8,c,d,3,False,y\n9,e,f,1,n/a,4\n")
     warnings = [line for line in run(PREPROCESS, "--trainpref a.csv").err.splitlines() if "WARNING" in line]
     assert [line.partition("--score-column ")[2] for line in warnings] == ["'Human score'.", "'valid'."]
     assert "WARNING" not in run(PREPROCESS, "--trainpref a.csv --score-column 'Human score'").err

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from lmkit.config import option
@@ -153,7 +154,7 @@ def choose_columns(table: TableFile, cfg: ColumnsConfig, predicting: bool) -> So
 
 def _cell(record: Record, column: str) -> str:
     value = record.get(column)
-    return "" if value is None else str(value).strip().casefold()
+    return "" if value is None else unicodedata.normalize("NFKC", str(value)).strip().casefold()
 
 
 def _refuse_nli_labels(table: TableFile, texts: list[str], column: str, is_named: bool) -> None:
@@ -181,8 +182,9 @@ def _warn_of_unused_scores(table: TableFile, used: Sequence[str]) -> None:
     for column in table.columns:
         if column in used or _ID_LIKE.fullmatch(column):
             continue
-        cells = {_cell(record, column) for record in records} - {""}
-        if cells and all(_SCORE_LIKE.fullmatch(cell) or cell in _NLI_WORDS for cell in cells):
+        cells = [cell for record in records if (cell := _cell(record, column))]
+        scores = [cell for cell in cells if _SCORE_LIKE.fullmatch(cell) or cell in _NLI_WORDS]
+        if 2 * len(scores) > len(cells):
             name = table.spellings[column]
             warn(
                 f"{table.name}: every row is taken as a matching pair, and the column {name!r} is not used. If it says "
