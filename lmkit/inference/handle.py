@@ -23,6 +23,7 @@ from lmkit.inference.chat import Chat
 from lmkit.inference.embedding import embed_texts
 from lmkit.inference.ensemble import check_same_tokens, members_of
 from lmkit.inference.scoring import score_texts
+from lmkit.inference.text_lists import refuse_table
 from lmkit.inference.translation import translate_texts
 from lmkit.interop import open_model
 from lmkit.interop.fairseq.reading import as_native
@@ -179,6 +180,7 @@ class Handle:
             **options: The flags of `lmkit-generate`, such as `max_new_tokens`, `temperature`, `top_p`, `seed` and
                 `beam`. With `nbest` above 1, each prompt's result is a list, the best first.
         """
+        refuse_table(prompt, "generate")
         if isinstance(prompt, str | Tensor):
             is_batch = getattr(prompt, "ndim", 1) == 2
         else:
@@ -219,6 +221,7 @@ class Handle:
             raise UserError("translate needs an encoder-decoder. For a causal model use generate, else fill_mask.")
         if isinstance(texts, str):
             return self.translate([texts], batch_size, **options)[0]
+        refuse_table(texts, "translate")
         texts = list(texts) if isinstance(texts, Iterable) else [texts]
         if not all(isinstance(text, str) for text in texts):
             raise UserError("translate takes a text, or a list of texts.")

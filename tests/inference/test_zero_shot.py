@@ -177,7 +177,7 @@ def test_a_data_folder_takes_no_flags_for_raw_files(models, questions):
     assert "--gen-subset is for a data folder" in run("predict dev.jsonl --gen-subset valid", *command[1:]).err
 
 
-@pytest.mark.parametrize("method", ["embed", "score"])
+@pytest.mark.parametrize("method", ["embed", "score", "generate"])
 def test_a_table_is_not_taken_for_its_column_names(models, method):
     pandas = pytest.importorskip("pandas")
     call = getattr(lmkit.load(models["causal"]), method)
