@@ -8,6 +8,7 @@ import pytest
 from lmkit import UserError
 from lmkit.data.storage.folder import DataFolder
 from lmkit.data.tokenizers import load_tokenizer
+from lmkit.data.tokenizers.added import add_tokens
 from lmkit.tasks.instruction_tuning.template import ChatTemplate, plain_template
 from support import SHARED, run
 from support.chats import QWEN3, TEMPLATES, chat_tokenizer, turns
@@ -69,6 +70,21 @@ def test_a_special_token_in_a_message_stays_text(both):
     assert theirs.convert_ids_to_tokens(special) == ["<|im_start|>", "<|im_end|>"] * 3
     assert trained(theirs, conversation) == ["<s>old</s> ends in <|im_end|>.<|im_end|>"]
     assert conversation.spells_special
+
+
+def test_added_tokens_that_mark_turns_stay_text_and_the_others_do_not(both):
+    marks, content = ["<|system|>", "<|user|>", "<|assistant|>", "<|end|>"], ["<pos>", "<think>", "</think>"]
+    tokenizer = add_tokens(both[1], [*marks, "<pos>"])
+    tokenizer.backend.add_tokens(["\n\n"])
+    source = (
+        "Say <pos> or no.{% for m in messages %}<|{{ m.role }}|>\n\n{{ '<think></think>' if m.role == 'assistant' }}"
+        "{{ m.content }}<|end|>{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
+    )
+    template = ChatTemplate(source, tokenizer)
+    plain, spelt = (template.encode(turns(text, "b")).ids for text in ("a", " ".join([*marks, *content, "\n\n"])))
+    for token in [*marks, *content, "\n\n"]:
+        index = tokenizer.backend.token_to_id(token)
+        assert spelt.count(index) - plain.count(index) == (token not in marks), token
 
 
 @pytest.mark.parametrize(

@@ -164,6 +164,24 @@ def test_a_model_of_lmkit_learns_to_answer_and_to_stop(tokenizer, answer, flags)
     check_export("tuned", conversations)
 
 
+@pytest.mark.parametrize("tokenizer", ["sentencepiece --vocab-size 300", "whitespace"])
+def test_the_added_tokens_of_a_template_are_special_in_the_export(tokenizer):
+    make_data("text", prose(40), flags=f"--tokenizer {tokenizer}")
+    run("train text --task language_modeling --max-update 1 --save-dir base", SMALL)
+    Path("t.jinja").write_text("{% for m in messages %}<|{{ m.role }}|> {{ m.content }} <|end|>\n{% endfor %}")
+    Path("new.txt").write_text("<|user|>\n<|assistant|>\n<|end|>\n<pos>\n")
+    conversations = [turns("the cat", "milk <pos>"), turns("the <|assistant|> cat", "milk")]
+    preprocess(conversations, "--tokenizer base/checkpoint_last.pt --chat-template t.jinja --add-tokens new.txt")
+    run("train data --finetune-from-model base --save-dir tuned", LEARN, "--max-update 1")
+    run("convert tuned export --to huggingface")
+    theirs, ids = transformers.AutoTokenizer.from_pretrained("export"), DataFolder("data").open("train")
+    assert theirs.apply_chat_template(conversations[0])["input_ids"] == ids[0].tolist()
+    assert theirs.decode(ids[0].tolist(), skip_special_tokens=True).split() == ["the", "cat", "milk", "<pos>"]
+    assert ids[1].tolist().count(theirs.convert_tokens_to_ids("<|assistant|>")) == 1
+    with pytest.raises(lmkit.UserError, match='"role": "system"'):
+        lmkit.load("export").chat("the cat", system_prompt="Be brief.")
+
+
 CHATS = [
     turns("the cat", "drinks\nmilk"),
     turns("the cat", "drinks\nmilk", "and", "the owl"),

@@ -18,11 +18,12 @@ from lmkit.interop.huggingface.generation_config import translation_config
 from lmkit.interop.huggingface.origin import CHAT_TEMPLATE_FILE, Origin
 from lmkit.interop.huggingface.sentence_modules import write_sentence_modules
 from lmkit.interop.huggingface.tokenizer import save_tokenizer
+from lmkit.interop.huggingface.turn_tokens import mark_turn_tokens
 from lmkit.interop.plugin_layers import refuse_plugin_layers
 from lmkit.messages import notice
 from lmkit.models.embedding_spec import EMBEDDING_SPEC
 from lmkit.models.heads import LABELS
-from lmkit.models.inherited import GENERATION_CONFIG, PROBLEM_TYPE, generation_config, problem_type
+from lmkit.models.inherited import GENERATION_CONFIG, PROBLEM_TYPE, STOP_TOKENS, generation_config, problem_type
 from lmkit.registry import HUGGINGFACE_FAMILIES
 from lmkit.training.loaded import LoadedModel
 
@@ -63,6 +64,8 @@ def write_model(loaded: LoadedModel, folder: Path) -> None:
         del model
     if loaded.checkpoint.knows_symbols:
         save_tokenizer(loaded, folder)
+        if STOP_TOKENS in assets:
+            mark_turn_tokens(loaded.task.tokenizer, assets, folder)
         _complete_tokenizer(loaded, folder, family, kind, options["pad_token_id"])
     path = folder / "config.json"
     _write_json(path, json.loads(path.read_bytes()) | {key: options[key] for key in _FOR_VERSION_4 if key in options})

@@ -32,7 +32,7 @@ class ChatEncoder:
 
     Args:
         tokenizer: The tokenizer.
-        template: The chat template's text. Its tags that are symbols of the dictionary count as special tokens.
+        template: The chat template's text. Its tags that are symbols of the dictionary are among the `tokens`.
 
     Attributes:
         tokens: The id of each token that is recognised by its spelling, wherever it stands.
@@ -46,8 +46,8 @@ class ChatEncoder:
         self.line_break = dictionary.specials.get("eos") if tokenizer.special_tokens_around is None else None
         # The tokenizer never gives these tokens, so the text is cut at them. It does find added tokens.
         self._separator = any_of(self.tokens) if self.line_break is None else f"{any_of(self.tokens)}|{_LINE_BREAK}"
-        self.tokens |= {tag: dictionary.index(tag) for tag in _TAG.findall(template) if tag in dictionary}
         self.special = set(self.tokens)
+        self.tokens |= {tag: dictionary.index(tag) for tag in _TAG.findall(template) if tag in dictionary}
 
     def protect(self, text: str) -> str:
         """Return a message's text with a mark in each spelling of a special token, so that it stays text."""
@@ -138,8 +138,8 @@ class _HuggingFaceEncoder(ChatEncoder):
 
         description = json.loads(self.tokenizer.backend.to_str())
         for token in description["added_tokens"]:
-            # The token of a line break is written by the normalizer, and so can only be found after it.
-            if token["content"] in self.special and token["id"] != self.line_break:
+            # The normalizer of an export of lmkit's own tokenizer must see whole lines, and writes their end token.
+            if token["content"] in self.special and self.line_break is None:
                 token["normalized"] = False
         steps = [{"type": "Replace", "pattern": {"String": MARK}, "content": ""}]
         if description["normalizer"]:

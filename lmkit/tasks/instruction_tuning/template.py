@@ -3,9 +3,11 @@
 A template is one of the tokenizer's files, as on the Hugging Face hub, so it goes wherever the tokenizer goes.
 """
 
+import contextlib
 import functools
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -77,8 +79,10 @@ class ChatTemplate:
     """
 
     def __init__(self, source: str, tokenizer: Tokenizer, name: str = "the chat template") -> None:
-        self.source, self.name, self.encoder = source, name, encoder_for(tokenizer, source)
+        self.source, self.name = source, name
         self._template, self._variables = SandboxedTemplate(source, name), _token_variables(tokenizer)
+        short, long = self._sample_conversations()
+        self.encoder = encoder_for(tokenizer, source + long)  # a template may put a tag together, as in <|{{ role }}|>
         self._ending = re.compile(rf"\s*({any_of(self.encoder.tokens)})")
         if self.encoder.line_break is not None:
             self._ending = re.compile(rf" *({any_of(self.encoder.tokens)}|\n)")
@@ -95,6 +99,35 @@ class ChatTemplate:
         self.lead = before[len(prompt) :] if before.startswith(prompt) else ""
         self.end_token = self._end_token_at(after, 0)
         self.encoder.special |= {text for text, index in self.encoder.tokens.items() if index == self.end_token}
+        self.encoder.special |= self._turn_tokens(short, long or answered)
+
+    def _sample_conversations(self) -> tuple[str, str]:
+        """Return the texts of a conversation with one question and of one with two, or "" if they are refused."""
+        for opening in (["system"], []):
+            messages = [{"role": role, "content": _PLACEHOLDER} for role in [*opening, "user", "assistant", "user"]]
+            with contextlib.suppress(UserError):  # the template may take no system message
+                return self._render(messages[:-2]), self._render(messages)
+        return "", ""
+
+    def _turn_tokens(self, short: str, long: str) -> set[str]:
+        """Return the spellings of the tokens that mark the turns, such as `<|user|>`, even if they are not special.
+
+        They occur more often in the `long` conversation, or stand next to a message. Words, white space, and a pair of
+        tags that encloses no message, such as `<think>` and `</think>`, are ordinary content.
+        """
+        tags = any_of(text for text in self.encoder.tokens if re.search(r"\w", text) and re.search(r"[^\w\s]", text))
+        found = set(Counter(re.findall(tags, long)) - Counter(re.findall(tags, short)))
+        found.update(re.findall(rf"({tags})\s*{_PLACEHOLDER}", long))
+        found.update(re.findall(rf"{_PLACEHOLDER}\s*({tags})", long))
+        return {tag for tag in found if not self._is_content_tag(tag, long)}
+
+    def _is_content_tag(self, tag: str, conversation: str) -> bool:
+        """Return whether the tag is one of a pair, `<x>` and `</x>`, that encloses no message of the conversation."""
+        name = tag.removeprefix("<").removeprefix("/")
+        start, end = f"<{name}", f"</{name}"
+        enclosed = re.findall(f"{re.escape(start)}(.*?){re.escape(end)}", conversation, re.DOTALL)
+        is_pair = start in self.encoder.tokens and end in self.encoder.tokens
+        return is_pair and not any(_PLACEHOLDER in text for text in enclosed)
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> "ChatTemplate":
