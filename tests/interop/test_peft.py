@@ -8,6 +8,7 @@ import torch
 
 import lmkit
 from support import randomise, refusal, run
+from support.chats import chat_tokenizer, turns
 from support.huggingface import edit_json, read_json, save_model, save_tokenizer, save_translator, transformers
 from support.tables import write_lines
 
@@ -94,6 +95,32 @@ def test_peft_and_the_merged_export_give_lmkits_log_probabilities(model_type, ta
         torch.testing.assert_close(theirs(model, task, ids), expected, atol=1e-4, rtol=0)
 
 
+def test_the_cards_lines_give_the_answer_with_a_new_end_token():
+    sizes = {"vocab_size": len(chat_tokenizer("base")), "hidden_size": 32, "max_position_embeddings": 96}
+    torch.manual_seed(0)
+    options = {"num_hidden_layers": 1, "tie_word_embeddings": True, "bos_token_id": 1, "pad_token_id": None}
+    save_model("base", "llama", "CausalLM", **sizes, **options)
+    Path("t.jinja").write_text(
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+        "{{ '<|assistant|>' if add_generation_prompt }}"
+    )
+    Path("new.txt").write_text("<|user|>\n<|assistant|>\n<|end|>\n<pos>\n")
+    write_lines("chats.jsonl", [{"messages": turns("Hello", "<pos>")}])
+    flags = "--task instruction_tuning --tokenizer base --chat-template t.jinja --add-tokens new.txt"
+    run("preprocess --trainpref chats.jsonl --destdir data", flags)
+    flags = "--lora-rank 2 --max-update 30 --save-interval 1000"
+    run("train data --task instruction_tuning --finetune-from-model base", TRAIN, flags)
+    assert "GenerationConfig.from_pretrained" in run("convert run adapter --to peft").err
+    stored = peft.load_peft_weights("adapter")
+    assert [tensor.shape for name, tensor in stored.items() if "lora_" not in name] == [(4, 32)]
+
+    printed = []
+    lines = Path("adapter/README.md").read_text().partition("```python")[2].partition("```")[0]
+    exec(lines, names := {"print": printed.append})
+    assert printed == [[{"generated_text": turns("Hello", "<pos>")}]]
+    assert names["model"].generation_config.eos_token_id[0] == names["tokenizer"].convert_tokens_to_ids("<|end|>")
+
+
 def test_an_embedding_models_adapter_has_no_head_and_keeps_its_pooling():
     make_base("bert", "masked_lm")
     write_lines("pairs.jsonl", [{"anchor": line, "positive": line[4:]} for line in LINES])
@@ -151,10 +178,26 @@ def save_pefts_own(model_type, task, **options):
     [
         ("gpt2", "language_modeling", {"fan_in_fan_out": True, "use_rslora": True, "bias": "all"}),
         ("roberta", "sentence_prediction", {"task_type": "SEQ_CLS"}),
+        ("llama", "language_modeling", {"trainable_token_indices": [8, 5]}),
     ],
 )
 def test_lmkit_opens_pefts_adapter(model_type, task, options):
     model = save_pefts_own(model_type, task, **options)
+    torch.testing.assert_close(ours("adapter", task), theirs(model, task), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("is_tied", "saved"),
+    [(False, ["embed_tokens", "lm_head"]), (True, ["embed_tokens", "lm_head"]), (True, ["lm_head"])],
+)
+def test_lmkit_opens_an_adapter_with_trained_copies_of_resized_embeddings(is_tied, saved):
+    task = "language_modeling"
+    make_base("llama", task, tie_word_embeddings=is_tied)
+    base = transformers.AutoModelForCausalLM.from_pretrained("base")
+    base.resize_token_embeddings(base.config.vocab_size + 2, mean_resizing=False)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, task_type="CAUSAL_LM", modules_to_save=saved))
+    randomise(torch.nn.ParameterList(weight for weight in model.parameters() if weight.requires_grad))
+    model.save_pretrained("adapter")
     torch.testing.assert_close(ours("adapter", task), theirs(model, task), atol=1e-4, rtol=0)
 
 

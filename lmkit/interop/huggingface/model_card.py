@@ -18,6 +18,7 @@ from lmkit.checkpoint.format import Checkpoint
 from lmkit.checkpoint.own_checkpoints import LAST
 from lmkit.config.fields import choices_of, options_of
 from lmkit.data.tokenizers.huggingface import HUB_PREFIX
+from lmkit.interop.peft_usage import usage_blocks
 from lmkit.messages import printable
 from lmkit.models.heads import LABELS
 from lmkit.training.loaded import LoadedModel
@@ -67,6 +68,7 @@ def write_card(loaded: LoadedModel, folder: Path) -> None:
         f"---\n{yaml.safe_dump(_metadata(checkpoint, folder, is_trained), sort_keys=False)}---",
         "# Model card",
         _introduction(checkpoint, is_trained),
+        *usage_blocks(folder),
     ]
     if len(labels := json.loads(loaded.task.assets.get(LABELS, b"[]"))) > 1:  # a regression has one
         blocks += ["## Labels", _labels(labels)]

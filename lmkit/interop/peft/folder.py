@@ -10,6 +10,7 @@ from lmkit.data.tokenizers.huggingface import huggingface_location, quiet_transf
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 HEAD_CONFIG = "head_config.json"  # lmkit's addition: a classifier's labels, for which peft's files have no place
 PREFIX = "base_model.model."  # of the name of each tensor
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # after a layer's name: its rows at `trainable_token_indices`
 # peft's `task_type` for each head, which is named by what follows `AutoModelFor` in the name of transformers' class.
 TASK_TYPES = {
     "CausalLM": "CAUSAL_LM",

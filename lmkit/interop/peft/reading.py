@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -20,6 +21,7 @@ from lmkit.interop.peft.folder import (
     HEAD_CONFIG,
     PREFIX,
     TASK_TYPES,
+    TOKEN_ROWS,
     grow_vocabulary,
     head_options,
     is_transposed,
@@ -31,10 +33,11 @@ _KNOWN_KEYS = (
     *("peft_type", "task_type", "auto_mapping", "base_model_name_or_path", "revision", "peft_version"),
     *("r", "rank_pattern", "lora_alpha", "use_rslora", "init_lora_weights", "fan_in_fan_out", "bias"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
-    *("lora_dropout", "inference_mode", "megatron_core", "qalora_group_size"),
+    *("lora_dropout", "inference_mode", "megatron_core", "qalora_group_size", "trainable_token_indices"),
 )
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "orthogonal", "eva")  # the others change the base model's weights
 _CLASSIFIERS = ("classifier.weight", "score.weight", "classifier.out_proj.weight")
+_WRAPPER = re.compile(r"(\.token_adapter)?\.base_layer\.")  # what peft puts into the name of a layer's own weight
 _MERGE_IT = "Merge it with peft's merge_and_unload(), save the result, and use that folder."
 
 
@@ -73,7 +76,9 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
         import safetensors.torch
 
         tensors = safetensors.torch.load_file(folder / ADAPTER_WEIGHTS)
-    return {name.removeprefix(PREFIX).replace(".base_layer.", "."): each.float() for name, each in tensors.items()}
+    # After resizing, peft saves an embedding in `modules_to_save` under two more names, which it does not load.
+    used = [name for name in tensors if ".modules_to_save." not in name and ".original_module." not in name]
+    return {_WRAPPER.sub(".", name.removeprefix(PREFIX)): tensors[name].float() for name in used}
 
 
 def _check_config(config: dict[str, Any], folder: Path) -> None:
@@ -134,14 +139,18 @@ def _merge(model: Any, missing: set[str], tensors: dict[str, Tensor], config: di
     """Load the adapter's whole tensors into the transformers model, and add its low-rank updates."""
     table = model.get_input_embeddings().weight
     names = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight is table]
-    grow_vocabulary(model, max((len(tensors[name]) for name in names if name in tensors), default=0), str(folder))
-    whole = {name: tensor for name, tensor in tensors.items() if ".lora_" not in name}
-    weights, used = model.state_dict(keep_vars=True), set(whole)
+    ids = {name: _ids_of_rows(name, tensors[name], config, folder) for name in tensors if name.endswith(TOKEN_ROWS)}
+    sizes = [len(tensors[name]) for name in names if name in tensors] + [max(each) + 1 for each in ids.values()]
+    grow_vocabulary(model, max(sizes, default=0), str(folder))
+    _untie_saved_embeddings(model, names, config)
+    whole = {name: tensor for name, tensor in tensors.items() if ".lora_" not in name and name not in ids}
+    weights, used = model.state_dict(keep_vars=True), {*whole, *ids}
     for name, tensor in whole.items():
         _require_place(weights, name, tensor, folder)
         if any(weights[name] is weights[other] and not torch.equal(tensor, whole[other]) for other in whole):
             raise UserError(f"{folder} has other values for {name} than for the weight tied to it. {_MERGE_IT}")
         weights[name].copy_(tensor)
+    _set_rows(weights, tensors, ids, folder)
     for layer in [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]:
         name, pair = f"{layer}.weight", (f"{layer}.lora_A.weight", f"{layer}.lora_B.weight")
         lora_a, lora_b = tensors[pair[0]], tensors.get(pair[1])
@@ -161,6 +170,37 @@ def _merge(model: Any, missing: set[str], tensors: dict[str, Tensor], config: di
         if not all(name.startswith("pooler.") for name in lacking):
             raise UserError(f"Neither {folder} nor its base model has {lacking[0]}. Save it in modules_to_save.")
         model.pooler = None  # that of a model without a head, which nothing uses
+
+
+def _ids_of_rows(name: str, rows: Tensor, config: dict[str, Any], folder: Path) -> list[int]:
+    """Return the ids of the tokens whose trained `rows` the tensor `name` holds."""
+    ids = config.get("trainable_token_indices")
+    if isinstance(ids, dict):
+        ids = next((each for layer, each in ids.items() if name.endswith(layer + TOKEN_ROWS)), None)
+    fits = isinstance(ids, list) and rows.ndim == 2 and 0 < len(ids) == len(rows)
+    if not isinstance(ids, list) or not fits or not all(isinstance(each, int) and each >= 0 for each in ids):
+        raise UserError(f"trainable_token_indices in {folder / ADAPTER_CONFIG} does not fit {name}. Get a whole copy.")
+    return ids
+
+
+def _set_rows(weights: dict[str, Tensor], tensors: dict[str, Tensor], ids: dict[str, list[int]], folder: Path) -> None:
+    """Put the rows that the adapter has trained for some tokens into the embeddings and the output layer."""
+    done = set()
+    for name, tokens in ids.items():
+        table = weights.get(f"{name.removesuffix(TOKEN_ROWS)}.weight")
+        if table is None or table in done or max(tokens) >= len(table) or table.shape[1:] != tensors[name].shape[1:]:
+            raise UserError(f"{folder} has {name}, for which its base model has no weight of its own. {_MERGE_IT}")
+        table[tokens] = tensors[name]
+        done.add(table)
+
+
+def _untie_saved_embeddings(model: Any, tied_names: list[str], config: dict[str, Any]) -> None:
+    """Give a causal model an output layer of its own if peft has trained a copy of that layer or of the embeddings."""
+    endings = tuple(f".{module}.weight" for module in config.get("modules_to_save") or [])
+    if len(tied_names) == 2 and model.can_generate() and any(f".{name}".endswith(endings) for name in tied_names):
+        output = model.get_output_embeddings()
+        output.weight = torch.nn.Parameter(output.weight.clone())
+        model.config.tie_word_embeddings = False
 
 
 def _require_place(weights: dict[str, Tensor], name: str, tensor: Tensor, folder: Path) -> None:

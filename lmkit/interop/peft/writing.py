@@ -26,6 +26,7 @@ from lmkit.interop.peft.folder import (
     HEAD_CONFIG,
     PREFIX,
     TASK_TYPES,
+    TOKEN_ROWS,
     grow_vocabulary,
     head_options,
     is_transposed,
@@ -33,6 +34,7 @@ from lmkit.interop.peft.folder import (
 )
 from lmkit.messages import notice
 from lmkit.models.heads import HEAD_PREFIXES
+from lmkit.models.inherited import STOP_TOKENS
 from lmkit.modules.lora import LORA_A, LORA_B
 from lmkit.registry import HUGGINGFACE_FAMILIES
 from lmkit.training.loaded import LoadedModel
@@ -81,11 +83,16 @@ def write_adapter(loaded: LoadedModel, folder: Path) -> None:
     modules = _modules_to_save(tuned, others)
     factors = {name: pair for name, pair in factors.items() if not _is_inside(name, modules)}
 
-    tensors = tables | {name: weight for name, weight in tuned.state_dict().items() if _is_inside(name, modules)}
+    config = _adapter_config(source, base, kind, adapters, factors, modules)
+    tensors = tables
+    if kind == "CausalLM" and (rows := _new_rows(base, tables, adapters.new_ids[0])):
+        config["trainable_token_indices"] = {layer: list(range(adapters.new_ids[0], size)) for layer in rows}
+        tensors = {layer + TOKEN_ROWS: values for layer, values in rows.items()}
+    tensors |= {name: weight for name, weight in tuned.state_dict().items() if _is_inside(name, modules)}
     for name, (lora_a, lora_b) in factors.items():
         tensors |= {f"{name}.lora_A.weight": lora_a, f"{name}.lora_B.weight": lora_b}
     _write_tensors(tensors, folder / ADAPTER_WEIGHTS)
-    _write_json(folder / ADAPTER_CONFIG, _adapter_config(source, base, kind, adapters, factors, modules))
+    _write_json(folder / ADAPTER_CONFIG, config)
     for path in [path for pattern in _MERGED_FILES for path in folder.glob(pattern)]:
         path.unlink()
     if labels:
@@ -93,6 +100,12 @@ def write_adapter(loaded: LoadedModel, folder: Path) -> None:
         notice(f"Load it in peft with num_labels={len(labels)}. The labels' names are in {HEAD_CONFIG}.")
     if size > base_size:
         notice(f"AutoPeftModel adds the new tokens to {source}. For PeftModel, first resize_token_embeddings({size}).")
+    if kind == "CausalLM" and (size > base_size or STOP_TOKENS in loaded.task.assets):
+        notice(
+            "To generate, load it with the lines in its model card. peft needs `model.generation_config = "
+            "GenerationConfig.from_pretrained(FOLDER)` to stop at the right token, and a pipeline needs that model "
+            "and the folder's tokenizer, not the folder's name."
+        )
 
 
 def _base_of(checkpoint: Checkpoint) -> str:
@@ -171,7 +184,7 @@ def _changed_weights(
 
 
 def _token_tables(base: Any, changed: Mapping[str, Tensor], first_new: int) -> dict[str, Tensor]:
-    """Return the embeddings and the like in which only new tokens differ. As peft does it, they are stored whole."""
+    """Return the embeddings and the like in which only new tokens differ."""
     before, size, tables = base.state_dict(), len(base.get_input_embeddings().weight), {}
     for name, weight in changed.items():
         if name in before and before[name].shape == weight.shape and size in weight.shape:
@@ -179,6 +192,14 @@ def _token_tables(base: Any, changed: Mapping[str, Tensor], first_new: int) -> d
             if torch.equal(weight.narrow(axis, 0, first_new), before[name].narrow(axis, 0, first_new)):
                 tables[name] = weight
     return tables
+
+
+def _new_rows(base: Any, tables: Mapping[str, Tensor], first_new: int) -> dict[str, Tensor]:
+    """Return the new tokens' rows by layer, those of tied layers once. With a bias, peft needs whole tables."""
+    weights = dict(base.named_parameters(remove_duplicate=False))
+    if not all(name in weights and weights[name].ndim == 2 for name in tables):
+        return {}
+    return {_module_of(name): tables[name][first_new:] for name, _ in base.named_parameters() if name in tables}
 
 
 def _modules_to_save(model: Any, changed_weights: Iterable[str]) -> list[str]:
