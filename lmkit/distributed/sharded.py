@@ -84,7 +84,7 @@ class FullySharded(Replica):
         self._passed: list[Tensor] = []  # the units' outputs in this pass
         self._failure: BaseException | None = None
         self._is_idle = self._has_run_out = self._is_forward = self._needs_gradient = False
-        self._input_needs_gradient = True  # whether that of the first unit does; with frozen embeddings it does not
+        self._input_needs_gradient: bool | None = None  # that of the first unit; not with frozen embeddings
         self._is_regular: dict[bool, bool] = {}  # whether passes run each unit once, in training and in evaluation
         self._shard()
 
@@ -164,10 +164,24 @@ class FullySharded(Replica):
 
     def _before_unit(self, unit: nn.Module, inputs: Any) -> None:
         if self._is_forward:  # and not in a backward pass that recomputes activations
-            if self._needs_gradient and not self._passed and not self._is_idle:
-                self._input_needs_gradient = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
             is_next = self._units[len(self._passed) :][:1] == [unit]
             self._agree_on_order(is_next and torch.is_grad_enabled() == self._needs_gradient, is_end=False)
+            if self._needs_gradient and not self._passed:
+                self._match_first_input(inputs)
+
+    def _match_first_input(self, inputs: Any) -> None:
+        """Make an idle rank's first input need a gradient if the others' does, or their backward passes would differ.
+
+        The ranks tell each other until one has reached the first unit, since any may run out of memory before it.
+        """
+        needs_gradient = not self._is_idle and any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+        if self._input_needs_gradient is None:
+            is_known, is_needed = self.group.highest(not self._is_idle, needs_gradient)
+            self._input_needs_gradient = bool(is_needed) if is_known else None
+        elif not self._is_idle:
+            self._input_needs_gradient = needs_gradient
+        if self._is_idle:
+            inputs[0].requires_grad_(self._input_needs_gradient is not False)
 
     def _agree_on_order(self, is_regular: bool, is_end: bool) -> None:
         """Record whether all ranks run each FSDP2 unit (usually a block) once, in the order of its definition.
@@ -203,8 +217,7 @@ class FullySharded(Replica):
 
     def _idle_pass(self) -> Tensor:
         self._is_idle = True
-        first_input = torch.zeros(1, device=self.device.place, requires_grad=self._input_needs_gradient)
-        x = self._passed[-1] if self._passed else first_input
+        x = self._passed[-1] if self._passed else torch.zeros(1, device=self.device.place, requires_grad=True)
         for unit in self._units[len(self._passed) :]:
             x = unit(x)
         return x.flatten()[:0].sum()

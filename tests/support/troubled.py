@@ -61,7 +61,7 @@ class Troubled(lmkit.Criterion):
         check("before")
         block = model.stack.blocks[0]
         hooks = [block.up.register_forward_hook(lambda *_: check("inside"))]
-        if self.training:
+        if self.training and trouble == "memory-backward":
             watch = lambda module, inputs, output: output.register_hook(lambda _: check("backward")) and None  # noqa: E731
             hooks.append(block.down.register_forward_hook(watch))
         try:
