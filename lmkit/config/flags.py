@@ -97,10 +97,12 @@ class CommandLine:
                 flag = word.partition("=")[0]
                 classes = classes_of(self.command_schema, chosen)
                 raise UserError(unknown_option(self.command_schema, classes, flag.lstrip("-").replace("-", "_"), flag))
+        unplaced = list(rest)
         if self.positional and rest and self.positional not in values:
             values[self.positional] = rest.pop(0)
         if rest:
-            raise UserError(f"The word {rest[0]!r} belongs to no flag. Quote a value that has spaces.")
+            cure = _comma_hint(argv, unplaced, classes_of(self.command_schema, chosen))
+            raise UserError(f"The word {rest[0]!r} belongs to no flag. {cure or 'Quote a value that has spaces.'}")
         return _settings(values)
 
     def help(self, chosen: Mapping[str, Entry], user: Sequence[Setting] = ()) -> str:
@@ -177,6 +179,17 @@ class CommandLine:
             added.add(flag_of(name))
         group.add_argument("--config", metavar="FILE", help="read options from a YAML or JSON file; flags win over it")
         return added
+
+
+def _comma_hint(argv: Sequence[str], unplaced: Collection[str], classes: Mapping[str, type]) -> str:
+    """Return how to write a list if one of the `unplaced` words follows the value of a list's flag, or else ""."""
+    options = [option for config in classes.values() for option in options_of(config).values()]
+    lists = [option for option in options if typing.get_origin(option.type) is list or "listing" in option.metadata]
+    flags = {flag_of(name) for option in lists for name in option.names}
+    for flag, first, second in zip(argv, argv[1:], argv[2:], strict=False):
+        if flag.replace("_", "-") in flags and second in unplaced:
+            return f"Put commas between the values of a list, as in {flag} {first},{second}."
+    return ""
 
 
 def has_own_config_flag(chosen: Mapping[str, Entry]) -> bool:

@@ -16,6 +16,23 @@ Address = tuple[str, str]  # (section, option)
 
 _FAIRSEQ_SECTIONS = ("distributed_training", "common_eval", "bmuf", "ema", "bpe", "tokenizer", "scoring")
 _ALSO_IN_TASKS = ("skip_invalid_size_inputs_valid_test",)  # a task's option of this name follows the section's
+# The names of peft's options, and of its users' scripts, for lmkit's. The nearest spelling would often mislead.
+_PEFT_NAMES = {
+    **dict.fromkeys(("r", "lora_r", "lora", "use_lora", "use_peft"), "lora_rank"),
+    **dict.fromkeys(("target_modules", "lora_target_modules", "lora_target", "layers_to_transform"), "lora_targets"),
+    "exclude_modules": "freeze",
+}
+_NOT_IN_LORA = {
+    "lora_dropout": "lmkit's adapters have no dropout of their own, so leave it out.",
+    **dict.fromkeys(
+        ("modules_to_save", "lora_modules_to_save", "trainable_token_indices"),
+        "With LoRA, the task's head and the rows of new tokens always train, so leave it out.",
+    ),
+    **dict.fromkeys(
+        ("use_dora", "use_rslora", "init_lora_weights", "lora_bias", "load_in_4bit", "load_in_8bit"),
+        "lmkit trains only plain LoRA, on a model that is not quantised, so leave it out.",
+    ),
+}
 
 
 def place(command_schema: Schema, classes: Mapping[str, type], settings: Iterable[Setting]) -> dict[Address, Setting]:
@@ -165,6 +182,12 @@ def unknown_option(command_schema: Schema, classes: Mapping[str, type], name: st
     spell = flag_of if origin.startswith("--") else str
     if name == "learning_rate":  # transformers' name, which looks more like end_learning_rate than like lr
         return f"{origin} is not an option. Did you mean {spell('lr')}?"
+    if "tuning" in classes and name in _PEFT_NAMES:
+        return f"{origin} is not an option. Did you mean {spell(_PEFT_NAMES[name])}?"
+    if "tuning" in classes and name in _NOT_IN_LORA:
+        return f"{origin} is not an option. {_NOT_IN_LORA[name]}"
+    if name in ("system", "system_prompt") and origin.startswith("chat"):
+        return f'{origin} is not an option. Start the list of messages with {{"role": "system", "content": TEXT}}.'
     known = [name for config in classes.values() for name in options_of(config)]
     known += [choices.flag[2:].replace("-", "_") for choices in command_schema.components.values()]
     return f"{origin} is not an option.{suggestion(spell(name), map(spell, known)) or ' See --help.'}"

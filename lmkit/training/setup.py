@@ -25,7 +25,7 @@ from lmkit.modules.stack import plugin_layers
 from lmkit.registry import CRITERIONS, FAIRSEQ_PREFIX, MODEL_TRANSFORMS, TASKS, model_of
 from lmkit.tasks.base import Task
 from lmkit.training.objective import Objective
-from lmkit.training.tuning import add_adapters, choose_adapters, freeze
+from lmkit.training.tuning import add_adapters, choose_adapters, freeze, warn_of_frozen_tokens
 
 _OPTIMIZER_COPIES = {"adam": 2, "adamw": 2, "muon": 1}  # the tensors of a parameter's size in its state, at least
 
@@ -121,6 +121,8 @@ def load_and_transform(model: nn.Module, cfg: Config, task: Task, start: Checkpo
     pretrained = _load(model, task, start, exactly) if start else set(model.parameters())
     if not is_transformed:
         _transform(model, cfg)
+    if cfg.tuning.freeze and start and not adapters:
+        warn_of_frozen_tokens(model, cfg, new_token_ids(task.dictionary, start), task.dictionary)
     if cfg.tuning.lora_rank and not adapters:
         new_ids = new_token_ids(task.dictionary, start) if start else []
         adapters = choose_adapters(model, cfg, pretrained, new_ids, task.dictionary)
@@ -129,7 +131,7 @@ def load_and_transform(model: nn.Module, cfg: Config, task: Task, start: Checkpo
         task.assets[LORA_RECORD] = adapters.to_bytes()
     else:
         task.assets.pop(LORA_RECORD, None)
-        freeze(model, cfg.tuning.freeze)
+        freeze(model, cfg)
     if start and start.plugin_layers and not plugin_layers(model):
         problem = (
             f"{start.source} was trained with a plugin's {', '.join(start.plugin_layers)}, and this model has the "

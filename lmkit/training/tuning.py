@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from lmkit.checkpoint.merging import Adapters
 from lmkit.config import Config
 from lmkit.config.schema import TuningConfig
-from lmkit.data.dictionary import Dictionary
+from lmkit.data.dictionary import Dictionary, is_filler
 from lmkit.errors import UserError
+from lmkit.messages import excerpt, warn
 from lmkit.modules.attention import Attention
 from lmkit.modules.block import Block
 from lmkit.modules.cross_attention import CrossAttention
@@ -25,6 +26,21 @@ _TASK_HEADS = ("classifier.", "token_classifier.", "pair_classifier.", "heads.",
 # In transformers, too, these models have one layer for queries, keys and values, to which peft gives one adapter.
 _FUSED_FAMILIES = ("gpt2", "transformer_lm", "modernbert")
 _LISTED_NAMES = 40
+# For each of lmkit's layers, the names that transformers' models have for it, and that peft's users know.
+_OTHER_NAMES = {
+    "q": ("q_proj", "query", "q_lin"),
+    "k": ("k_proj", "key", "k_lin"),
+    "v": ("v_proj", "value", "v_lin"),
+    "qkv": ("c_attn", "qkv_proj", "query_key_value", "Wqkv"),
+    "out": ("o_proj", "out_proj", "out_lin", "o"),
+    "gate": ("gate_proj",),
+    "up": ("up_proj", "c_fc", "fc1"),
+    "down": ("down_proj", "fc2"),
+    "embeddings": ("embed_tokens", "wte", "word_embeddings"),
+    "head": ("lm_head",),
+    "blocks": ("layers", "layer", "h"),
+    "attention": ("self_attn", "attn"),
+}
 
 
 class _Matrix(NamedTuple):
@@ -35,13 +51,34 @@ class _Matrix(NamedTuple):
     parts: dict[str, int]  # the number of rows of each projection in it, by a name such as "blocks.0.attention.q"
 
 
-def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    """Freeze the weights that `--freeze` names."""
-    for weight in _matching_weights(model, patterns):
+def freeze(model: nn.Module, cfg: Config) -> None:
+    """Freeze the weights that `--freeze` names, in a run without LoRA."""
+    if not (patterns := cfg.tuning.freeze):
+        return
+    frozen, parts = _frozen(model, cfg)
+    for matrix in _fused_matrices(model, cfg):
+        if matrix.weight not in frozen and (named := [part for part in matrix.parts if part in parts]):
+            words = ",".join(part.rpartition(".")[2] for part in matrix.parts)
+            raise UserError(
+                f"--freeze names {named[0]}, but {words} are one weight, which only --lora-rank takes apart. "
+                f"Freeze all of them, as in --freeze {words}, or none."
+            )
+    for weight in frozen:
         weight.requires_grad = False
-    if patterns and not any(weight.requires_grad for weight in model.parameters()):
+    if not any(weight.requires_grad for weight in model.parameters()):
         names = dict(model.named_parameters(remove_duplicate=False))
         raise UserError(f"--freeze {','.join(patterns)} leaves nothing to train. Name fewer of: {_listed(names)}.")
+
+
+def warn_of_frozen_tokens(model: nn.Module, cfg: Config, new_ids: Sequence[int], dictionary: Dictionary) -> None:
+    """Warn if `--freeze` keeps the rows of the tokens that the pretrained model lacks from training."""
+    tokens = [dictionary[index] for index in new_ids if not is_filler(dictionary[index])]
+    if tokens and _frozen(model, cfg)[0] & _token_tables(model, len(dictionary)):
+        warn(
+            f"--freeze {','.join(cfg.tuning.freeze)} also freezes the rows of the new tokens "
+            f"{excerpt(' '.join(tokens), 200)}, which stay untrained. Leave the embeddings and the output layer out "
+            "of --freeze. With --lora-rank, only the new rows of them then train."
+        )
 
 
 def choose_adapters(
@@ -57,20 +94,23 @@ def choose_adapters(
         dictionary: The data's dictionary.
     """
     options, weights = cfg.tuning, dict(model.named_parameters(remove_duplicate=False))
-    frozen = _matching_weights(model, options.freeze)
+    frozen, frozen_parts = _frozen(model, cfg)
     trainable = {name: weight for name, weight in weights.items() if weight.requires_grad and weight not in frozen}
     outside_heads = {weight for name, weight in weights.items() if not name.startswith(_TASK_HEADS)}
     whole = [name for name, weight in trainable.items() if weight not in pretrained or weight not in outside_heads]
 
-    splits = getattr(cfg.model, "family", None) not in _FUSED_FAMILIES
     matrices = {
         name: matrix
-        for name, matrix in _matrices(model, splits).items()
+        for name, matrix in _matrices(model, cfg).items()
         if matrix.weight in pretrained and not name.startswith(_TASK_HEADS)
     }
     chosen = _chosen_parts(model, matrices, options)
     # What a plugin has frozen stays as it is, unless it has frozen every layer, as one with adapters of its own does.
     chosen = {name: parts for name, parts in chosen.items() if weights[name].requires_grad} or chosen
+    for name, parts in chosen.items():
+        named = zip(matrices[name].parts, parts, strict=True)
+        chosen[name] = [(rows, is_target and part not in frozen_parts) for part, (rows, is_target) in named]
+    chosen = {name: parts for name, parts in chosen.items() if any(has_adapter for _, has_adapter in parts)}
     chosen = {name: parts for name, parts in chosen.items() if weights[name] not in frozen}
     if not chosen:
         raise UserError(
@@ -111,21 +151,46 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
 
 
-def _matching_weights(model: nn.Module, patterns: Sequence[str]) -> set[Tensor]:
-    weights = dict(model.named_parameters(remove_duplicate=False))
+def _frozen(model: nn.Module, cfg: Config) -> tuple[set[Tensor], set[str]]:
+    """Return the weights that `--freeze` names as a whole, and the projections of fused layers that it names."""
+    weights, fused = dict(model.named_parameters(remove_duplicate=False)), _fused_matrices(model, cfg)
     found: set[Tensor] = set()
-    for pattern in patterns:
-        if not (matching := [weight for name, weight in weights.items() if _matches(name, pattern)]):
+    parts: set[str] = set()
+    for pattern in cfg.tuning.freeze:
+        matching = {weight for name, weight in weights.items() if _matches(name, pattern)}
+        named = {part for matrix in fused for part in matrix.parts if _matches(part, pattern)}
+        if not matching and not named:
             raise UserError(
-                f"--freeze {pattern} matches no weight. A pattern is whole words of a name, with the wildcards * and "
-                f"[0-5]. The model has: {_listed(weights)}."
+                f"--freeze {pattern} matches no weight.{_own_name_hint(pattern)} A pattern is whole words of a name, "
+                f"with the wildcards * and [0-5]. The model has: {_listed(weights)}."
             )
-        found.update(matching)
-    return found
+        for matrix in fused:
+            if not named.isdisjoint(matrix.parts):  # `up` means one projection, although its layer has that name too
+                matching.difference_update(model.get_submodule(matrix.layer_name).parameters())
+        found |= matching
+        parts |= named
+    for matrix in fused:
+        if parts.issuperset(matrix.parts):
+            found.update(model.get_submodule(matrix.layer_name).parameters())
+    return found, parts
 
 
-def _matrices(model: nn.Module, splits: bool) -> dict[str, _Matrix]:
-    """Return the linear layers' weights by name, without tied ones. `splits` takes fused projections apart."""
+def _own_name_hint(pattern: str) -> str:
+    """Return a sentence on how lmkit spells a pattern that has peft's or transformers' names, or else ""."""
+    if pattern == "all-linear":
+        return " Without --lora-targets, all linear layers of the blocks get adapters."
+    ours = {other: name for name, others in _OTHER_NAMES.items() for other in others}
+    spelling = ".".join(ours.get(word, word) for word in pattern.split("."))
+    return f" Did you mean {spelling}?" if spelling != pattern else ""
+
+
+def _fused_matrices(model: nn.Module, cfg: Config) -> list[_Matrix]:
+    return [matrix for matrix in _matrices(model, cfg).values() if len(matrix.parts) > 1]
+
+
+def _matrices(model: nn.Module, cfg: Config) -> dict[str, _Matrix]:
+    """Return the linear layers' weights by name, without tied ones."""
+    splits = getattr(cfg.model, "family", None) not in _FUSED_FAMILIES
     uses = collections.Counter(weight for layer in model.modules() for weight in layer.parameters(recurse=False))
     projections = _fused_projections(model) if splits else {}
     found = {}
@@ -173,7 +238,10 @@ def _chosen_parts(model: nn.Module, matrices: dict[str, _Matrix], options: Tunin
     chosen: set[str] = set()
     for pattern in options.lora_targets:
         if not (matching := [part for part in names if any(_matches(name, pattern) for name in names[part])]):
-            raise UserError(f"--lora-targets {pattern} matches no linear layer. The model has: {_listed(names)}.")
+            raise UserError(
+                f"--lora-targets {pattern} matches no linear layer.{_own_name_hint(pattern)} "
+                f"The model has: {_listed(names)}."
+            )
         chosen.update(matching)
     if not options.lora_targets:
         blocks = tuple(f"{name}." for name, layer in model.named_modules() if isinstance(layer, Block))

@@ -16,7 +16,7 @@ from lmkit.kernels.linear import linear, low_rank_linear
 from lmkit.kernels.vocabulary_loss import plain_vocabulary_loss, vocabulary_loss
 from lmkit.modules.flops import training_cost
 from lmkit.modules.lora import add_adapter, add_rows
-from support import make_data, prose, random_model, randomise, refusal, run, same_weights, saved
+from support import ROOT, make_data, prose, random_model, randomise, refusal, run, same_weights, saved
 from support.ranks import on_ranks
 
 SHORT = "--tokens-per-sample 16 --batch-size 4 --cpu --log-format json --lr-scheduler fixed --lr 0.01"
@@ -170,6 +170,16 @@ def test_a_run_resumes_exactly_and_inherits_its_flags(tune, base, flags):
     assert "is from another run: --lora-rank is" in tune("parts", "--lora-rank 3", updates=5, status=2).err
 
 
+def test_freezing_names_the_same_projections_as_the_targets(tune, base):
+    tune("lora", "--lora-rank 2 --freeze q,up")
+    before, after = weights(base), weights("lora")
+    qkv, up = "stack.blocks.1.attention.qkv.weight", "stack.blocks.1.up.weight"
+    assert (before[qkv] != after[qkv]).any(1).tolist() == [False] * 16 + [True] * 16
+    assert (before[up] != after[up]).any(1).tolist() == [True] * 24 + [False] * 24
+    assert "new tokens" not in tune("full", "--freeze q,k,v,gate,up,embeddings").err
+    assert {"attention.qkv", "up", "down"} & without_numbers(changed(base, "full")) == {"down"}
+
+
 def test_freezing_keeps_the_named_weights(tune, base):
     tune("run", "--freeze blocks.[0] --freeze '*_norm' --freeze stack.embeddings.*")
     kept = {name for name in weights(base) if re.search(r"blocks\.0|_norm|embeddings", name)}
@@ -184,7 +194,15 @@ def test_freezing_keeps_the_named_weights(tune, base):
         ("--freeze embed", "matches no weight.*stack.embeddings.tokens, stack.blocks.\\*.attention_norm"),
         ("--freeze '*'", "leaves nothing to train.*stack.blocks.\\*.up"),
         ("--lora-rank 2 --freeze stack", "leaves no layer for --lora-rank"),
-        ("--lora-rank 2 --lora-targets q_proj", "matches no linear layer.*attention.q, .*gate"),
+        ("--lora-rank 2 --lora-targets q_proj", "matches no linear layer. Did you mean q\\?.*attention.q, .*gate"),
+        ("--lora-rank 2 --lora-targets all-linear", "Without --lora-targets, all linear layers"),
+        ("--lora-rank 2 --lora-targets q v", "commas .* --lora-targets q,v"),
+        ("--lora-rank 2 --lora-dropout 0.1", "adapters have no dropout"),
+        ("--lora-r 2", "Did you mean --lora-rank"),
+        ("--target-modules q_proj", "Did you mean --lora-targets"),
+        ("--freeze layers.0", "Did you mean blocks.0"),
+        ("--freeze q", "as in --freeze q,k,v"),
+        ("--freeze up", "as in --freeze gate,up"),
         ("--lora-alpha 4", "need --lora-rank"),
     ],
 )
@@ -225,7 +243,10 @@ def test_new_tokens_train_and_the_old_ones_stay(data, base):
     Path("dict.txt").write_text((data / "dict.txt").read_text() + "zebra 1\nstripes 1\n")
     make_data("grown", prose(30) + extra * 20, flags="--srcdict dict.txt")
     command = ("train grown --finetune-from-model", base, SHORT, "--lora-rank 2 --save-dir")
-    run(*command, "start --max-update 1 --lr 0")
+    assert "stay untrained" not in run(*command, "start --max-update 1 --lr 0 --freeze blocks.0").err
+    for rank in (0, 2):
+        printed = run(*command, f"frozen{rank} --max-update 1 --freeze embeddings --lora-rank {rank}").err
+        assert re.search("new tokens .?zebra stripes.?, which stay untrained", printed)
     run(*command, "parts --max-update 2")
     for folder in ("parts", "whole"):
         run(*command, folder, "--max-update 4")
@@ -266,10 +287,16 @@ def test_two_ranks_train_as_one_does(data, base):
     commands = [f"{common} {cases['lora']} --max-update 3 --save-dir lora-ddp"]
     commands += [f"{sharded} {cases['lora']} --max-update {count} --save-dir lora-sharded" for count in (2, 3)]
     commands += [f"{sharded} {cases['frozen']} --max-update 3 --save-dir frozen-sharded"]
+    trouble = f"--user-dir {ROOT}/tests/support/troubled.py --criterion troubled --troubled-rank 1 --fits 1"
+    places = ("before", "inside")  # a rank runs out of memory there, and the input of its first block has no gradient
+    commands += [
+        f"{sharded} {cases['frozen']} {trouble} --trouble memory-{place} --max-update 3 --save-dir frozen-{place}"
+        for place in places
+    ]
     commands += [f"validate {data} --path lora-sharded --ddp-backend fully_sharded --cpu --log-format json"]
     results = on_ranks(2, *commands)
     assert results[-1].rows()[-1]["loss"] == pytest.approx(results[2].rows("valid")[-1]["loss"], abs=1e-4)
     for name, flags in cases.items():
         run(common, flags, f"--update-freq 2 --max-update 3 --save-dir {name}")
-    for folder in ("lora-ddp", "lora-sharded", "frozen-sharded"):
+    for folder in ("lora-ddp", "lora-sharded", "frozen-sharded", "frozen-before", "frozen-inside"):
         torch.testing.assert_close(weights(folder), weights(folder.partition("-")[0]), atol=1e-4, rtol=1e-4)
