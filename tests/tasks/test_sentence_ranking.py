@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+import lmkit
 from support import fairseq, make_data, prose, refusal, run
 from support.tables import write_lines
 
@@ -60,3 +61,10 @@ def test_truncation_is_reported_once_and_counts_only_real_choices():
     said = run("inspect a --task sentence_ranking --tokens-per-sample 12").err
     assert said.count("truncating") == 1
     assert "train: 1 samples are longer than 12 tokens; truncating leaves out 6 of all 28 tokens" in said
+
+
+def test_python_may_list_the_columns_of_the_choices():
+    write_lines("rows.jsonl", [{"text": "the cat", "a, b": "drinks", "c": "milk", "label": n % 2} for n in range(4)])
+    lmkit.preprocess(task="sentence_ranking", trainpref="rows.jsonl", destdir="data", choice_columns=["c", "a, b"])
+    folder = lmkit.DataFolder("data")
+    assert folder.tokenizer().decode(folder.open("train.choice2")[0].tolist()) == "drinks"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lmkit.config import option
+from lmkit.config.fields import listing_option, split_listing
 from lmkit.data.datasets.base import IGNORE
 from lmkit.data.readers.corpus import corpus_of
 from lmkit.data.readers.findings import Findings, checked_text
@@ -58,7 +59,7 @@ class RankingDataConfig(TableConfig, FilesConfig):
         "found by name)",
         aliases=("context_column",),
     )
-    choice_columns: str | None = option(
+    choice_columns: str | None = listing_option(
         None,
         "the columns that hold the choices, separated by commas, or one column that holds a list of choices "
         "(default: found by name)",
@@ -351,8 +352,8 @@ def _write(out: FolderWriter, split: str, sources: list[_Source], tokenizer: Tok
 
 
 def _names(flag: str | None) -> list[str]:
-    """Split a flag's value at its commas."""
-    return [name.strip() for name in (flag or "").split(",") if name.strip()]
+    """Return the names that a flag lists."""
+    return [name for name in split_listing(flag) if name]
 
 
 def _choice_columns(columns: Sequence[str]) -> list[str]:
