@@ -27,6 +27,15 @@ def test_they_open_whole_give_the_same_figures_and_resume(sample):
         data.tokenizer().decode(data.open("train")[index][:-1].tolist()) for index in range(len(data.open("train")))
     ]
     assert lines == Path("text.txt").read_text().splitlines()
+    assert_same_figures_and_resume()
+
+
+def test_so_do_those_of_tags_label_sets_embeddings_chats_and_lora():
+    shutil.copytree(Path(__file__).with_name("fine-tuning-1"), ".", dirs_exist_ok=True)
+    assert_same_figures_and_resume()
+
+
+def assert_same_figures_and_resume():
     for name, case in json.loads(Path("expected.json").read_text()).items():
         path = f"{case['data']} --path {name}/checkpoint_last.pt --cpu --log-format json"
         assert run("validate", path).rows()[0]["loss"] == pytest.approx(case["loss"], rel=1e-4), name
