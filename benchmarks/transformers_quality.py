@@ -93,10 +93,18 @@ def entities(name: str, path: str) -> dict[str, Any]:
 
 
 def _tagged_rows(sentences: list[dict[str, Any]], tokenizer: Any, tagset: list[str]) -> list[dict[str, Any]]:
-    """Encode sentences of `words` and `tags`. A word's tag is the label of its first token."""
+    """Encode sentences of `words` and `tags`. A word's tag is the label of its first token.
+
+    A word that gives no token, such as a lone variation selector, becomes the unknown token, as it does in lmkit.
+    """
     rows = []
     for sentence in sentences:
-        encoded = tokenizer(sentence["words"], is_split_into_words=True)
+        words = sentence["words"]
+        encoded = tokenizer(words, is_split_into_words=True)
+        with_tokens = set(encoded.word_ids())
+        if not with_tokens.issuperset(range(len(words))):
+            words = [word if index in with_tokens else tokenizer.unk_token for index, word in enumerate(words)]
+            encoded = tokenizer(words, is_split_into_words=True)
         labels = [-100] * len(encoded["input_ids"])
         for word, tag in enumerate(sentence["tags"]):
             labels[encoded.word_to_tokens(word).start] = tagset.index(tag)
