@@ -114,6 +114,7 @@ from .registry import register_model as register_model
 from .registry import register_model_architecture as register_model_architecture
 from .registry import register_model_transform as register_model_transform
 from .registry import register_optimizer as register_optimizer
+from .registry import register_pipeline as register_pipeline
 from .registry import register_reporter as register_reporter
 from .registry import register_task as register_task
 from .registry import register_tokenizer as register_tokenizer

@@ -289,6 +289,7 @@ HUGGINGFACE_FAMILIES = Registry(
         "lmkit.interop.huggingface.t5": "t5 mt5",
     },
 )
+PIPELINES = Registry("pipeline", "lmkit-predict", {})  # each one is chosen by a flag of its own name
 
 REGISTRIES = (
     TASKS,
@@ -432,6 +433,20 @@ def register_huggingface_family(
         defaults: Unused.
     """
     return HUGGINGFACE_FAMILIES.register(name, dataclass=dataclass, defaults=defaults)
+
+
+def register_pipeline(name: str, *, dataclass: type = NoOptions) -> Callable[[T], T]:
+    """Return a decorator that registers a function as `lmkit-predict --NAME`, for predicting with several models.
+
+    The function is called as `(cfg, input, common)`, and yields a dict for each prediction. `input` is the name of the
+    input file. `common` is a dict of the general options that the user has set, such as `cpu`; pass it on to
+    `lmkit.predict`. lmkit opens no model for a pipeline, so `--path` exists only if the dataclass has it.
+
+    Args:
+        name: The name of the flag, with underscores.
+        dataclass: A dataclass whose fields become flags. The function receives an instance as `cfg`.
+    """
+    return PIPELINES.register(name, dataclass=dataclass)
 
 
 def register_model(

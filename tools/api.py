@@ -72,6 +72,7 @@ _REST = {
     "File readers": """
         PreprocessConfig TableConfig named_files read_json read_table read_grid whole_text checked_text Findings
     """,
+    "Predicting with several models": "register_pipeline",
     "Tokenizers": "register_tokenizer Tokenizer WhitespaceTokenizer",
     "Optimizers, schedules and logs": "register_optimizer register_lr_scheduler Schedule register_reporter Reporter",
     "Checkpoints and other model formats": """

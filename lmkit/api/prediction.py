@@ -17,6 +17,7 @@ from lmkit.api.folder_task import task_from_folder
 from lmkit.api.isolation import call_isolated
 from lmkit.api.keywords import KeywordRequest
 from lmkit.api.npy_output import write_embeddings
+from lmkit.api.pipelines import chosen_pipeline, pipeline_rows, pipeline_schema, pipeline_switches
 from lmkit.api.ranks import on_ranks
 from lmkit.api.request import Outcome, Request
 from lmkit.api.zero_shot import ZeroShot, ZeroShotConfig
@@ -64,7 +65,8 @@ def predict(input: str | os.PathLike[str] | None = None, **options: Any) -> Iter
 
     Args:
         input: A raw file, in the format that the model's task preprocesses, or a data folder.
-        **options: The flags of `lmkit-predict`, with underscores. `path` is the model, and is required.
+        **options: The flags of `lmkit-predict`, with underscores. `path` is the model, and is required unless a
+            plugin's pipeline is turned on.
 
     Raises:
         UserError: An option, the model or the input is wrong.
@@ -99,6 +101,12 @@ def run_prediction(request: Request, take_line: Callable[[str], None] | None = N
     Returns an `Outcome` whose `value` is a dict: "output" is the file that was written or None, and "lines" are the
     JSON lines if they went neither there nor to `take_line`.
     """
+    if pipeline := chosen_pipeline(request):
+        schema = pipeline_schema(pipeline, PredictConfig)
+        user = request.settings(schema)
+        resolved = resolve(schema, user)
+        output = _checked_output(resolved.sections["predict"], user)
+        return _deliver(pipeline_rows(pipeline, resolved), output, take_line)
     return on_ranks(request, functools.partial(_predict_as_rank, request, take_line), all_devices=False)
 
 
@@ -116,7 +124,11 @@ def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, 
     task_class = TASKS[last_value([*inherited, *task, *request.early], "task._name")].target
     decoding = {"generation": Search} if issubclass(task_class, Seq2SeqTask | InstructionTuningTask) else {}
     schema = evaluation_schema(
-        predict=PredictConfig, choices=ZeroShotConfig, preprocess=task_class.preprocess_config, **decoding
+        predict=PredictConfig,
+        choices=ZeroShotConfig,
+        pipelines=pipeline_switches(),
+        preprocess=task_class.preprocess_config,
+        **decoding,
     )
     user = [*task, *request.settings(schema, [*inherited, *task])]
     resolved = resolve(schema, user, inherited)
@@ -128,7 +140,6 @@ def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, 
     elif "predict.gen_subset" in resolved.given:
         warn(f"--gen-subset is for a data folder, and {options.input} is none. All of it is read.")
     user = [*settings_from(sections["common_eval"].model_overrides, "--model-overrides"), *user]
-    kept: list[str] = []
     with tempfile.TemporaryDirectory() as scratch:
         rows: Iterable[dict[str, Any]]
         if sections["choices"].zero_shot:
@@ -141,16 +152,21 @@ def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, 
             rows = RankPredictor(loaded, reading, options.input, options.gen_subset, Path(scratch), group).rows()
         if not group.is_first:
             return Outcome(value={"output": None, "lines": []})
-        lines = (json.dumps(row, default=lambda array: array.tolist()) for row in rows)  # tensors become lists
-        if output:
-            if _is_npy(output):
-                write_embeddings(rows, output)
-            else:
-                _write(lines, output)
-            return Outcome(value={"output": str(output.absolute()), "lines": []})
-        take_line = take_line or kept.append
-        for line in lines:
-            take_line(line)
+        return _deliver(rows, output, take_line)
+
+
+def _deliver(rows: Iterable[dict[str, Any]], output: Path | None, take_line: Callable[[str], None] | None) -> Outcome:
+    """Write the predictions into `output`, or give their lines to `take_line`, or else return the lines."""
+    lines = (json.dumps(row, default=lambda array: array.tolist()) for row in rows)  # tensors become lists
+    if output:
+        if _is_npy(output):
+            write_embeddings(rows, output)
+        else:
+            _write(lines, output)
+        return Outcome(value={"output": str(output.absolute()), "lines": []})
+    kept: list[str] = []
+    for line in lines:
+        (take_line or kept.append)(line)
     return Outcome(value={"output": None, "lines": kept})
 
 
@@ -196,6 +212,7 @@ def _model_settings(user: Sequence[Setting], sections: dict[str, Any]) -> list[S
     io_configs: list[type] = [
         PredictConfig,
         ZeroShotConfig,
+        type(sections["pipelines"]),
         type(sections["preprocess"]),
         *([Search] if "generation" in sections else []),
     ]

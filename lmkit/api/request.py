@@ -34,6 +34,10 @@ class Request(abc.ABC):
         which options exist.
         """
 
+    def turns_on(self, name: str) -> bool:
+        """Return whether the user has turned on the option `name`. It can be asked before the options are known."""
+        return last_value(self.early, name) is True
+
     def possible_data(self) -> list[str]:
         """Return the values that may be DATA. In a command, that is not certain until all its flags are known."""
         data = last_value(self.early, "task.data")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from lmkit.api.request import Outcome, Request
 from lmkit.cli.arguments import Arguments
+from lmkit.config.fields import flag_of
 from lmkit.config.resolve import Schema
 from lmkit.config.settings import Setting
 from lmkit.distributed.job import Job
@@ -29,6 +30,9 @@ class CommandRequest(Request):
             return self._source
         self._source.line = dataclasses.replace(self._source.line, command_schema=schema)
         return self._source.settings(inherited)
+
+    def turns_on(self, name: str) -> bool:
+        return flag_of(name) in self._argv or super().turns_on(name)
 
     def possible_data(self) -> list[str]:
         words = [word for flag, word in itertools.pairwise(self._argv) if flag not in ("--tokenizer", "--save-dir")]
