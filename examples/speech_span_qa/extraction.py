@@ -14,7 +14,7 @@ import lmkit
 
 from .audio import read_recording
 from .centroids import fit_centroids, nearest
-from .speech_encoder import SpeechEncoder
+from .speech_encoder import Precision, SpeechEncoder
 from .timing import FRAME_SECONDS, Units
 
 SETTINGS, CENTROIDS = "units.json", "centroids.npy"  # the names of the recipe's assets
@@ -72,16 +72,16 @@ class Extractor:
     It writes the encoder's layer, its frame length and any centroids that it fits back into `recipe`.
     """
 
-    def __init__(self, recipe: UnitRecipe, cache: Path) -> None:
+    def __init__(self, recipe: UnitRecipe, cache: Path, precision: Precision = "fp32") -> None:
         assert recipe.encoder is not None
-        self._encoder = encoder = SpeechEncoder(recipe.encoder, recipe.layer, recipe.chunk_seconds)
+        self._encoder = encoder = SpeechEncoder(recipe.encoder, recipe.layer, recipe.chunk_seconds, precision)
         recipe.encoder, recipe.layer, recipe.frame_seconds = encoder.source, encoder.layer, encoder.frame_seconds
         if recipe.centroids is not None and recipe.centroids.shape[1] != encoder.width:
             raise lmkit.UserError(
                 f"The centroids are {recipe.centroids.shape[1]} wide, and the features of {encoder.source} "
                 f"{encoder.width}. Name the --encoder that they were fitted on, or fit new ones."
             )
-        self._recipe, self._cache = recipe, cache
+        self._recipe, self._cache, self._precision = recipe, cache, precision
 
     def fit(self, recordings: Sequence[Recording], units: int, minutes: float, seed: int) -> None:
         """Fit `units` k-means centroids to the encoder's features of about `minutes` of random recordings.
@@ -144,7 +144,7 @@ class Extractor:
 
     def _path(self, *what: Any) -> Path:
         recipe = self._recipe
-        key = json.dumps([recipe.encoder, recipe.layer, recipe.chunk_seconds, what])
+        key = json.dumps([recipe.encoder, recipe.layer, recipe.chunk_seconds, self._precision, what])
         return self._cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npy"
 
 

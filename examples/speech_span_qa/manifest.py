@@ -11,11 +11,12 @@ from typing import Any, Literal
 
 import lmkit
 
-from .audio import BadAudio, read_file
+from .audio import SUFFIXES, BadAudio, read_file
 from .extraction import Recording
 from .store import number_of
 from .timing import Interval, is_inside
 
+MOST_NAMED = 1000  # the most problems of each kind that a message lists
 _QUESTION = ("question", "questionaudio", "questionaudiopath")
 _PASSAGE = ("passage", "passageaudio", "passageaudiopath", "context", "contextaudio", "segments")
 _FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
@@ -34,9 +35,23 @@ class Entry:
 class ManifestReader:
     """Reads manifests, and decodes each audio file once, so that all `problems` are found before the slow work."""
 
-    def __init__(self, problems: lmkit.Findings, cfg: lmkit.TableConfig) -> None:
-        self._problems, self._cfg = problems, cfg
+    def __init__(self, cfg: lmkit.TableConfig) -> None:
+        self.problems, self._cfg = lmkit.Findings(MOST_NAMED), cfg
         self._files: dict[Path, tuple[float, str] | None] = {}
+
+    def asked(self, files: Sequence[lmkit.TextFile], questions: Sequence[str], answers: str) -> list[Entry]:
+        """Return the questions of `lmkit-predict`'s input.
+
+        With `questions`, the audio files of `--question`, the input `files` are one passage. Otherwise they are
+        manifests, and `answers` is as in `entries`.
+        """
+        if questions:
+            passage = self.recording([file.path for file in files])
+            asked = {Path(name).expanduser(): self.recording([Path(name).expanduser()]) for name in questions}
+            return [Entry(path.stem, question, passage, []) for path, question in asked.items() if question and passage]
+        if files[0].name.lower().endswith(SUFFIXES):
+            raise lmkit.UserError(f"{files[0].name} is audio. Add --question FILE to ask about it.")
+        return self.entries(files, answers)
 
     def entries(self, files: Sequence[lmkit.TextFile], answers: str) -> list[Entry]:
         """Return the questions in the manifests. Rows with the same id and audio are merged into one question.
@@ -77,7 +92,7 @@ class ManifestReader:
                 self._files[path] = len(wave) / rate, f"{rate}:{hashlib.sha256(wave.tobytes()).hexdigest()[:32]}"
             except BadAudio as error:
                 self._files[path] = None
-                self._problems.add(error.kind, error.where)
+                self.problems.add(error.kind, error.where)
         return self._files[path]
 
     def _answers(self, row: Mapping[str, Any], passage: Recording, where: str, need: str) -> list[Interval] | None:
@@ -94,17 +109,27 @@ class ManifestReader:
             segment = answer.get("segment", row.get("segment"))
             segment = 0.0 if segment in (None, "") else number_of(segment)
             if math.isnan(start + end) or segment not in range(len(passage.lengths)):
-                self._problems.add("answers without a start and an end in seconds, or with an unknown segment", where)
+                self.problems.add("answers without a start and an end in seconds, or with an unknown segment", where)
                 return None
             before = sum(passage.lengths[: int(segment)])
             if start < 0 or not is_inside((before + start, before + end), passage.seconds):
                 found = (
                     f"{before + start:g} to {before + end:g} of the {passage.seconds:.2f} s of {passage.paths[0].name}"
                 )
-                self._problems.add("answers outside their passage", f"{where}: {found}")
+                self.problems.add("answers outside their passage", f"{where}: {found}")
                 return None
             times.append((before + start, before + end))
         return times
+
+
+def report_problems(problems: lmkit.Findings, bad_records: str, counts: Mapping[str, int]) -> None:
+    """Raise or warn about the `problems`, as `--bad-records` says. Refuse an input of `counts` without questions."""
+    if problems and bad_records == "error":
+        raise lmkit.UserError(f"Some input cannot be used:{problems}\nMend it, or add --bad-records skip.")
+    problems.report(lmkit.warn, "Left out, with their questions")
+    for name, count in counts.items():
+        if not count:
+            raise lmkit.UserError(f"No question of {name} is left.")
 
 
 def _paths(value: Any, home: Path, where: str) -> list[Path]:

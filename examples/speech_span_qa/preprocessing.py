@@ -10,11 +10,11 @@ from .audio import SUFFIXES
 from .centroids import MAX_UNITS, read_centroids
 from .dual_layout import DualSplit
 from .extraction import Extractor, UnitRecipe
-from .manifest import Entry, ManifestReader
+from .manifest import MOST_NAMED, Entry, ManifestReader, report_problems
+from .speech_encoder import PRECISION_HELP, Precision
 from .store import SpokenQuestion, unit_tokenizer, write_split
 
 AUTHORS_ENCODER, AUTHORS_UNITS = "hf:facebook/hubert-large-ll60k", 128
-_MOST_NAMED = 1000  # the most problems of each kind that a message lists
 
 
 @dataclasses.dataclass
@@ -57,6 +57,7 @@ class SpeechDataConfig(lmkit.TableConfig, lmkit.FilesConfig):
     chunk_seconds: float | None = lmkit.option(
         None, "give --encoder this many seconds of audio at a time (default: 20)", min=1, max=600
     )
+    speech_precision: Precision = lmkit.option("fp32", PRECISION_HELP)
     bad_records: Literal["error", "skip"] = lmkit.option(
         "error",
         "what to do with questions whose audio, tokens or answer is missing or faulty: error stops, and skip leaves "
@@ -73,21 +74,22 @@ class SpeechDataConfig(lmkit.TableConfig, lmkit.FilesConfig):
 
 def preprocess_speech(cfg: SpeechDataConfig, out: lmkit.FolderWriter) -> None:
     """Write a data folder of spoken questions and passages as speech tokens, with the settings that made those."""
-    files, problems = lmkit.input_files(cfg, out.scratch), lmkit.Findings(_MOST_NAMED)
+    files = lmkit.input_files(cfg, out.scratch)
     if bool(files) == bool(cfg.dual_dir):
         raise lmkit.UserError("Give either --dual-dir FOLDER, or a manifest of audio as --trainpref.")
     if (cfg.question or cfg.clip) and not out.for_predicting:
         raise lmkit.UserError("--question and --clip are for lmkit-predict. Drop them.")
     recipe = _recipe(cfg, out)
     if cfg.dual_dir:
+        problems = lmkit.Findings(MOST_NAMED)
         splits = DualSplit.all_in(Path(cfg.dual_dir).expanduser(), cfg.unit_folder, cfg)
         units = _use_units(cfg, recipe, out, splits[0].units)
         counts = {s.name: write_split(out, s.name, s.questions(units, problems), recipe.frame_seconds) for s in splits}
-        _report_problems(problems, cfg, counts)
+        report_problems(problems, cfg.bad_records, counts)
     else:
-        reader = ManifestReader(problems, cfg)
+        reader = ManifestReader(cfg)
         entries = {split: _entries(cfg, reader, split, group, out.for_predicting) for split, group in files.items()}
-        _report_problems(problems, cfg, {split: len(found) for split, found in entries.items()})
+        report_problems(reader.problems, cfg.bad_records, {split: len(found) for split, found in entries.items()})
         _from_audio(cfg, recipe, out, entries)
     for name, content in recipe.assets().items():
         out.add_asset(name, content)
@@ -122,32 +124,14 @@ def _use_units(cfg: SpeechDataConfig, recipe: UnitRecipe, out: lmkit.FolderWrite
     return units
 
 
-def _report_problems(problems: lmkit.Findings, cfg: SpeechDataConfig, counts: dict[str, int]) -> None:
-    """Raise or warn about the `problems`, as `--bad-records` says, and refuse a split without questions."""
-    if problems and cfg.bad_records == "error":
-        raise lmkit.UserError(f"Some input cannot be used:{problems}\nMend it, or add --bad-records skip.")
-    problems.report(lmkit.warn, "Left out, with their questions")
-    for split, count in counts.items():
-        if not count:
-            raise lmkit.UserError(f"No question of {split} is left.")
-
-
 def _entries(
     cfg: SpeechDataConfig, reader: ManifestReader, split: str, files: list[lmkit.TextFile], predicting: bool
 ) -> list[Entry]:
-    """Return a split's spoken questions, read from the manifests in `files`.
-
-    With `--question`, `files` are instead the audio of one passage, and that flag names the questions' audio.
-    """
-    if cfg.question:
-        passage = reader.recording([file.path for file in files])
-        questions = {Path(name).expanduser(): reader.recording([Path(name).expanduser()]) for name in cfg.question}
-        return [Entry(path.stem, question, passage, []) for path, question in questions.items() if question and passage]
-    if files[0].name.lower().endswith(SUFFIXES):
-        hint = "Add --question FILE to ask about it" if predicting else "List it in a manifest"
-        raise lmkit.UserError(f"{files[0].name} is audio. {hint}.")
+    """Return a split's spoken questions, read from the manifests in `files`."""
     if predicting:
-        return reader.entries(files, answers="unused")
+        return reader.asked(files, cfg.question, answers="unused")
+    if files[0].name.lower().endswith(SUFFIXES):
+        raise lmkit.UserError(f"{files[0].name} is audio. List it in a manifest.")
     return reader.entries(files, answers="optional" if split.startswith("test") else "required")
 
 
@@ -161,7 +145,7 @@ def _from_audio(
             reason = "The model's data came as units, so it does not know how they were made"
         raise lmkit.UserError(f"{reason}. Give --centroids, --encoder and --layer.")
     recipe.encoder = recipe.encoder or AUTHORS_ENCODER
-    units, extractor = _use_units(cfg, recipe, out), Extractor(recipe, out.cache)
+    units, extractor = _use_units(cfg, recipe, out), Extractor(recipe, out.cache, cfg.speech_precision)
     recordings = {name: [r for each in split for r in (each.passage, each.question)] for name, split in splits.items()}
     if recipe.centroids is None:
         extractor.fit(list(dict.fromkeys(recordings["train"])), units, cfg.kmeans_minutes, cfg.seed)

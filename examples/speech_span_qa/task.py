@@ -1,7 +1,6 @@
 """The `speech_span_qa` task."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 import lmkit
 
-from .audio import SUFFIXES, is_clip, read_recording, write_clip
+from .clips import clip_paths, write_answer
 from .extraction import UnitRecipe
 from .preprocessing import SpeechDataConfig, preprocess_speech
 from .store import FIRST_UNIT
@@ -114,11 +113,13 @@ class SpeechSpanQATask(lmkit.SpanQATask):
     def predict(self, predictor: lmkit.Predictor) -> Iterator[dict[str, Any]]:
         """Return each question's predicted times. With `--clip`, also write the answers as audio files."""
         answers = list(self.answers(*predictor.run()))
-        clips = _clip_paths(predictor.options, answers) if predictor.options.clip else []
-        for (found, record), path in zip(answers, clips, strict=False):
-            wave, rate = read_recording(list(map(Path, record["audio"])))
-            write_clip(path, wave[round(found["start"] * rate) : round(found["end"] * rate)], rate)
-            found["clip"] = str(path)
+        if clip := predictor.options.clip:
+            if not all(record["audio"] for _, record in answers):
+                raise lmkit.UserError("This data came as units, so there is no audio to cut. Drop --clip.")
+            paths = clip_paths(clip, [found["id"] for found, _ in answers])
+            for (found, record), path in zip(answers, paths, strict=True):
+                write_answer(path, list(map(Path, record["audio"])), found["start"], found["end"])
+                found["clip"] = str(path)
         return (found for found, _ in answers)
 
     def describe(self, batch: lmkit.Batch, row: int) -> str:
@@ -129,23 +130,3 @@ class SpeechSpanQATask(lmkit.SpanQATask):
         words[first] = f"⟦{words[first]}"
         words[last] += "⟧"
         return " ".join(words)
-
-
-def _clip_paths(options: SpeechDataConfig, answers: Sequence[tuple[dict[str, Any], Any]]) -> list[Path]:
-    """Return the file to write each answer to. In a folder, it is named by the answer's number and its id."""
-    target = Path(options.clip or "").expanduser()
-    if not all(record["audio"] for _, record in answers):
-        raise lmkit.UserError("This data came as units, so there is no audio to cut. Drop --clip.")
-    if target.suffix.lower() in SUFFIXES:
-        if len(answers) > 1:
-            raise lmkit.UserError(
-                f"There are {len(answers):,} answers, and --clip {target} is one file. Name a folder."
-            )
-        return [target]
-    names = (re.sub(r"[^\w-]+", "_", found["id"])[:50] for found, _ in answers)
-    paths = [target / f"{number}-{name}.wav" for number, name in enumerate(names)]
-    if taken := [path for path in paths if path.exists() and not is_clip(path)]:
-        raise lmkit.UserError(
-            f"{taken[0]} is in the way, and is no clip of lmkit's. Move it, or choose another --clip."
-        )
-    return paths
