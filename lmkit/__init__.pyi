@@ -11,6 +11,8 @@ from .api.training import Run as Run
 from .api.training import train as train
 from .checkpoint.format import Checkpoint as Checkpoint
 from .config import option as option
+from .config.layouts.config_file import ConfigFile as ConfigFile
+from .config.layouts.registration import register_config_layout as register_config_layout
 from .criterions.base import Criterion as Criterion
 from .criterions.base import count_targets as count_targets
 from .criterions.base import target_positions as target_positions

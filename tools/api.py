@@ -75,6 +75,7 @@ _REST = {
     "Predicting with several models": "register_pipeline",
     "Tokenizers": "register_tokenizer Tokenizer WhitespaceTokenizer",
     "Optimizers, schedules and logs": "register_optimizer register_lr_scheduler Schedule register_reporter Reporter",
+    "Other trainers' config files": "register_config_layout ConfigFile",
     "Checkpoints and other model formats": """
         Checkpoint LoadedModel register_converter Converter register_huggingface_family Family BertFamily Link
         block_links require_options huggingface_location quiet_transformers PickleStandIn

@@ -1,5 +1,5 @@
 """A plugin: ReasonBERT's pretraining on tables and text (Deng et al., 2021), and question answering over tables."""
 
-from . import criterion, model, pretraining, table_qa, tapas
+from . import criterion, model, pretraining, reasonbert_config, table_qa, tapas
 
-__all__ = ["criterion", "model", "pretraining", "table_qa", "tapas"]
+__all__ = ["criterion", "model", "pretraining", "reasonbert_config", "table_qa", "tapas"]

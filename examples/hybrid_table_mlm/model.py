@@ -45,6 +45,7 @@ class TableEmbeddings(lmkit.Embeddings):
     def __init__(self, spec: lmkit.StackSpec, cfg: TableEncoderConfig) -> None:
         super().__init__(spec)
         self.types = nn.ModuleList(nn.Embedding(size, spec.width) for size in cfg.type_vocab_sizes)
+        self.uses_types = True  # if not, every input is read as plain text of one segment
         self.reset_positions = cfg.reset_positions
         if self.reset_positions and spec.positions != "learned":
             raise lmkit.UserError("--reset-positions needs a model with learned positions. Drop it.")
@@ -60,6 +61,8 @@ class TableEmbeddings(lmkit.Embeddings):
         if types is None:
             types = tokens.new_zeros(len(tokens), TYPES)
             types[:, SEGMENT] = 0 if src_segments is None else src_segments
+        if not self.uses_types:
+            types = torch.zeros_like(types)
         if self.reset_positions:
             inputs["src_positions"] = _positions_in_cells(types, layout)
         x = super().embed(tokens, layout, types[:, SEGMENT], **inputs)
@@ -87,6 +90,9 @@ class TableEncoder(lmkit.Encoder):
         self.predicts_spans = task.heads.predicts_spans
         self.question_id = task.dictionary.specials.get("question", -1)
         self.new_span_head = cfg.new_span_head
+        embeddings = self.stack.embeddings
+        assert isinstance(embeddings, TableEmbeddings)
+        embeddings.uses_types = getattr(task.cfg, "token_types", True)
         names = ["start", "end"] if self.predicts_spans or hasattr(task.cfg, "row_column_loss") else []
         if getattr(task.cfg, "row_column_loss", "none") != "none":
             names += ["row", "column"]

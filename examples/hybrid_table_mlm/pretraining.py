@@ -58,6 +58,7 @@ class HybridConfig(lmkit.MaskingConfig, lmkit.TaskConfig):
         "also train the model to choose the answer's row and column: mean scores a row or column by the mean of its "
         "cells, max by its best cell, and none turns this loss off",
     )
+    token_types: bool = lmkit.option(True, "tell the model each token's segment, row, column and rank")
 
     @property
     def budget(self) -> Budget:

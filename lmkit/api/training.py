@@ -14,6 +14,7 @@ from lmkit.api.isolation import call_isolated
 from lmkit.api.keywords import KeywordRequest
 from lmkit.api.ranks import on_ranks, planned_ranks
 from lmkit.api.request import Outcome, Request
+from lmkit.api.training_file import TranslatedRequest, with_translated_file
 from lmkit.config.resolve import TRAINING, Schema, early_settings, resolve
 from lmkit.config.schema import CheckpointConfig
 from lmkit.config.settings import Setting, last_value
@@ -51,7 +52,8 @@ def train(data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
     Args:
         data: The data folder that `lmkit.preprocess` has written, or a list of folders, one for each epoch in turn.
         **options: The flags of `lmkit-train`, with underscores, such as `task="masked_lm"`, `max_update=100` and
-            `save_dir="run"`. `config` names a YAML file of options, and `user_dir` a plugin or a list of plugins.
+            `save_dir="run"`. `config` names a YAML or JSON file of options or of Hugging Face's `TrainingArguments`,
+            and `user_dir` a plugin or a list of plugins.
 
     Raises:
         UserError: An option or the data is wrong.
@@ -79,6 +81,7 @@ def run_training(request: Request) -> Outcome:
     The result's `value` is a dict with `save_dir` and, where they exist, the paths `best_checkpoint`, `last_checkpoint`
     and `metrics_file`. A run that writes no metrics file gives the list `metrics` instead.
     """
+    request = with_translated_file(request)
     all_settings = functools.partial(request.settings, TRAINING)
     if last_value(request.early, "checkpoint.dry_run"):
         options = checkpoint_options(request.early, all_settings)
@@ -93,6 +96,8 @@ def _train_as_rank(request: Request, group: "Group") -> Outcome:
     from lmkit.interop import open_model
     from lmkit.training import launch
 
+    if isinstance(request, TranslatedRequest):
+        request.print_notices()
     options = checkpoint_options(request.early, functools.partial(request.settings, TRAINING))
     with contextlib.ExitStack() as stack:
         is_locked = group.is_first and launch.lock_save_folder(options, stack)
@@ -114,6 +119,8 @@ def _dry_run(request: Request, options: CheckpointConfig) -> None:
     job = planned_ranks(request.early)
     if job.rank:
         return
+    if isinstance(request, TranslatedRequest):
+        request.print_notices()
     with deferring_reads():
         origin = Origin.find(options, open_model, Group())
     ranks_per_machine = job.size if job.local_size is None else job.local_size
@@ -125,9 +132,12 @@ def training_settings(request: Request, origin: "Origin", schema: Schema = TRAIN
     from lmkit.interop.fairseq_plugins.choosing import settings_on_best_library
 
     task = task_from_folder(request, origin.pretrained.settings("task", "_name")) if origin.pretrained else []
-    return settings_on_best_library(
+    settings = settings_on_best_library(
         functools.partial(_settings, request, origin, schema, task), request.early, origin, schema
     )
+    if isinstance(request, TranslatedRequest):
+        request.print_flags(schema, settings, origin.inherited(settings))
+    return settings
 
 
 def _settings(

@@ -2,12 +2,13 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lmkit.config.settings import Setting
+from lmkit.config.settings import FileValue, ParsedFile, Setting, normal_key
 from lmkit.errors import UserError
 from lmkit.messages import notice
 from lmkit.ownership import note_input
@@ -21,18 +22,30 @@ def read_config(path: Path) -> list[Setting]:
     """Return the settings in a config file. Each knows its line, for error messages."""
     root = compose_file(path)
     settings = []
+    values: dict[str, FileValue] = {}
+    parsed = ParsedFile(path, values)  # for training, which also takes other trainers' layouts
     for key, line, node in _entries(root, path) if root else []:
         if key == "defaults":
             raise UserError(f"{path}, line {line}: a `defaults` list needs lmkit-hydra-train. Use that command.")
         if key == "hydra":
             notice(f"{path}, line {line}: the hydra section changes nothing here.")
             continue
+        values |= {normal_key(each.key): each for each in _leaves(key, line, node, path)}
         inner = _entries(node, path) if isinstance(node, yaml.MappingNode) else [("", line, node)]
         for name, line, item in inner:
             dotted = f"{key}.{name}" if name else key
             origin = f"{path}, line {line}: {dotted}"
-            settings.append(Setting(dotted, _value(item, path), origin, interpolate=True))
+            settings.append(Setting(dotted, _value(item, path), origin, interpolate=True, file=parsed))
     return settings
+
+
+def _leaves(key: str, line: int, node: yaml.Node, path: Path) -> Iterator[FileValue]:
+    """Yield the value of `key`, or if that is a section, all the values in it."""
+    if not isinstance(node, yaml.MappingNode):
+        yield FileValue(key, line, _value(node, path))
+        return
+    for name, inner_line, item in _entries(node, path):
+        yield from _leaves(f"{key}.{name}", inner_line, item, path)
 
 
 def compose_file(path: Path) -> yaml.MappingNode | None:

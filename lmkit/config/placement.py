@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from lmkit.config import fairseq_options
 from lmkit.config.clashes import is_taken_selector, newer_names, plugin_options
 from lmkit.config.fields import flag_of, options_of
+from lmkit.config.layouts.keys import OWN_KEYS, RENAMED
 from lmkit.config.selection import Schema
 from lmkit.config.settings import Setting
 from lmkit.errors import UserError, suggestion
@@ -137,7 +138,8 @@ def _accept_as_fairseq_option(command_schema: Schema, classes: Mapping[str, type
     """Raise a `UserError` for an unknown option, unless it is one of fairseq's that lmkit can safely ignore."""
     name = setting.section if setting.name == "_name" else setting.name
     if name not in fairseq_options.FAIRSEQ_DEFAULTS:
-        raise UserError(unknown_option(command_schema, classes, name, setting.origin))
+        further = OWN_KEYS if setting.is_translated else ()
+        raise UserError(unknown_option(command_schema, classes, name, setting.origin, further))
     if not refers_to_options(setting):
         fairseq_options.accept(name, setting.value, setting.origin)
 
@@ -163,10 +165,12 @@ def _check_unused_preset(command_schema: Schema, classes: Mapping[str, type], se
     warn_once(f"{setting.origin} is not an option, and changes nothing.{suggestion(setting.key, known)}")
 
 
-def unknown_option(command_schema: Schema, classes: Mapping[str, type], name: str, origin: str) -> str:
+def unknown_option(
+    command_schema: Schema, classes: Mapping[str, type], name: str, origin: str, further: Iterable[str] = ()
+) -> str:
     """Return the error message for an unknown option: it names a task or model that has it, or a similar spelling.
 
-    `origin` is how the user wrote the option, such as "--lr".
+    `origin` is how the user wrote the option, such as "--lr". `further` are names to suggest beside the options.
     """
     owners = [
         f"{choices.flag} {other}"
@@ -180,17 +184,20 @@ def unknown_option(command_schema: Schema, classes: Mapping[str, type], name: st
     if owners:
         return f"{origin} is an option of {' or '.join(owners[:4])}, which this command does not use."
     spell = flag_of if origin.startswith("--") else str
-    if name == "learning_rate":  # transformers' name, which looks more like end_learning_rate than like lr
-        return f"{origin} is not an option. Did you mean {spell('lr')}?"
+    known = [name for config in classes.values() for name in options_of(config)]
+    if name in RENAMED and RENAMED[name].option in known:  # transformers' name, which may look like another option
+        return f"{origin} is not an option. Did you mean {spell(RENAMED[name].option)}?"
     if "tuning" in classes and name in _PEFT_NAMES:
         return f"{origin} is not an option. Did you mean {spell(_PEFT_NAMES[name])}?"
     if "tuning" in classes and name in _NOT_IN_LORA:
         return f"{origin} is not an option. {_NOT_IN_LORA[name]}"
     if name in ("system", "system_prompt") and origin.startswith("chat"):
         return f'{origin} is not an option. Start the list of messages with {{"role": "system", "content": TEXT}}.'
-    known = [name for config in classes.values() for name in options_of(config)]
     known += [choices.flag[2:].replace("-", "_") for choices in command_schema.components.values()]
-    return f"{origin} is not an option.{suggestion(spell(name), map(spell, known)) or ' See --help.'}"
+    hint = suggestion(spell(name), map(spell, [*known, *further])) or " See --help."
+    if name in OWN_KEYS:
+        hint += " Hugging Face's TrainingArguments are read only from the file of lmkit-train --config."
+    return f"{origin} is not an option.{hint}"
 
 
 def required_message(choices: Registry) -> str:

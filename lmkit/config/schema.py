@@ -60,6 +60,9 @@ class CommonConfig(PluginConfig):
     )
     threshold_loss_scale: float | None = option(None, "with --fp16, never lower the loss scale below this", min=0)
     min_loss_scale: float = option(1e-4, "with --fp16, stop with an error if the loss scale falls to this", min=0)
+    log_interval_fraction: float | None = option(
+        None, "set --log-interval to this fraction of the run's updates", min=1e-9, max=1
+    )
 
     def __post_init__(self) -> None:
         if self.fp16 and self.bf16:
@@ -160,7 +163,7 @@ class DatasetConfig:
     max_tokens_valid: int | None = option(
         None, "put at most N tokens in a validation batch (default: as in training)", min=1
     )
-    validate_interval: int = option(1, "validate every N epochs", min=1)
+    validate_interval: int = option(1, "validate every N epochs; 0 turns this off", min=0)
     validate_interval_updates: int = option(0, "also validate every N updates; 0 turns this off", min=0)
     validate_after_updates: int = option(0, "do not validate before update N", min=0)
     max_valid_steps: int | None = option(None, "validate on only the first N batches", min=1, aliases=("nval",))
@@ -170,6 +173,12 @@ class DatasetConfig:
     disable_validation: bool = option(False, "never validate")
     skip_invalid_size_inputs_valid_test: bool = option(
         False, "in validation, skip and count the samples that are too long for the model, instead of failing"
+    )
+    validate_interval_fraction: float | None = option(
+        None, "set --validate-interval-updates to this fraction of the run's updates", min=1e-9, max=1
+    )
+    drop_last_batch: bool = option(
+        False, "in each epoch, leave out the last samples if they do not fill a batch of --batch-size on every rank"
     )
 
     @property
@@ -205,6 +214,9 @@ class OptimizationConfig:
     skip_remainder_batch: bool = option(False, "skip an epoch's last update if it has fewer batches than --update-freq")
     max_skipped_updates: int = option(
         10, "stop with an error after N updates in a row whose loss or gradients are NaN or infinite", min=1
+    )
+    last_epoch_fraction: float = option(
+        1.0, "stop after this fraction of the updates in the last epoch of --max-epoch", min=1e-9, max=1
     )
 
     def __post_init__(self) -> None:
@@ -311,6 +323,9 @@ class CheckpointConfig:
         -1,
         "stop early after N validations in a row without a better --best-checkpoint-metric; -1 turns this off",
         min=-1,
+    )
+    save_interval_fraction: float | None = option(
+        None, "set --save-interval-updates to this fraction of the run's updates", min=1e-9, max=1
     )
 
     def __post_init__(self) -> None:

@@ -2,11 +2,32 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 _PARTS = ("task", "model", "model_transform", "criterion", "optimizer", "lr_scheduler", "reporter", "tokenizer")
 # The keys that choose a registered part. Each stands for the `_name` of that part's section.
 _SELECTORS = {"arch": "model._name", "model.arch": "model._name"} | {part: f"{part}._name" for part in _PARTS}
+
+
+class FileValue(NamedTuple):
+    """One value in a config file, which is not a section."""
+
+    key: str  # its dotted path, as it is written
+    line: int
+    value: Any
+
+
+class ParsedFile(NamedTuple):
+    """A config file with all its values, by the `normal_key` of their paths."""
+
+    path: Path
+    values: Mapping[str, FileValue]
+
+
+def normal_key(key: str) -> str:
+    """Return a key or a flag in lower case, and with underscores."""
+    return key.strip().lstrip("-").replace("-", "_").lower()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,9 +42,11 @@ class Setting:
     is_preset: bool = False  # it is one of the `defaults` of a registered part
     for_built_in: bool = False  # it comes from a built-in part, so it means lmkit's option if a plugin has the name too
     written_key: str = ""  # the key before a selector such as "task" was expanded to "task._name"
+    file: ParsedFile | None = dataclasses.field(default=None, compare=False, repr=False)  # that of --config
+    is_translated: bool = False  # it comes from a file in another trainer's layout
 
     def __post_init__(self) -> None:
-        key = self.key.strip().lstrip("-").replace("-", "_").lower()
+        key = normal_key(self.key)
         object.__setattr__(self, "written_key", self.written_key or key)
         object.__setattr__(self, "key", _SELECTORS.get(key, key))
 

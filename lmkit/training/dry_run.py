@@ -22,6 +22,7 @@ from lmkit.messages import emit, notice
 from lmkit.modules.deferred import only_shapes
 from lmkit.training.data_watch import DataWatch
 from lmkit.training.launch import Origin, prepare, starting_objective
+from lmkit.training.length import planned_updates
 from lmkit.training.memory_estimate import Plan, estimate_memory
 from lmkit.training.parallelize import build_for_ranks
 from lmkit.training.train_loader import TrainLoader
@@ -52,7 +53,7 @@ def dry_run(user: Sequence[Setting], origin: Origin, ranks: int, ranks_per_machi
         notice(f"The activations of {', '.join(objective.plugin_layers)} are a rough guess, since they are a plugin's.")
     memory = estimate_memory(objective, plan)
     memory["runtime"] = process_bytes + _LATER_IMPORTS if on_cpu else _GPU_CONTEXT
-    limits = [cfg.optimization.max_update, train_loader.count_updates(cfg.optimization.max_epoch)]
+    limits = [planned_updates(cfg, train_loader), train_loader.count_updates(cfg.optimization.max_epoch)]
     report = {
         "parameters": sum(parameter.numel() for parameter in objective.parameters()),
         "trained_parameters": sum(each.numel() for each in objective.parameters() if each.requires_grad),

@@ -87,6 +87,8 @@ class TrainLoader:
         self._dataset = self._load(self._loaded)
         size, multiple = options.batch_size, options.required_batch_size_multiple
         self.limits = batch_limits(self._dataset, options.max_tokens, size, multiple)
+        if options.drop_last_batch and (options.max_tokens or not size or multiple > 1):
+            raise UserError("--drop-last-batch is for batches that --batch-size alone limits. Remove one of the flags.")
         if size and size > multiple and size % multiple:
             notice(f"--required-batch-size-multiple {multiple} rounds batches down to {size - size % multiple}.")
         for epoch in range(2, task.shards + 1):  # so that a bad shard is known before the first update
@@ -105,10 +107,7 @@ class TrainLoader:
         Epochs that read the same data folder are assumed to have as many batches as the first of them.
         """
         shards = min(self._task.shards, epochs)
-        batches = [
-            count_batches(self.dataset(epoch), self.limits, Position(self._cfg.common.seed, epoch))
-            for epoch in range(1, shards + 1)
-        ]
+        batches = [self._count_batches(epoch) for epoch in range(1, shards + 1)]
 
         def updates_in(epoch: int) -> int:
             whole, rest = divmod(batches[(epoch - 1) % shards], self._batches_of_update(epoch))
@@ -162,7 +161,7 @@ class TrainLoader:
         """
         size = self._batches_of_update(start.epoch)
         least = size if self._cfg.optimization.skip_remainder_batch else 1
-        plan = epoch_batches(dataset, self.limits, start)
+        plan = self._batches(dataset, start)
         group = list(itertools.islice(plan, size))
         if len(group) < least and not start.samples:
             raise UserError(f"An epoch has {len(group)} batches, too few for an update. Lower --update-freq.")
@@ -170,6 +169,23 @@ class TrainLoader:
             upcoming = list(itertools.islice(plan, size))
             yield [indices for indices, _ in group], group[-1][1] if len(upcoming) >= least else following
             group = upcoming
+
+    def _batches(self, dataset: Dataset, start: Position) -> Iterator[tuple[np.ndarray, Position]]:
+        """Yield an epoch's batches from `start` on, each with the data position after it."""
+        batches = epoch_batches(dataset, self.limits, start)
+        if not self._cfg.dataset.drop_last_batch:
+            return batches
+        round_size = (self.limits.max_sentences or 1) * self._group.size
+        used = len(dataset) - len(dataset) % round_size
+        if not used:
+            raise UserError(f"--drop-last-batch leaves none of the {len(dataset)} samples. Lower --batch-size.")
+        return itertools.takewhile(lambda batch: batch[1].samples <= used, batches)
+
+    def _count_batches(self, epoch: int) -> int:
+        dataset, start = self.dataset(epoch), Position(self._cfg.common.seed, epoch)
+        if self._cfg.dataset.drop_last_batch:
+            return sum(1 for _ in self._batches(dataset, start))
+        return count_batches(dataset, self.limits, start)
 
     def _batches_of_update(self, epoch: int) -> int:
         sizes = self._cfg.optimization.update_freq

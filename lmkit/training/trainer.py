@@ -25,6 +25,7 @@ from lmkit.models.heads import Heads, named_heads
 from lmkit.registry import LR_SCHEDULERS
 from lmkit.tasks.base import Task
 from lmkit.training.data_watch import DataWatch
+from lmkit.training.length import planned_updates
 from lmkit.training.log import Log
 from lmkit.training.metrics import MetricTotals
 from lmkit.training.profile import Profile
@@ -70,7 +71,7 @@ class Trainer:
         self.start_weights: str | None = None  # the fingerprint of the pretrained model that the run started from
         self.updater = Updater(cfg, replica)
         limits = cfg.optimization
-        self.total = limits.max_update or self.train_loader.count_updates(limits.max_epoch) or None
+        self.total = planned_updates(cfg, self.train_loader)
         self.schedule = LR_SCHEDULERS[cfg.names["lr_scheduler"]].target(cfg.lr_scheduler, limits.lr, self.total)
         self.schedule._attach(self.updater.optimizer)
         self.progress, self.position = Progress(), Position(cfg.common.seed)
@@ -250,7 +251,8 @@ class Trainer:
         options, saving, progress = self.cfg.dataset, self.cfg.checkpoint, self.progress
         intervals = (options.validate_interval_updates, saving.save_interval_updates)
         due = step.applied and any(every and progress.updates % every == 0 for every in intervals)
-        due = due or (step.ends_epoch and step.epoch % options.validate_interval == 0)
+        if step.ends_epoch and options.validate_interval:
+            due = due or step.epoch % options.validate_interval == 0
         due = due and progress.updates >= options.validate_after_updates
         if not self.validations or not (due or self._limit_reached()):
             return None, False

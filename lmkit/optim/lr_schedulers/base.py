@@ -1,9 +1,11 @@
 """The base class of learning-rate schedules."""
 
 import abc
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from lmkit.config import option
 from lmkit.errors import UserError
 
 
@@ -43,6 +45,20 @@ class Schedule(abc.ABC):
 
     def _end_epoch(self, updates: int, epoch: int, score: float | None) -> None:  # noqa: B027
         """Called after an epoch, with the validation's `--best-checkpoint-metric`, or None if it had no validation."""
+
+
+def warmup_ratio_option() -> Any:
+    """Return the field of `--warmup-ratio`, for a schedule's config."""
+    return option(None, "in place of --warmup-updates, warm up over this fraction of the run, rounded up", min=0, max=1)
+
+
+def warmup_length(updates: int, ratio: float | None, total: int | None) -> int:
+    """Return the updates of the warm-up, given `--warmup-updates`, `--warmup-ratio` and the run's `total` updates."""
+    if ratio is None:
+        return updates
+    if not total:
+        raise UserError("--warmup-ratio needs to know the length of the run. Give --max-update or --max-epoch.")
+    return math.ceil(total * ratio)
 
 
 def ramp(start: float, end: float, step: int, steps: int) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lmkit.config import option
 from lmkit.errors import UserError
-from lmkit.optim.lr_schedulers.base import Schedule, ramp
+from lmkit.optim.lr_schedulers.base import Schedule, ramp, warmup_length, warmup_ratio_option
 from lmkit.registry import register_lr_scheduler
 
 
@@ -26,6 +26,10 @@ class CosineConfig:
     lr_shrink: float = option(
         0.1, "multiply the learning rate by this factor at each restart of the cosine", min=0, max=1
     )
+    warmup_ratio: float | None = warmup_ratio_option()
+    lr_periods: float = option(
+        1.0, "without --lr-period-updates, divide the updates after the warm-up into this many periods", min=1e-9
+    )
 
 
 @register_lr_scheduler("cosine", dataclass=CosineConfig)
@@ -40,15 +44,16 @@ class Cosine(Schedule):
             raise UserError("cosine needs to know its period. Give --max-update or --lr-period-updates.")
         if cfg.min_lr >= self.peak:
             raise UserError(f"--min-lr {cfg.min_lr} must be below --lr {self.peak}.")
-        rest = max((total or 0) - cfg.warmup_updates, 1)
-        self.period = cfg.lr_period_updates if cfg.lr_period_updates >= 1 else rest
+        self.warmup = warmup_length(cfg.warmup_updates, cfg.warmup_ratio, total)
+        rest = max((total or 0) - self.warmup, 1)
+        self.period = cfg.lr_period_updates if cfg.lr_period_updates >= 1 else rest / cfg.lr_periods
 
     def rate(self, updates: int, epoch: int) -> float:
         cfg = self.cfg
-        if updates < cfg.warmup_updates:
+        if updates < self.warmup:
             first = cfg.min_lr if cfg.warmup_init_lr < 0 else cfg.warmup_init_lr
-            return ramp(first, self.peak, updates, cfg.warmup_updates)
-        period, elapsed, restarts = self.period, float(updates - cfg.warmup_updates), 0.0
+            return ramp(first, self.peak, updates, self.warmup)
+        period, elapsed, restarts = self.period, float(updates - self.warmup), 0.0
         if cfg.t_mult == 1:
             restarts, elapsed = divmod(elapsed, period)
         while elapsed >= period:

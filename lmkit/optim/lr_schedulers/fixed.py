@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lmkit.config import option
-from lmkit.optim.lr_schedulers.base import Schedule
+from lmkit.optim.lr_schedulers.base import Schedule, ramp, warmup_length, warmup_ratio_option
 from lmkit.registry import register_lr_scheduler
 
 
@@ -17,6 +17,10 @@ class FixedConfig:
     )
     lr_shrink: float = option(
         0.1, "with --force-anneal, the factor by which the learning rate shrinks in every epoch", min=0
+    )
+    warmup_ratio: float | None = warmup_ratio_option()
+    warmup_init_lr: float | None = option(
+        None, "the learning rate of the warm-up's first update (default: --lr divided by the warm-up's updates)", min=0
     )
 
 
@@ -32,4 +36,7 @@ class Fixed(Schedule):
         rate = self.rates[min(epoch, len(self.rates)) - 1]
         if cfg.force_anneal and epoch >= cfg.force_anneal:
             rate = self.rates[-1] * cfg.lr_shrink ** (epoch + 1 - cfg.force_anneal)
-        return rate * min((updates + 1) / max(cfg.warmup_updates, 1), 1)
+        warmup = warmup_length(cfg.warmup_updates, cfg.warmup_ratio, self.total)
+        if cfg.warmup_init_lr is not None:
+            return ramp(cfg.warmup_init_lr, rate, updates, warmup) if updates < warmup else rate
+        return rate * min((updates + 1) / max(warmup, 1), 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lmkit.config import option
 from lmkit.errors import UserError
-from lmkit.optim.lr_schedulers.base import Schedule, ramp
+from lmkit.optim.lr_schedulers.base import Schedule, ramp, warmup_length, warmup_ratio_option
 from lmkit.registry import register_lr_scheduler
 
 
@@ -19,6 +19,7 @@ class PolynomialDecayConfig:
     )
     end_learning_rate: float = option(0.0, "the learning rate at the end of the decay", min=0)
     power: float = option(1.0, "the exponent of the learning rate's polynomial decay; 1 is linear", min=0)
+    warmup_ratio: float | None = warmup_ratio_option()
 
 
 @register_lr_scheduler("polynomial_decay", dataclass=PolynomialDecayConfig)
@@ -32,12 +33,13 @@ class PolynomialDecay(Schedule):
         self.end = cfg.total_num_update or total or 0
         if not self.end:
             raise UserError("polynomial_decay needs to know its end. Give --max-update or --total-num-update.")
+        self.warmup = warmup_length(cfg.warmup_updates, cfg.warmup_ratio, self.end)
 
     def rate(self, updates: int, epoch: int) -> float:
         cfg = self.cfg
-        if cfg.warmup_updates and updates <= cfg.warmup_updates:
-            return ramp(0, self.peak, updates, cfg.warmup_updates)
+        if self.warmup and updates <= self.warmup:
+            return ramp(0, self.peak, updates, self.warmup)
         if updates >= self.end:
             return cfg.end_learning_rate
-        left = (self.end - updates) / (self.end - cfg.warmup_updates)
+        left = (self.end - updates) / (self.end - self.warmup)
         return float(cfg.end_learning_rate + (self.peak - cfg.end_learning_rate) * left**cfg.power)

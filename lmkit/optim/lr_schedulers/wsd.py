@@ -19,6 +19,7 @@ class WarmupStableDecayConfig:
         "without --warmup-updates, warm up over this fraction of the run (default: a fifth, within 50 to 2000 updates)",
         min=0,
         max=1,
+        aliases=("warmup_ratio",),
     )
     decay_fraction: float = option(
         0.4, "lower the learning rate linearly over this final fraction of the run", min=0, max=1

@@ -1,0 +1,1 @@
+"""Config files of other trainers: Hugging Face's `TrainingArguments`, and the layouts that are built around them."""
