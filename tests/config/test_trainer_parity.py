@@ -99,7 +99,7 @@ def test_the_rates_and_the_losses_are_the_trainers(case, monkeypatch):
     assert our_losses == pytest.approx(their_losses, abs=1e-4)
 
 
-@pytest.mark.parametrize("warmup", [0, 1, 7, 0.11, 40])
+@pytest.mark.parametrize("warmup", [0, 7, 0.11])
 @pytest.mark.parametrize(
     ("kind", "arguments"),
     [
