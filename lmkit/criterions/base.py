@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.errors import UserError
 from lmkit.kernels import on_host, to_device
+from lmkit.kernels.accuracy import count_correct
 from lmkit.metrics import Mean, Scores
 from lmkit.models.base import defines_shortcut
 from lmkit.models.encoder_decoder.model import EncoderDecoder
@@ -172,7 +173,9 @@ def recording_token_losses() -> Iterator[list[Tensor]]:
 def loss_of_logits(logits: Tensor, target: Tensor) -> Tensor:
     """Return the summed cross-entropy of [batch, length] targets under [batch, length, vocabulary] logits."""
     positions = target_positions(target)
-    return F.cross_entropy(logits[positions].float(), target[positions], reduction="sum")
+    logits, target = logits[positions], target[positions]
+    count_correct(logits, target)
+    return F.cross_entropy(logits.float(), target, reduction="sum")
 
 
 class TokenCriterion(Criterion):

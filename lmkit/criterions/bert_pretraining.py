@@ -6,8 +6,10 @@ from typing import Any
 import torch.nn.functional as F
 
 from lmkit.criterions.base import Criterion, count_targets, loss_of_logits
+from lmkit.criterions.masked_lm import masked_accuracy
 from lmkit.data.datasets.base import IGNORE, Batch
 from lmkit.errors import UserError
+from lmkit.kernels.accuracy import counting_correct
 from lmkit.metrics import Mean, Scores
 from lmkit.models.base import defines_shortcut
 from lmkit.registry import register_criterion
@@ -15,7 +17,10 @@ from lmkit.registry import register_criterion
 
 @register_criterion("bert_pretraining")
 class BertPretrainingCriterion(Criterion):
-    """The masked-token loss `mlm`, and the sentence-pair loss, which is named after `--binary-head`."""
+    """The masked-token loss `mlm`, and the sentence-pair loss, which is named after `--binary-head`.
+
+    It logs the accuracy of each too.
+    """
 
     objective = "masked"
     token_term = "mlm"
@@ -32,13 +37,14 @@ class BertPretrainingCriterion(Criterion):
 
     def forward(self, model: Any, batch: Batch) -> Scores:
         scored = batch["target"] != IGNORE
-        if defines_shortcut(model, "target_loss_and_pair_logits"):
-            loss, pair_logits = model.target_loss_and_pair_logits(batch["target"], **batch["net_input"])
-        else:
-            logits, extra = model(**batch["net_input"])
-            loss = loss_of_logits(logits, batch["target"])
-            pair_logits = (extra or {}).get("pair_logits")
-        scores = Scores({"mlm": Mean(loss, scored.sum())})
+        with counting_correct() as counts:
+            if defines_shortcut(model, "target_loss_and_pair_logits"):
+                loss, pair_logits = model.target_loss_and_pair_logits(batch["target"], **batch["net_input"])
+            else:
+                logits, extra = model(**batch["net_input"])
+                loss = loss_of_logits(logits, batch["target"])
+                pair_logits = (extra or {}).get("pair_logits")
+        scores = Scores({"mlm": Mean(loss, scored.sum())}, masked_accuracy(counts))
         if "pair_target" in batch:
             if pair_logits is None:
                 raise UserError(f"{type(model).__name__} gives no extra['pair_logits']. Use --binary-head none.")

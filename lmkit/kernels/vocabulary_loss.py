@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from lmkit.kernels import native
+from lmkit.kernels.accuracy import count_correct
 from lmkit.kernels.cross_entropy import cross_entropy, gradient_scale
 from lmkit.kernels.hardware import HALF_PRECISIONS, has_float32_products
 from lmkit.kernels.matmul import product
@@ -22,6 +23,7 @@ _ALIGNED = 64  # tensor cores are several times slower on a vocabulary such as 5
 def plain_vocabulary_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
     """The reference implementation of `vocabulary_loss`."""
     logits = F.linear(hidden, weight, bias)
+    count_correct(logits, targets)
     return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), targets, reduction="sum")
 
 
@@ -86,6 +88,7 @@ class _OnePassLoss(torch.autograd.Function):
             chunk = slice(start, start + rows)
             part = hidden[chunk]
             logits = product(part, weight.T, bias, out=buffer[: len(part)])
+            count_correct(logits, targets[chunk])
             row_losses, gradient, factors = cross_entropy(logits, targets[chunk], training)
             losses.append(row_losses)
             if gradient is None:
