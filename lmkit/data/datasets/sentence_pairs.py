@@ -13,6 +13,7 @@ from lmkit.data.storage.index_cache import shared_index
 from lmkit.data.storage.indexed import IndexedArrays
 
 BinaryHead = Literal["sop", "nsp", "none"]
+_SEARCHED = 512  # the sentences on each side of a random place among which a false segment B is chosen
 
 
 class SentencePairs(SeededDataset):
@@ -26,7 +27,7 @@ class SentencePairs(SeededDataset):
             another document. With "none", a sample has one segment and no `pair_target`.
         longest: The most tokens of a sample, special tokens included.
         short_prob: The share of runs that end at a random shorter length.
-        key: A random number that decides which runs are short, and settings short.
+        key: A random number that decides which runs are short, and how short.
 
     Attributes:
         room: The most tokens of a sample without its special tokens.
@@ -103,30 +104,46 @@ class SentencePairs(SeededDataset):
         start, end, _ = self.runs[index].tolist()
         middle, label = end, coin & 1
         if self.head != "none":
-            non_empty = np.flatnonzero(self.file.sizes[start:end] > self._end_tokens)
-            middle = start + int(non_empty[1 + pivot % (len(non_empty) - 1)])
+            non_empty = self._non_empty(start, end)
+            middle = int(non_empty[1 + pivot % (len(non_empty) - 1)])
         first, second = self._read(start, middle), self._read(middle, end)
         if label and self.head == "sop":
             first, second = second, first
         elif label and self.head == "nsp":
-            second = self._from_other_document(start, other, min(len(second), self.room - len(first)))
+            second = self._from_other_document(middle, end, other)
         if len(first) + len(second) > self.room:  # crop the longer segment first, at a random offset
             kept = min(len(first), max(self.room // 2, self.room - len(second)))
             first, second = _cropped(first, kept, cut), _cropped(second, self.room - kept, cut >> 32)
         return first, second, label
 
-    def _from_other_document(self, sentence: int, draw: int, length: int) -> np.ndarray:
-        """Return about `length` tokens of whole sentences from a document other than `sentence`'s, chosen by `draw`."""
-        own = self.documents[self.documents[:, 1].searchsorted(sentence, "right")]
-        low, high = self.runs[:, 0].searchsorted(own).tolist()
+    def _from_other_document(self, first: int, end: int, draw: int) -> np.ndarray:
+        """Return whole sentences of another document, to replace the sentences from `first` up to `end`.
+
+        They come as close to those, in tokens and in sentences, as the text around a random place allows. Otherwise a
+        model could tell the label from the segments' lengths alone. `draw` is a random 64-bit number.
+        """
+        document_ends = self.documents[:, 1]
+        own = document_ends.searchsorted(first, "right")
+        low, high = self.runs[:, 0].searchsorted(self.documents[own]).tolist()
         place = draw % (len(self) - (high - low))
-        start, end, _ = self.runs[place if place < low else place + high - low].tolist()
-        non_empty = start + np.flatnonzero(self.file.sizes[start:end] > self._end_tokens)
-        # B starts at any sentence; if it always started a run, that would reveal the label.
-        start = int(non_empty[(draw >> 40) % len(non_empty)])
-        end = int(self.documents[self.documents[:, 1].searchsorted(start, "right"), 1])
-        totals = np.cumsum(self.file.sizes[start : min(end, start + self.room)] - self._end_tokens)
-        return self._read(start, start + max(int(totals.searchsorted(length, "right")), 1))
+        run_start, run_end, _ = self.runs[place if place < low else place + high - low].tolist()
+        lines = self._non_empty(max(run_start - _SEARCHED, 0), min(run_end + _SEARCHED, int(document_ends[-1])))
+        documents = document_ends.searchsorted(lines, "right")
+
+        # The candidates are lines[start:stop]. Like a true B, none starts a document, and each ends within its own.
+        replaced = self._non_empty(first, end)
+        starts = 1 + np.flatnonzero((documents[1:] == documents[:-1]) & (documents[1:] != own))
+        stops = np.minimum(starts + len(replaced), documents.searchsorted(documents[starts], "right"))
+        totals = np.concatenate([[0], np.cumsum(self.file.sizes[lines] - self._end_tokens)])
+        wanted = (self.file.sizes[replaced] - self._end_tokens).sum()
+        errors = np.abs(totals[stops] - totals[starts] - wanted) + len(replaced) - (stops - starts)
+        closest = np.flatnonzero(errors == errors.min())
+        chosen = closest[(draw >> 40) % len(closest)]
+        return self._read(int(lines[starts[chosen]]), int(lines[stops[chosen] - 1]) + 1)
+
+    def _non_empty(self, first: int, end: int) -> np.ndarray:
+        """Return the indices of the sentences from `first` up to `end` that have tokens."""
+        return first + np.flatnonzero(self.file.sizes[first:end] > self._end_tokens)
 
     def _read(self, first: int, end: int) -> np.ndarray:
         """Return the tokens of the sentences from `first` up to `end`, without their end tokens."""
