@@ -203,7 +203,7 @@ ARCHITECTURES = Registry(
     {
         "lmkit.models.encoder.presets": "modernbert_small modernbert_medium modernbert_base modernbert_large "
         "roberta roberta_base roberta_large roberta_prenorm xlm bert_small bert_base bert_large distilbert "
-        "longformer longformer_small longformer_base longformer_large",
+        "bert_overlap longformer longformer_small longformer_base longformer_large",
         "lmkit.models.decoder.presets": "llama_small llama_medium llama_base llama_large gpt2 gpt2_medium gpt2_large "
         "gpt2_xl transformer_lm transformer_lm_big transformer_lm_gpt "
         + " ".join(f"transformer_lm_gpt2_{size}" for size in ("tiny", "small", "medium", "big", "big_wide", "bigger"))

@@ -1,9 +1,12 @@
 """The initial weights of a stack."""
 
+from typing import Any
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lmkit.kernels import rotary_angles
+from lmkit.modules.spec import StackSpec
 from lmkit.modules.stack import Stack
 
 _SHARPNESS = 9  # by how much a head first prefers its neighbour to a far token, in logits
@@ -30,14 +33,19 @@ def initialize_local(stack: Stack) -> None:
         _attend_to_similar_positions(stack)
 
 
+def _short_sinusoids(positions: int, width: int) -> Tensor:
+    """Return [positions, width] sines and cosines with short wavelengths, so that only near positions are similar."""
+    angles = torch.arange(positions)[:, None] * 1.5 * 30 ** -(torch.arange(width) // 2 / (width / 2))
+    return (angles + torch.arange(width) % 2 * torch.pi / 2).sin()
+
+
 def _attend_to_similar_positions(stack: Stack) -> None:
     """Make learned positions sinusoids, and key weights copies of the query weights (Trockman and Kolter, 2023)."""
     scale, width = 0.2, stack.spec.width
     stack.embeddings.tokens.weight.normal_(std=scale)
     if stack.spec.positions == "learned":
         table = stack.embeddings.positions.weight
-        angles = torch.arange(len(table))[:, None] * 1.5 * 30 ** -(torch.arange(width) // 2 / (width / 2))
-        table.copy_((angles + torch.arange(width) % 2 * torch.pi / 2).sin() * scale * 2**0.5)
+        table.copy_(_short_sinusoids(len(table), width) * scale * 2**0.5)
     for name, weight in stack.named_parameters():
         if name.endswith("qkv.weight"):
             weight[width : 2 * width] = weight[:width].normal_(std=0.7 / width**0.5)
@@ -61,3 +69,68 @@ def _aim_at_neighbours(stack: Stack) -> None:
     for name, weight in stack.blocks[0].named_parameters():
         if name.endswith(".qkv.weight"):
             weight[: queries_and_keys.numel()] += queries_and_keys.reshape(-1, 1) * reading
+
+
+@torch.no_grad()
+def initialize_overlap(stack: Stack) -> None:
+    """Change the weights from `initialize_normal` so that the first token sees how many tokens two segments share.
+
+    No single token says whether two segments belong together, so from random weights the gradient of BERT's sentence
+    head is mostly noise. Here one head of the first layer marks the tokens that recur in the other segment, and one
+    head of the second layer averages these marks over a segment. The first layer's other heads attend to near tokens.
+
+    A stack that is too small for this, or lacks learned positions or segments, gets `initialize_local`.
+    """
+    spec, embeddings = stack.spec, stack.embeddings
+    is_too_small = spec.layers < 2 or spec.heads < 2 or spec.width < 16
+    if is_too_small or spec.positions != "learned" or spec.segments < 2 or embeddings.segments is None:
+        initialize_local(stack)
+        return
+
+    # Positions, segments and tokens start in columns of their own, so that a head can read one of them alone.
+    scale = 0.1
+    positions = slice(0, spec.width // 4)
+    segments = slice(positions.stop, positions.stop + min(spec.width // 16, spec.head_width))
+    tokens = slice(segments.stop, spec.width)
+    table = embeddings.positions.weight.zero_()
+    table[:, positions] = _short_sinusoids(len(table), positions.stop) * scale * 2**0.5
+    signs = torch.arange(segments.stop - segments.start) % 2 * 2.0 - 1
+    embeddings.segments.weight.zero_()[:2, segments] = torch.stack([signs, -signs]) * scale
+    embeddings.tokens.weight.normal_(std=scale)[:, : tokens.start] = 0
+
+    first, second = stack.blocks[0].attention, stack.blocks[1].attention
+    for head in range(spec.heads - 1):
+        _attend_to_similar(first, spec, head, positions, sharpness=6)
+    last = spec.heads - 1
+    _attend_to_similar(first, spec, last, tokens, sharpness=10)
+    # A token's segment is +1 or -1. This flips it, unless copies of the token in the other segment cancel the change.
+    _add_attended(first, spec, last, segments, gain=-2)
+    _attend_to_similar(second, spec, last, segments, sharpness=3)
+    _add_attended(second, spec, last, segments, gain=2)
+
+
+def _first_row(spec: StackSpec, head: int, part: int) -> int:
+    """Return the row of the joint QKV weight at which a head's queries (part 0), keys (1) or values (2) start."""
+    return (part * spec.heads + head) * spec.head_width
+
+
+def _attend_to_similar(attention: Any, spec: StackSpec, head: int, columns: slice, sharpness: float) -> None:
+    """Make a head prefer the tokens that equal the query's token in `columns`, by about `sharpness` logits."""
+    dim, count = spec.head_width, columns.stop - columns.start
+    rank = min(dim, count)
+    orthogonal = torch.linalg.qr(torch.randn(max(dim, count), rank))[0]  # `nn.init.orthogonal_` cannot be deferred
+    projection = torch.zeros(dim, spec.width)
+    projection[:, columns] = (orthogonal if dim > count else orthogonal.T) * (sharpness * dim**0.5 / rank) ** 0.5
+    for part in (0, 1):
+        row = _first_row(spec, head, part)
+        attention.qkv.weight[row : row + dim] = projection
+
+
+def _add_attended(attention: Any, spec: StackSpec, head: int, columns: slice, gain: float) -> None:
+    """Make a head add `gain` times the `columns` of the tokens that it attends to, to the same columns."""
+    count = columns.stop - columns.start
+    reading = torch.zeros(count, spec.width)
+    reading[:, columns] = torch.eye(count)
+    row, column = _first_row(spec, head, 2), head * spec.head_width
+    attention.qkv.weight[row : row + count] = reading
+    attention.out.weight[columns, column : column + count] = gain * torch.eye(count)

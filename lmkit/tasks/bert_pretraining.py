@@ -16,7 +16,7 @@ from lmkit.tasks.base import Split
 from lmkit.tasks.common.corpus import CorpusConfig, CorpusTask
 from lmkit.tasks.masked_lm import MaskingTask
 
-_DEFAULTS = {"arch": "bert_small", "criterion": "bert_pretraining", "mask_whole_words": True, "mask_max_ngram": 3}
+_DEFAULTS = {"arch": "bert_overlap", "criterion": "bert_pretraining", "mask_whole_words": True, "mask_max_ngram": 3}
 
 
 @dataclass

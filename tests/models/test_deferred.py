@@ -49,6 +49,7 @@ def test_every_task_and_family():
         commands.append(
             f"text --task masked_lm --arch {arch} {TINY} --encoder-attention-heads 2 --encoder-ffn-embed-dim 8"
         )
+    commands.append(f"text --task masked_lm --arch bert_overlap {TINY} --encoder-layers 2 --encoder-attention-heads 2")
     for arch in ("gpt2", "transformer_lm"):
         sizes = "--decoder-layers 2 --decoder-embed-dim 16 --decoder-attention-heads 2 --decoder-ffn-embed-dim 8"
         commands.append(f"text --task language_modeling --arch {arch} {sizes}")

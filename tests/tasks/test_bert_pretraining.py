@@ -10,7 +10,7 @@ import lmkit
 from lmkit.criterions.bert_pretraining import BertPretrainingCriterion
 from lmkit.data.datasets._sentences import index_runs
 from lmkit.distributed.device import HOST
-from support import ROOT, TINY, make_data, prose, random_model, refusal, run
+from support import ROOT, TINY, make_data, prose, random_model, refusal, run, saved
 
 
 def numbered_data(documents=30):
@@ -64,6 +64,44 @@ def test_a_false_next_sentence_is_from_another_document():
     assert all((first[0][0] != second[0][0]) == label for first, second, label in samples)
     assert all(second[0][1] == first[-1][1] + 1 for first, second, label in samples if not label)
     assert {label for *_, label in samples} == {0, 1}
+
+
+def test_a_false_next_sentence_has_the_shape_of_a_true_one():
+    numbered_data(documents=400)
+    task = setup(tokens_per_sample=24, binary_head="nsp")
+    runs = task.load_dataset(lmkit.Split("train", training=True, epoch=1)).runs
+    false = [(run, first, second) for run, (first, second, label) in zip(runs, epoch(task), strict=True) if label]
+    assert len(false) > 300
+    for (start, end, length), first, second in false:
+        assert len(first + second) == length
+        assert len({word[:2] for word in first + second}) == end - start
+        assert len({word[0] for word in second}) == 1
+        assert (second[0][1] > 0, second[0][2]) == (True, 0)  # it starts a sentence, but not a document
+    assert len({second[0][0] for *_, second in false}) > 150
+
+
+def topical_documents(count, seed):
+    """Each document draws its words from four of 200, and has sentences of any length."""
+    rng = np.random.default_rng(seed)
+    topics = [rng.choice(200, 4, replace=False) for _ in range(count)]
+    sentences = [[rng.choice(topic, rng.integers(4, 9)) for _ in range(4)] for topic in topics]
+    return "\n\n".join("\n".join(" ".join(f"w{n}" for n in line) for line in lines) for lines in sentences) + "\n"
+
+
+def test_next_sentence_prediction_is_learned_from_scratch():
+    make_data("data", topical_documents(1000, seed=1), topical_documents(200, seed=2))
+    command = "train data --task bert_pretraining --binary-head nsp --tokens-per-sample 20 --batch-size 32 --cpu"
+    command += " --encoder-embed-dim 64 --encoder-attention-heads 2 --no-save --log-format json --validate-interval 99"
+    untrained, trained = (run(command, f"--max-update {updates}").rows()[-1] for updates in (1, 150))
+    assert untrained["nsp_accuracy"] < 60
+    assert trained["nsp_accuracy"] > 85
+
+
+def test_a_run_of_the_earlier_default_architecture_resumes_with_it(data):
+    run("train", data, "--task bert_pretraining --arch bert_small --max-update 1", TINY)
+    run("train", data, "--task bert_pretraining --max-update 2", TINY)
+    model = saved("checkpoints")["config"]["model"]
+    assert (model["_name"], model["dropout"], model["initialization"]) == ("bert_small", 0.1, "normal")
 
 
 def test_the_index_differs_in_each_epoch():
@@ -156,7 +194,7 @@ def test_both_losses_are_those_of_bert_for_pretraining():
 def test_both_losses_are_logged_and_a_split_batch_changes_neither(data):
     command = ("train", data, "--task bert_pretraining --max-update 3 --no-save", TINY, "--tokens-per-sample 30")
     whole, split = run(*command, "--batch-size 6").rows()[0], run(*command, "--batch-size 2 --update-freq 3").rows()[0]
-    keys = ("mlm_loss", "sop_loss", "sop_accuracy", "gnorm")
+    keys = ("mlm_loss", "sop_loss", "mlm_accuracy", "sop_accuracy", "gnorm")
     assert [split[key] for key in keys] == pytest.approx([whole[key] for key in keys], rel=1e-4)
     assert whole["loss"] == pytest.approx(whole["mlm_loss"] + whole["sop_loss"])
 

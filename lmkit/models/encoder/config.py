@@ -65,11 +65,13 @@ class EncoderConfig:
     local_rotary_theta: float | None = option(
         None, "the base of the rotary positions in sliding-window attention layers (default: --rotary-theta)", min=1
     )
-    initialization: Literal["normal", "local", "auto"] = option(
+    initialization: Literal["normal", "local", "auto", "overlap"] = option(
         "normal",
         "how to initialise the weights: normal is BERT's random initialisation; local also makes the first layer "
         "attend to neighbouring tokens, which speeds up early training; auto is local when the model predicts "
-        "masked tokens, and normal otherwise",
+        "masked tokens, and normal otherwise; overlap is like local, but one head starts out finding the tokens that "
+        "two segments share, which next-sentence prediction needs (it is local for a model without segment "
+        "embeddings or learned positions, with one layer or one head, or narrower than 16)",
         tunable=True,
     )
     pooling: Literal["first", "mean"] = option(

@@ -12,7 +12,7 @@ from lmkit.models.encoder.config import EncoderConfig
 from lmkit.models.heads import Heads
 from lmkit.models.language_model import LanguageModel
 from lmkit.modules import Pooler, Stack, StackSpec, VocabularyHead
-from lmkit.modules.initialization import initialize_local, initialize_normal
+from lmkit.modules.initialization import initialize_local, initialize_normal, initialize_overlap
 from lmkit.registry import register_model
 
 
@@ -84,6 +84,8 @@ class Encoder(LanguageModel):
         initialize_normal(self)
         if cfg.initialization == "local" or (cfg.initialization == "auto" and heads.vocabulary):
             initialize_local(stack)
+        elif cfg.initialization == "overlap":
+            initialize_overlap(stack)
         self._global_until = task.dictionary.special("eos") if has_global and heads.predicts_spans else None
         self._first_is_global = has_global and bool(heads.classes)
 

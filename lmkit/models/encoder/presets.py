@@ -79,6 +79,12 @@ def bert_preset(layers: int, width: int, family: str = "bert") -> Preset:
     return preset
 
 
+def _overlap_bert(given: Options) -> Options:
+    """Return the defaults of a small BERT that learns next-sentence prediction from scratch in a minute on a CPU."""
+    small = bert_preset(layers=2, width=128)(given)
+    return {**small, "initialization": "overlap", "dropout": 0.0, "attention_dropout": 0.0}
+
+
 def _longformer(layers: int, width: int, window: int, length: int) -> Preset:
     bert = bert_preset(layers, width)
 
@@ -120,6 +126,7 @@ _register("roberta_base")(_roberta(layers=12, width=768, heads=12))
 _register("roberta_large")(_roberta(layers=24, width=1024, heads=16))
 _register("roberta_prenorm")(_roberta(layers=12, width=768, heads=12, pre_norm=True))
 _register("xlm")(_roberta(layers=16, width=1280, heads=16))
+_register("bert_overlap")(_overlap_bert)
 _register("bert_small")(bert_preset(layers=2, width=128))
 _register("bert_base")(bert_preset(layers=12, width=768))
 _register("bert_large")(bert_preset(layers=24, width=1024))
