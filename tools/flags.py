@@ -15,7 +15,7 @@ from lmkit.config.resolve import TRAINING, default_values
 from lmkit.config.selection import classes_of, select
 from lmkit.config.settings import settings_from
 from lmkit.plugins import import_user_dir
-from lmkit.registry import ARCHITECTURES, OPTIMIZERS, REGISTRIES, TASKS, TOKENIZERS, Entry, Registry
+from lmkit.registry import ARCHITECTURES, OPTIMIZERS, PIPELINES, REGISTRIES, TASKS, TOKENIZERS, Entry, Registry
 from lmkit.tasks.base import Task
 
 _WITHOUT_DATACLASSES = ("convert", "harness", "summarize", "plot", "hydra-train", "plugin new")
@@ -75,7 +75,7 @@ def bundled_parts() -> Iterator[tuple[str, Registry, Entry]]:
     """Import the bundled plugins. Yield each part that they register, after its plugin's name and its registry."""
     for name in bundled_plugins():
         import_user_dir(EXAMPLES / name)
-        for choices in REGISTRIES:
+        for choices in (*REGISTRIES, PIPELINES):
             entries = [
                 entry for entry in choices.plugin_entries() if Path(entry.source).is_relative_to(EXAMPLES / name)
             ]

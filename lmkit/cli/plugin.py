@@ -13,13 +13,14 @@ from lmkit.cli.arguments import Arguments
 from lmkit.cli.request import CommandRequest
 from lmkit.cli.scaffold import write_plugin
 from lmkit.config import option
+from lmkit.config.fields import flag_of
 from lmkit.config.flags import CommandLine, Parser
 from lmkit.config.resolve import TRAINING, Schema, resolve
 from lmkit.config.schema import PluginConfig
 from lmkit.errors import UserError, suggestion
 from lmkit.messages import emit, notice, printable
 from lmkit.plugins import import_installed
-from lmkit.registry import REGISTRIES
+from lmkit.registry import PIPELINES, REGISTRIES
 
 _USAGE = """usage: lmkit-plugin ACTION ...
 
@@ -95,6 +96,8 @@ def _list(argv: Sequence[str]) -> int:
         )
         for name in (name for name in choices.names() if not choices.is_built_in(name)):
             emit(printable(f"  {name}: {choices[name].source}"))
+    for entry in PIPELINES.plugin_entries():
+        emit(printable(f"pipeline (lmkit-predict {flag_of(entry.name)}): {entry.source}"))
     emit(f"\nBundled, for --user-dir: {', '.join(bundled_plugins())}")
     return 0
 
