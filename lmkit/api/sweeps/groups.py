@@ -10,7 +10,8 @@ from lmkit.api.sweeps.runs import LoggedRun
 SEEDS = ("seed", "few_shot_seed")
 # These options say where a run's output goes, or how it is started. They do not change what it learns.
 _WITHOUT_EFFECT = {
-    "common": "user_dir log_format no_progress_bar log_interval log_file tensorboard_logdir wandb_project profile",
+    "common": "user_dir log_format no_progress_bar log_interval log_interval_fraction log_file tensorboard_logdir "
+    "wandb_project profile",
     "dataset": "num_workers data_buffer_size",
     "distributed_training": "distributed_port heartbeat_timeout",
     "checkpoint": "save_dir save_interval_minutes keep_interval_updates keep_interval_updates_pattern keep_last_epochs "
