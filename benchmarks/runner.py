@@ -20,6 +20,7 @@ from benchmarks import (
     quality,
     sentence_head,
     speech,
+    spoken,
     start_up,
     tables,
     tagging,
@@ -36,7 +37,7 @@ _SPEED += (preprocessing.preprocess, preprocessing.tokenizers, preprocessing.bat
 _OTHERS = (traffic.traffic, start_up.start_up, bert.samples, generation.generate, beam.beam, learning.learning)
 _OTHERS += (quality.perplexity, quality.squad, quality.sst2, tables.table_examples, tables.reasonbert)
 _OTHERS += (sentence_head.sentence_head,)
-_OTHERS += (speech.cues, speech.round_trip, speech.spoken)
+_OTHERS += (speech.cues, speech.round_trip, spoken.spoken)
 _OTHERS += (tagging.tagging, emotions.emotions, embedding.embedding, lora.lora, zero_shot.zero_shot)
 BENCHMARKS = {function.__name__: function for function in (*_SPEED, *_OTHERS)}
 

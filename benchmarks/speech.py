@@ -1,8 +1,7 @@
-"""The speech plugin: on made-up cues, on real recordings under $LMKIT_SHARED/data, and on synthesised speech."""
+"""The speech plugin: on made-up cues, and on real recordings under $LMKIT_SHARED/data."""
 
 import itertools
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +16,14 @@ PLUGIN, ENCODER = ROOT / "examples/speech_span_qa", "hf:facebook/wav2vec2-base-9
 _TASK = "--task speech_span_qa"
 
 
-def _lmkit(folder: Path, words: str, *paths: str | Path) -> Measurement:
+def with_plugin(folder: Path, words: str, *paths: str | Path) -> Measurement:
+    """Run an lmkit command with the speech plugin."""
     return measure([*LMKIT, *words.split(), *paths, "--user-dir", PLUGIN], folder)
 
 
 def _results(folder: Path, data: str, model: str) -> list[tuple[dict, list[list[float]]]]:
     """Each prediction with its gold answers."""
-    _lmkit(folder, f"predict {data} --gen-subset valid --path {model} --output {data}.jsonl")
+    with_plugin(folder, f"predict {data} --gen-subset valid --path {model} --output {data}.jsonl")
     golds = lmkit.DataFolder(folder / data).open("valid.answers")
     lines = (folder / f"{data}.jsonl").read_text().splitlines()
     return [(json.loads(line), json.loads(golds.text(number))["answers"]) for number, line in enumerate(lines)]
@@ -38,8 +38,8 @@ def cues(folder: Path, rounds: int) -> None:
         write_cues(folder / name, "dev", lengths, seed=2)
         write_cues(folder / f"{name}-shuffled", "dev", lengths, seed=2, shuffled=True)
     for name in ("cues", "cues-shuffled", "long", "long-shuffled"):
-        _lmkit(folder, f"preprocess {_TASK} --dual-dir {name} --destdir {name}-bin")
-    run = _lmkit(folder, f"train cues-bin {_TASK} --max-update 1500 --save-dir cued")
+        with_plugin(folder, f"preprocess {_TASK} --dual-dir {name} --destdir {name}-bin")
+    run = with_plugin(folder, f"train cues-bin {_TASK} --max-update 1500 --save-dir cued")
     print(f"\nTrained in {run.seconds:.0f} s.\n\n| Held out | Questions | Frame-F1 |\n|---|---|---|")
     for name in ("cues", "cues-shuffled", "long", "long-shuffled"):
         found = _results(folder, f"{name}-bin", "cued/checkpoint_last.pt")
@@ -56,7 +56,7 @@ def round_trip(folder: Path, rounds: int) -> None:
     clips = [clip for _, clip in lmkit.read_json(lmkit.TextFile(source / "manifest.jsonl"))]
     rows = [dict.fromkeys(("question", "passage"), str(source / c["audio"])) | {"start": 0, "end": 1} for c in clips]
     (folder / "lj.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    _lmkit(folder, f"preprocess {_TASK} --trainpref lj.jsonl --encoder {ENCODER} --destdir lj")
+    with_plugin(folder, f"preprocess {_TASK} --trainpref lj.jsonl --encoder {ENCODER} --destdir lj")
     frames, found = lmkit.DataFolder(folder / "lj").open("train.frames"), []
     for number, clip in enumerate(clips):
         for first, last in itertools.combinations(range(len(clip["words"])), 2):
@@ -67,32 +67,3 @@ def round_trip(folder: Path, rounds: int) -> None:
     print(
         f"{(words >= 3).sum():,} spans: Frame-F1 {f1[words >= 3].mean():.1f}; three words {f1[words == 3].mean():.1f}"
     )
-
-
-def spoken(folder: Path, rounds: int) -> None:
-    """From text to speech to units to a clip."""
-    scores, rng = lmkit.import_user_dir(PLUGIN).timing.interval_scores, np.random.default_rng(0)
-    how = ["said", "--paragraphs", "60", "--max-characters", "450"]
-    if not (folder / "said").exists():
-        measure([sys.executable, PLUGIN / "synthesize.py", DATA / "squad/dev-v1.1.json.xz", *how], folder)
-    files = "--trainpref said/train.jsonl --validpref said/valid.jsonl --kmeans-minutes 10"
-    print(_lmkit(folder, f"preprocess {_TASK} {files} --encoder {ENCODER} --destdir units").output, flush=True)
-    _lmkit(folder, f"train units {_TASK} --max-update 300 --batch-size 4 --validate-interval 99 --save-dir heard")
-    found = _results(folder, "units", "heard/checkpoint_last.pt")
-    data = lmkit.DataFolder(folder / "units")
-    seconds = [data.open("valid.frames")[data.open("valid.span")[n][0]].sum() * 0.02 for n in range(len(found))]
-    usual = np.median([np.diff(json.loads(data.open("train.answers").text(n))["answers"][0]) for n in range(100)])
-    guesses = {
-        "the model": [[(row["start"], row["end"])] for row, _ in found],
-        f"a random span of {usual:.1f} s": [
-            [(at, at + usual) for at in rng.uniform(0, s - usual, 100)] for s in seconds
-        ],
-        "the whole passage": [[(0, each)] for each in seconds],
-    }
-    print(f"\n| {len(found)} questions | Frame-F1 | AOS |\n|---|---|---|")
-    for name, spans in guesses.items():
-        each = np.array([[scores(span, golds) for span in own] for own, (_, golds) in zip(spans, found, strict=True)])
-        means, errors = each.mean((0, 1)), each.mean(1).std(0) / len(each) ** 0.5
-        print(f"| {name} | {means[0]:.1f} ± {errors[0]:.1f} | {means[1]:.1f} ± {errors[1]:.1f} |")
-    (folder / "said/one.jsonl").write_text((folder / "said/valid.jsonl").read_text().splitlines()[0])
-    print(_lmkit(folder, "predict said/one.jsonl --path heard/checkpoint_last.pt --clip answer.wav").last_row)

@@ -4,6 +4,6 @@ Audio is turned into units: each frame of a speech encoder's output gets the num
 and repeats are merged. A language model then reads the units as its tokens.
 """
 
-from . import cascade, criterion, dual_config, task
+from . import cascade, criterion, dual_config, matcher, overlap, task
 
-__all__ = ["cascade", "criterion", "dual_config", "task"]
+__all__ = ["cascade", "criterion", "dual_config", "matcher", "overlap", "task"]

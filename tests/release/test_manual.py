@@ -21,7 +21,7 @@ PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("example
 # Commands that need what a test cannot have. Most have tests of their own.
 ELSEWHERE = re.compile(
     r"^(make|sbatch|python -m benchmarks|pip|git|cd|lmkit-harness) "
-    r"|FAIRSEQ/|hf:allenai/|install-fairseq|prepare_multi30k"
+    r"|FAIRSEQ/|hf:allenai/|install-fairseq|prepare_multi30k|--cascade"
 )
 NEW_PROCESS = re.compile(r"--distributed-world-size|--user-dir (my_|examples/translation_moe)")
 SMALLER = {
