@@ -62,6 +62,7 @@ def match_features(table: Tensor, tokens: Tensor, in_question: Tensor, in_passag
     share = through.masked_fill(~in_passage, _FORBIDDEN).softmax(2) * through
     inner = through * (torch.minimum(ending, starting) > 0)  # without the unmatched units beyond a match's ends
     features = [each.amax(0).relu() for each in (ending, starting, through, share, inner)]
-    part = (in_question.cumsum(1) - 1) * QUESTION_PARTS // in_question.sum(1, keepdim=True).clamp(min=1)
-    features += [(inner * (part.T == number)[..., None]).amax(0) for number in range(QUESTION_PARTS)]
+    places = in_question.T.cumsum(0) - 1  # [question units, batch]
+    parts = places * QUESTION_PARTS // in_question.sum(1).clamp(min=1)
+    features += [(inner * (parts == number)[..., None]).amax(0) for number in range(QUESTION_PARTS)]
     return torch.stack(features, 2).log1p()

@@ -41,7 +41,7 @@ class Convolution(nn.Module):
         self.norm, self.mix, self.reach = nn.LayerNorm(width), nn.Linear(3 * width, width), reach
 
     def forward(self, x: Tensor, in_passage: Tensor) -> Tensor:
-        """Take and return [batch, length, width]. Only the positions that are `in_passage`, [batch, length], are read."""
+        """Take and return [batch, length, width]. Only the positions of `in_passage`, [batch, length], are read."""
         visible = self.norm(x) * in_passage[..., None]
         padded = F.pad(visible, (0, 0, self.reach, self.reach))
         before, after = padded[:, : -2 * self.reach], padded[:, 2 * self.reach :]

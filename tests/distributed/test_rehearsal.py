@@ -82,7 +82,8 @@ def test_every_task_sharded_in_bf16_is_close_to_fp32(references):
 
 
 def test_a_task_without_sample_data_is_noticed(references):
-    known = {case.name: (case.flags, case.source) for case in references if case.name not in ("spans", "speech", "windows")}
+    left_out = ("spans", "speech", "windows")
+    known = {case.name: (case.flags, case.source) for case in references if case.name not in left_out}
     assert tasks_without_data(known) == {"span_qa", "speech_span_qa"}
 
 
