@@ -31,7 +31,7 @@ class CascadeConfig(lmkit.TableConfig):
         aliases=("recogniser",),
     )
     path: str = lmkit.option(
-        "hf:distilbert/distilbert-base-cased-distilled-squad",
+        "hf:deepset/roberta-base-squad2",
         "the span_qa model that finds the answer in the transcript: a checkpoint, a Hugging Face folder or hf:NAME",
     )
     speech_precision: Precision = lmkit.option("fp32", PRECISION_HELP)
@@ -86,22 +86,29 @@ class _Reader:
     def __init__(self, path: str, common: Mapping[str, Any], scratch: Path) -> None:
         self._options = {**common, "path": path, "task": "span_qa", "no_answer": False}
         self._file = scratch / "transcripts.jsonl"
-        lmkit.notice(f"Trying the reader {path} on a made-up question.")
+        lmkit.notice(f"Testing the text model {path} on one made-up question, before transcribing.")
         try:
             self.answers([("what is this", "this is a trial")])
         except lmkit.UserError as error:
-            raise lmkit.UserError(f"With --cascade, --path must be a span_qa model for text. {error}") from None
+            raise lmkit.UserError(
+                f"{error}\nWith --cascade, --path must be a span_qa model for text. For a textless one, drop --cascade."
+            ) from None
 
     def answers(self, pairs: Sequence[tuple[str, str]]) -> list[dict[str, Any] | None]:
         """Return the model's prediction for each question and passage, or None if one of the two is empty."""
         records = [
-            {"id": str(number), "question": question, "context": passage}
+            {"id": str(number), "question": _as_written(question), "context": passage}
             for number, (question, passage) in enumerate(pairs)
             if question and passage
         ]
         self._file.write_text("".join(json.dumps(record) + "\n" for record in records))
         found = {int(row["id"]): row for row in lmkit.predict(self._file, **self._options)} if records else {}
         return [found.get(number) for number in range(len(pairs))]
+
+
+def _as_written(question: str) -> str:
+    """Give a transcribed question the capital and the question mark that a text model has been trained on."""
+    return question[0].upper() + question[1:] + ("?" if question[-1].isalnum() else "")
 
 
 def _entries(cfg: CascadeConfig, source: str, scratch: Path) -> list[Entry]:
