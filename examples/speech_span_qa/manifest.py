@@ -45,6 +45,10 @@ class ManifestReader:
         With `questions`, the audio files of `--question`, the input `files` are one passage. Otherwise they are
         manifests, and `answers` is as in `entries`.
         """
+        for name in questions:
+            is_text = " " in name and not name.lower().endswith(SUFFIXES)
+            if is_text and not os.path.exists(name):  # noqa: PTH110  # `Path.exists` fails on a very long name
+                raise lmkit.UserError(f"--question {name!r} is no file. Give a recording of the spoken question.")
         if questions:
             passage = self.recording([file.path for file in files])
             asked = {Path(name).expanduser(): self.recording([Path(name).expanduser()]) for name in questions}

@@ -31,7 +31,7 @@ from lmkit.files import write_output
 from lmkit.generation.options import Search
 from lmkit.messages import notice, warn
 from lmkit.ownership import note_input, output_path, refuse_input
-from lmkit.registry import TASKS
+from lmkit.registry import PIPELINES, TASKS
 from lmkit.tasks.common.seq2seq import Seq2SeqTask
 from lmkit.tasks.instruction_tuning.task import InstructionTuningTask
 
@@ -111,7 +111,7 @@ def run_prediction(request: Request, take_line: Callable[[str], None] | None = N
 
 
 def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, group: "Group") -> Outcome:
-    source = model_path(request)
+    source = _model_path(request)
     from lmkit.checkpoint.inheritance import for_evaluation
     from lmkit.inference.predictor import RankPredictor, is_data_folder
     from lmkit.interop import open_model
@@ -153,6 +153,16 @@ def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, 
         if not group.is_first:
             return Outcome(value={"output": None, "lines": []})
         return _deliver(rows, output, take_line)
+
+
+def _model_path(request: Request) -> str:
+    """Return the value of `--path`. If it is missing, the error also names the pipelines, which need none."""
+    try:
+        return model_path(request)
+    except UserError as error:
+        flags = " or ".join(flag_of(entry.name) for entry in PIPELINES.plugin_entries())
+        hint = f"Or add {flags}, which needs none." if flags else "If you mean a plugin's pipeline, add --user-dir."
+        raise UserError(f"{error} {hint}") from None
 
 
 def _deliver(rows: Iterable[dict[str, Any]], output: Path | None, take_line: Callable[[str], None] | None) -> Outcome:

@@ -57,6 +57,11 @@ def compose_file(path: Path) -> yaml.MappingNode | None:
     try:
         with path.open("rb") as stream:
             raw = stream.read(MAX_BYTES + 1)
+        if raw.startswith((b"PK\x03\x04", b"\x80")):  # the starts of what torch.save and pickle write
+            raise UserError(
+                f"{path} is a pickle, which lmkit does not open, and a config is YAML or JSON. For a "
+                "training_args.bin, save the text of TrainingArguments.to_json_string() instead."
+            )
         if len(raw) > MAX_BYTES:
             raise UserError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a config. Is it the right file?")
         text = raw.decode(json.detect_encoding(raw))

@@ -182,7 +182,7 @@ def unknown_option(
     if owners and "task" not in classes and "task" in command_schema.components:
         return required_message(command_schema.components["task"])
     if owners:
-        return f"{origin} is an option of {' or '.join(owners[:4])}, which this command does not use."
+        return f"{origin} is an option of {' or '.join(owners[:4])}, which this command does not use. Remove it."
     spell = flag_of if origin.startswith("--") else str
     known = [name for config in classes.values() for name in options_of(config)]
     if name in RENAMED and RENAMED[name].option in known:  # transformers' name, which may look like another option

@@ -83,7 +83,8 @@ class BertPretrainingTask(MaskingTask, CorpusTask):
         if len(too_long):
             notice(
                 f"{name}: {len(too_long):,} of {len(pairs):,} samples have sentences that are too long. Each epoch "
-                f"crops them anew, leaving out {(too_long - pairs.room).sum():,} of {lengths.sum():,} tokens."
+                f"crops them anew, leaving out {(too_long - pairs.room).sum():,} of {lengths.sum():,} tokens. "
+                "To keep more, raise --tokens-per-sample, and preprocess paragraphs with --split-sentences."
             )
 
     def fingerprint(self, split: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import lmkit
 from lmkit.config.fairseq_options import FAIRSEQ_DEFAULTS
@@ -275,3 +276,8 @@ def test_the_manual_names_every_key():
     page = (ROOT / "docs/training_arguments.md").read_text()
     explained = keys.ALL_KEYS - set(" ".join(keys.HARMLESS.values()).split())
     assert sorted(key for key in explained if f"`{key}`" not in page) == []
+
+
+def test_a_pickled_file_is_refused_with_the_way_to_a_text_one():
+    torch.save({"learning_rate": 1e-3}, "training_args.bin")
+    assert "to_json_string()" in refusal("train data --task masked_lm --config training_args.bin")

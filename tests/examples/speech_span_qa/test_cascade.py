@@ -35,7 +35,11 @@ def cascade(monkeypatch):
         soundfile.write(f"{seconds}.wav", tones(seconds), 16000)
     answers = {1: "bee", 2: "the cow"}
     rows = [
-        {"question": SAID[n], "context": SAID[8], "answers": [{"text": text, "answer_start": SAID[8].index(text)}]}
+        {
+            "question": SAID[n].capitalize() + "?",
+            "context": SAID[8],
+            "answers": [{"text": text, "answer_start": SAID[8].index(text)}],
+        }
         for n, text in answers.items()
     ]
     run("preprocess --task span_qa --tokenizer whitespace --trainpref", write_lines("text.jsonl", rows))
@@ -68,6 +72,8 @@ def test_mistakes_are_refused_before_any_transcription(monkeypatch):
     soundfile.write("talk.wav", tones(1), 16000)
     cascade = f"predict {USER} --cascade talk.wav"
     assert "Add --question" in refusal(cascade)
+    assert "Give a recording" in refusal(cascade, "--question 'Who is it?'")
+    assert "Or add --cascade" in refusal("predict talk.wav --question talk.wav", USER)
     assert "lost.wav" in refusal(cascade, "--question lost.wav")
     assert "must be a span_qa model" in refusal(cascade, "--question talk.wav --path lost.pt")
     assert "--beam" in refusal(cascade, "--question talk.wav --beam 2")
