@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from lmkit.config import fairseq_options
 from lmkit.config.clashes import is_taken_selector, newer_names, plugin_options
 from lmkit.config.fields import flag_of, options_of
-from lmkit.config.layouts.keys import OWN_KEYS, RENAMED
+from lmkit.config.foreign_options import foreign_option_hint
+from lmkit.config.layouts.keys import OWN_KEYS
 from lmkit.config.selection import Schema
 from lmkit.config.settings import Setting
 from lmkit.errors import UserError, suggestion
@@ -17,23 +18,6 @@ Address = tuple[str, str]  # (section, option)
 
 _FAIRSEQ_SECTIONS = ("distributed_training", "common_eval", "bmuf", "ema", "bpe", "tokenizer", "scoring")
 _ALSO_IN_TASKS = ("skip_invalid_size_inputs_valid_test",)  # a task's option of this name follows the section's
-# The names of peft's options, and of its users' scripts, for lmkit's. The nearest spelling would often mislead.
-_PEFT_NAMES = {
-    **dict.fromkeys(("r", "lora_r", "lora", "use_lora", "use_peft"), "lora_rank"),
-    **dict.fromkeys(("target_modules", "lora_target_modules", "lora_target", "layers_to_transform"), "lora_targets"),
-    "exclude_modules": "freeze",
-}
-_NOT_IN_LORA = {
-    "lora_dropout": "lmkit's adapters have no dropout of their own, so leave it out.",
-    **dict.fromkeys(
-        ("modules_to_save", "lora_modules_to_save", "trainable_token_indices"),
-        "With LoRA, the task's head and the rows of new tokens always train, so leave it out.",
-    ),
-    **dict.fromkeys(
-        ("use_dora", "use_rslora", "init_lora_weights", "lora_bias", "load_in_4bit", "load_in_8bit"),
-        "lmkit trains only plain LoRA, on a model that is not quantised, so leave it out.",
-    ),
-}
 
 
 def place(command_schema: Schema, classes: Mapping[str, type], settings: Iterable[Setting]) -> dict[Address, Setting]:
@@ -185,12 +169,8 @@ def unknown_option(
         return f"{origin} is an option of {' or '.join(owners[:4])}, which this command does not use. Remove it."
     spell = flag_of if origin.startswith("--") else str
     known = [name for config in classes.values() for name in options_of(config)]
-    if name in RENAMED and RENAMED[name].option in known:  # transformers' name, which may look like another option
-        return f"{origin} is not an option. Did you mean {spell(RENAMED[name].option)}?"
-    if "tuning" in classes and name in _PEFT_NAMES:
-        return f"{origin} is not an option. Did you mean {spell(_PEFT_NAMES[name])}?"
-    if "tuning" in classes and name in _NOT_IN_LORA:
-        return f"{origin} is not an option. {_NOT_IN_LORA[name]}"
+    if advice := foreign_option_hint(name, known, spell):
+        return f"{origin} is not an option. {advice}"
     if name in ("system", "system_prompt") and origin.startswith("chat"):
         return f'{origin} is not an option. Start the list of messages with {{"role": "system", "content": TEXT}}.'
     known += [choices.flag[2:].replace("-", "_") for choices in command_schema.components.values()]
