@@ -242,7 +242,7 @@ def _add_flag(group: Any, field: Option, names: list[str], default: Any, declare
         how["metavar"] = "{" + ",".join(choices) + "}"
     elif typing.get_origin(field.type) is list and typing.get_args(field.type) == (str,):
         how |= {"action": "extend", "nargs": "+"} if field.metadata.get("many") else {"action": "append"}
-        how["metavar"] = "TEXT" if field.name in ("prompt", "question", "skip_label") else "PATH"
+        how["metavar"] = "TEXT"
     else:
         how["metavar"] = {int: "N", str: "TEXT"}.get(field.type, "X")
     if field.metadata.get("const") is not None:
