@@ -227,7 +227,7 @@ def _convert_choice(choices: Mapping[str, Any], value: Any) -> Any:
 def _convert_number(kind: type, value: Any) -> int | float:
     try:
         number = float(value)
-    except (ValueError, OverflowError):
+    except (ValueError, TypeError, OverflowError):
         number = math.nan
     if isinstance(value, bool) or not math.isfinite(number) or (kind is int and number != int(number)):
         raise ValueError("a whole number" if kind is int else "a number, with a point for decimals")
@@ -254,7 +254,7 @@ def _convert_mapping(value: Any) -> dict[str, Any]:
     if isinstance(value, str):
         try:
             value = ast.literal_eval(value)
-        except (ValueError, SyntaxError, RecursionError, MemoryError):
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             value = None
     if not isinstance(value, Mapping):
         raise ValueError("a Python dict, such as \"{'dropout': 0.0}\"")

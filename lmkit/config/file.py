@@ -134,8 +134,12 @@ def _entries(node: yaml.Node, path: Path) -> list[tuple[str, int, yaml.Node]]:
         line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):
             raise UserError(f"{path}, line {line}: a key must be an option's name.")
-        if key.value == "<<" and isinstance(value, yaml.MappingNode):
-            merged |= {entry[0]: entry for entry in _entries(value, path)}
+        if key.value == "<<":
+            sources = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            for source in reversed(sources):  # in YAML, the first of a list wins
+                if not isinstance(source, yaml.MappingNode):
+                    raise UserError(f"{path}, line {line}: << merges a mapping, or a list of them. Write `<<: *NAME`.")
+                merged |= {entry[0]: entry for entry in _entries(source, path)}
         elif key.value in own:
             raise UserError(f"{path}, line {line}: {key.value} is set a second time. Keep one of the two.")
         else:

@@ -83,6 +83,11 @@ def test_a_fairseq_flag_without_effect_gets_a_notice(train):
     assert "--fast-stat-sync changes nothing here" in train("--max-update 1 --fast-stat-sync").err
 
 
+def test_of_several_merged_mappings_the_first_wins():
+    common = from_file(YAML + "common:\n  <<: [{seed: 3}, {seed: 4, log_interval: 5}]\n")["common"]
+    assert (common["seed"], common["log_interval"]) == (3, 5)
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30))
 
 
@@ -95,6 +100,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\
         (YAML + "common:\n\tseed: 1\n", "line 9.*tabs"),
         (YAML + "seed: ${nowhere}\n", "line 8.*cannot be resolved"),
         ("task:\n  mask_prob: 0.2\n", "line 2.*--task is required"),
+        (YAML + "update_freq: [1, null]\n", "line 8.*must be a whole number"),
+        (YAML + "<<: base\n", "line 8.*merges a mapping"),
         ("- a\n", "must be a mapping"),
         ("a: " + "[" * 5000, "limit of 16"),
         (BOMB, "aliases"),
