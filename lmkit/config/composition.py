@@ -98,6 +98,8 @@ def _compose(folder: Path | None, name: str | None, pairs: list[tuple[Override, 
         else:
             typed += settings_from({key: value}, "the override", interpolate=True)
     composed = _compose_files(folder, name, groups) if folder else []
+    for key in sorted(deleted - {name for setting in composed for name in (setting.key, setting.section)}):
+        notice(f"~{key} changes nothing: the config files have no such key. Write it as they do, with its section.")
     return [setting for setting in composed if not deleted & {setting.key, setting.section}] + typed
 
 
@@ -133,7 +135,7 @@ def _compose_files(folder: Path, name: str | None, groups: list[str]) -> list[Se
         # fairseq's files open with "# @package _group_", which Hydra 1.3 takes as a key to nest them under.
         nested = tree.pop("_group_", {})
         tree = OmegaConf.to_container(OmegaConf.merge(nested, tree))
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UserError(f"Cannot compose {path}: {str(error).partition('Config search path')[0].strip()}") from None
     if tree.pop("hydra", None):
         notice(f"{path}: the hydra section changes nothing here.")

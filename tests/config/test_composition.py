@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from lmkit import UserError
 from lmkit.config.composition import compose_jobs
+from lmkit.messages import showing_notices
 
 BASE = "checkpoint:\n  save_dir: runs\n  save_interval: 3\ncommon:\n  seed: 7\n"
 VALUES = {"checkpoint.save_dir": "runs", "checkpoint.save_interval": 3, "common.seed": 7}
@@ -44,3 +46,15 @@ def test_a_config_group_is_merged_into_its_section(header, choice):
 def test_a_default_group_is_merged_into_its_section(header):
     found = composed(f"{header}defaults:\n  - _self_\n  - checkpoint: often\n{BASE}")
     assert found == VALUES | {"checkpoint.save_interval": 1, "checkpoint.keep_last_epochs": 2}
+
+
+def test_defaults_must_be_a_list():
+    with pytest.raises(UserError, match="base.yaml.*defaults must be a list"):
+        composed(f"defaults:\n  checkpoint: often\n{BASE}")
+
+
+def test_deleting_a_key_that_no_file_has_gets_a_notice(capsys):
+    with showing_notices():
+        assert composed(BASE, "~checkpoint", "~seed") == {"common.seed": 7}
+    (notice,) = capsys.readouterr().err.splitlines()
+    assert notice.startswith("~seed changes nothing")
