@@ -18,7 +18,7 @@ _ARCHITECTURES = {
 def read_script_arguments(file: ConfigFile) -> None:
     """Set the model to start from and how the text is cut, and say how to preprocess the files that are named."""
     model = file.get_model("model_name_or_path")
-    if model and model.startswith("hf:"):
+    if model and model.startswith("hf:"):  # for a local model, the revision stays unread, and so gets a notice
         model = file.get_model("model_name_or_path", file.get("model_revision"))
     file.set("finetune_from_model", model, "model_name_or_path", unless=["restore_file"])
     # The Trainer itself ignores do_train, and so it is false in most files that hold nothing but its arguments.
