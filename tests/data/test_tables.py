@@ -163,3 +163,17 @@ def test_a_comma_in_a_spreadsheets_title_is_not_taken_for_the_separator(title):
     Path("people.csv").write_text(f"{title}\nName;Town\nAda;London\nAlan;Wilmslow\n")
     grid = lmkit.read_grid(lmkit.TextFile(Path("people.csv")))
     assert grid == [["Name", "Town"], ["Ada", "London"], ["Alan", "Wilmslow"]]
+
+
+def test_a_tsv_with_a_quoted_header_and_a_bare_quote_is_refused_with_a_flag_that_reads_it():
+    content = '"text"\t"n"\na 7" nail\t1\n"a\tb"\t2\n'
+    assert all(words in error_of(content) for words in ("line 3 has 3 cells", "--quoting double"))
+    assert rows_of(content, quoting="double") == [['a 7" nail', "1"], ["a\tb", "2"]]
+
+
+def test_the_lines_after_a_skipped_one_keep_their_numbers():
+    Path("a.tsv").write_bytes(b"caf\xe9\ntext\tn\na\t1\ncaf\xe9\t2\nb\t3\n")
+    file = lmkit.TextFile(Path("a.tsv"), on_error="skip")
+    table = lmkit.read_table(file, lambda cells: "text" in cells, lmkit.TableConfig(header_line=2))
+    assert table.rows == [(3, {"text": "a", "n": "1"}), (5, {"text": "b", "n": "3"})]
+    assert file.bad_lines == 2

@@ -126,7 +126,7 @@ def choose_quoting(file: TextFile, dialect: Dialect) -> Dialect:
             plausible.append(backslash)
     if not plausible:
         is_probably_unquoted = is_tsv and not double.quoted_header
-        error = none.error if is_probably_unquoted and none.error else double.error
+        error = (none.error or double.error) if is_probably_unquoted else (double.error or none.error)
         assert error is not None
         raise error
     for other in plausible[1:]:

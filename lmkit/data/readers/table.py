@@ -6,11 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lmkit.data.readers.delimited import (
-    Dialect,
-    filled_width,
-    rows_with_width,
-)
+from lmkit.data.readers.delimited import Dialect, filled_width, rows_with_width
 from lmkit.data.readers.findings import Findings
 from lmkit.data.readers.json_records import json_records, read_json, report_invalid_bytes
 from lmkit.data.readers.table_format import (

@@ -9,13 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from lmkit.config import option
-from lmkit.data.readers.delimited import (
-    Dialect,
-    DialectMismatch,
-    Quoting,
-    choose_quoting,
-    rows_with_width,
-)
+from lmkit.data.readers.delimited import Dialect, DialectMismatch, Quoting, choose_quoting, rows_with_width
 from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice
@@ -145,7 +139,7 @@ def header_candidates(file: TextFile, cfg: TableConfig | None = None) -> list[tu
     With `--header-line`, only that line is returned.
     """
     if cfg and cfg.header_line:
-        return list(itertools.islice(file.lines(), cfg.header_line - 1, cfg.header_line))
+        return list(itertools.islice(((n, line) for n, line in file.lines() if n >= cfg.header_line), 1))
     blank = "".join(_SEPARATORS.values()) + ' "'
     if cfg and cfg.no_header:  # a first row may consist of these characters
         blank = " "

@@ -187,7 +187,12 @@ class TextFile:
     def lines(self) -> Iterator[tuple[int, str]]:
         """Yield each line's number, from 1, and its text without the line ending."""
         for first, text in self.chunks():
-            yield from enumerate(self.checked(first, text).decode().split("\n")[:-1], first)
+            if self.on_error == "skip" and SURROGATE.search(text):  # the lines after a skipped one keep their numbers
+                for number, line in enumerate(text.split("\n")[:-1], first):
+                    if self.checked(number, line + "\n"):
+                        yield number, line
+            else:
+                yield from enumerate(self.checked(first, text).decode().split("\n")[:-1], first)
 
     def checked(self, first: int, text: str, one_line: bool = False) -> bytes:
         """Return a chunk as UTF-8, with its invalid bytes handled as `on_error` says.
