@@ -140,3 +140,9 @@ def test_wide_text_without_a_mark_is_still_recognised(encoding):
 def test_utf8_with_control_characters_is_text():
     Path("in.txt").write_text("a\x01b\x01c\x00d\n" * 99)
     assert [line for _, line in lmkit.TextFile(Path("in.txt")).lines()] == ["a\x01b\x01c\x00d"] * 99
+
+
+def test_a_json_array_may_have_a_space_before_its_first_record():
+    Path("in.json").write_bytes(b"[ " + b", ".join(RECORDS.splitlines()).replace(b"{", b"{\n") + b" ]")
+    run("preprocess --trainpref in.json")
+    assert stored_lines() == DOCUMENTS

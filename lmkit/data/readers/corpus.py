@@ -150,7 +150,7 @@ class Corpus:
             return
         for first, text in file.chunks(advance):
             opening = text.lstrip().partition("\n")[0].strip()[:2] if first == 1 else ""
-            if opening in ("[", "[{", "{"):  # one value over many lines
+            if opening == "{" or opening.startswith("["):  # one value over many lines
                 yield from read_json(file)
                 return
             lines = text.split("\n")
