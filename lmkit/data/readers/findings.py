@@ -1,13 +1,11 @@
 """Collecting the problems that a reader finds in its records, so that one message reports all of them."""
 
 import collections
-import re
 from collections.abc import Callable
 from typing import Any
 
+from lmkit.data.readers.text import SURROGATE
 from lmkit.errors import UserError
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Findings:
@@ -72,6 +70,6 @@ def checked_text(value: Any, where: str) -> str:
         raise UserError(f'{where} is not text, but the truth value {word}. Put it in quotes, as in "{word}".')
     if not isinstance(value, str | int | float):
         raise UserError(f"{where} is {'missing' if value is None else 'not text'}. Mend the record.")
-    if not str(value).isascii() and _SURROGATE.search(str(value)):
+    if not str(value).isascii() and SURROGATE.search(str(value)):
         raise UserError(f"{where} holds half of a surrogate pair, which is no character. Mend the record.")
     return str(value)
