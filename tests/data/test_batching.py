@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import lmkit
+from lmkit.data.datasets.base import pad_rows
 from lmkit.data.loading import batching
 from lmkit.data.loading.batching import Limits, Position, batch_by_size, epoch_batches
 from lmkit.data.randomness import permuted
@@ -78,3 +79,8 @@ def test_any_limits_go_on_from_any_position_without_losing_or_repeating_a_sample
         if before == after:
             assert rest == [batch.tolist() for batch, _ in whole[stop:]]
         assert all(len(batch) * dataset.lengths[batch].max() <= (after.max_tokens or 10**9) for batch in rest)
+
+
+def test_floats_are_not_rounded_after_a_row_of_whole_numbers():
+    assert pad_rows([[1, 0], [0.25, 0.5, 0.25]], 0).tolist() == [[1, 0, 0], [0.25, 0.5, 0.25]]
+    assert pad_rows([np.ones(2, np.uint16), []], -100).tolist() == [[1, 1], [-100, -100]]

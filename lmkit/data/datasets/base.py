@@ -223,7 +223,10 @@ def pad_rows(rows: Sequence[Any], fill: float) -> Any:
     if arrays[0].ndim == 0:
         return np.stack(arrays)
     filled = [array for array in arrays if array.size] or [np.zeros(0, np.int64)]
-    dtype = np.int64 if filled[0].dtype.kind in "iu" else filled[0].dtype
+    # One row of floats makes all rows floats. A row such as [1, 0] from JSON does not show that it is meant so.
+    dtype = next((array.dtype for array in filled if array.dtype.kind == "f"), filled[0].dtype)
+    if dtype.kind in "iu":
+        dtype = np.dtype(np.int64)
     padded = np.full((len(arrays), max(map(len, arrays)), *filled[0].shape[1:]), fill, dtype)
     for row, array in zip(padded, arrays, strict=True):
         if array.size:
