@@ -67,3 +67,8 @@ def test_mistakes_with_sentencepiece():
     assert "broken.model is damaged" in refusal("preprocess --trainpref a.txt --tokenizer broken.model")
     assert "Did you mean sentencepiece" in refusal("preprocess --trainpref a.txt --tokenizer sentencepeice")
     assert "too small for 8,000" in run("preprocess --trainpref a.txt --tokenizer sentencepiece").err
+
+
+def test_wordpiece_asks_for_its_vocabulary():
+    Path("in.txt").write_text("a b\n")
+    assert "--tokenizer vocab.txt" in refusal("preprocess --trainpref in.txt --tokenizer wordpiece")

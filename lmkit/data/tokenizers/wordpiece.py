@@ -54,6 +54,8 @@ class WordPieceTokenizer(HuggingFaceTokenizer):
 
     @classmethod
     def build(cls, cfg: Any, corpus: Corpus | None, workers: int) -> Self:
+        if not cfg.tokenizer_source:
+            raise UserError("lmkit does not train a WordPiece tokenizer. Name its vocabulary: --tokenizer vocab.txt")
         tokenizers = import_extra("tokenizers", "huggingface", "A WordPiece vocabulary")
         tokens = _read_vocabulary(Path(cfg.tokenizer_source).expanduser())
         vocabulary = {token: index for index, token in enumerate(tokens)}
