@@ -7,7 +7,7 @@ import numpy as np
 
 from lmkit.data.readers.corpus import corpus_of
 from lmkit.data.readers.findings import Findings
-from lmkit.data.readers.inputs import input_files, named_files
+from lmkit.data.readers.inputs import named_files
 from lmkit.data.readers.json_records import whole_text
 from lmkit.data.storage.folder_writer import FolderWriter
 from lmkit.data.storage.row_writers import row_writers
@@ -16,6 +16,7 @@ from lmkit.data.tokenizers.base import restore_tokenizer
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
 from lmkit.models.inherited import CHAT_TEMPLATE
+from lmkit.tasks.common.reading import required_input_files
 from lmkit.tasks.instruction_tuning.encoding import encoder_for
 from lmkit.tasks.instruction_tuning.records import ChatDataConfig, ConversationFiles, Example
 from lmkit.tasks.instruction_tuning.template import ChatTemplate, plain_template, stored_template
@@ -25,9 +26,7 @@ _MANY_UNKNOWN = 0.05  # the share of unknown tokens above which they get a warni
 
 def preprocess_conversations(cfg: ChatDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
     """Read the conversations of all splits, choose the chat template, and write the data folder."""
-    files = input_files(cfg, out.scratch)
-    if not files:
-        raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
+    files = required_input_files(cfg, out)
     given = _read_template(cfg, out)
     splits = {name: ConversationFiles(group, cfg, needs_answers=True) for name, group in files.items()}
 

@@ -14,6 +14,7 @@ from lmkit.data.readers.table_format import ID_COLUMNS, TableConfig, column_name
 from lmkit.data.readers.text import TextFile
 from lmkit.errors import UserError
 from lmkit.messages import notice, warn
+from lmkit.tasks.common.reading import example_id
 from lmkit.tasks.instruction_tuning.messages import Message, checked_messages
 
 # The normalized names of the columns that are found without a flag. The first that a table has is used.
@@ -88,7 +89,7 @@ class ConversationFiles:
                 except UserError as error:
                     self.refuse(str(error))
                     continue
-                yield Example(where, str(number - 1 if cells.get("id") is None else cells["id"]), messages)
+                yield Example(where, example_id(cells.get("id"), number - 1), messages)
 
     def refuse(self, problem: str) -> None:
         """Raise a `UserError` for a bad record, or count the record under `--skip-bad-records`."""

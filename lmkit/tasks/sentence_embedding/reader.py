@@ -10,7 +10,7 @@ import numpy as np
 
 from lmkit.data.readers.corpus import corpus_of
 from lmkit.data.readers.findings import Findings, checked_text
-from lmkit.data.readers.inputs import FilesConfig, input_files
+from lmkit.data.readers.inputs import FilesConfig
 from lmkit.data.readers.json_records import report_invalid_bytes
 from lmkit.data.readers.table import TableFile
 from lmkit.data.readers.table_format import column_name
@@ -19,9 +19,10 @@ from lmkit.data.storage.row_writers import row_writers
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
+from lmkit.tasks.common.reading import example_id, required_input_files
 from lmkit.tasks.sentence_embedding.dataset import encode_texts
 from lmkit.tasks.sentence_embedding.sources import ColumnsConfig, Source, choose_columns, open_table
-from lmkit.tasks.sentence_prediction.labels import REGRESSION, LabelEncoder, LabelSurvey, label_text
+from lmkit.tasks.sentence_prediction.labels import REGRESSION_CLASSES, LabelEncoder, LabelSurvey, label_text
 
 _AT_ONCE = 256  # the samples that are tokenized together
 # A list or a dict as pandas writes it into a cell of a CSV file.
@@ -44,9 +45,7 @@ class _Sample(NamedTuple):
 
 def preprocess_texts(cfg: EmbeddingDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
     """Read the files of all splits, and write the data folder. Each split may be of another kind."""
-    files = input_files(cfg, out.scratch)
-    if not files:
-        raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
+    files = required_input_files(cfg, out)
     opened = {name: [(file, open_table(file, cfg)) for file in group] for name, group in files.items()}
     _check_named_columns(cfg, [table for group in opened.values() for _, table in group if table])
     splits = {}
@@ -95,7 +94,7 @@ def _samples(sources: Sequence[Source]) -> Iterator[_Sample]:
                     "each cell, or save the table as JSON Lines or Parquet."
                 )
             score = label_text(record.get(source.score or ""), where)
-            yield _Sample(where, str(record.get(source.id or "", next(numbers))), texts, score)
+            yield _Sample(where, example_id(record.get(source.id or ""), next(numbers)), texts, score)
 
 
 def _text(cell: Any, where: str) -> str:
@@ -116,7 +115,7 @@ def _write(out: FolderWriter, name: str, sources: Sequence[Source], tokenizer: T
         arrays[f"{name}.score"] = np.float64
     blank, empty, bad_scores, survey = Findings(), Findings(), Findings(places=10), LabelSurvey()
     count, unknown, unk = 0, 0, tokenizer.dictionary.specials.get("unk", -1)
-    read_score = LabelEncoder("number", REGRESSION).encode
+    read_score = LabelEncoder("number", REGRESSION_CLASSES).encode
 
     def kept() -> Iterator[_Sample]:
         for sample in _samples(sources):

@@ -22,7 +22,7 @@ LabelType = Literal["class", "number", "combination"]
 
 MAX_CLASSES = 100_000
 _FEW_LABELS = 100  # with at most this many different numbers, the labels may be codes of classes
-REGRESSION = ["score"]  # the list of class names that marks a regression
+REGRESSION_CLASSES = ["score"]  # the list of class names that marks a regression
 _PLACEHOLDERS = ("-", "--", "?", "n/a", "na", "nan", "null")  # what data sets write where they have no label
 _NAMES_OF_NUMBERS = ("score", "rating", "similarity")  # a column whose name ends like this holds numbers
 
@@ -241,7 +241,7 @@ class LabelEncoder:
         If `label_type` is "number", the encoder is for a regression, and has no classes.
         """
         if label_type == "number":
-            return cls(label_type, REGRESSION)
+            return cls(label_type, REGRESSION_CLASSES)
         if cfg.labels:
             places = dict.fromkeys(cfg.given_names(), "--labels")
         elif survey.order:

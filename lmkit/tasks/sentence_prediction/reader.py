@@ -13,7 +13,7 @@ from lmkit.config import option
 from lmkit.config.fields import listing_option, split_listing
 from lmkit.data.readers.corpus import corpus_of
 from lmkit.data.readers.findings import Findings, checked_text
-from lmkit.data.readers.inputs import FilesConfig, input_files
+from lmkit.data.readers.inputs import FilesConfig
 from lmkit.data.readers.table import Record, TableFile
 from lmkit.data.readers.table_format import ID_COLUMNS, TableConfig, column_name
 from lmkit.data.readers.text import TextFile
@@ -25,9 +25,10 @@ from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
 from lmkit.models.heads import LABELS
 from lmkit.models.inherited import MULTI_LABEL, PROBLEM_TYPE, problem_type
+from lmkit.tasks.common.reading import example_id, required_input_files
 from lmkit.tasks.sentence_prediction.label_sets import NO_LABEL, CellFormat, indicator_columns, marked_labels
 from lmkit.tasks.sentence_prediction.labels import (
-    REGRESSION,
+    REGRESSION_CLASSES,
     LabelConfig,
     LabelEncoder,
     LabelSurvey,
@@ -129,7 +130,7 @@ class _Split:
         for source in self.sources:
             table, text_columns, label_columns, id_column = source
             for (line, record), number in zip(table.records(), numbers, strict=False):
-                name = str(record.get(id_column or "", number))
+                name = example_id(record.get(id_column or ""), number)
                 where = f"{table.file.place(line)} (id {name})"
                 labels = self._labels(source, record, where)
                 if self._skipped and label_columns:
@@ -144,9 +145,7 @@ class _Split:
 
 def preprocess_sentences(cfg: SentenceDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
     """Read the tables of all splits, decide what their labels are, and write the data folder."""
-    files = input_files(cfg, out.scratch)
-    if not files:
-        raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
+    files = required_input_files(cfg, out)
     # When predicting, those that the model was trained on.
     columns: list[str] = json.loads(out.earlier_assets.get(COLUMNS, b"[]"))
     splits = {}
@@ -331,7 +330,7 @@ def _label_encoder(cfg: SentenceDataConfig, survey: LabelSurvey, out: FolderWrit
         if problem_type(out.earlier_assets, len(classes)) == MULTI_LABEL:
             encoder = LabelEncoder("class", classes, multi_label=True)
         elif len(classes) == 1:
-            encoder = LabelEncoder("number", REGRESSION)
+            encoder = LabelEncoder("number", REGRESSION_CLASSES)
         else:
             encoder = LabelEncoder("combination" if given == "combination" else "class", classes)
     if kept and encoder.multi_label != cfg.multi_label:

@@ -15,7 +15,7 @@ from lmkit.config import option
 from lmkit.data.datasets.windows import NO_SPAN
 from lmkit.data.readers.corpus import corpus_of
 from lmkit.data.readers.findings import Findings, checked_text
-from lmkit.data.readers.inputs import FilesConfig, input_files
+from lmkit.data.readers.inputs import FilesConfig
 from lmkit.data.readers.json_records import json_records, report_invalid_bytes
 from lmkit.data.readers.text import TextFile
 from lmkit.data.storage.folder_writer import FolderWriter
@@ -24,6 +24,7 @@ from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.data.tokenizers.offsets import as_one_line, span_text, token_offsets, token_spans
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
+from lmkit.tasks.common.reading import example_id, required_input_files
 from lmkit.tasks.common.scoring import answer_words
 
 NO_ANSWERS = "no_answers.json"  # the asset that records whether the data has unanswerable questions
@@ -122,9 +123,7 @@ class _TextNumbers:
 
 def preprocess_questions(cfg: SpanDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
     """Check the questions of all splits, and write the data folder."""
-    files = input_files(cfg, out.scratch)
-    if not files:
-        raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
+    files = required_input_files(cfg, out)
     splits = {name: _Split(name, group, cfg.bad_answers, out.for_predicting) for name, group in files.items()}
     for split in splits.values():
         split.check()
@@ -148,10 +147,10 @@ def read_questions(file: TextFile) -> Iterator[Question]:
         where = file.place(line)
         try:
             for record, context in _records(value):
-                name = record.get("id", record.get("qid", count))
+                name = example_id(record.get("id", record.get("qid")), count)
                 where = f"{file.place(line)}, question {name}" if line > 1 else f"{file.name}, question {name}"
                 count += 1
-                yield _question(record, context, str(name), where)
+                yield _question(record, context, name, where)
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             if isinstance(error, UserError):
                 raise

@@ -20,13 +20,13 @@ import numpy as np
 from lmkit.data.datasets.base import IGNORE
 from lmkit.data.readers.corpus import corpus_of
 from lmkit.data.readers.findings import Findings
-from lmkit.data.readers.inputs import input_files
 from lmkit.data.storage.folder_writer import FolderWriter
 from lmkit.data.storage.row_writers import row_writers
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
 from lmkit.models.heads import LABELS
+from lmkit.tasks.common.reading import required_input_files
 from lmkit.tasks.token_classification.formats import SentenceFile, open_sentences
 from lmkit.tasks.token_classification.options import TaggedDataConfig
 from lmkit.tasks.token_classification.tags import entities_of, marks_entities, sorted_tags, without_prefix
@@ -39,9 +39,7 @@ _MANY_WORDS = 300  # a file that is one sentence of more words has probably lost
 
 def preprocess_tagged(cfg: TaggedDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
     """Read the sentences of all splits, and write the data folder."""
-    files = input_files(cfg, out.scratch)
-    if not files:
-        raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
+    files = required_input_files(cfg, out)
     model_tags = json.loads(out.earlier_assets.get(LABELS, b"[]")) if out.for_predicting else None
     splits = {name: [open_sentences(file, cfg, model_tags) for file in group] for name, group in files.items()}
 

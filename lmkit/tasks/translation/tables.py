@@ -19,6 +19,7 @@ from lmkit.data.tokenizers import Tokenizer
 from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import UserError
 from lmkit.messages import notice, unless_repeated
+from lmkit.tasks.common.reading import example_id
 from lmkit.tasks.translation.options import PairDataConfig, Side
 
 COLUMNS = "columns.json"  # the asset that records the columns of the training data
@@ -96,7 +97,7 @@ class PairTables:
     def ids(self) -> Iterator[str]:
         """Yield each row's id, or its number from 0 if it has none."""
         cells = (record.get(each.id_column or "") for each in self.tables for _, record in each.table.records())
-        return (str(number if cell is None else cell) for number, cell in enumerate(cells))
+        return (example_id(cell, number) for number, cell in enumerate(cells))
 
     def references(self, side: Side) -> Iterator[list[str]]:
         """Yield each row's texts on one side: the one that is encoded, and then any alternatives to it."""
