@@ -11,7 +11,8 @@ import torch
 
 import lmkit
 from lmkit.tasks.common.scoring import classification_metrics, regression_metrics
-from support import TINY, fairseq, prose, random_model, refusal, run, saved
+from lmkit.tasks.sentence_prediction.task import SentencePredictionConfig, SentencePredictionTask
+from support import TINY, fairseq, make_data, prose, random_model, refusal, run, saved
 
 TASK = "--task sentence_prediction"
 ROWS = [("a, b; c", "pos"), ('say "hi" é', "neg"), ("plain", "pos")]
@@ -163,13 +164,25 @@ def test_regression_on_pairs_with_truncation_and_few_shots():
 def test_few_shot_samples_follow_their_seed_and_nest():
     animals("train.tsv", 50)
     run("preprocess", TASK, "--trainpref train.tsv --destdir data")
-    from lmkit.tasks.sentence_prediction.task import SentencePredictionConfig, SentencePredictionTask
 
     def drawn(count, seed):
         task = SentencePredictionTask.setup(SentencePredictionConfig(data="data", few_shot=count))
         return set(task.load_dataset(lmkit.Split("train", training=True, seed=seed)).indices)
 
     assert drawn(4, 1) < drawn(16, 1) == drawn(16, 1) != drawn(16, 2)
+
+
+def test_fairseqs_regression_folder_needs_labels_only_for_training(monkeypatch):
+    Path("glue/label").mkdir(parents=True)
+    make_data("glue/input0", "the cat\n")
+    Path("glue/label/train.label").write_text("0.5\n")
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    task, train = SentencePredictionTask.setup(SentencePredictionConfig(data="~/glue")), lmkit.Split("train", True)
+    assert task.load_dataset(train).item(0, None)["target"] == 0.5
+    assert np.isnan(task.load_dataset(lmkit.Split("valid")).item(0, None)["target"])
+    Path("glue/label/train.label").unlink()
+    with pytest.raises(lmkit.UserError, match=r"train\.label is missing"):
+        task.load_dataset(train)
 
 
 @pytest.mark.fairseq
@@ -200,8 +213,6 @@ def test_fairseqs_glue_folder_with_its_flags(data):
 @pytest.mark.hub
 def test_a_pair_gets_the_ids_and_segments_of_the_pretrained_tokenizer():
     import transformers
-
-    from lmkit.tasks.sentence_prediction.task import SentencePredictionConfig, SentencePredictionTask
 
     Path("a.tsv").write_text("premise\thypothesis\tlabel\nA man, tall.\tHe isn't.\t0\nx\ty\t1\n")
     for name in ("google-bert/bert-base-uncased", "distilbert/distilroberta-base"):

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import lmkit
+from lmkit.tasks.sentence_ranking.task import SentenceRankingConfig, SentenceRankingTask
 from support import fairseq, make_data, prose, refusal, run
 from support.tables import write_lines
 
@@ -61,6 +62,41 @@ def test_truncation_is_reported_once_and_counts_only_real_choices():
     said = run("inspect a --task sentence_ranking --tokens-per-sample 12").err
     assert said.count("truncating") == 1
     assert "train: 1 samples are longer than 12 tokens; truncating leaves out 6 of all 28 tokens" in said
+
+
+def fairseq_folder(data):
+    """Write the folder race in fairseq's layout, with a text and two choices but no labels."""
+    Path("race/label").mkdir(parents=True)
+    for number, line in enumerate(["the cat the cat\n", "the dog the dog\n", "the bee the bee\n"]):
+        make_data(f"race/input{number}", line, flags=f"--srcdict {data}/dict.txt")
+
+
+def test_max_option_length_cuts_the_choices_in_both_layouts(data):
+    write_lines("a.jsonl", [{"context": "a b c d", "choices": ["e f g", "h"], "label": 0}])
+    run(PREPROCESS, "--trainpref a.jsonl --destdir a")
+    fairseq_folder(data)
+    Path("race/label/train.label").write_text("0\n")
+    flags = "--task sentence_ranking --max-option-length 2"
+    assert "* <s> a b c d </s> </s> e f </s>" in run("inspect a", flags).out
+    assert "* <s> the dog </s> </s> the cat the cat </s>" in run("inspect race", flags).out
+
+
+def test_fairseqs_labels_are_found_under_a_tilde_and_training_needs_them(data, monkeypatch):
+    fairseq_folder(data)
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("race/label/valid.label").write_text("1\n")
+    task = SentenceRankingTask.setup(SentenceRankingConfig(data="~/race"))
+    assert task.load_dataset(lmkit.Split("valid")).item(0, None)["target"] == 1
+    with pytest.raises(lmkit.UserError, match=r"train\.label is missing"):
+        task.load_dataset(lmkit.Split("train", training=True))
+
+
+def test_a_prompt_that_stays_from_earlier_preprocessing_is_named():
+    write_lines("a.jsonl", [{"goal": "a", "choices": ["b", "c"], "label": 0}])
+    flags = "--trainpref a.jsonl --destdir a"
+    run(PREPROCESS, flags, "--prompt {goal}")
+    assert "keeps its earlier --prompt '{goal}'" in run(PREPROCESS, flags).err
+    assert "earlier --prompt" not in run(PREPROCESS, flags, "--overwrite").err
 
 
 def test_python_may_list_the_columns_of_the_choices():

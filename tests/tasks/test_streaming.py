@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
+import lmkit
 from lmkit.data.loading import batching
 from lmkit.tasks.span_qa import reader as span_data
 from lmkit.training import validation
 from support import TINY, peak_memory, run
+from support.tables import write_lines
 
 WORDS = "one two three four five six seven eight nine ten " * 10
 ROWS = {
@@ -38,6 +40,18 @@ def test_preprocessing_takes_no_more_memory_for_more_rows(task, monkeypatch):
         tokenizer = "data" if peaks else "whitespace"
         peaks.append(peak_memory(f"preprocess --task {task} --trainpref a.jsonl --destdir data --tokenizer", tokenizer))
     assert peaks[2] - peaks[1] < 0.25 * Path("a.jsonl").stat().st_size
+
+
+@pytest.mark.parametrize("task", ROWS)
+def test_a_row_whose_id_is_null_gets_its_number(task):
+    write_lines("a.jsonl", [ROWS[task](number) | {"id": name} for number, name in enumerate(["first", None])])
+    run(f"preprocess --task {task} --trainpref a.jsonl --destdir data")
+    folder = lmkit.DataFolder("data")
+    if task == "span_qa":
+        ids = [json.loads(folder.open("train.answers").text(row))["id"] for row in range(2)]
+    else:
+        ids = [folder.open("train.id").text(row) for row in range(2)]
+    assert ids == ["first", "1"]
 
 
 @pytest.mark.parametrize("task", ROWS)

@@ -88,7 +88,7 @@ class LabelledTexts(Dataset):
         template: The special tokens to put around and between the texts.
         max_length: The most tokens of a sample, special tokens included.
         trailing: The number of tokens to drop from the end of each stored text, such as fairseq's end token.
-        max_first_length: The most tokens of the first text, or None for no limit of its own.
+        text_limits: The most tokens of the first text and of the second. None sets no limit of its own.
 
     Attributes:
         lengths: Each text's tokens before truncation, [samples, texts].
@@ -102,16 +102,16 @@ class LabelledTexts(Dataset):
         template: PairTemplate,
         max_length: int,
         trailing: int,
-        max_first_length: int | None,
+        text_limits: tuple[int | None, int | None],
     ) -> None:
         self.texts, self.labels, self.template = texts, labels, template
         self._specials = len(template.opening) + len(template.closing)
         if len(texts) == 2:
             self._specials += len(template.separator)
         self.lengths = np.stack([text.sizes - trailing for text in texts], axis=1).astype(np.int64)
-        room, first, second = max_length - self._specials, self.lengths[:, 0], self.lengths[:, 1:].sum(1)
-        if max_first_length:
-            first = np.minimum(first, max_first_length)
+        room = max_length - self._specials
+        first = self.lengths[:, 0].clip(0, text_limits[0])
+        second = self.lengths[:, 1:].sum(1).clip(0, text_limits[1])
         first = np.minimum(first, np.maximum(room - second, (room + 1) // 2))  # the longer text is truncated first
         self.kept = np.stack([first, np.minimum(second, room - first)], axis=1)[:, : len(texts)]
 
@@ -166,12 +166,17 @@ class TextPairsTask(SupervisedTask):
         closing = self.special_tokens_around[1]
         return [*closing, self.cfg.separator_token]
 
+    @property
+    def fairseq_labels(self) -> Path:
+        """The sub-folder that holds the labels, in fairseq's layout."""
+        return Path(self.cfg.data, "label").expanduser()
+
     def labelled(
         self,
         split: Split,
         texts: list[IndexedArrays],
         labels: np.ndarray | LabelSets,
-        max_first_length: int | None = None,
+        text_limits: tuple[int | None, int | None] = (None, None),
     ) -> LabelledTexts:
         """Return the dataset of these texts and labels, with this task's special tokens. See `LabelledTexts`."""
         if {len(text) for text in texts} != {len(labels)}:
@@ -180,7 +185,7 @@ class TextPairsTask(SupervisedTask):
         opening, closing = self.special_tokens_around
         template = PairTemplate(opening, self.separator, closing)
         trailing = 1 if self.cfg.is_fairseqs else 0  # fairseq stores an end token after each text
-        dataset = LabelledTexts(texts, labels, template, self.cfg.tokens_per_sample, trailing, max_first_length)
+        dataset = LabelledTexts(texts, labels, template, self.cfg.tokens_per_sample, trailing, text_limits)
         dataset.pad = self.dictionary.pad
         return dataset
 
@@ -217,6 +222,8 @@ class TextPairsTask(SupervisedTask):
 
 def read_numbers(path: Path) -> np.ndarray:
     """Read a file that has one number on each line, as fairseq's `.label` files do."""
+    if not path.is_file():
+        raise UserError(f"{path} is missing. Write the label of each example there, one number on each line.")
     numbers = []
     for line, text in TextFile(path).lines():
         try:

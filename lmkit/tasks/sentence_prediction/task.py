@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +21,7 @@ from lmkit.tasks.base import Predictor, Split
 from lmkit.tasks.common.scoring import classification_metrics, multi_label_metrics, regression_metrics
 from lmkit.tasks.common.supervised import FINE_TUNING_DEFAULTS
 from lmkit.tasks.common.text_pairs import LabelSets, TextPairsConfig, TextPairsTask, read_numbers
+from lmkit.tasks.sentence_prediction.labels import REGRESSION_CLASSES
 from lmkit.tasks.sentence_prediction.reader import SentenceDataConfig, preprocess_sentences
 
 DEFAULT_THRESHOLD = 0.5
@@ -80,10 +80,10 @@ class SentencePredictionTask(TextPairsTask):
     @classmethod
     def setup(cls, cfg: SentencePredictionConfig) -> Self:
         task = super().setup(cfg)
-        if cfg.is_fairseqs and (cfg.regression_target or any(Path(cfg.data, "label").glob("*.label"))):
-            task._use_classes(["score"])
+        if cfg.is_fairseqs and (cfg.regression_target or any(task.fairseq_labels.glob("*.label"))):
+            task._use_classes(list(REGRESSION_CLASSES))
         elif cfg.is_fairseqs:
-            symbols = DataFolder(Path(cfg.data, "label")).tokenizer().dictionary.symbols[4:]
+            symbols = DataFolder(task.fairseq_labels).tokenizer().dictionary.symbols[4:]
             task._use_classes([symbol for symbol in symbols if not symbol.startswith("madeupword")])
         if not task.classes:
             raise UserError(f"{cfg.data} has no labels. Make it with lmkit-preprocess --task sentence_prediction.")
@@ -183,10 +183,12 @@ class SentencePredictionTask(TextPairsTask):
             stored = self.folder(split).open(f"{split.name}.label")
             labels = stored.read(0, stored.total)
         elif len(self.classes) == 1:
-            return read_numbers(Path(self.cfg.data, "label", f"{split.name}.label").expanduser())
-        elif not (folder := DataFolder(Path(self.cfg.data, "label"))).has(split.name):
-            return np.full(count, IGNORE)
+            path = self.fairseq_labels / f"{split.name}.label"
+            return read_numbers(path) if split.training or path.exists() else np.full(count, np.nan)
         else:
+            folder = DataFolder(self.fairseq_labels)
+            if not split.training and not folder.has(split.name):
+                return np.full(count, IGNORE)
             stored = folder.open(split.name)
             labels = np.array([stored[index][0] - 4 for index in range(len(stored))])  # after fairseq's 4 special ids
             if len(unknown := np.flatnonzero(labels < 0)):

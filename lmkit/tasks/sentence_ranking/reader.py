@@ -13,7 +13,7 @@ from lmkit.config.fields import listing_option, split_listing
 from lmkit.data.datasets.base import IGNORE
 from lmkit.data.readers.corpus import corpus_of
 from lmkit.data.readers.findings import Findings, checked_text
-from lmkit.data.readers.inputs import FilesConfig, input_files, named_files
+from lmkit.data.readers.inputs import FilesConfig, named_files
 from lmkit.data.readers.table import Record, TableFile
 from lmkit.data.readers.table_format import TableConfig, column_name
 from lmkit.data.readers.text import TextFile
@@ -23,6 +23,7 @@ from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
 from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import UserError
 from lmkit.messages import excerpt, notice, warn
+from lmkit.tasks.common.reading import example_id, required_input_files
 from lmkit.tasks.sentence_ranking.label_files import label_file_beside, with_labels
 from lmkit.tasks.sentence_ranking.labels import (
     ChoiceExample,
@@ -205,7 +206,7 @@ class _Source:
         written = [self._text(record, where), *(self._cell(text, f"{where}: a choice") for text in texts)]
         return ChoiceExample(
             where,
-            str(record.get(self._id, number)),
+            example_id(record.get(self._id), number),
             self._text(record, where, strips=True),
             [text.strip() for text in written[1:]],
             [str(name).strip() for name in names] if len(names) == len(texts) else [],
@@ -259,9 +260,7 @@ class _Source:
 
 def preprocess_choices(cfg: RankingDataConfig, make_tokenizer: TokenizerFactory, out: FolderWriter) -> None:
     """Read the tables of all splits, detect the format of their labels, and write the data folder."""
-    inputs = input_files(cfg, out.scratch)
-    if not inputs:
-        raise UserError("There is nothing to read. Give --trainpref FILE, and --validpref FILE to validate.")
+    inputs = required_input_files(cfg, out)
     if out.for_predicting and cfg.prompt is None and not cfg.text_column and PROMPT in out.earlier_assets:
         cfg = dataclasses.replace(cfg, prompt=out.earlier_assets[PROMPT].decode())
     if cfg.prompt is not None:
@@ -291,6 +290,11 @@ def preprocess_choices(cfg: RankingDataConfig, make_tokenizer: TokenizerFactory,
 
     tokenizer = make_tokenizer(corpus_of(training_texts) if "train" in splits else None)
     out.use_tokenizer(tokenizer)
+    if cfg.prompt is None and PROMPT in out.earlier_assets and not out.for_predicting:
+        warn(
+            f"{out.path} keeps its earlier --prompt {out.earlier_assets[PROMPT].decode()!r} for lmkit-predict, and the "
+            "new splits are made without it. Give that flag again, or add --overwrite."
+        )
     for split, own_sources in splits.items():
         _write(out, split, own_sources, tokenizer)
 

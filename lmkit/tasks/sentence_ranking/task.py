@@ -1,16 +1,13 @@
 """Multiple choice: the model scores a text together with each of its choices, and the highest score wins."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lmkit.config import option
 from lmkit.data.datasets.base import IGNORE, Batch, Dataset, Item, Subset
-from lmkit.data.storage.folder import DataFolder
 from lmkit.data.storage.folder_writer import FolderWriter
 from lmkit.data.tokenizers import TokenizerFactory
 from lmkit.errors import UserError
@@ -20,6 +17,7 @@ from lmkit.tasks.base import Predictor, Split
 from lmkit.tasks.common.supervised import FINE_TUNING_DEFAULTS
 from lmkit.tasks.common.text_pairs import LabelledTexts, TextPairsConfig, TextPairsTask, read_numbers
 from lmkit.tasks.sentence_ranking.reader import RankingDataConfig, preprocess_choices
+from lmkit.tasks.sentence_ranking.texts import choice_arrays
 
 
 @dataclass
@@ -27,10 +25,7 @@ class SentenceRankingConfig(TextPairsConfig):
     """The options of the task `sentence_ranking`."""
 
     max_option_length: int | None = option(
-        None,
-        "for a data folder in fairseq's RACE layout: truncate each choice to this many tokens, not counting special "
-        "tokens",
-        min=2,
+        None, "truncate each choice to this many tokens, not counting special tokens", min=2
     )
 
 
@@ -111,12 +106,14 @@ class SentenceRankingTask(TextPairsTask):
         cfg, size, counts = self.cfg, len(self.dictionary), None
         if cfg.is_fairseqs:  # in fairseq's samples, the choice comes before the text
             text, *choices = (folder.open(split.name, size) for folder in self.folders)
-            path, pairs = Path(cfg.data, "label", f"{split.name}.label"), [[choice, text] for choice in choices]
-            labels = read_numbers(path).astype(np.int64) if path.exists() else np.full(len(text), IGNORE)
+            pairs = [[choice, text] for choice in choices]
+            path = self.fairseq_labels / f"{split.name}.label"
+            has_labels = split.training or path.exists()
+            labels = read_numbers(path).astype(np.int64) if has_labels else np.full(len(text), IGNORE)
         else:
-            folder: DataFolder = self.folder(split)
-            text, names = folder.open(split.name, size), (f"{split.name}.choice{n}" for n in itertools.count(1))
-            pairs = [[text, folder.open(name, size)] for name in itertools.takewhile(folder.has, names)]
+            folder = self.folder(split)
+            text = folder.open(split.name, size)
+            pairs = [[text, folder.open(name, size)] for name in choice_arrays(folder, split.name)]
             labels = folder.open(f"{split.name}.label").read(0, len(text)) if pairs else np.zeros(0)
             if folder.has(f"{split.name}.choice_count"):
                 counts = folder.open(f"{split.name}.choice_count").read(0, len(text))
@@ -125,7 +122,8 @@ class SentenceRankingTask(TextPairsTask):
                 f"{cfg.data} has {len(pairs)} choices, too few for its labels or not --num-classes. Make it with "
                 "lmkit-preprocess --task sentence_ranking."
             )
-        dataset = Choices([self.labelled(split, texts, labels, cfg.max_option_length) for texts in pairs], counts)
+        limits = (cfg.max_option_length, None) if cfg.is_fairseqs else (None, cfg.max_option_length)
+        dataset = Choices([self.labelled(split, texts, labels, limits) for texts in pairs], counts)
         other_limit = ", or exceed --max-option-length" if cfg.max_option_length else ""
         self.report_truncation(split, *dataset.token_counts(), other_limit)
         chosen = self.chosen_examples(len(dataset), split)

@@ -22,6 +22,11 @@ class Question(NamedTuple):
     label: int
 
 
+def choice_arrays(folder: DataFolder, split: str) -> list[str]:
+    """Return the names of the arrays that hold a split's choices, such as train.choice1 and train.choice2."""
+    return list(itertools.takewhile(folder.has, (f"{split}.choice{number}" for number in itertools.count(1))))
+
+
 class Questions:
     """The examples of a split that `lmkit-preprocess --task sentence_ranking` has written.
 
@@ -35,7 +40,7 @@ class Questions:
 
     def __init__(self, folder: DataFolder, split: str, dictionary: Dictionary) -> None:
         ids = folder.open(split)
-        names = list(itertools.takewhile(folder.has, (f"{split}.choice{number}" for number in itertools.count(1))))
+        names = choice_arrays(folder, split)
         if len(names) < 2:
             raise UserError(f"{folder.path} has no choices. Make it with lmkit-preprocess --task sentence_ranking.")
         self._ids, self.labels = folder.open(f"{split}.id"), folder.open(f"{split}.label").read(0, len(ids))
@@ -46,10 +51,10 @@ class Questions:
             return
         self._tokenizer, self._arrays = folder.tokenizer(), [ids, *map(folder.open, names)]
         symbols = self._tokenizer.dictionary.symbols
-        cure = "run lmkit-preprocess again, with the file as --validpref or --testpref"
+        hint = "run lmkit-preprocess again, with the file as --validpref or --testpref"
         if dictionary.symbols[: len(symbols)] != symbols:
-            raise UserError(f"{folder.path}: {split} holds no texts, only the ids of another tokenizer. So {cure}.")
-        notice(f"{folder.path}: {split} holds only ids, which are decoded. To score the texts as written, {cure}.")
+            raise UserError(f"{folder.path}: {split} holds no texts, only the ids of another tokenizer. So {hint}.")
+        notice(f"{folder.path}: {split} holds only ids, which are decoded. To score the texts as written, {hint}.")
 
     def __len__(self) -> int:
         return len(self.labels)
