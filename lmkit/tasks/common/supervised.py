@@ -43,12 +43,13 @@ class SupervisedTask(Task):
 
     cfg: SupervisedConfig
     default_epochs = 3
+    _adds_mask_token = True  # a task that takes causal models, whose dictionaries lack that token, turns this off
 
     @classmethod
     def setup(cls, cfg: Any) -> Self:
         task = super().setup(cfg)
         # Masked pretraining appends <mask> to such a dictionary, and the sizes must match to fine-tune that model.
-        if task.dictionary.is_fairseq and task.tokenizer.special_tokens_around is None:
+        if cls._adds_mask_token and task.dictionary.is_fairseq and task.tokenizer.special_tokens_around is None:
             task.dictionary.add_special("mask", "<mask>")
         return task
 

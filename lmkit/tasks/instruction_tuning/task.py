@@ -40,6 +40,7 @@ class InstructionTuningTask(SupervisedTask):
 
     objective = "causal"
     preprocess_config = ChatDataConfig
+    _adds_mask_token = False
 
     def __init__(self, cfg: SupervisedConfig, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
         super().__init__(cfg, tokenizer, assets)
@@ -66,7 +67,7 @@ class InstructionTuningTask(SupervisedTask):
                     f"{folder.path} holds no conversations. Make it with lmkit-preprocess --task instruction_tuning, "
                     "or name its own task, as in --task language_modeling."
                 )
-        return super(SupervisedTask, cls).setup(cfg)  # a causal model's dictionary gets no mask token
+        return super().setup(cfg)
 
     def adopt(self, assets: Mapping[str, bytes], source: str, exactly: bool) -> None:
         """Keep the model's stop tokens, and warn if it knows another template than that of the data."""

@@ -50,6 +50,7 @@ class SentenceEmbeddingTask(SupervisedTask):
     cfg: SentenceEmbeddingConfig
     preprocess_config = EmbeddingDataConfig
     heads = Heads(vocabulary=False)
+    _adds_mask_token = False
 
     def __init__(self, cfg: SentenceEmbeddingConfig, tokenizer: Tokenizer, assets: Mapping[str, bytes]) -> None:
         super().__init__(cfg, tokenizer, assets)
@@ -74,8 +75,7 @@ class SentenceEmbeddingTask(SupervisedTask):
 
     @classmethod
     def setup(cls, cfg: SentenceEmbeddingConfig) -> Self:
-        # Not `SupervisedTask.setup`, which adds <mask>: a causal model without that symbol is validated as it is.
-        task = super(SupervisedTask, cls).setup(cfg)
+        task = super().setup(cfg)
         if task.folders[0].has("valid.score"):
             task.goal = ("spearman", True)
         return task
