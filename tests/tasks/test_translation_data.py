@@ -12,6 +12,7 @@ import pytest
 
 import lmkit
 from lmkit.data.storage.parallel import ParallelFolder
+from lmkit.ownership import is_input, tracking_inputs
 from lmkit.tasks.base import Split
 from lmkit.tasks.translation.task import TranslationConfig, TranslationTask
 from support import REFERENCE, ROOT, SHARED, fairseq, reference_cases, refusal, run
@@ -324,3 +325,12 @@ def test_a_pretrained_tokenizer_gives_the_ids_of_transformers(name):
     else:
         with pytest.raises(lmkit.UserError, match="Run lmkit-preprocess again, with --source-prefix 'sum: '"):
             task_of("data-bin", source_prefix="sum: ").pairs(Split("train"))
+
+
+def test_no_output_may_replace_the_manifest_or_a_dictionary():
+    Path("train.de").write_text("ja\n")
+    Path("train.en").write_text("yes\n")
+    run(PREPROCESS)
+    with tracking_inputs():
+        task_of("data")
+        assert all(is_input(Path("data", name)) for name in ("manifest.json", "dict.de.txt", "dict.en.txt"))

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from lmkit.config import option
 from lmkit.data.datasets.base import Batch, Dataset, Subset
-from lmkit.data.storage.folder import DataFolder, dictionary_name, shard_paths
+from lmkit.data.storage.folder import MANIFEST, DataFolder, dictionary_name, shard_paths
 from lmkit.data.storage.folder_writer import FolderWriter
 from lmkit.data.storage.parallel import ParallelFolder, holds_pairs
 from lmkit.data.tokenizers import Tokenizer, TokenizerFactory
@@ -94,6 +94,7 @@ class TranslationTask(Seq2SeqTask):
         cfg.source_lang, cfg.target_lang = first.direction  # so that the checkpoint records them
         source, target, assets = first.source_tokenizer(), first.tokenizer(), first.assets()
         for folder in (first, *others):
+            note_input(folder.path / MANIFEST)
             for language in folder.direction:
                 note_input(folder.path / dictionary_name(language))
         for shard in others:
