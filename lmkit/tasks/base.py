@@ -104,7 +104,7 @@ class Task(KeepsOldNames, abc.ABC):
         dictionary: The tokenizer's `Dictionary`.
         assets: The small files of the data folder or the checkpoint, as bytes by name.
         heads: The output layers that a built-in model gets, as `Heads`. It may be set in `__init__`, or be a property.
-        objective: "masked" or "causal" if the task suits only such models and criterions.
+        objective: "masked", "causal" or "seq2seq" if the task suits only such models and criterions.
         preprocess_config: The dataclass whose fields are the flags of `lmkit-preprocess --task`.
         changes_each_epoch: Whether `load_dataset` must be called again for every epoch.
         default_epochs: How many epochs a run has if no limit is given. With 0, the limit is counted in updates.

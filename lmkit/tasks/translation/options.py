@@ -66,15 +66,15 @@ class PairDataConfig(PreprocessConfig):
 
     def check_for_pairs(self) -> None:
         """Raise a `UserError` for an option that only applies to text in one language."""
-        cures = {
+        hints = {
             "--json-key": (self.json_key, "Name the columns with --source-column and --target-column"),
             "--join": (self.join, "Give all the raw files to --trainpref"),
             "--split-sentences": (self.split_sentences, "Remove it"),
             "--dataset-impl megatron": (self.dataset_impl == "megatron", "Remove it"),
         }
-        for flag, (is_given, cure) in cures.items():
+        for flag, (is_given, hint) in hints.items():
             if is_given:
-                raise UserError(f"{flag} does not apply to pairs of texts. {cure}.")
+                raise UserError(f"{flag} does not apply to pairs of texts. {hint}.")
 
 
 def is_language(name: str) -> bool:

@@ -39,9 +39,9 @@ def usable_pairs(
             f"{limit:,} of --max-{side}-positions"
         )
         if not skips_long:
-            cure = "Add --truncate-source" if side == "source" else "Shorten them"
+            hint = "Add --truncate-source" if side == "source" else "Shorten them"
             raise UserError(
-                f"{found}; the first is number {long[0] + 1:,}, with {texts.sizes[long[0]]:,}. {cure}, or leave their "
+                f"{found}; the first is number {long[0] + 1:,}, with {texts.sizes[long[0]]:,}. {hint}, or leave their "
                 "pairs out with --skip-invalid-size-inputs-valid-test."
             )
         warn(f"{found}, so their pairs are left out." + (" --truncate-source keeps them." if side == "source" else ""))

@@ -57,7 +57,8 @@ def _of_folder(path: str, direction: Direction) -> dict[Side, Tokenizer]:
         folder = DataFolder(path)
         return {"source": folder._tokenizer_of(direction.source), "target": folder._tokenizer_of(direction.target)}
     folder = ParallelFolder(path)
-    notice(f"The source gets the tokenizer of {folder.direction.source}, and the target that of {folder.direction[1]}.")
+    source, target = folder.direction
+    notice(f"The source gets the tokenizer of {source}, and the target that of {target}.")
     return {"source": folder.source_tokenizer(), "target": folder.tokenizer()}
 
 
