@@ -28,6 +28,8 @@ class Voice:
         import piper
 
         if not Path(name).is_file():
+            if name.count("-") != 2:
+                raise lmkit.UserError(f"--voice {name} is no file. Name one, or a voice such as en_US-ljspeech-medium.")
             hub = lmkit.import_extra("huggingface_hub", "speech", "Downloading a voice")
             locale, speaker, quality = name.split("-")
             path = f"{locale.partition('_')[0]}/{locale}/{speaker}/{quality}/{name}.onnx"
@@ -116,6 +118,8 @@ def main() -> None:
     )
     parser.add_argument("--valid-every", type=int, default=5, help="put every N-th paragraph into valid.jsonl")
     options = parser.parse_args()
+    if options.valid_every < 1:
+        parser.error("--valid-every must be at least 1")
     paragraphs = [each for each in paragraphs_of(options.squad) if len(each["context"]) <= options.max_characters]
     if options.paragraphs is not None:
         step = max(len(paragraphs) // max(options.paragraphs, 1), 1)
