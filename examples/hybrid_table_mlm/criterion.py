@@ -61,7 +61,7 @@ class HybridTableCriterion(lmkit.Criterion):
             raise lmkit.UserError("hybrid_table_mlm needs one of the tapas_* architectures. Leave out --arch.")
         features, _ = model(**batch["net_input"], features_only=True)
         answers = _Answers.of(batch)
-        masked = _to_device((lmkit.on_host(batch["target"]) != lmkit.IGNORE).nonzero(as_tuple=True), features.device)
+        masked = lmkit.target_positions(batch["target"])
         scores = model.scores(features, batch["questions"].reshape(len(features), -1, 2)[..., 0])
         candidates = batch["parts"] > 0
         candidates[:, 0] = True

@@ -15,11 +15,10 @@ from .evidence import TextEncoder
 from .linked_tables import TablesConfig, read_tables
 from .mining import Miner
 from .records import RecordWriter, texts_of
-from .sampling import Budget, HybridExamples
+from .sampling import SPECIAL_TOKENS, Budget, HybridExamples
 from .shards import read_records
 
 QUESTION = "[QUESTION]"
-_SPECIAL_TOKENS = 4  # [CLS], and a [SEP] after the query and after each of two evidences
 
 Records = Callable[[], Iterable[tuple[str, Any]]]
 
@@ -64,7 +63,7 @@ class HybridConfig(lmkit.MaskingConfig, lmkit.TaskConfig):
     def budget(self) -> Budget:
         """The size limits of a sample's sentence, tables and passages, scaled down to fit `--tokens-per-sample`."""
         share = min(
-            (self.tokens_per_sample - _SPECIAL_TOKENS) / (self.max_query_length + 2 * self.max_evidence_length), 1
+            (self.tokens_per_sample - SPECIAL_TOKENS) / (self.max_query_length + 2 * self.max_evidence_length), 1
         )
         query, evidence = max(int(self.max_query_length * share), 1), int(self.max_evidence_length * share)
         if evidence < 2 * self.max_columns:

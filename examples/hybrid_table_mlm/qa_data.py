@@ -83,9 +83,8 @@ def _read(
         questions = read_questions(unsplit, tables, repairs, cfg)
         names = sorted({question.table for question in questions})
         held = {name for name in names if is_held_out(name, cfg.valid_share, cfg.seed)}
-        if (
-            cfg.valid_share and len(names) > 1 and len(held) in (0, len(names))
-        ):  # with few tables, a split may come out empty
+        # With few tables, a split may come out empty.
+        if cfg.valid_share and len(names) > 1 and len(held) in (0, len(names)):
             held = {names[-1]}
         for question in questions:
             splits["valid" if question.table in held else "train"].append(question)
@@ -133,9 +132,8 @@ class _Writer:
         self._split, self._encoder, self._top = split, encoder, top
         self._evidence = EvidenceWriter(out, split, stack)
         self._questions = stack.enter_context(out.split(split))
-        self._records, self._texts = (
-            stack.enter_context(out.split(f"{split}.{n}", np.uint8)) for n in ("asked", "text")
-        )
+        self._records = stack.enter_context(out.split(f"{split}.asked", np.uint8))
+        self._texts = stack.enter_context(out.split(f"{split}.text", np.uint8))
         self._offsets = stack.enter_context(out.split(f"{split}.offsets", np.int32))
         self._stored: dict[tuple[str, str], tuple[int, Encoded]] = {}
         self._retrievers: dict[str, _Retriever] = {}

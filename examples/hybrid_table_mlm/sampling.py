@@ -14,6 +14,8 @@ from .evidence import COLUMN, ROW, SEGMENT, TYPES, Evidence, EvidenceStore, flat
 T = TypeVar("T")
 Span = tuple[int, int]  # [first, end) tokens
 
+SPECIAL_TOKENS = 4  # [CLS], and a [SEP] after the query and after each of two evidences
+
 
 class Budget(NamedTuple):
     """The size limits of a pretraining sample: tokens per query sentence, table or passage, and cell; and columns."""
@@ -155,10 +157,10 @@ class HybridExamples(lmkit.Dataset):
     def sizes(self, indices: np.ndarray) -> np.ndarray:
         table, passage, pairs = np.array([self._sizes[index] for index in indices.tolist()]).T
         evidence = np.minimum(table + passage * np.where(table == 0, pairs.clip(1, 2), 1), 2 * self._budget.evidence)
-        return np.minimum(self._queries.sizes[indices], self._budget.query) + evidence + 4
+        return np.minimum(self._queries.sizes[indices], self._budget.query) + evidence + SPECIAL_TOKENS
 
     def max_size(self) -> int:
-        return self._budget.query + 2 * self._budget.evidence + 4
+        return self._budget.query + 2 * self._budget.evidence + SPECIAL_TOKENS
 
     def item(self, index: int, rng: np.random.Generator) -> Mapping[str, Any]:
         mentions, tables, sentence_pairs = json.loads(self._records.text(index))
@@ -281,14 +283,13 @@ class HybridExamples(lmkit.Dataset):
                     found.append((number, start + first, start + end - 1, is_main))
             answers += found or [(number, 0, 0, True)]
         source, target = self._masker(tokens, key, protected)
+        questions = [(1 + place, entity) for entity, place in question_places.items()]
         return {
             "src_tokens": source,
             "src_types": types,
             "target": target,
             "parts": parts,
-            "questions": np.array([(1 + place, entity) for entity, place in question_places.items()], np.int64).reshape(
-                -1, 2
-            ),
+            "questions": np.array(questions, np.int64).reshape(-1, 2),
             "answers": np.array(answers, np.int64).reshape(-1, 4),
         }
 

@@ -15,7 +15,7 @@ SHORTEST, LONGEST = 0.1, 7200.0  # the limits of a file's length, in seconds
 _MOST_SAMPLES = 1 << 30
 _CLIP_COMMENT = "An answer, cut by lmkit"
 _SILENCE = 1e-4  # an amplitude below this share of the full scale is silence
-_STREAMED = 0x7FFF0000  # a WAV file written into a pipe claims at least this size, as its file_rate is unknown
+_STREAMED = 0x7FFF0000  # a WAV file written into a pipe claims at least this size, as its real one is unknown
 
 
 class BadAudio(lmkit.UserError):

@@ -50,10 +50,10 @@ def write_split(out: lmkit.FolderWriter, split: str, questions: Iterable[SpokenQ
     assert out.tokenizer is not None
     closing = out.tokenizer.dictionary.special("eos")
     numbers: dict[bytes, int] = {}
-    kinds = {"": None, ".frames": np.int32, ".question": None, ".span": np.int32, ".answers": np.uint8}
+    dtypes = {"": None, ".frames": np.int32, ".question": None, ".span": np.int32, ".answers": np.uint8}
     with contextlib.ExitStack() as stack:
         passages, frames, question_units, spans, answers = (
-            stack.enter_context(out.split(split + n, kinds[n])) for n in kinds
+            stack.enter_context(out.split(split + suffix, dtype)) for suffix, dtype in dtypes.items()
         )
         for each in questions:
             key = hashlib.sha256(np.array(each.passage, np.int64).tobytes()).digest()
