@@ -201,6 +201,13 @@ def test_lmkit_opens_an_adapter_with_trained_copies_of_resized_embeddings(is_tie
     torch.testing.assert_close(ours("adapter", task), theirs(model, task), atol=1e-4, rtol=0)
 
 
+def test_a_base_model_under_the_home_folder_gives_the_adapter_its_tokenizer(monkeypatch):
+    save_pefts_own("llama", "language_modeling")
+    edit_json("adapter/adapter_config.json", base_model_name_or_path="~/base")
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    assert lmkit.load("adapter", cpu=True).task.encode(LINES[0]) == lmkit.load("base", cpu=True).task.encode(LINES[0])
+
+
 def test_other_adapters_are_refused_with_the_cure():
     save_pefts_own("llama", "language_modeling", use_dora=True)
     assert "use_dora = True" in (message := refusal("convert adapter out.pt --to lmkit"))

@@ -1,6 +1,5 @@
 """Checking an exported folder as its users will run it: through transformers' model, tokenizer and pipeline."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ from lmkit.data.tokenizers.offsets import as_one_line
 from lmkit.errors import RunError
 from lmkit.interop.comparison import TOLERANCE, compare, compare_pairs, outputs, probe_texts
 from lmkit.interop.huggingface.caveats import warn_of_differences
+from lmkit.interop.huggingface.folder import auto_class_name, label_names
 from lmkit.messages import notice, warn
 from lmkit.models.base import hooks_of
-from lmkit.models.heads import LABELS
 from lmkit.models.inherited import MULTI_LABEL, PROBLEM_TYPE, SINGLE_LABEL, problem_type, stop_tokens
 from lmkit.tasks.instruction_tuning.task import InstructionTuningTask
 from lmkit.training.loaded import LoadedModel
@@ -33,7 +32,7 @@ def check_export(loaded: LoadedModel, folder: Path, kind: str, output_head: str 
     """
     location, tokenizer = huggingface_location(str(folder)), None
     with quiet_transformers(_NAME) as transformers:
-        auto = getattr(transformers, f"AutoModelFor{kind}" if kind else "AutoModel")
+        auto = getattr(transformers, auto_class_name(kind))
         model = auto.from_pretrained(**location, dtype=torch.float32)  # half precision would hide small faults
         if loaded.checkpoint.knows_symbols:
             tokenizer = transformers.AutoTokenizer.from_pretrained(**location)
@@ -168,6 +167,6 @@ def _pipeline_scores(loaded: LoadedModel, ids: list[int], second_segment: int | 
     elif problem == MULTI_LABEL or assets.get(PROBLEM_TYPE) == b"":
         # The pipeline also applies a sigmoid to a single output if the config names no problem type.
         scores = scores.sigmoid()
-    labels = json.loads(assets[LABELS]) if LABELS in assets else [f"LABEL_{index}" for index in range(len(scores))]
+    labels = label_names(assets, len(scores))
     pairs = sorted(zip(labels, scores.tolist(), strict=True), key=lambda pair: -pair[1])  # the pipeline's order
     return dict(pairs)

@@ -5,9 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, Self
 
-from lmkit.models.inherited import CHAT_TEMPLATE, HUGGINGFACE_ORIGIN
-
-CHAT_TEMPLATE_FILE = CHAT_TEMPLATE
+from lmkit.models.inherited import HUGGINGFACE_ORIGIN
 
 
 @dataclasses.dataclass

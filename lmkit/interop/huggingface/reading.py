@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +12,6 @@ from lmkit.config.fields import plain
 from lmkit.data.dictionary import FAIRSEQ_SPECIALS, Dictionary
 from lmkit.data.tokenizers import Tokenizer
 from lmkit.data.tokenizers.huggingface import (
-    HUB_PREFIX,
-    VOCABULARY_FILES,
     HuggingFaceTokenizer,
     huggingface_location,
     needs_languages,
@@ -28,12 +25,13 @@ from lmkit.interop.base import add_mask_row, import_weights, module_of_head, unk
 from lmkit.interop.huggingface.config_keys import check_keys, check_token_ids, keys_to_keep
 from lmkit.interop.huggingface.encoder_decoders import EncoderDecoderFamily, settle_options
 from lmkit.interop.huggingface.family import Family
+from lmkit.interop.huggingface.folder import auto_class_name, has_tokenizer
 from lmkit.interop.huggingface.generation_config import decoder_start_of, read_generation_config
-from lmkit.interop.huggingface.origin import CHAT_TEMPLATE_FILE, Origin
+from lmkit.interop.huggingface.origin import Origin
 from lmkit.interop.huggingface.sentence_modules import with_sentence_modules
 from lmkit.messages import notice, warn
 from lmkit.models.heads import HEAD_PREFIXES, LABELS, Heads
-from lmkit.models.inherited import GENERATION_CONFIG, HUGGINGFACE_ORIGIN, PROBLEM_TYPE, generation_config
+from lmkit.models.inherited import CHAT_TEMPLATE, GENERATION_CONFIG, HUGGINGFACE_ORIGIN, PROBLEM_TYPE, generation_config
 from lmkit.registry import HUGGINGFACE_FAMILIES, TASKS
 from lmkit.tasks.masked_lm import MASK, MaskingTask
 from lmkit.tasks.translation.options import SOURCE_PREFIX
@@ -60,7 +58,7 @@ def read_model(source: str) -> Checkpoint:
     kind = next((kind for kind in family.kinds if class_name.endswith(kind)), family.pretraining_kind)
     with quiet_transformers(source) as transformers:
         # The model is never run here, and the config could name an attention kernel that must be downloaded.
-        model, report = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
+        model, report = getattr(transformers, auto_class_name(kind)).from_pretrained(
             **huggingface_location(source), output_loading_info=True, attn_implementation="eager"
         )
     if kind != "Seq2SeqLM" and getattr(config, "tie_word_embeddings", False) and _has_own_output_weights(model):
@@ -93,7 +91,7 @@ def read_model(source: str) -> Checkpoint:
     if issubclass(TASKS[task].target, MaskingTask) and "mask" not in dictionary.specials and MASK not in dictionary:
         dictionary.add_special("mask", MASK)
         add_mask_row(weights, source)
-    assets = _assets(family, config, model, kind, tokenizer.files().get(CHAT_TEMPLATE_FILE, b""))
+    assets = _assets(family, config, model, kind, tokenizer.files().get(CHAT_TEMPLATE, b""))
     stored = (dictionary, tokenizer.name, tokenizer.files())
     return with_sentence_modules(Checkpoint(source, sections, weights, *stored, assets, heads=heads))
 
@@ -147,7 +145,7 @@ def _numbered_symbols(size: int, config: Any) -> Dictionary:
 
 def _tokenizer_of(source: str) -> Tokenizer | None:
     """Return the model's tokenizer, or None with a warning if its folder has none."""
-    if source.startswith(HUB_PREFIX) or any(Path(source, name).is_file() for name in VOCABULARY_FILES):
+    if has_tokenizer(source):
         return HuggingFaceTokenizer.load(source)
     warn(f"{source} has no tokenizer, so the model works on ids alone.")
     return None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lmkit.checkpoint.format import Checkpoint
 from lmkit.data.tokenizers.huggingface import HUB_PREFIX, huggingface_location, quiet_transformers
+from lmkit.interop.huggingface.folder import write_json
 from lmkit.messages import notice, warn
 from lmkit.models.embedding_spec import DENSE_HEAD, EMBEDDING_SPEC, OWN_TASK, EmbeddingSpec, Pooling
 from lmkit.models.heads import named_heads
@@ -73,8 +74,8 @@ def _read_spec(source: str) -> tuple[EmbeddingSpec, dict[str, Tensor]]:
         for module in modules
     ]
     normalize = kinds[-1] == "Normalize"
-    expected = ["Transformer", "Pooling", *["Dense"] * (len(kinds) - 2 - normalize), *["Normalize"] * normalize]
-    if kinds != expected:
+    after_pooling = kinds[2:-1] if normalize else kinds[2:]
+    if kinds[:2] != ["Transformer", "Pooling"] or any(kind != "Dense" for kind in after_pooling):
         raise _Obstacle(
             f"the modules {', '.join(kinds)}, and lmkit computes only Transformer, Pooling, any number of Dense, and "
             "Normalize, in that order"
@@ -202,13 +203,13 @@ def write_sentence_modules(loaded: LoadedModel, weights: dict[str, Tensor], fold
     pooling |= {key: name == spec.pooling for name, (_, key) in _POOLINGS.items()}
     if not spec.pools_prompt:
         pooling["include_prompt"] = False
-    _write_json(folder / "1_Pooling" / "config.json", pooling)
+    write_json(folder / "1_Pooling" / "config.json", pooling)
     modules = {"": "Transformer", "1_Pooling": "Pooling"}
     for number, (layer, activation) in enumerate(zip(spec.dense, list(dense_layers(spec))[1::2], strict=True)):
         path, prefix = f"{len(modules)}_Dense", f"heads.{DENSE_HEAD}.{2 * number}."
         config = {key: layer[key] for key in ("in_features", "out_features", "bias")}
         config["activation_function"] = f"{type(activation).__module__}.{layer['activation']}"
-        _write_json(folder / path / "config.json", config)
+        write_json(folder / path / "config.json", config)
         names = [name for name in weights if name.startswith(prefix)]
         tensors = {name.replace(prefix, "linear."): weights.pop(name).contiguous() for name in names}
         (folder / path / "model.safetensors").write_bytes(safetensors.torch.save(tensors))
@@ -219,9 +220,9 @@ def write_sentence_modules(loaded: LoadedModel, weights: dict[str, Tensor], fold
         {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for number, (path, kind) in enumerate(modules.items())
     ]
-    _write_json(folder / _MODULES, entries)
-    _write_json(folder / _TRANSFORMER_CONFIG, {"max_seq_length": task.max_positions, "do_lower_case": spec.lower_case})
-    _write_json(folder / _MODEL_CONFIG, _model_config(spec))
+    write_json(folder / _MODULES, entries)
+    write_json(folder / _TRANSFORMER_CONFIG, {"max_seq_length": task.max_positions, "do_lower_case": spec.lower_case})
+    write_json(folder / _MODEL_CONFIG, _model_config(spec))
     notice(f"For sentence-transformers, the export has the modules {', '.join(modules.values())}.")
 
 
@@ -231,8 +232,3 @@ def _model_config(spec: EmbeddingSpec) -> dict[str, Any]:
         default = next((name for name, prompt in prompts.items() if prompt == spec.prompt), "default")
         prompts[default] = spec.prompt
     return spec.exported_keys | {"prompts": prompts, "default_prompt_name": default}
-
-
-def _write_json(path: Path, content: Any) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

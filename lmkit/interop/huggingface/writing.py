@@ -14,16 +14,23 @@ from lmkit.interop.base import export_weights
 from lmkit.interop.huggingface.checking import check_export, check_pair_export
 from lmkit.interop.huggingface.encoder_decoders import EncoderDecoderFamily
 from lmkit.interop.huggingface.family import Family, has_plugin_task, is_causal
+from lmkit.interop.huggingface.folder import auto_class_name, head_options, label_names, write_json
 from lmkit.interop.huggingface.generation_config import translation_config
-from lmkit.interop.huggingface.origin import CHAT_TEMPLATE_FILE, Origin
+from lmkit.interop.huggingface.origin import Origin
 from lmkit.interop.huggingface.sentence_modules import write_sentence_modules
 from lmkit.interop.huggingface.tokenizer import save_tokenizer
 from lmkit.interop.huggingface.turn_tokens import mark_turn_tokens
 from lmkit.interop.plugin_layers import refuse_plugin_layers
 from lmkit.messages import notice
 from lmkit.models.embedding_spec import EMBEDDING_SPEC
-from lmkit.models.heads import LABELS
-from lmkit.models.inherited import GENERATION_CONFIG, PROBLEM_TYPE, STOP_TOKENS, generation_config, problem_type
+from lmkit.models.inherited import (
+    CHAT_TEMPLATE,
+    GENERATION_CONFIG,
+    PROBLEM_TYPE,
+    STOP_TOKENS,
+    generation_config,
+    problem_type,
+)
 from lmkit.registry import HUGGINGFACE_FAMILIES
 from lmkit.training.loaded import LoadedModel
 
@@ -45,12 +52,12 @@ def write_model(loaded: LoadedModel, folder: Path) -> None:
     kind, origin = family.kind(loaded), Origin.of(assets)
     theirs = export_weights(weights, family.links(loaded.cfg.model, kind or family.pretraining_kind), family.name)
     theirs |= {alias: theirs[name] for alias, name in family.aliases.items() if name in theirs}
-    options |= _token_ids(loaded, family, kind, origin) | _head_options(loaded, kind)
+    options |= _token_ids(loaded, family, kind, origin) | _classifier_options(loaded, kind)
     labels = list(options.get("id2label", {}).values())
     if origin.kind == (kind if kind in family.kinds else "") and origin.labels == labels:
         options = origin.other_keys | options  # a new head drops these keys, as some describe the old one
     with quiet_transformers("the converted model") as transformers:
-        auto = getattr(transformers, f"AutoModelFor{kind}" if kind else "AutoModel")
+        auto = getattr(transformers, auto_class_name(kind))
         config = transformers.AutoConfig.for_model(model_type, **{"vocab_size": len(loaded.task.dictionary)} | options)
         model = auto.from_config(config, dtype=_lossless_dtype(theirs.values(), origin.dtype))
         if not kind:
@@ -68,13 +75,13 @@ def write_model(loaded: LoadedModel, folder: Path) -> None:
             mark_turn_tokens(loaded.task.tokenizer, assets, folder)
         _complete_tokenizer(loaded, folder, family, kind, options["pad_token_id"])
     path = folder / "config.json"
-    _write_json(path, json.loads(path.read_bytes()) | {key: options[key] for key in _FOR_VERSION_4 if key in options})
+    write_json(path, json.loads(path.read_bytes()) | {key: options[key] for key in _FOR_VERSION_4 if key in options})
     if kind == "CausalLM" and (GENERATION_CONFIG in assets or generation_config(assets)):
-        _write_json(folder / GENERATION_CONFIG, generation_config(assets))
-    if loaded.checkpoint.knows_symbols and origin.chat_template and not (folder / CHAT_TEMPLATE_FILE).exists():
-        (folder / CHAT_TEMPLATE_FILE).write_bytes(origin.chat_template.encode())
+        write_json(folder / GENERATION_CONFIG, generation_config(assets))
+    if loaded.checkpoint.knows_symbols and origin.chat_template and not (folder / CHAT_TEMPLATE).exists():
+        (folder / CHAT_TEMPLATE).write_bytes(origin.chat_template.encode())
     if kind == "Seq2SeqLM":
-        _write_json(folder / GENERATION_CONFIG, translation_config(loaded))
+        write_json(folder / GENERATION_CONFIG, translation_config(loaded))
         check_pair_export(loaded, folder)
     else:
         check_export(loaded, folder, kind, family.output_head if kind == family.pretraining_kind else None)
@@ -135,21 +142,15 @@ def _token_ids(loaded: LoadedModel, family: Family, kind: str, origin: Origin) -
     return ids
 
 
-def _head_options(loaded: LoadedModel, kind: str) -> dict[str, Any]:
+def _classifier_options(loaded: LoadedModel, kind: str) -> dict[str, Any]:
     """Return a classifier's label names and problem type, which decide how a pipeline reads the logits."""
     if not kind.endswith("Classification"):
         return {}
     assets, heads = loaded.task.assets, loaded.task.heads
     count = heads.classes or heads.token_classes
-    labels = json.loads(assets[LABELS]) if LABELS in assets else [f"LABEL_{index}" for index in range(count)]
-    options: dict[str, Any] = {
-        "id2label": dict(enumerate(labels)),
-        "label2id": {label: index for index, label in enumerate(labels)},
-    }
     imported_without_problem_type = assets.get(PROBLEM_TYPE) == b""
-    if kind == "SequenceClassification" and not imported_without_problem_type:
-        options["problem_type"] = problem_type(assets, count)
-    return options
+    has_problem_type = kind == "SequenceClassification" and not imported_without_problem_type
+    return head_options(label_names(assets, count), problem_type(assets, count) if has_problem_type else None)
 
 
 def _lossless_dtype(weights: Iterable[Tensor], original: str) -> torch.dtype:
@@ -185,8 +186,4 @@ def _complete_tokenizer(loaded: LoadedModel, folder: Path, family: Family, kind:
     elif EMBEDDING_SPEC in loaded.task.assets:  # sentence-transformers pads its batches
         pad_token = dictionary[dictionary.specials.get("pad", dictionary.specials.get("eos", 0))]
         config |= {"padding_side": "right", "pad_token": pad_token}
-    _write_json(path, config)
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    write_json(path, config)

@@ -1,6 +1,6 @@
 """The files of a peft adapter, and loading the transformers model that it goes onto."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -40,12 +40,6 @@ def load_model(source: str, class_name: str, head_config: Mapping[str, Any]) -> 
             output_loading_info=True,
         )
     return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-
-
-def head_options(labels: Sequence[str], problem_type: str | None) -> dict[str, Any]:
-    """Return the keys of a transformers config that describe a classifier."""
-    ids = {label: index for index, label in enumerate(labels)}
-    return {"id2label": dict(enumerate(labels)), "label2id": ids, "problem_type": problem_type}
 
 
 def grow_vocabulary(model: Any, size: int, source: str) -> None:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from lmkit.checkpoint.format import Checkpoint
-from lmkit.data.tokenizers.huggingface import HUB_PREFIX, VOCABULARY_FILES, huggingface_location, quiet_transformers
+from lmkit.data.tokenizers.huggingface import HUB_PREFIX, huggingface_location, quiet_transformers
 from lmkit.errors import UserError
+from lmkit.interop.huggingface.folder import auto_class_name, has_tokenizer, head_options
 from lmkit.interop.huggingface.reading import read_model
 from lmkit.interop.peft.folder import (
     ADAPTER_CONFIG,
@@ -23,7 +24,6 @@ from lmkit.interop.peft.folder import (
     TASK_TYPES,
     TOKEN_ROWS,
     grow_vocabulary,
-    head_options,
     is_transposed,
     load_model,
 )
@@ -52,7 +52,7 @@ def read_adapter(folder: Path) -> Checkpoint:
         with quiet_transformers(source) as transformers:
             model.save_pretrained(merged)
             del model
-            if not any((folder / name).is_file() for name in VOCABULARY_FILES) and _has_tokenizer(source):
+            if has_tokenizer(source) and not has_tokenizer(str(folder)):
                 transformers.AutoTokenizer.from_pretrained(**huggingface_location(source)).save_pretrained(merged)
         _copy_small_files(folder, Path(merged))
         try:
@@ -113,7 +113,7 @@ def _class_name(config: dict[str, Any], source: str, folder: Path) -> str:
     """Return the name of the class in transformers that the adapter was trained in."""
     for kind, task_type in TASK_TYPES.items():
         if task_type == config.get("task_type"):
-            return f"AutoModelFor{kind}" if kind else "AutoModel"
+            return auto_class_name(kind)
     mapping = config.get("auto_mapping")
     name = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
     with quiet_transformers(source) as transformers:
@@ -209,10 +209,6 @@ def _require_place(weights: dict[str, Tensor], name: str, tensor: Tensor, folder
             f"{folder} does not fit its base model, which has no {name} of the shape {list(tensor.shape)}. "
             f"Check base_model_name_or_path in {ADAPTER_CONFIG}."
         )
-
-
-def _has_tokenizer(source: str) -> bool:
-    return source.startswith(HUB_PREFIX) or any(Path(source, name).is_file() for name in VOCABULARY_FILES)
 
 
 def _copy_small_files(folder: Path, destination: Path) -> None:

@@ -19,6 +19,7 @@ from lmkit.data.tokenizers.huggingface import HUB_PREFIX, huggingface_location
 from lmkit.errors import UserError
 from lmkit.interop.base import Link
 from lmkit.interop.huggingface.family import Family
+from lmkit.interop.huggingface.folder import auto_class_name, head_options, write_json
 from lmkit.interop.huggingface.writing import write_model
 from lmkit.interop.peft.folder import (
     ADAPTER_CONFIG,
@@ -28,7 +29,6 @@ from lmkit.interop.peft.folder import (
     TASK_TYPES,
     TOKEN_ROWS,
     grow_vocabulary,
-    head_options,
     is_transposed,
     load_model,
 )
@@ -61,7 +61,7 @@ def write_adapter(loaded: LoadedModel, folder: Path) -> None:
     kind = family.kind(loaded)
     links = family.links(loaded.cfg.model, kind or family.pretraining_kind)
 
-    class_name = f"AutoModelFor{kind}" if kind else "AutoModel"
+    class_name = auto_class_name(kind)
     tuned, absent = load_model(str(folder), class_name, {})
     labels = [label for _, label in sorted(tuned.config.id2label.items())] if kind.endswith("Classification") else []
     base, _ = load_model(source, class_name, head_options(labels, tuned.config.problem_type) if labels else {})
@@ -92,11 +92,11 @@ def write_adapter(loaded: LoadedModel, folder: Path) -> None:
     for name, (lora_a, lora_b) in factors.items():
         tensors |= {f"{name}.lora_A.weight": lora_a, f"{name}.lora_B.weight": lora_b}
     _write_tensors(tensors, folder / ADAPTER_WEIGHTS)
-    _write_json(folder / ADAPTER_CONFIG, config)
+    write_json(folder / ADAPTER_CONFIG, config)
     for path in [path for pattern in _MERGED_FILES for path in folder.glob(pattern)]:
         path.unlink()
     if labels:
-        _write_json(folder / HEAD_CONFIG, {"labels": labels, "problem_type": tuned.config.problem_type})
+        write_json(folder / HEAD_CONFIG, {"labels": labels, "problem_type": tuned.config.problem_type})
         notice(f"Load it in peft with num_labels={len(labels)}. The labels' names are in {HEAD_CONFIG}.")
     if size > base_size:
         notice(f"AutoPeftModel adds the new tokens to {source}. For PeftModel, first resize_token_embeddings({size}).")
@@ -255,7 +255,3 @@ def _write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
     copies = {PREFIX + name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     path.write_bytes(safetensors.torch.save(copies, metadata={"format": "pt"}))
-
-
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
