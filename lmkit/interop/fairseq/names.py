@@ -11,7 +11,7 @@ _SHARED = ("activation_fn", "dropout", "attention_dropout", "activation_dropout"
 _SIZES = ("layers", "embed_dim", "ffn_embed_dim", "attention_heads", "normalize_before")
 ENCODER_OPTIONS = (
     *_SHARED,
-    *(f"encoder_{n}" for n in _SIZES),
+    *(f"encoder_{name}" for name in _SIZES),
     "untie_weights_roberta",
     "pooler_activation_fn",
     "pooler_dropout",
@@ -19,12 +19,10 @@ ENCODER_OPTIONS = (
 DECODER_OPTIONS = (
     *_SHARED,
     *(f"decoder_{name}" for name in (*_SIZES, "input_dim", "output_dim", "learned_pos")),
-    *(
-        "no_decoder_final_norm",
-        "no_token_positional_embeddings",
-        "no_scale_embedding",
-        "share_decoder_input_output_embed",
-    ),
+    "no_decoder_final_norm",
+    "no_token_positional_embeddings",
+    "no_scale_embedding",
+    "share_decoder_input_output_embed",
 )
 ENCODER_DECODER_OPTIONS = (
     *_SHARED,
@@ -64,7 +62,7 @@ def links_of(body: str, layers: int) -> list[Link]:
     `body` is the prefix of fairseq's weight names: the constant `ENCODER` or `DECODER`.
     """
     return [
-        *_stack_links("stack", body, layers),
+        *stack_links("stack", body, layers),
         Link("stack.embeddings.projection", f"{body}.project_in_dim"),
         Link("stack.projection", f"{body}.project_out_dim"),
         Link("head", "encoder.lm_head" if body == ENCODER else "decoder.output_projection"),
@@ -76,13 +74,13 @@ def links_of(body: str, layers: int) -> list[Link]:
 def encoder_decoder_links(encoder_layers: int, decoder_layers: int) -> list[Link]:
     """Return the `Link`s that map the module names of lmkit's encoder-decoder to fairseq's."""
     return [
-        *_stack_links("encoder", "encoder", encoder_layers),
-        *_stack_links("decoder", "decoder", decoder_layers),
+        *stack_links("encoder", "encoder", encoder_layers),
+        *stack_links("decoder", "decoder", decoder_layers),
         Link("head", "decoder.output_projection"),
     ]
 
 
-def _stack_links(ours: str, theirs: str, layers: int) -> list[Link]:
+def stack_links(ours: str, theirs: str, layers: int) -> list[Link]:
     """Return the links of one stack, given the prefixes of its weights' names in lmkit and in fairseq."""
     return [
         Link(f"{ours}.embeddings.tokens", f"{theirs}.embed_tokens"),

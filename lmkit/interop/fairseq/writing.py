@@ -11,12 +11,7 @@ from torch import Tensor
 from lmkit.checkpoint.format import Checkpoint
 from lmkit.config.fields import plain
 from lmkit.errors import UserError
-from lmkit.interop.base import (
-    MODEL_FILE,
-    add_mask_row,
-    export_weights,
-    require_options,
-)
+from lmkit.interop.base import MODEL_FILE, add_mask_row, export_weights, require_options
 from lmkit.interop.fairseq.dictionaries import (
     DICTIONARY_FILES,
     folder_with_dictionaries,

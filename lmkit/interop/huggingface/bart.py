@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmkit.errors import UserError
-from lmkit.interop.base import Link, block_links, require_options
+from lmkit.interop.base import Link, require_options
+from lmkit.interop.fairseq.names import stack_links
 from lmkit.interop.huggingface.encoder_decoders import SIDES, SOURCE_TOKENS, EncoderDecoderFamily
 from lmkit.interop.huggingface.generation_config import translation_config
 from lmkit.models.encoder_decoder.config import EncoderDecoderConfig
@@ -82,27 +83,9 @@ class _TransformerFamily(EncoderDecoderFamily):
         require_options(loaded.cfg.model, self.name, no_token_positional_embeddings=False, **self.design)
 
     def links(self, options: EncoderDecoderConfig, kind: str) -> list[Link]:
-        block = [
-            Link("attention.qkv", [f"self_attn.{part}_proj" for part in "qkv"]),
-            Link("attention.out", "self_attn.out_proj"),
-            Link("attention_norm", "self_attn_layer_norm"),
-            Link("cross_attention.q", "encoder_attn.q_proj"),
-            Link("cross_attention.kv", [f"encoder_attn.{part}_proj" for part in "kv"]),
-            Link("cross_attention.out", "encoder_attn.out_proj"),
-            Link("cross_attention_norm", "encoder_attn_layer_norm"),
-            Link("up", "fc1"),
-            Link("down", "fc2"),
-            Link("ffn_norm", "final_layer_norm"),
-        ]
-        links = self.token_links()
-        for side in SIDES:
-            links += [
-                Link(f"{side}.embeddings.positions", f"model.{side}.embed_positions"),
-                Link(f"{side}.embeddings.norm", f"model.{side}.layernorm_embedding"),
-                *block_links(getattr(options, f"{side}_layers"), f"model.{side}.layers", block, stack=side),
-                Link(f"{side}.norm", f"model.{side}.layer_norm"),
-            ]
-        return links
+        encoder = stack_links("encoder", "model.encoder", options.encoder_layers)
+        decoder = stack_links("decoder", "model.decoder", options.decoder_layers)
+        return [*encoder, *decoder, Link("head", self.head)]
 
     def before_import(self, theirs: dict[str, Tensor], missing: set[str], options: EncoderDecoderConfig) -> None:
         super().before_import(theirs, missing, options)
