@@ -33,7 +33,7 @@ from lmkit.training.train_loader import TrainLoader
 from lmkit.training.updater import Updater
 from lmkit.training.validation import validations
 
-_CURE = re.compile(r" (That needs|Remove it|If it works under|LMKIT_TRACEBACK)")  # how the advice in an error starts
+_HINT = re.compile(r" (That needs|Remove it|If it works under|LMKIT_TRACEBACK)")  # how an error's hint starts
 _SECTIONS = ("task", "model", "criterion")
 
 
@@ -106,7 +106,7 @@ def _problem(
                 return _try_a_step([each for each in user if each.name != "num_workers"], origin)
     except Exception as error:
         if isinstance(error, NeedsFairseq) or (has_plugin and not is_out_of_memory(error)):
-            return _CURE.split(str(error))[0]
+            return _HINT.split(str(error))[0]
         if not isinstance(error, UserError):
             raise
     return None

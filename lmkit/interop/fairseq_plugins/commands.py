@@ -23,6 +23,7 @@ from lmkit.errors import UserError, describe_file_error, suggestion
 from lmkit.interop.fairseq.dictionaries import folder_with_dictionaries
 from lmkit.interop.fairseq.writing import training_flags
 from lmkit.interop.fairseq_plugins import library
+from lmkit.interop.fairseq_plugins.bridge.calls import overrides
 from lmkit.interop.fairseq_plugins.bridge.weights import describe_misfit
 from lmkit.interop.fairseq_plugins.command_flags import CommandFlags
 from lmkit.messages import notice, warn
@@ -206,9 +207,7 @@ def _warn_of_subwords(folder: Path) -> None:
 def _is_only_an_encoder(model: Any, task: Any) -> bool:
     """Return whether the model has no decoder, and its task has no way of its own to generate with it."""
     base = importlib.import_module("fairseq.tasks").FairseqTask
-    is_standard = all(
-        getattr(type(task), name) is getattr(base, name) for name in ("build_generator", "inference_step")
-    )
+    is_standard = not overrides(task, base, "build_generator", "inference_step")
     return is_standard and isinstance(model, importlib.import_module("fairseq.models").FairseqEncoderModel)
 
 

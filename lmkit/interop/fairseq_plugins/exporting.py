@@ -8,11 +8,10 @@ from lmkit.config.fairseq_options import FAIRSEQ_DEFAULTS, fairseq_has
 from lmkit.config.fields import plain
 from lmkit.errors import UserError
 from lmkit.interop.fairseq.real_parts import ARGS_FILE
-from lmkit.interop.fairseq_plugins.bridge.options import PluginConfig, namespace_of
+from lmkit.interop.fairseq_plugins.bridge.options import TRAINER_SECTIONS, PluginConfig, namespace_of
 from lmkit.registry import FAIRSEQ_PREFIX
 from lmkit.training.loaded import LoadedModel
 
-_TRAINER_SECTIONS = ("common", "distributed_training", "dataset", "optimization", "checkpoint")
 _READ_BY_PARTS = ("seed", "batch_size", "max_tokens", "train_subset")  # fairseq would refuse some others' values
 
 
@@ -26,7 +25,7 @@ def as_real_parts(loaded: LoadedModel) -> Checkpoint:
     cfg, checkpoint = loaded.cfg, loaded.checkpoint
     if not isinstance(cfg.task, PluginConfig) and not fairseq_has("task", cfg.names["task"]):
         raise UserError(f"fairseq has no equivalent of --task {cfg.names['task']}.")
-    of_trainer = {name for section in _TRAINER_SECTIONS for name in getattr(getattr(cfg, section), "__dict__", ())}
+    of_trainer = {name for section in TRAINER_SECTIONS for name in getattr(getattr(cfg, section), "__dict__", ())}
     of_trainer |= FAIRSEQ_DEFAULTS.keys() - vars(cfg.task).keys() - vars(cfg.model).keys()
     args = vars(namespace_of(cfg)) | vars(cfg.model.for_plugin())
     args = {name: value for name, value in args.items() if name not in of_trainer or name in _READ_BY_PARTS}

@@ -211,8 +211,8 @@ def _describe(error: Exception, frames: list[traceback.FrameSummary]) -> str:
             places = {"the plugin": f"{path}, line {frame.lineno}"}
     where = ", which calls ".join(f"{owner} at {place}" for owner, place in places.items())
     what = f"{type(error).__name__}: {str(error).strip() or frames[-1].line}".rstrip(".")
-    cure = _MOVE_RUN if is_available() else INSTALL_FAIRSEQ
-    hint = "" if is_real() else f" If it works under fairseq, it needs the real library. {cure}"
+    remedy = _MOVE_RUN if is_available() else INSTALL_FAIRSEQ
+    hint = "" if is_real() else f" If it works under fairseq, it needs the real library. {remedy}"
     return (
         f"There is an error in {where or 'what the fairseq plugin has returned'}: {what}.{hint} "
         "LMKIT_TRACEBACK=1 shows the whole traceback."

@@ -20,7 +20,7 @@ Field = tuple[str, Any, Any]  # the name, type and `dataclasses.field` that `mak
 
 ARCHITECTURE_FUNCTIONS: dict[str, Callable[[Any], None]] = {}
 _REFERENCE = re.compile(r"\$\{(?:(\w+)\.)?(\w+)\}")  # a default such as II("task.seed")
-_SECTIONS = ("common", "distributed_training", "dataset", "optimization", "checkpoint")
+TRAINER_SECTIONS = ("common", "distributed_training", "dataset", "optimization", "checkpoint")
 _COMPONENTS = ("optimizer", "lr_scheduler", "criterion", "task", "model")
 
 
@@ -85,7 +85,9 @@ def parsed(action: argparse.Action, value: Any) -> Any:
 
 def _referred(run: Config, section: str | None, name: str) -> Any:
     """Return the value that `${section.name}` refers to. If that section lacks it, the others are searched."""
-    sections = [getattr(run, each) for each in (section, *_COMPONENTS, *_SECTIONS) if each and hasattr(run, each)]
+    sections = [
+        getattr(run, each) for each in (section, *_COMPONENTS, *TRAINER_SECTIONS) if each and hasattr(run, each)
+    ]
     found = [getattr(each, name) for each in sections if hasattr(each, name)]
     if not found and name not in FAIRSEQ_DEFAULTS:
         raise NeedsFairseq(f"The plugin's config refers to {section}.{name}, which this run does not have. {USE_REAL}")
@@ -101,7 +103,7 @@ def namespace_of(run: Config) -> argparse.Namespace:
     """
     if "namespace" not in vars(run):
         values = dict(FAIRSEQ_DEFAULTS)
-        for section in filter(None, (getattr(run, name) for name in (*_SECTIONS, *_COMPONENTS))):
+        for section in filter(None, (getattr(run, name) for name in (*TRAINER_SECTIONS, *_COMPONENTS))):
             values |= section.values() if isinstance(section, PluginConfig) else vars(section)
         names = {"arch" if section == "model" else section: name for section, name in run.names.items()}
         namespace = argparse.Namespace(**values | names | {"max_sentences": run.dataset.batch_size})

@@ -38,9 +38,8 @@ class Hydra:
         """Return the stored config, changed by overrides such as `task=translation` and `task.data='folder'`."""
         pairs = [(key, _parse(text)) for key, _, text in (override.partition("=") for override in overrides)]
         cfg = OmegaConf.structured(self._nodes[None, config_name])
-        with_new_keys = {"struct": False}
+        OmegaConf.set_struct(cfg, False)  # so that it takes new keys
         for group, name in (_DEFAULTS | {key: value for key, value in pairs if "." not in key}).items():
-            cfg._set_flag(list(with_new_keys), list(with_new_keys.values()))
             cfg[group] = self._nodes.get((group, name), name)
         for key, value in pairs:
             if "." in key:
