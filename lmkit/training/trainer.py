@@ -34,7 +34,7 @@ from lmkit.training.reporters.base import Row, Status
 from lmkit.training.results import describe_split, results_of
 from lmkit.training.train_loader import Step, TrainLoader
 from lmkit.training.updater import Outcome, Updater
-from lmkit.training.validation import validations
+from lmkit.training.validation import valid_split_names, validations
 
 _NO_VALID_SPLIT = " Preprocess with --validpref, or add --disable-validation."
 
@@ -62,7 +62,7 @@ class Trainer:
         self.objective, self.group = replica.objective, replica.group
         self.saver = Saver(folder, self.group, replica.is_sharded)
         longest, validates = self.objective.max_positions, not cfg.dataset.disable_validation
-        valid_names = [name.strip() for name in cfg.dataset.valid_subset.split(",")] if validates else []
+        valid_names = valid_split_names(cfg) if validates else []
         self._watch = DataWatch(task, [cfg.dataset.train_subset, *valid_names])
         self.train_loader = TrainLoader(cfg, task, longest, self.group, self._watch)
         self.validations = validations(cfg, task, longest, _NO_VALID_SPLIT) if validates else []
@@ -75,7 +75,7 @@ class Trainer:
         self.schedule = LR_SCHEDULERS[cfg.names["lr_scheduler"]].target(cfg.lr_scheduler, limits.lr, self.total)
         self.schedule._attach(self.updater.optimizer)
         self.progress, self.position = Progress(), Position(cfg.common.seed)
-        self.interval = self._new_totals()  # the metrics summed since the last `train` row
+        self.interval = MetricTotals(self.objective)  # the metrics summed since the last `train` row
         self.fingerprint = plain(task.fingerprint(cfg.dataset.train_subset))
         self._splits = {name: describe_split(task, name) for name in [cfg.dataset.train_subset, *valid_names]}
         self._validated: list[Row] = []  # the rows of the latest validation
@@ -181,7 +181,7 @@ class Trainer:
             log.status(Status(self.progress.updates, self.total, step.epoch, outcome.totals.log_row()))
             if self.progress.updates % self.cfg.common.log_interval == 0:
                 row = self._row("train", step.epoch, self.interval.log_row())
-                self.interval = self._new_totals()
+                self.interval = MetricTotals(self.objective)
                 log.write(row)
 
     def _finish_update(self, log: Log, is_asked_to_stop: bool) -> bool:
@@ -246,17 +246,17 @@ class Trainer:
             )
         warn(f"Skipped a {found}.")
 
-    def _validate_if_due(self, step: _Boundary, log: Log) -> tuple[float | None, bool]:
+    def _validate_if_due(self, boundary: _Boundary, log: Log) -> tuple[float | None, bool]:
         """Validate if that is due. Returns `--best-checkpoint-metric` or None, and whether it is the best so far."""
         options, saving, progress = self.cfg.dataset, self.cfg.checkpoint, self.progress
         intervals = (options.validate_interval_updates, saving.save_interval_updates)
-        due = step.applied and any(every and progress.updates % every == 0 for every in intervals)
-        if step.ends_epoch and options.validate_interval:
-            due = due or step.epoch % options.validate_interval == 0
+        due = boundary.applied and any(every and progress.updates % every == 0 for every in intervals)
+        if boundary.ends_epoch and options.validate_interval:
+            due = due or boundary.epoch % options.validate_interval == 0
         due = due and progress.updates >= options.validate_after_updates
         if not self.validations or not (due or self._limit_reached()):
             return None, False
-        rows = self._validated = self._validate(step.epoch)
+        rows = self._validated = self._validate(boundary.epoch)
         score = self._score(rows[0])
         is_best = progress.is_best(score, saving.maximize_best_checkpoint_metric)
         if due:  # the closing validation must not use up the patience of a run that is later extended
@@ -271,23 +271,24 @@ class Trainer:
             log.keep_results(row, validation.results, is_best)
         return score if math.isfinite(score) else None, is_best
 
-    def _save_if_due(self, step: _Boundary, score: float | None, is_best: bool, stopping: bool) -> None:
+    def _save_if_due(self, boundary: _Boundary, score: float | None, is_best: bool, stopping: bool) -> None:
         """Write the checkpoints that are due. `score` is that of the validation after this update, if any."""
         options = self.cfg.checkpoint
         if options.no_save:
             return
-        due_names = functools.partial(self.saver.folder.names, self.progress.updates, step.epoch, step.ends_epoch)
+        epoch, ends_epoch = boundary.epoch, boundary.ends_epoch
+        due_names = functools.partial(self.saver.folder.names, self.progress.updates, epoch, ends_epoch)
         if score is not None and options.keep_best_checkpoints > 0:  # the names then depend on the folder's files
             self.saver.wait()
             names = self.group.from_first(lambda: due_names(score, is_best))
         else:
             names = due_names(score, is_best)
-        due = names or (step.ends_epoch and step.epoch % options.save_interval == 0)
+        due = names or (ends_epoch and epoch % options.save_interval == 0)
         due = due or 0 < options.save_interval_minutes * 60 < self.progress.seconds - self._saved_at
         if stopping and not self.progress.is_finished(self.cfg, self.position.epoch):
-            names = self._resumable(names, step.epoch)
+            names = self._resumable(names, epoch)
         if stopping or is_best or (due and not self.progress.skipped):
-            self._save(names, step.epoch)
+            self._save(names, epoch)
 
     def _resumable(self, names: list[str], epoch: int) -> list[str]:
         """Return the checkpoint file `names`, plus a numbered one to resume from under `--no-last-checkpoints`."""
@@ -436,9 +437,6 @@ class Trainer:
         if least >= 0 and position.epoch > 1 and not position.samples and self._rate(position.epoch - 1) <= least:
             return f"--stop-min-lr {least:g}"
         return self.progress.limit_reached(self.cfg, position.epoch)
-
-    def _new_totals(self) -> MetricTotals:
-        return MetricTotals(self.objective)
 
 
 def _reason(error: BaseException) -> str:

@@ -125,13 +125,17 @@ class Validation:
                 again += reversed(micro_batch.halves("Lower --tokens-per-sample."))
 
 
+def valid_split_names(cfg: Config) -> list[str]:
+    """Return the names in `--valid-subset`, each once."""
+    return list(dict.fromkeys(name.strip() for name in cfg.dataset.valid_subset.split(",") if name.strip()))
+
+
 def validations(cfg: Config, task: Task, longest: int | None, hint: str = "") -> list[Validation]:
     """Return a `Validation` for each name in `--valid-subset`. `hint` ends the error message for a missing split.
 
     `longest` is the most tokens that the model takes in a sample, or None.
     """
-    options = cfg.dataset
-    names = list(dict.fromkeys(name.strip() for name in options.valid_subset.split(",") if name.strip()))
+    options, names = cfg.dataset, valid_split_names(cfg)
     if not names:
         raise UserError(f"--valid-subset names no split.{hint}")
     try:

@@ -26,6 +26,11 @@ def script_losses(monkeypatch, in_training=None, in_validation=None):
     monkeypatch.setattr(TokenCriterion, "forward", scripted)
 
 
+def test_a_stray_comma_in_valid_subset_names_no_split(train):
+    train("--max-update 1 --valid-subset valid,")
+    assert list(saved("checkpoints")["training"]["splits"]) == ["train", "valid"]
+
+
 def test_the_rows(train):
     result = train("--max-update 5 --log-interval 2 --log-file copy.jsonl")
     rows = result.rows()
