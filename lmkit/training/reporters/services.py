@@ -1,7 +1,7 @@
 """The reporters for TensorBoard and for Weights & Biases."""
 
-import hashlib
 import os
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,7 @@ class WandbReporter(Reporter):
         folder = Path(self.run.checkpoint.save_dir).expanduser().resolve()
         id_file = folder / WANDB_ID
         if not (updates and id_file.exists()):
-            id_file.write_text(os.environ.get("WANDB_RUN_ID") or hashlib.sha256(os.urandom(16)).hexdigest()[:12])
+            id_file.write_text(os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6))
         name, log_folder = os.environ.get("WANDB_NAME", folder.name), os.environ.get("WANDB_DIR", folder)
         self._open(id=id_file.read_text().strip(), resume="allow", name=name, dir=log_folder)
 
