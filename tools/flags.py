@@ -33,7 +33,7 @@ $ lmkit-train --task masked_lm --arch bert_base --help
                                       (default: 12)
 ```
 
-The defaults below are those with `--arch modernbert_small`, and for decoders with `--arch llama_small`. A task, an
+The defaults below are those with `--arch {encoder}`, and for decoders with `--arch {decoder}`. A task, an
 architecture or an optimizer may [change them](#defaults-that-a-choice-changes). A command that opens a checkpoint takes
 the options of the task and the model, and the batch size, from there. A switch `--x` is turned off by `--no-x`.
 `make docs` generates this page.
@@ -130,12 +130,14 @@ def page() -> str:
         if option.is_from_plugin
     ]
     others = ", ".join(f"`lmkit-{name}`" for name in _WITHOUT_DATACLASSES)
+    architectures = {model: TASKS[task].defaults({})["arch"] for model, task in _DEFAULT_TASKS.items()}
+    optimizer, schedule = TRAINING.default_names["optimizer"], TRAINING.default_names["lr_scheduler"]
     blocks = [
-        _HEAD.strip(),
+        _HEAD.format(**architectures).strip(),
         "## Choosing the parts of a run",
         "\n".join(["| Flag | Meaning | Built in |", "|---|---|---|", *_choices()]),
-        "The task chooses the default architecture and criterion. The default optimizer is `adamw`, with the schedule "
-        "`wsd`. `--config FILE` reads options from a YAML or JSON file, and flags win over it.",
+        f"The task chooses the default architecture and criterion. The default optimizer is `{optimizer}`, with the "
+        f"schedule `{schedule}`. `--config FILE` reads options from a YAML or JSON file, and flags win over it.",
         "## Commands",
         *_tables([(owner, row) for owner, row in rows if owner.startswith("lmkit-")]),
         f"{others} have a few flags each, which their `--help` lists.",
@@ -186,9 +188,8 @@ def _changes(usual: Mapping[type, Mapping[str, Any]]) -> Iterator[str]:
         for name in filter(choices.is_built_in, choices.names()):
             task = _DEFAULT_TASKS[choices[name].target] if choices is ARCHITECTURES else "masked_lm"
             presets = choices[name].defaults({})
-            changed = [
-                f"{flag_of(key)} {presets[key]}" for key in ("arch", "criterion", "lr_scheduler") if key in presets
-            ]
+            parts = [key for key in ("arch", "criterion", "optimizer", "lr_scheduler") if key in presets]
+            changed = [f"{flag_of(key)} {presets[key]}" for key in parts]
             for config, values in _run_defaults(**{"task": task, choices.flag[2:]: name}).items():
                 changed += [_typed(config, key, value) for key, value in values.items() if value != usual[config][key]]
             if changed:
