@@ -250,12 +250,13 @@ def one_batch_can_be_overfitted(subject: Subject) -> None:
     """
     if subject.cfg.tuning.lora_rank or subject.cfg.tuning.freeze:
         raise NotApplicable("with --lora-rank or --freeze, too few weights may train to fit a batch")
-    updater, rate = Updater(subject.cfg, subject.replica()), max(subject.cfg.optimization.lr[0], _LEAST_RATE)
+    updater = Updater(subject.cfg, subject.replica(keeps_zeros=True))  # a start that cannot learn must fail
+    rate = max(subject.cfg.optimization.lr[0], _LEAST_RATE)
     micro_batch = _with_targets(subject, updater)
     first_term, *other_terms = subject.scores(updater.replica, micro_batch).losses
     start, end = _overfit(updater, micro_batch, rate)
     if end >= _OVERFIT_SHARE * start and other_terms:
-        updater = Updater(subject.cfg, subject.replica())
+        updater = Updater(subject.cfg, subject.replica(keeps_zeros=True))
         updater.objective.weight_overrides = {first_term: 1.0} | dict.fromkeys(other_terms, 0.0)
         start, end = _overfit(updater, micro_batch, rate)
     if not end < _OVERFIT_SHARE * start:  # the loss may be NaN

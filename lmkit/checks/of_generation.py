@@ -19,7 +19,6 @@ def generation_equals_full_passes(subject: Subject) -> str:
     """Check that each step of batched generation gives the logits of a plain forward pass over each text alone."""
     model = subject.replica(HOST).objective.model
     subject.require_causal(model)
-    _replace_zeros(model)
     task, rng = subject.task, np.random.default_rng(subject.seed)
     vocabulary = len(task.dictionary)
     longest = min(most_positions(model, "target"), _LONGEST)
@@ -69,14 +68,6 @@ def _require_token_logits(model: nn.Module, vocabulary: int, source: list[int] |
         raise NotApplicable(f"the model needs more inputs than {given} ({error})") from None
     if output.ndim != 3 or output.size(2) < vocabulary:
         raise NotApplicable("the model gives no logits over the vocabulary")
-
-
-def _replace_zeros(model: nn.Module) -> None:
-    """Give random values to parameters that start at zero, since a closed gate would hide the layer behind it."""
-    generator = torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
-        if not parameter.any():
-            parameter.normal_(std=0.1, generator=generator)
 
 
 def _explanation(length: int, uses_cache: bool) -> str:

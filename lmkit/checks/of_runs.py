@@ -17,6 +17,8 @@ from lmkit.checks.subject import Failed, NotApplicable, Subject
 from lmkit.training.log import METRICS
 
 _UPDATES, _STOP = 4, 2
+# A plugin that every process of a run imports. A few updates would leave weights that start at zero close to it.
+_FILLING_PLUGIN = "from lmkit.checks.zero_weights import fill_zeros_in_trainings\n\nfill_zeros_in_trainings()\n"
 
 
 class Runs:
@@ -24,6 +26,8 @@ class Runs:
 
     def __init__(self, subject: Subject, folder: Path) -> None:
         self._subject, self._folder = subject, folder
+        self._filling_plugin = folder / "lmkit_fills_zeros.py"
+        self._filling_plugin.write_text(_FILLING_PLUGIN)
 
     def a_resume_is_exact(self) -> None:
         """Compare the final weights of an unbroken run with those of a run that was resumed halfway."""
@@ -69,7 +73,13 @@ class Runs:
         )
         config["checkpoint"] = {"save_dir": str(self._folder / name), "finetune_from_model": start}
         config["checkpoint"] |= {"save_interval_updates": _STOP, "no_epoch_checkpoints": True}
-        config["common"] = {"user_dir": cfg.common.user_dir, "seed": cfg.common.seed, "log_interval": 1, "cpu": True}
+        config["common"] = {
+            "user_dir": [*cfg.common.user_dir, str(self._filling_plugin)],
+            "fairseq_dir": cfg.common.fairseq_dir,
+            "seed": cfg.common.seed,
+            "log_interval": 1,
+            "cpu": True,
+        }
         config["dataset"] |= {"disable_validation": True, "batch_size": batch_size or cfg.dataset.batch_size}
         config["distributed_training"] |= {"distributed_world_size": ranks}
         config["optimization"] |= {

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from lmkit.checks.zero_weights import fill_zeros
 from lmkit.config.settings import Setting
 from lmkit.data.datasets.base import Dataset
 from lmkit.data.loading.batching import Limits, Position, epoch_batches
@@ -51,12 +52,16 @@ class Subject:
         """Return a newly loaded training dataset."""
         return load_checked(self.task, self.split, None)
 
-    def replica(self, device: Device | None = None) -> Replica:
+    def replica(self, device: Device | None = None, keeps_zeros: bool = False) -> Replica:
         """Return a new copy of the model and criterion as training would start them, in evaluation mode.
 
-        It is on `device`, or by default on the device that training would use.
+        It is on `device`, or by default on the device that training would use. Without `keeps_zeros`, weights that
+        start at zero get random values, so that every layer affects the output.
         """
-        return Replica(starting_objective(self.cfg, self.task, self._origin).eval(), device or self.device, Group())
+        objective = starting_objective(self.cfg, self.task, self._origin).eval()
+        if not keeps_zeros:
+            fill_zeros(objective)
+        return Replica(objective, device or self.device, Group())
 
     def micro_batch(self, samples: Sequence[int] | np.ndarray) -> MicroBatch:
         """Return the batch of these samples, as the first epoch would make it."""
