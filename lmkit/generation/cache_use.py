@@ -33,7 +33,8 @@ def reason_against_cache(model: nn.Module, device: Device, ids: Sequence[int], h
     """Return why the model cannot use a cache, as a clause, or None if it can.
 
     A model with a plugin's modules in it is tried on a few tokens, since such a module may need earlier tokens that
-    the cache does not give it. `ids` are any valid ids of a prompt or a source.
+    the cache does not give it. The answer holds for the present weights only, because a weight of zero hides the
+    layer before it. `ids` are any valid ids of a prompt or a source.
     """
     for method in ("next_logits", "start_decoding") if has_encoder else ("next_logits",):
         if not defines_shortcut(model, method):
@@ -71,5 +72,5 @@ def _cache_gives_the_same(model: nn.Module, device: Device, highest_id: int, has
     except (RuntimeError, ValueError, IndexError):  # the shapes of a one-token step have surprised the plugin
         return False
     is_finite = expected.isfinite()  # a model may forbid some tokens
-    error = (found - expected)[is_finite].abs().max() / expected[is_finite].std()
-    return bool(error <= (1e-3 if device.dtype == torch.float32 else 0.2))
+    tolerance = (1e-3 if device.dtype == torch.float32 else 0.2) * expected[is_finite].std()  # 0 if the head is zero
+    return bool(((found - expected)[is_finite].abs() <= tolerance).all())
