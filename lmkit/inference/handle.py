@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -184,7 +185,7 @@ class Handle:
         if isinstance(prompt, str | Tensor):
             is_batch = getattr(prompt, "ndim", 1) == 2
         else:
-            is_batch = not len(prompt) or not isinstance(prompt[0], int)
+            is_batch = not len(prompt) or not isinstance(prompt[0], Integral)
         prompts = list(prompt) if is_batch else [prompt]
         ids = [self.prompt_ids(each) for each in prompts]
         how, results = self._sampling(options), []
@@ -284,7 +285,7 @@ class Handle:
         """Return the new ids of each prompt's continuations, of which only `nbest` gives more than one."""
         if isinstance(how, Search) or self._other_models:
             numbers = range(first_number, first_number + len(prompts))
-            found = self._search(prompts, Search(**vars(how)), numbers=numbers)
+            found = search(self.models, self.task, self._device, prompts, Search(**vars(how)), numbers=numbers)
             return [[self._without_forced_end(each) for each in hypotheses] for hypotheses in found]
         new: list[list[int]] = [[] for _ in prompts]
         if prompts:
@@ -298,9 +299,6 @@ class Handle:
         tokens = hypothesis.tokens
         is_added = hypothesis.is_cut and not is_from_transformers(self.task.assets)
         return tokens[:-1] if is_added and tokens and tokens[-1] in self._stops else tokens
-
-    def _search(self, sources: list[list[int]], how: Search, **batching: Any) -> list[list[Hypothesis]]:
-        return search(self.models, self.task, self._device, sources, how, **batching)
 
     @property
     def _has_encoder(self) -> bool:
