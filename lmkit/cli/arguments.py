@@ -18,11 +18,12 @@ class Arguments:
     """The command-line arguments of one command. Creating it reads `--config` and imports the plugins.
 
     `early` then holds the config file's values, and those of the flags that must be read first: the ones that choose
-    the task, the model and other components, the checkpoints and the ranks.
+    the task, the model and other components, the checkpoints and the ranks. A command may change `line` and `argv`
+    before it calls `settings`.
     """
 
     def __init__(self, line: CommandLine, argv: Sequence[str]) -> None:
-        self.line, self._argv = line, argv
+        self.line, self.argv = line, argv
         flags = line.peek(argv)
         config = last_value(flags, "config")
         if config and any(imports_fairseq(locate(path)) for path in last_value(flags, "user_dir", [])):
@@ -35,7 +36,7 @@ class Arguments:
 
     def answer_help(self, default_task: str | None = None) -> bool:
         """If `--help` was given, print the help and return True. Without `--task`, it shows `default_task`'s flags."""
-        if not {"-h", "--help"} & set(self._argv):
+        if not {"-h", "--help"} & set(self.argv):
             return False
         command_schema = self.line.command_schema
         if default_task:
@@ -44,7 +45,7 @@ class Arguments:
             )
         chosen = select(command_schema, self.early, loaded_only=["criterion"])  # a built-in criterion imports torch
         try:
-            words = [word for word in self._argv if word not in ("-h", "--help")]
+            words = [word for word in self.argv if word not in ("-h", "--help")]
             text = self.line.help(chosen, [*self._from_file, *self.line.parse(words, chosen)])
         except UserError:  # a mistake in the other flags must not withhold the help
             text = self.line.help(chosen)
@@ -58,4 +59,4 @@ class Arguments:
         which flags exist.
         """
         chosen = select(self.line.command_schema, [*inherited, *self.early])
-        return [*self._from_file, *self.line.parse(self._argv, chosen)]
+        return [*self._from_file, *self.line.parse(self.argv, chosen)]

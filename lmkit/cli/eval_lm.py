@@ -46,7 +46,7 @@ LINE = CommandLine(
 def run(argv: Sequence[str]) -> int:
     """Run the command with these arguments, and return its exit status."""
     arguments = Arguments(LINE, argv)
-    if ran_in_fairseq("eval-lm", arguments, argv) or arguments.answer_help(default_task="language_modeling"):
+    if ran_in_fairseq("eval-lm", arguments) or arguments.answer_help(default_task="language_modeling"):
         return 0
     request = CommandRequest(["eval-lm", *argv], arguments)
     return on_ranks(request, functools.partial(_score_as_rank, request)).status

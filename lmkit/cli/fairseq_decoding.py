@@ -35,12 +35,12 @@ _REFUSED = {
 }
 
 
-def ran_in_fairseq(name: str, arguments: Arguments, argv: Sequence[str]) -> bool:
+def ran_in_fairseq(name: str, arguments: Arguments) -> bool:
     """If the model needs the real fairseq, run fairseq's command `name` on it and return True."""
     if not needs_fairseq(arguments.early):
         return False
     from_file = [setting for setting in arguments.early if not setting.origin.startswith("--")]
-    run_in_fairseq(name, arguments.early, argv, from_file, print_line=emit)
+    run_in_fairseq(name, arguments.early, arguments.argv, from_file, print_line=emit)
     return True
 
 

@@ -26,9 +26,10 @@ LINE = CommandLine(
 
 def run(argv: Sequence[str]) -> int:
     """Run the command with these arguments, and return its exit status."""
-    if ran_in_fairseq("generate", Arguments(LINE, argv), argv):
+    arguments = Arguments(LINE, argv)
+    if ran_in_fairseq("generate", arguments):
         return 0
-    arguments = Arguments(LINE, without_fairseq_flags(argv))
+    arguments.argv = without_fairseq_flags(argv)
     if arguments.answer_help():
         return 0
     if not any(setting.origin == "--path" for setting in arguments.early):

@@ -20,9 +20,10 @@ LINE = CommandLine(
 
 def run(argv: Sequence[str]) -> int:
     """Run the command with these arguments, and return its exit status."""
-    if ran_in_fairseq("interactive", Arguments(LINE, argv), argv):
+    arguments = Arguments(LINE, argv)
+    if ran_in_fairseq("interactive", arguments):
         return 0
-    arguments = Arguments(LINE, without_fairseq_flags(argv))
+    arguments.argv = without_fairseq_flags(argv)
     if arguments.answer_help():
         return 0
     run_interactive(arguments.settings(), print_line=emit)

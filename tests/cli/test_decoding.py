@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 import shutil
 import sys
@@ -209,6 +210,17 @@ def test_the_data_and_the_model_must_belong_together(ours):
     )
 
 
+@pytest.mark.parametrize("command", ["generate", "interactive"])
+def test_a_config_file_may_be_a_pipe_which_can_be_read_only_once(command):
+    Path("input.txt").write_text("der zaun\n")
+    reader, writer = os.pipe()
+    os.write(writer, b"nbest: 2\nlog_format: json\n")
+    os.close(writer)
+    (row,) = run(command, *FAIRSEQS, f"--input input.txt --num-workers 0 --config /dev/fd/{reader}").rows()
+    os.close(reader)
+    assert len(row["hypotheses"]) == 2
+
+
 def test_a_pretraining_task_decodes_its_own_samples():
     command = ("generate", THEIRS / "text", "--path", THEIRS / "bart.pt", "--gen-subset valid --beam 1 --max-len-b 5")
     out = run(*command).out
@@ -233,6 +245,12 @@ def test_a_causal_model_has_a_beam_and_no_splits(causal):
     assert run(*sampling, "--nbest 4").out == run(*sampling, "--num-samples 4").out
     assert "--gen-subset is for an encoder-decoder" in refusal("generate data --gen-subset valid --path", causal)
     assert "use lmkit-generate" in refusal("interactive --path", causal)
+
+
+def test_a_prompt_may_be_a_numpy_array_of_ids(causal):
+    model = lmkit.load(causal)
+    ids, options = model.encode("the bee"), {"greedy": True, "max_new_tokens": 3}
+    assert model.generate(ids.numpy(), **options).tolist() == model.generate(ids, **options).tolist()
 
 
 def test_a_table_that_is_read_as_lines_gets_a_warning():
