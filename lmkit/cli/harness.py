@@ -44,7 +44,8 @@ def run(argv: Sequence[str]) -> int:
     importlib.import_module("lmkit.inference.harness_adapter")
     from lmkit.distributed.device import default_device
 
-    words = ["--model", "lmkit", "--model_args", json.dumps({key: value for key, value in model.items() if value})]
+    given = {key: value for key, value in model.items() if value is not None}
+    words = ["--model", "lmkit", "--model_args", json.dumps(given)]
     words += ["--device", str(default_device(own.cpu)), "--batch_size", "auto"]
     original, sys.argv = sys.argv, ["lmkit-harness", "run", *words, *others]  # the harness reads only sys.argv
     try:

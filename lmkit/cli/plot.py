@@ -78,7 +78,9 @@ def run(argv: Sequence[str]) -> int:
     refuse_input(output, "--output")
     logged = {key for _, runs in curves for rows in runs for row in rows for key in row}
     metrics = _default_metrics(logged) if options.metrics is None else options.metrics.replace(",", " ").split()
-    for metric in metrics or ["--metrics"]:
+    if not metrics:
+        raise UserError("--metrics names no metric. Give some, as in --metrics loss,lr, or drop the flag.")
+    for metric in metrics:
         if metric not in logged - {"split"}:
             hint = suggestion(metric, logged) or f" They have: {', '.join(sorted(logged))}"
             raise UserError(f"No run has logged {metric}.{hint}")

@@ -48,6 +48,7 @@ def test_mistakes(trained):
     Path("bad.jsonl").write_text('oops\n{"split": "train", "num_updates": 1}\n')
     assert "bad.jsonl, line 1" in refusal("plot bad.jsonl")
     assert "Did you mean loss" in refusal("plot", trained, "--metrics los")
+    assert "names no metric" in refusal("plot", trained, "--metrics ,")
     assert "must end in" in refusal("plot", trained, "-o curves.doc")
 
 

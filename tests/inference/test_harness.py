@@ -94,3 +94,4 @@ def test_the_command_reports_what_zero_shot_does(data, monkeypatch):
         [100 * theirs["acc,none"], 100 * theirs["acc_norm,none"]]
     )
     assert "drink" in refusal("harness --tasks drink --path", model)
+    assert "max_length is 0" in refusal("harness --include_path tasks --tasks food --max-length 0 --path", model)
