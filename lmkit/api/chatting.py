@@ -1,16 +1,14 @@
 """`lmkit-generate --chat`: a model answers prompts, or holds one conversation on standard input."""
 
-import contextlib
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from lmkit.api.decoding import Output
-from lmkit.api.lines import arriving_lines, read_lines
+from lmkit.api.lines import arriving_lines, read_lines, require_utf8, typed_lines, with_places
 from lmkit.api.prompts import Prompt, PromptConfig
 from lmkit.config.resolve import Resolved
-from lmkit.data.readers.text import SURROGATE
 from lmkit.errors import UserError
 from lmkit.messages import emit, notice, printable
 from lmkit.tasks.instruction_tuning.messages import Message
@@ -25,8 +23,7 @@ def chat_with(handle: "Handle", resolved: Resolved, output: Output) -> None:
     talk = _Talk(handle, resolved, output)
     prompts = [(f"--prompt {number}", text) for number, text in enumerate(cfg.prompt, 1)]
     if cfg.input is not None:
-        name = "Standard input" if cfg.input == "-" else cfg.input
-        prompts += [(f"{name}, line {number}", text) for number, text in enumerate(read_lines(cfg.input), 1)]
+        prompts += with_places(cfg.input, read_lines(cfg.input))
     converses = cfg.interactive or not (cfg.prompt or cfg.input)
     if (converses or cfg.input == "-") and output.print_line is None:
         raise UserError("lmkit.generate does not read standard input. Give prompt=[...] or input=FILE.")
@@ -43,8 +40,6 @@ class _Talk:
         from lmkit.inference.chat import Chat
 
         cfg: PromptConfig = resolved.sections["prompts"]
-        if cfg.num_samples > 1 and resolved.sections["generation"].nbest > 1:
-            raise UserError("--num-samples and --nbest both give the number of outputs. Keep one.")
         self._chat, self._output, self._samples = Chat(handle, resolved), output, cfg.num_samples
         self._batch_size = resolved.sections["generate"].batch_size
         self._opening: list[Message] = []
@@ -103,8 +98,7 @@ class _Talk:
 
 
 def _message(role: str, text: str, place: str) -> Message:
-    if SURROGATE.search(text):
-        raise UserError(f"{place} is not valid UTF-8. Convert it to that.")
+    require_utf8(place, text)
     return {"role": role, "content": text}
 
 
@@ -112,9 +106,6 @@ def _turns(is_typed: bool) -> Iterator[Prompt]:
     """Yield each line of standard input as soon as it has arrived."""
     if is_typed:
         notice("Type a message. An empty line starts a new conversation, and Ctrl-D ends.")
-        with contextlib.suppress(EOFError):
-            while True:
-                yield "The message", input("> ")
+        yield from (("The message", text) for text in typed_lines())
     else:
-        for number, text in enumerate(itertools.chain.from_iterable(arriving_lines()), 1):
-            yield f"Standard input, line {number}", text
+        yield from with_places("-", itertools.chain.from_iterable(arriving_lines()))

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from lmkit.api.evaluation import required_model
+from lmkit.api.lines import require_utf8
 from lmkit.config import option
+from lmkit.config.fields import flag_of
 from lmkit.config.resolve import Resolved, Schema, resolve
 from lmkit.config.schema import CommonConfig, PluginConfig
 from lmkit.config.settings import Setting, last_value
-from lmkit.data.readers.text import SURROGATE
 from lmkit.errors import UserError
 from lmkit.generation.options import Search
 from lmkit.inference.outside_tokens import TextCodec
@@ -114,7 +115,7 @@ def refuse_given(resolved: Resolved, names: Sequence[str], reason: str) -> None:
     for key in sorted(resolved.given):
         section, _, name = key.partition(".")
         if section in names or name in names:
-            raise UserError(f"--{name.replace('_', '-')} {reason}")
+            raise UserError(f"{flag_of(name)} {reason}")
 
 
 @dataclasses.dataclass
@@ -170,8 +171,7 @@ class Translator:
 
     def encode(self, place: str, text: str) -> list[int] | None:
         """Return a raw source's ids, or None if it is blank or is to be skipped. `place` names it in messages."""
-        if SURROGATE.search(text):
-            raise UserError(f"{place} is not valid UTF-8. Convert it to that.")
+        require_utf8(place, text)
         if not text.strip():
             return None
         ids = self.codec.encode(text)

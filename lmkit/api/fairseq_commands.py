@@ -16,12 +16,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lmkit.api.decoding import Output, Row
-from lmkit.api.lines import line_buffers, name_of
+from lmkit.api.lines import line_buffers, require_utf8, with_places
 from lmkit.api.splits import SplitConfig, results_destination, write_result
 from lmkit.config.fairseq_options import fairseq_has
 from lmkit.config.settings import Setting, last_value
-from lmkit.data.readers.text import SURROGATE
-from lmkit.errors import UserError
 from lmkit.messages import notice, unless_repeated
 from lmkit.plugins import fairseq_library
 from lmkit.registry import FAIRSEQ_PREFIX, TASKS
@@ -155,9 +153,8 @@ def _interactive(command: "FairseqCommand", args: argparse.Namespace, output: Ou
             notice("Type a sentence and press Enter. Ctrl-D ends.")
         first = 1
         for buffer in line_buffers(args.input, args.buffer_size):
-            for number, text in enumerate(buffer, first):
-                if SURROGATE.search(text):
-                    raise UserError(f"{name_of(args.input)}, line {number} is not valid UTF-8. Convert it to that.")
+            for place, text in with_places(args.input, buffer, first):
+                require_utf8(place, text)
             yield [text.strip() for text in buffer]
             _write_sentences(lines, output)
             lines.clear()

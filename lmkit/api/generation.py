@@ -23,6 +23,7 @@ from lmkit.api.scoring import ScoringConfig
 from lmkit.api.splits import SplitConfig, decode_split
 from lmkit.config.resolve import Schema
 from lmkit.config.settings import Setting
+from lmkit.errors import UserError
 from lmkit.generation.options import Search
 from lmkit.inference.outside_tokens import OutsideTokensConfig
 from lmkit.messages import notice
@@ -102,6 +103,8 @@ def run_generation(
     else:
         reason = "is for a split. Name a data folder and no prompts, as in: lmkit-generate DATA --path MODEL"
         refuse_given(resolved, ["split", "scoring"], reason)
+    if prompts.num_samples > 1 and resolved.sections["generation"].nbest > 1:
+        raise UserError("--num-samples and --nbest both give the number of outputs. Keep one.")
     if prompts.chat:
         chat_with(handle, resolved, output)
     else:

@@ -15,7 +15,7 @@ from lmkit.api.decoding import (
     open_models,
     resolve_decoding,
 )
-from lmkit.api.lines import line_buffers, name_of
+from lmkit.api.lines import line_buffers, with_places
 from lmkit.config import option
 from lmkit.config.resolve import Schema
 from lmkit.config.settings import Setting
@@ -63,7 +63,7 @@ def run_interactive(settings: Sequence[Setting], print_line: Callable[[str], Non
     first = 0
     for lines in line_buffers(cfg.input, cfg.buffer_size):
         try:
-            _translate(translator, lines, first, name_of(cfg.input), output)
+            _translate(translator, lines, first, cfg.input, output)
         except UserError as error:
             if not is_typed:
                 raise
@@ -74,9 +74,9 @@ def run_interactive(settings: Sequence[Setting], print_line: Callable[[str], Non
     translator.report_cuts()
 
 
-def _translate(translator: Translator, lines: list[str], first: int, name: str, output: Output) -> None:
-    """Write the results for some lines of the input `name`, of which the first has the index `first`."""
-    sources = [translator.encode(f"{name}, line {number}", text) for number, text in enumerate(lines, first + 1)]
+def _translate(translator: Translator, lines: list[str], first: int, source: str, output: Output) -> None:
+    """Write the results for some lines of the input `source`, of which the first has the index `first`."""
+    sources = [translator.encode(place, text) for place, text in with_places(source, lines, first + 1)]
     started = time.perf_counter()
     found = translator.search_or_leave_empty(sources, first)
     seconds = (time.perf_counter() - started) / len(lines)

@@ -1,16 +1,18 @@
 """Reading the lines of a command's input, which may be a file, a pipe or standard input."""
 
 import codecs
+import contextlib
 import io
 import itertools
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from lmkit.data.readers.text import CHUNK, TextFile
+from lmkit.data.readers.text import CHUNK, SURROGATE, TextFile
+from lmkit.errors import UserError
 from lmkit.messages import warn
 from lmkit.ownership import note_input
 
@@ -20,6 +22,18 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 def name_of(source: str) -> str:
     """Return what a message calls an input at the start of a sentence. "-" is standard input."""
     return "Standard input" if source == "-" else source
+
+
+def with_places(source: str, lines: Iterable[str], first: int = 1) -> Iterator[tuple[str, str]]:
+    """Yield what a message calls each line of an input, as in "a.txt, line 3", and its text."""
+    for number, text in enumerate(lines, first):
+        yield f"{name_of(source)}, line {number}", text
+
+
+def require_utf8(place: str, text: str) -> None:
+    """Raise a `UserError` if the text was decoded from bytes that are not UTF-8. `place` names it in the message."""
+    if SURROGATE.search(text):
+        raise UserError(f"{place} is not valid UTF-8. Convert it to that.")
 
 
 def read_lines(source: str) -> Iterator[str]:
@@ -63,6 +77,13 @@ def line_buffers(source: str, size: int) -> Iterator[list[str]]:
         lines = iter(at_hand)
         while buffer := list(itertools.islice(lines, max(size, 1))):  # fairseq's default is 0, for 1
             yield buffer
+
+
+def typed_lines() -> Iterator[str]:
+    """Yield the lines that the user types after "> ", until Ctrl-D."""
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> ")
 
 
 def arriving_lines() -> Iterator[list[str]]:

@@ -1,17 +1,15 @@
 """The prompts of `lmkit-generate`. A causal model continues them, and an encoder-decoder translates them."""
 
-import contextlib
 import dataclasses
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from lmkit.api.decoding import Output, Row, Translator, one_line
-from lmkit.api.lines import read_lines
+from lmkit.api.lines import read_lines, require_utf8, typed_lines, with_places
 from lmkit.config import option
 from lmkit.config.resolve import Resolved
-from lmkit.data.readers.text import SURROGATE
 from lmkit.errors import UserError
 from lmkit.generation.config import with_model_defaults
 from lmkit.generation.options import Search
@@ -52,35 +50,26 @@ class PromptConfig:
 def answer_prompts(handle: "Handle", resolved: Resolved, output: Output) -> None:
     """Read the prompts that the options name, and write the model's text for each."""
     cfg: PromptConfig = resolved.sections["prompts"]
-    if cfg.num_samples > 1 and resolved.sections["generation"].nbest > 1:
-        raise UserError("--num-samples and --nbest both give the number of outputs. Keep one.")
     kind = _Translating if isinstance(handle.task, Seq2SeqTask) else _Continuing
     model = kind(handle, resolved, output)
     prompts = [(f"--prompt {number}", text) for number, text in enumerate(cfg.prompt, 1)]
-    if cfg.input not in (None, "-"):
-        lines = read_lines(cfg.input or "")
-        prompts += [(f"{cfg.input}, line {number}", text) for number, text in enumerate(lines, 1)]
+    if cfg.input is not None and cfg.input != "-":
+        prompts += with_places(cfg.input, read_lines(cfg.input))
     reads_lines = cfg.interactive or cfg.input == "-" or not (prompts or cfg.input)
     if reads_lines and output.print_line is None:
         raise UserError("lmkit.generate does not read standard input. Give a data folder, prompt=[...] or input=FILE.")
     if reads_lines and (cfg.interactive or sys.stdin.isatty()):
         model.answer(prompts, streams=True)
-        for number, typed in enumerate(_typed_lines(), len(prompts)):
+        notice("Type a prompt. Ctrl-D ends.")
+        for number, typed in enumerate(typed_lines(), len(prompts)):
             try:
                 model.answer([("The prompt", typed)], streams=True, first=number)
             except UserError as error:
                 notice(str(error))
     else:
         if reads_lines and (piped := sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")):
-            prompts += [(f"Standard input, line {number}", text) for number, text in enumerate(lines_of(piped), 1)]
+            prompts += with_places("-", lines_of(piped))
         model.answer(prompts, streams=cfg.stream or (len(prompts) == 1 and sys.stderr.isatty()))
-
-
-def _typed_lines() -> Iterator[str]:
-    notice("Type a prompt. Ctrl-D ends.")
-    with contextlib.suppress(EOFError):
-        while True:
-            yield input("> ")
 
 
 class _Continuing:
@@ -94,10 +83,8 @@ class _Continuing:
         config = {} if options.ignore_generation_config else generation_config(handle.task.assets)
         has_beams = (options.beam or config.get("num_beams") or 1) > 1 and options.is_greedy
         if options.nbest > 1 and not has_beams:  # it is then another name for --num-samples
-            self._samples, options = (
-                options.nbest,
-                dataclasses.replace(options, nbest=1, beam=1 if options.beam else None),
-            )
+            self._samples = options.nbest
+            options = dataclasses.replace(options, nbest=1, beam=1 if options.beam else None)
         self._how = with_model_defaults(dataclasses.replace(resolved, sections={"generation": options}), config)
         self._lists_hypotheses = options.nbest > 1
 
@@ -132,8 +119,7 @@ class _Continuing:
 
     def _checked(self, place: str, text: str) -> list[int]:
         """Return the prompt's token ids, or raise a `UserError` if it is not UTF-8 or is too long for the model."""
-        if SURROGATE.search(text):
-            raise UserError(f"{place} is not valid UTF-8. Convert it to that.")
+        require_utf8(place, text)
         ids, limit = self._handle.prompt_ids(text), getattr(self._handle.model, "max_positions", None)
         if limit and len(ids) > limit:
             raise UserError(f"{place} has {len(ids)} tokens, and the model takes at most {limit}. Shorten it.")
