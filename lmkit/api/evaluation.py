@@ -111,6 +111,16 @@ def required_model(path: str | None) -> str:
     return str(path)
 
 
+def task_and_inherited(
+    request: Request, checkpoint: "Checkpoint", follows_folder: bool = True
+) -> tuple[list[Setting], list[Setting]]:
+    """Return the setting by which the data folder chooses the task, if any, and the settings of the checkpoint."""
+    from lmkit.checkpoint.inheritance import for_evaluation
+
+    task = task_from_folder(request, for_evaluation(checkpoint, request.early)) if follows_folder else []
+    return task, for_evaluation(checkpoint, [*task, *request.early])
+
+
 def _open_with_options(
     request: Request,
     schema: Schema,
@@ -131,8 +141,7 @@ def _open_with_options(
         checkpoint = open_model(source)
     if adapt:
         checkpoint = adapt(checkpoint)
-    task = task_from_folder(request, for_evaluation(checkpoint, request.early)) if follows_folder else []
-    inherited = for_evaluation(checkpoint, [*task, *request.early])
+    task, inherited = task_and_inherited(request, checkpoint, follows_folder)
     user = [*implied, *task, *request.settings(schema, [*inherited, *task])]
     own = [setting for setting in user if setting.name == "model_overrides"]
     overrides = resolve(Schema({"common_eval": ModelSource}, {}), own).sections["common_eval"].model_overrides

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lmkit import released
-from lmkit.api.evaluation import evaluation_schema, model_path
-from lmkit.api.folder_task import task_from_folder
+from lmkit.api.evaluation import evaluation_schema, model_path, task_and_inherited
 from lmkit.api.isolation import call_isolated
 from lmkit.api.keywords import KeywordRequest
 from lmkit.api.npy_output import write_embeddings
@@ -112,15 +111,13 @@ def run_prediction(request: Request, take_line: Callable[[str], None] | None = N
 
 def _predict_as_rank(request: Request, take_line: Callable[[str], None] | None, group: "Group") -> Outcome:
     source = _model_path(request)
-    from lmkit.checkpoint.inheritance import for_evaluation
     from lmkit.inference.predictor import RankPredictor, is_data_folder
     from lmkit.interop import open_model
     from lmkit.interop.fairseq.reading import as_native
     from lmkit.training.loaded import LoadedModel
 
     checkpoint = as_native(open_model(source), None, "lmkit-predict")
-    task = task_from_folder(request, for_evaluation(checkpoint, request.early))
-    inherited = for_evaluation(checkpoint, [*task, *request.early])
+    task, inherited = task_and_inherited(request, checkpoint)
     task_class = TASKS[last_value([*inherited, *task, *request.early], "task._name")].target
     decoding = {"generation": Search} if issubclass(task_class, Seq2SeqTask | InstructionTuningTask) else {}
     schema = evaluation_schema(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmkit.config import option
-from lmkit.config.fields import options_of
+from lmkit.config.fields import flag_of, options_of
 from lmkit.config.resolve import Resolved
 from lmkit.config.settings import Setting
 from lmkit.data.storage.folder import DICTIONARY, DataFolder
@@ -120,9 +120,9 @@ class ZeroShot:
 
         The other ranks do their share at once, and get nothing.
         """
-        path = Path(source).expanduser()
-        if self._group.size > 1 and path.exists() and not (path.is_file() or path.is_dir()):
-            raise UserError(f"Every rank reads the input, and {source} is a pipe. Give a file.")
+        from lmkit.inference.predictor import refuse_shared_pipe
+
+        refuse_shared_pipe(source, self._group)
         rows = self._predictions(source, subset)
         if not self._group.is_first:
             for _ in rows:
@@ -156,7 +156,7 @@ def _check_options(resolved: Resolved) -> None:
         raise UserError("Under --zero-shot, each rank holds the whole model. Drop --ddp-backend.")
     for section, _, name in sorted(key.partition(".") for key in resolved.given):
         if section in ("task", "criterion", "dataset") and name not in {*_HONOURED, "_name"}:
-            raise UserError(f"--{name.replace('_', '-')} has no effect with --zero-shot. Drop it.")
+            raise UserError(f"{flag_of(name)} has no effect with --zero-shot. Drop it.")
 
 
 def _model_settings(resolved: Resolved, user: Sequence[Setting]) -> list[Setting]:

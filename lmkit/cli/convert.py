@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from lmkit.api.conversion import SCHEMA, run_conversion
+from lmkit.api.keywords import import_plugins
 from lmkit.config.fields import flag_of
 from lmkit.config.flags import Parser
 from lmkit.config.resolve import resolve
 from lmkit.config.settings import Setting
 from lmkit.messages import emit
-from lmkit.plugins import fairseq_library, import_user_dir
 from lmkit.registry import CONVERTERS
 
 
@@ -58,12 +58,8 @@ def run(argv: Sequence[str]) -> int:
         return 0
     values = vars(parser.parse_intermixed_args(argv))
     models, destination = values.pop("model"), values.pop("destination")
-    options = resolve(SCHEMA, [Setting(name, value, flag_of(name)) for name, value in values.items()]).sections[
-        "convert"
-    ]
-    if options.fairseq_dir:
-        fairseq_library().use_checkout(options.fairseq_dir)
-    for path in options.user_dir:
-        import_user_dir(path)
+    settings = [Setting(name, value, flag_of(name)) for name, value in values.items()]
+    options = resolve(SCHEMA, settings).sections["convert"]
+    import_plugins(settings)
     run_conversion(models, destination, options)
     return 0

@@ -47,8 +47,7 @@ class RankPredictor:
         self, loaded: LoadedModel, reading: FilesConfig, source: str, subset: str, scratch: Path, group: Group
     ) -> None:
         require_served_head(loaded)
-        if group.size > 1 and Path(source).exists() and not (Path(source).is_file() or Path(source).is_dir()):
-            raise UserError(f"Every rank reads the input, and {source} is a pipe. Give a file.")
+        refuse_shared_pipe(source, group)
         self._loaded, self._source, self._subset, self._scratch, self._group = loaded, source, subset, scratch, group
         self.options: Any = dataclasses.replace(reading, trainpref=[], validpref=[], testpref=[source])
         self._device = Device.choose(loaded.cfg.common)
@@ -114,6 +113,13 @@ class RankPredictor:
                     yield validation.split, predictions
         if not self._group.is_first:
             raise _NothingLeft
+
+
+def refuse_shared_pipe(source: str, group: Group) -> None:
+    """Raise a `UserError` if several ranks would read one pipe, of which each would get only a part."""
+    path = Path(source).expanduser()
+    if group.size > 1 and path.exists() and not (path.is_file() or path.is_dir()):
+        raise UserError(f"Every rank reads the input, and {source} is a pipe. Give a file.")
 
 
 def is_data_folder(source: str) -> bool:

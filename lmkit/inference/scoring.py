@@ -53,15 +53,15 @@ class Scorer:
         self._model, self._task = handle.model, handle.task
         self.objective = _objective_of(handle)
         self.encoder = TextEncoder(handle.task)
-        self.max_length = most_positions(handle.model, "source")
-        if self.max_length == NO_LIMIT:
-            self.max_length = max_length or handle.task.max_positions or NO_LIMIT
-        elif max_length and max_length > self.max_length:
+        positions = most_positions(handle.model, "source")
+        if max_length and max_length > positions:
             raise UserError(
-                f"The model takes at most {self.max_length} tokens, not {max_length}. "
+                f"The model takes at most {positions} tokens, not {max_length}. "
                 "Lower --tokens-per-sample, or the harness's --max-length."
             )
-        self.max_length = max_length or self.max_length
+        if positions == NO_LIMIT:
+            positions = handle.task.max_positions or NO_LIMIT
+        self.max_length = max_length or positions
         if self.max_length <= len(self.encoder.opening) + len(self.encoder.closing):
             raise UserError(f"A length of {self.max_length} leaves no room beside the special tokens. Raise it.")
         vocabulary, pad = len(handle.dictionary), handle.dictionary.pad
