@@ -28,12 +28,17 @@ def count_correct(logits: Tensor, targets: Tensor) -> None:
 
     `logits`, [rows, vocabulary], are changed and then restored, so call this before autograd saves them.
     """
-    counts = _counts.get()
-    if counts is None:
+    if _counts.get() is None:
         return
     # On a CPU, `amax` is vectorised and `argmax` is not. Hiding the target makes a tie count as a mistake.
     logits, places = logits.detach(), targets[:, None]
     target_logits = logits.gather(1, places)
     best_others = logits.scatter_(1, places, -torch.inf).amax(1, keepdim=True)
     logits.scatter_(1, places, target_logits)
-    counts.append(Mean((target_logits > best_others).sum(), len(targets)))
+    count_leading(target_logits - best_others)
+
+
+def count_leading(leads: Tensor) -> None:
+    """Within `counting_correct`, count the positive `leads`: each is a target's logit minus the highest other one."""
+    if (counts := _counts.get()) is not None:
+        counts.append(Mean((leads > 0).sum(), len(leads)))

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lmkit.kernels import native
+from lmkit.kernels._native import ACTIVATIONS
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "relu_squared", "tanh", "linear"]
-_COMPILED = ("gelu", "gelu_tanh", "relu", "silu")
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -33,7 +33,7 @@ def plain_activate(x: Tensor, name: Activation, gated: bool = False) -> Tensor:
     return _FUNCTIONS[name](gate) * value
 
 
-class _NativeActivate(torch.autograd.Function):
+class _NativeActivate(native.Kernel):
     @staticmethod
     def forward(ctx: Any, x: Tensor, name: Activation, gated: bool) -> Tensor:
         ctx.options = (name, gated)
@@ -54,5 +54,5 @@ class _NativeActivate(torch.autograd.Function):
 
 def activate(x: Tensor, name: Activation, gated: bool = False) -> Tensor:
     """Return the activation `f(x)`, or if `gated`, `f(first half) * second half` of the last dimension."""
-    is_compiled = name in _COMPILED and x.ndim == 2 and native.applies(x)
-    return _NativeActivate.apply(x, name, gated) if is_compiled else plain_activate(x, name, gated)
+    is_compiled = name in ACTIVATIONS and x.ndim == 2 and native.applies(x)
+    return _NativeActivate.run(x, name, gated) if is_compiled else plain_activate(x, name, gated)

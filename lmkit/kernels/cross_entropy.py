@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lmkit.kernels import native
+from lmkit.kernels.accuracy import count_correct, count_leading
 from lmkit.kernels.compiling import fusable, is_compiler_on
 
 # The gradient lies between -1 and 1. This is the largest power of two by which float16 can scale it.
@@ -30,11 +31,16 @@ def gradient_scale(dtype: torch.dtype) -> float:
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> CrossEntropy:
-    """Compute each row's loss and, if `with_gradient`, its gradient. This may overwrite `logits`."""
+    """Compute each row's loss and, if `with_gradient`, its gradient. This may overwrite `logits`.
+
+    Within `counting_correct`, it also counts the rows in which the target has the highest logit.
+    """
     if native.applies(logits):
-        losses = logits.new_empty(len(logits))
-        native.call("cross_entropy", logits, targets, losses, with_gradient)
+        losses, leads = logits.new_empty(len(logits)), logits.new_empty(len(logits))
+        native.call("cross_entropy", logits, targets.contiguous().numpy(), losses, leads, with_gradient)
+        count_leading(leads)
         return CrossEntropy(losses, logits if with_gradient else None)
+    count_correct(logits, targets)
     if is_compiler_on():
         return CrossEntropy(*_compiled_cross_entropy(logits, targets, with_gradient))
     return _eager_cross_entropy(logits, targets, with_gradient)

@@ -58,7 +58,7 @@ def plain_dropout_add(x: Tensor, residual: Tensor | None, state: DropoutState) -
     return x if residual is None else x + residual
 
 
-class _NativeDropoutAdd(torch.autograd.Function):
+class _NativeDropoutAdd(native.Kernel):
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor | None, state: DropoutState) -> Tensor:
         ctx.state = state
@@ -78,7 +78,7 @@ def dropout_add(x: Tensor, residual: Tensor | None, state: DropoutState | None) 
     """Return `dropout(x) + residual` for [rows, width]. A `state` or `residual` of None leaves that step out."""
     if state is not None:
         if native.applies(x):
-            return _NativeDropoutAdd.apply(x, residual, state)
+            return _NativeDropoutAdd.run(x, residual, state)
         if x.is_cpu and not torch.compiler.is_compiling():
             return plain_dropout_add(x, residual, state)
         x = F.dropout(x, state.p)  # an accelerator's own generator, seeded for each batch, is far faster

@@ -40,7 +40,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None
     """
     out = a.new_empty(a.size(0), b.size(1)) if out is None else out
     if is_own(a, b):
-        native.call("matmul", *_as_stored(a), *_as_stored(b), bias, out, add)
+        native.call("matmul", *_as_stored(a), *_as_stored(b), bias, out, None, add)
     elif out.dtype != a.dtype:
         _float32_product(a, b, out, add)
     elif add or bias is not None:
@@ -48,6 +48,19 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None
     else:
         torch.mm(a, b, out=out)
     return out
+
+
+def layer_gradients(grad: Tensor, x: Tensor, grad_weight: Tensor, grad_bias: Tensor | None, add: bool = False) -> None:
+    """Write, or with `add` add, a linear layer's gradients: `grad.T @ x` for its weight and `grad.sum(0)` for its bias.
+
+    `x` is the layer's input, and `grad` the gradient of its output. lmkit's kernel computes both in one pass.
+    """
+    if is_own(grad, x):
+        native.call("matmul", grad, True, x, False, None, grad_weight, grad_bias, add)
+        return
+    product(grad.T, x, out=grad_weight, add=add)
+    if grad_bias is not None:
+        product(grad.new_ones(1, len(grad)), grad, out=grad_bias[None], add=add)
 
 
 def _float32_product(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:

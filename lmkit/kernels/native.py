@@ -5,15 +5,14 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch  # first, so that the kernels share torch's OpenMP threads instead of loading their own
 
 from lmkit.errors import UserError
 from lmkit.kernels._native import Native, instruction_sets
+from lmkit.kernels.idle_threads import IdleThreads
 
-_TYPES = {torch.float32: np.dtype(np.float32).str, torch.int64: np.dtype(np.int64).str}
-_NOWHERE = np.zeros(1)
 _kernels: Native | None = None
+_idle_threads = IdleThreads()
 
 
 def choices() -> list[str]:
@@ -56,23 +55,31 @@ def call(kernel: str, *arguments: Any) -> None:
 
     Output tensors must be contiguous. Input tensors are copied if they are not.
     """
-    arrays = [np.asarray(_Memory(x)) if isinstance(x, torch.Tensor) else x for x in arguments]
-    is_watched = torch.autograd._profiler_enabled()
-    with torch.profiler.record_function(f"lmkit::{kernel}") if is_watched else contextlib.nullcontext():
-        getattr(_kernels, kernel)(*arrays, torch.get_num_threads())
+    threads = torch.get_num_threads()
+    if threads > 1:
+        _idle_threads.adapt()
+    contiguous = [x.contiguous() if isinstance(x, torch.Tensor) else x for x in arguments]
+    if torch.autograd._profiler_enabled():
+        with torch.profiler.record_function(f"lmkit::{kernel}"):
+            getattr(_kernels, kernel)(*contiguous, threads)
+    else:
+        getattr(_kernels, kernel)(*contiguous, threads)
 
 
-class _Memory:
-    """A view of a tensor's memory for NumPy.
+class Kernel(torch.autograd.Function):
+    """An autograd function whose passes are compiled CPU kernels. Call it with `run`."""
 
-    `Tensor.numpy()` would forbid resizing the storage for good, and FSDP frees a parameter by resizing its storage.
-    """
+    @classmethod
+    def run(cls, *arguments: Any) -> torch.Tensor:
+        """Return `apply(*arguments)`. Without gradients it skips autograd, which takes longer than a small kernel."""
+        return cls.apply(*arguments) if torch.is_grad_enabled() else cls.forward(_NoContext(), *arguments)
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor = tensor.cpu().contiguous()
-        address = tensor.data_ptr() if tensor.numel() else _NOWHERE.ctypes.data
-        layout = {"shape": tuple(tensor.shape), "typestr": _TYPES[tensor.dtype], "data": (address, False)}
-        self.__array_interface__ = {"version": 3, **layout}
+
+class _NoContext:
+    """Stands in for autograd's context when no backward pass will follow."""
+
+    def save_for_backward(self, *tensors: torch.Tensor | None) -> None:
+        pass
 
 
 _select(os.environ.get("LMKIT_KERNELS") or choices()[0])

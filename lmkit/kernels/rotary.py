@@ -39,7 +39,7 @@ def plain_rotate(x: Tensor, angles: Tensor, heads: int) -> Tensor:
     return torch.cat([turned.flatten(1).to(x.dtype), x[:, heads * dim :]], dim=1)
 
 
-class _NativeRotate(torch.autograd.Function):
+class _NativeRotate(native.Kernel):
     @staticmethod
     def forward(ctx: Any, x: Tensor, angles: Tensor, heads: int) -> Tensor:
         ctx.angles, ctx.heads = angles, heads
@@ -60,4 +60,4 @@ def rotate(x: Tensor, angles: Tensor, heads: int) -> Tensor:
 
     `heads` is the number of query and key heads together, which come first. `angles` is from `rotary_angles`.
     """
-    return _NativeRotate.apply(x, angles, heads) if native.applies(x) else plain_rotate(x, angles, heads)
+    return _NativeRotate.run(x, angles, heads) if native.applies(x) else plain_rotate(x, angles, heads)

@@ -13,7 +13,7 @@ from lmkit.kernels import native
 from lmkit.kernels.accuracy import count_correct
 from lmkit.kernels.cross_entropy import cross_entropy, gradient_scale
 from lmkit.kernels.hardware import HALF_PRECISIONS, has_float32_products
-from lmkit.kernels.matmul import product
+from lmkit.kernels.matmul import layer_gradients, product
 
 _CPU_ROWS = 512  # enough to repay each pass over the weight and its gradient
 _ACCELERATOR_LOGITS = 1 << 28  # elements of a chunk
@@ -88,7 +88,6 @@ class _OnePassLoss(torch.autograd.Function):
             chunk = slice(start, start + rows)
             part = hidden[chunk]
             logits = product(part, weight.T, bias, out=buffer[: len(part)])
-            count_correct(logits, targets[chunk])
             row_losses, gradient, factors = cross_entropy(logits, targets[chunk], training)
             losses.append(row_losses)
             if gradient is None:
@@ -98,6 +97,10 @@ class _OnePassLoss(torch.autograd.Function):
                 product(gradient, weight, out=grad_hidden[chunk])
                 if factors is not None:
                     grad_hidden[chunk].mul_(factors)
+            if grad_weight is not None and factors is None and trained_rows is None:
+                layer_gradients(gradient, part, grad_weight, grad_bias, add=start > 0)
+                del gradient
+                continue
             if grad_weight is not None:
                 scaled = part if factors is None else torch.mul(part, factors, out=torch.empty_like(part))
                 product(gradient[:, trained].T, scaled, out=grad_weight, add=start > 0)
@@ -105,7 +108,9 @@ class _OnePassLoss(torch.autograd.Function):
                 row = part.new_ones(1, len(part)) if factors is None else factors.view(1, -1).to(dtype)
                 product(row, gradient, out=grad_bias[None], add=start > 0)
             del gradient  # or it would live beside that of the next chunk
-        ctx.save_for_backward(grad_hidden, *(None if x is None else x[:symbols] for x in (grad_weight, grad_bias)))
+        if len(weight) > symbols:  # only then, since autograd would copy a view to add a tied embedding's gradient
+            grad_weight, grad_bias = (None if x is None else x[:symbols] for x in (grad_weight, grad_bias))
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return torch.cat(losses).sum()
 
     @staticmethod

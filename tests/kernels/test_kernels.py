@@ -96,7 +96,7 @@ def test_attention_survives_large_scores(build):
     agree(lambda x: kernels.attend(x, AttentionMask(np.array([0, 20]), 1, 1)), torch.randn(20, 24) * 8, tolerance=2e-3)
 
 
-@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "relu", "silu"])
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "relu", "relu_squared", "silu"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_activation(build, name, gated):
     x = torch.randn(9, 38) * 3
@@ -107,6 +107,19 @@ def test_activation(build, name, gated):
 @pytest.mark.parametrize("shape", [(1, 5), (150, 37), (0, 4)])
 def test_rms_norm(build, shape):
     agree(lambda x, gain: kernels.rms_norm(x, gain, 0.01), torch.randn(shape), torch.randn(shape[1]))
+
+
+@pytest.mark.parametrize(("rows", "heads", "dim", "rest"), [(1, 1, 2, 0), (150, 3, 37, 5), (70, 4, 32, 64)])
+def test_rms_norm_of_each_head(build, rows, heads, dim, rest):
+    inputs = torch.randn(rows, heads * dim + rest), torch.randn(heads, dim)
+    agree(lambda x, gains: kernels.rms_norm_heads(x, gains, 0.01), *inputs, tolerance=1e-4)
+
+
+def test_a_kernel_refuses_a_tensor_of_another_type_or_shape():
+    x = torch.randn(30, 8)
+    for gain in (torch.ones(8, dtype=torch.float64), torch.ones(9), torch.ones(8, device="meta")):
+        with native.use_kernels("baseline"), pytest.raises(ValueError, match="kernel"):
+            native.call("rms_norm", x, gain, None, torch.empty_like(x), None, 8, 0.01)
 
 
 @pytest.mark.parametrize(("rows", "depth", "width"), [(1, 3, 1), (2, 64, 8), (7, 300, 251)])
@@ -206,7 +219,9 @@ def test_nan_is_not_hidden(build):
     x = torch.randn(4, 24)
     x[1, 0] = torch.nan
     assert kernels.attend(x, AttentionMask(np.array([0, 4]), 1, 1))[1].isnan().all()
-    assert all(kernels.activate(x, name)[1, 0].isnan() for name in ("gelu", "gelu_tanh", "relu", "silu"))
+    assert all(
+        kernels.activate(x, name)[1, 0].isnan() for name in ("gelu", "gelu_tanh", "relu", "relu_squared", "silu")
+    )
     assert kernels.vocabulary_loss(x, torch.randn(5, 24), None, torch.arange(4)).isnan()
 
 

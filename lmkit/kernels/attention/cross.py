@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lmkit.kernels import native
+from lmkit.kernels.attention.mask import AttentionMask
 from lmkit.kernels.attention.padded import torch_attention
 from lmkit.kernels.dropout import DropoutState, keep_mask
 from lmkit.kernels.hardware import HALF_PRECISIONS, cuda_generation
@@ -37,12 +38,21 @@ def cross_attend(q: Tensor, kv: Tensor, mask: CrossMask, dropout: DropoutState |
         [target tokens, heads * dim].
     """
     if native.applies(q):
-        return _NativeCrossAttend.apply(q, kv, mask, dropout)
+        return _NativeCrossAttend.run(q, kv, mask, dropout)
     if q.is_cpu:
         return plain_cross_attend(q, kv, mask, dropout)
     dim = q.size(1) // mask.heads
     fits_flash = q.dtype in HALF_PRECISIONS and dim % 8 == 0 and dim <= 128 and cuda_generation(q.device) >= 8
     return (flash_cross_attend if fits_flash else padded_cross_attend)(q, kv, mask, dropout)
+
+
+def attend_globally(q: Tensor, kv: Tensor, mask: AttentionMask, dropout: DropoutState | None = None) -> Tensor:
+    """Compute the attention of the global tokens to their whole sequence.
+
+    `q`, `dropout` and the result have a row for each global token. `kv` has a row for every token.
+    """
+    query_offsets = np.concatenate([[0], np.cumsum(mask.shared_keys)])
+    return cross_attend(q, kv, CrossMask(query_offsets, mask.offsets, mask.heads), dropout)
 
 
 def plain_cross_attend(q: Tensor, kv: Tensor, mask: CrossMask, dropout: DropoutState | None = None) -> Tensor:
@@ -82,7 +92,7 @@ def padded_cross_attend(q: Tensor, kv: Tensor, mask: CrossMask, dropout: Dropout
     return query_padding.pack_heads(torch_attention(queries, keys, values, visible, dropout.p if dropout else 0.0))
 
 
-class _NativeCrossAttend(torch.autograd.Function):
+class _NativeCrossAttend(native.Kernel):
     @staticmethod
     def forward(ctx: Any, q: Tensor, kv: Tensor, mask: CrossMask, dropout: DropoutState | None) -> Tensor:
         ctx.options = (*mask, dropout.for_kernel() if dropout else None)

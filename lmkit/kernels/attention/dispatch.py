@@ -28,7 +28,7 @@ def attend(qkv: Tensor, mask: AttentionMask, dropout: DropoutState | None = None
         [tokens, heads * dim].
     """
     if native.applies(qkv):
-        return _NativeAttend.apply(qkv, None if bias is None else bias.float(), mask, dropout)
+        return _NativeAttend.run(qkv, None if bias is None else bias.float(), mask, dropout)
     if qkv.is_cpu:
         return plain_attend(qkv, mask, dropout, bias)
     return gpu_attend(qkv, mask, dropout) if bias is None else biased_attend(qkv, mask, dropout, bias)
@@ -55,7 +55,7 @@ def plain_attend(
     return torch.cat(results)
 
 
-class _NativeAttend(torch.autograd.Function):
+class _NativeAttend(native.Kernel):
     @staticmethod
     def forward(
         ctx: Any, qkv: Tensor, bias: Tensor | None, mask: AttentionMask, dropout: DropoutState | None

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lmkit.data.randomness import keys
 from lmkit.kernels.attention.mask import AttentionMask, bias_at
-from lmkit.kernels.dropout import DropoutState, dropout_add
+from lmkit.kernels.dropout import DropoutState
 from lmkit.kernels.hardware import HALF_PRECISIONS, cuda_generation
 from lmkit.kernels.padding import Padding
 from lmkit.kernels.transfer import to_device
@@ -123,23 +122,3 @@ def _attend_in_blocks(qkv: Tensor, mask: AttentionMask, p: float) -> Tensor:
     kv = padded[..., q.size(1) * q.size(3) :][:, key_positions].flatten(0, 1)
     k, v = _split(kv, [mask.kv_heads, mask.kv_heads])
     return padding.pack_heads(torch_attention(q, k, v, visible, p))
-
-
-def attend_globally(q: Tensor, kv: Tensor, mask: AttentionMask, dropout: DropoutState | None = None) -> Tensor:
-    """Compute the attention of the global tokens to their whole sequence.
-
-    `q`, `dropout` and the result have a row for each global token. `kv` has a row for every token.
-    """
-    query_padding, key_padding = Padding(mask.shared_keys, q.device), Padding(np.diff(mask.offsets), q.device)
-    q = query_padding.pad(q).unflatten(-1, (mask.heads, -1)).transpose(1, 2)
-    k, v = _split(key_padding.pad(kv), [mask.heads, mask.heads])
-    visible = key_padding.is_real[:, None, None] if key_padding.is_needed else None
-    if dropout is None or not q.is_cpu:
-        return query_padding.pack_heads(torch_attention(q, k, v, visible, dropout.p if dropout else 0.0))
-    scores = q * q.size(-1) ** -0.5 @ k.mT  # [sequences, heads, global tokens, length]
-    if visible is not None:
-        scores = scores.masked_fill(~visible, -torch.inf)
-    token_keys = query_padding.pad(torch.from_numpy(dropout.keys.astype(np.int64))).numpy()
-    row_keys = keys(token_keys[:, None], np.arange(mask.heads)[:, None]).astype(np.uint32).ravel()
-    weights = dropout_add(scores.softmax(-1).flatten(0, 2), None, dropout._replace(keys=row_keys))
-    return query_padding.pack_heads(weights.view_as(scores) @ v)

@@ -19,8 +19,7 @@ def native_attention_step(
         window: How far back a token attends, or None.
         bias: [heads, 2 * reach + 1], a score bias by relative distance, or None.
     """
-    _, stored_heads, room, dim = stored.shape
-    out = qkv.new_empty(len(qkv), heads * dim)
-    sizes = heads, stored_heads // 2, room if window is None else window
-    native.call("attention_step", qkv, stored.view(-1, dim), out, bias, positions, *sizes)
+    rows, _, room, dim = stored.shape
+    out = qkv.new_empty(rows, heads * dim)
+    native.call("attention_step", qkv, stored, out, bias, positions, heads, room if window is None else window)
     return out

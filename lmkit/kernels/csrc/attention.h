@@ -10,7 +10,7 @@ typedef struct {
     int64_t wide, narrow;           /* the row steps of buffers with a column for each key, or each dimension */
     int64_t key_at, value_at;
     float scale;
-    float *keys_t, *values_t;                 /* [dim, wide] */
+    float *keys_t, *values_t;                 /* [key_length / LANES, dim, LANES] */
     float *rows, *grad_keys, *grad_values;    /* [key_length, narrow]; `rows` holds the values, or backward the keys */
     float *scores, *grad_scores;              /* [TILE, wide] */
     float *queries, *grad_outs, *tile_result; /* [TILE, narrow] */
@@ -27,8 +27,8 @@ typedef struct {
 } Tile;
 
 static Tile tile_at(const Attention *a, const Job *job, int64_t head, int64_t first) {
-    int64_t count = smaller(TILE, job->length - first), prefix = round_up(job->shared, PANEL);
-    int64_t from = first > a->window ? (first - a->window) / PANEL * PANEL : 0;
+    int64_t count = smaller(TILE, job->length - first), prefix = round_up(job->shared, LANES);
+    int64_t from = first > a->window ? (first - a->window) / LANES * LANES : 0;
     int64_t end = smaller(first + count + (a->causal ? 0 : a->window), job->key_length);
     if (from <= prefix) return (Tile){head, first, count, 0, 0, end > job->shared ? end : job->shared};
     return (Tile){head, first, count, prefix, from - prefix, end - from + prefix};
@@ -38,24 +38,27 @@ INLINE int64_t key_of(Tile t, int64_t column) { return column < t.prefix ? colum
 
 /* c[tile, keys] = a[tile, dim] b[dim, all keys] */
 static void onto_keys(const Job *job, Tile t, float *c, Strided a, const float *b, int64_t dim) {
-    multiply(c, job->wide, a, b, job->wide, t.count, t.prefix, dim, 0);
-    multiply(c + t.prefix, job->wide, a, b + t.prefix + t.skip, job->wide, t.count, t.keys - t.prefix, dim, 0);
+    Vectors before = {b, LANES, dim * LANES}, after = {b + (t.prefix + t.skip) * dim, LANES, dim * LANES};
+    if (t.prefix) multiply(c, job->wide, a, before, t.count, t.prefix, dim, 0);
+    multiply(c + t.prefix, job->wide, a, after, t.count, t.keys - t.prefix, dim, 0);
 }
+
+INLINE Vectors narrow_rows(const Job *job, const float *at) { return (Vectors){at, job->narrow, LANES}; }
 
 /* tile_result = a[tile, keys] rows[all keys, dim] */
 static void over_keys(const Job *job, Tile t, const float *a, int64_t dim) {
     Strided before = {a, job->wide, 1}, after = {a + t.prefix, job->wide, 1};
-    const float *rows = job->rows + (t.prefix + t.skip) * job->narrow;
-    multiply(job->tile_result, job->narrow, after, rows, job->narrow, t.count, dim, t.keys - t.prefix, 0);
-    if (t.prefix) multiply(job->tile_result, job->narrow, before, job->rows, job->narrow, t.count, dim, t.prefix, 1);
+    Vectors later = narrow_rows(job, job->rows + (t.prefix + t.skip) * job->narrow);
+    multiply(job->tile_result, job->narrow, after, later, t.count, dim, t.keys - t.prefix, 0);
+    if (t.prefix) multiply(job->tile_result, job->narrow, before, narrow_rows(job, job->rows), t.count, dim, t.prefix, 1);
 }
 
 /* c[all keys, dim] += a[tile, keys]' b[tile, dim] */
 static void into_keys(const Job *job, Tile t, float *c, const float *a, const float *b, int64_t dim) {
     Strided before = {a, 1, job->wide}, after = {a + t.prefix, 1, job->wide};
     float *later = c + (t.prefix + t.skip) * job->narrow;
-    multiply(c, job->narrow, before, b, job->narrow, t.prefix, dim, t.count, 1);
-    multiply(later, job->narrow, after, b, job->narrow, t.keys - t.prefix, dim, t.count, 1);
+    if (t.prefix) multiply(c, job->narrow, before, narrow_rows(job, b), t.prefix, dim, t.count, 1);
+    multiply(later, job->narrow, after, narrow_rows(job, b), t.keys - t.prefix, dim, t.count, 1);
 }
 
 /* Where the bias of a query's first column is, in its head's table. A bias excludes shared keys, so prefix is 0. */
@@ -105,27 +108,27 @@ static void forward_tile(const Attention *a, const Job *job, Tile t) {
     const int64_t head = t.head, first = t.first, count = t.count, keys = t.keys;
     const Dropout dropout = a->dropout;
     const float scale = job->scale;
-    float shares[TILE];
+    float highest[TILE], totals[TILE]; /* each step has a loop of its own, so that short rows overlap in time */
     score_tile(a, job, t);
+    for (int64_t i = 0; i < count; i++) highest[i] = max_of_row(job->scores + i * job->wide, round_up(keys, LANES));
     for (int64_t i = 0; i < count; i++) {
-        int64_t token = job->start + first + i;
-        float *row = job->scores + i * job->wide, most = max_of_row(row, round_up(keys, LANES));
-        uint32_t key = row_key(a, token, head);
+        float *row = job->scores + i * job->wide, most = highest[i];
+        uint32_t key = row_key(a, job->start + first + i, head);
         vec sums = splat(0);
         for (int64_t j = 0; j < keys; j += LANES) {
             vec e = exponential((load(row + j) - most) * scale);
             sums += e;
             store(row + j, dropout.keys ? e * dropout_factors(&dropout, key, key_of(t, j)) : e);
         }
-        float sum = sum_of(sums);
-        shares[i] = 1 / sum;
-        a->log_sums[token * a->heads + head] = most * scale + logf(sum);
+        totals[i] = sum_of(sums);
     }
     over_keys(job, t, job->scores, a->dim);
     for (int64_t i = 0; i < count; i++) {
-        float *out = a->out + ((job->start + first + i) * a->heads + head) * a->dim;
+        int64_t at = (job->start + first + i) * a->heads + head;
+        float *out = a->out + at * a->dim, share = 1 / totals[i];
+        a->log_sums[at] = highest[i] * scale + logf(totals[i]);
         for (int64_t d = 0; d < a->dim; d += LANES)
-            store_some(out + d, a->dim - d, load(job->tile_result + i * job->narrow + d) * shares[i]);
+            store_some(out + d, a->dim - d, load(job->tile_result + i * job->narrow + d) * share);
     }
 }
 
@@ -167,10 +170,10 @@ static void run_job(const Attention *a, const Job *job) {
     int64_t length = job->key_length, step = a->kv_step, group = a->heads / a->kv_heads;
     int backward = a->grad_out != NULL;
     if (!job->length && !backward) return; /* in beam search, a finished sentence has no queries */
-    transpose(job->keys_t, job->wide, a->kv + job->key_at, step, length, a->dim);
+    transpose(job->keys_t, LANES, a->dim * LANES, a->kv + job->key_at, step, length, a->dim);
     copy_rows(job->rows, job->narrow, a->kv + (backward ? job->key_at : job->value_at), step, length, a->dim, 1);
     if (backward) {
-        transpose(job->values_t, job->wide, a->kv + job->value_at, step, length, a->dim);
+        transpose(job->values_t, LANES, a->dim * LANES, a->kv + job->value_at, step, length, a->dim);
         memset(job->grad_keys, 0, length * job->narrow * sizeof(float));
         memset(job->grad_values, 0, length * job->narrow * sizeof(float));
     }
@@ -187,7 +190,7 @@ static void run_job(const Attention *a, const Job *job) {
 /* Lay out one thread's buffers in one allocation, which starts at `keys_t`. */
 static int allocate(Job *job, int64_t longest, int64_t dim) {
     job->wide = round_up(longest, 32) + 16; /* an odd number of cache lines, so rows spread over the cache's sets */
-    job->narrow = round_up(dim, PANEL);
+    job->narrow = round_up(dim, LANES);
     float **buffers[] = {&job->keys_t, &job->values_t, &job->rows, &job->grad_keys, &job->grad_values,
                          &job->scores, &job->grad_scores, &job->queries, &job->grad_outs, &job->tile_result};
     int64_t by_key = dim * job->wide, by_row = longest * job->narrow;
@@ -202,6 +205,7 @@ static int allocate(Job *job, int64_t longest, int64_t dim) {
 
 static int attention(const Attention *a, int threads) {
     int64_t longest = 1;
+    int64_t chunk = a->sequences * a->kv_heads / (16 * threads) + 1; /* neighbouring jobs read neighbouring memory */
     int failed = 0;
     for (int64_t s = 0; s < a->sequences; s++)
         if (a->key_offsets[s + 1] - a->key_offsets[s] > longest) longest = a->key_offsets[s + 1] - a->key_offsets[s];
@@ -209,7 +213,7 @@ static int attention(const Attention *a, int threads) {
     {
         Job job = {.scale = 1 / sqrtf((float)a->dim)};
         failed = allocate(&job, longest, a->dim);
-        PRAGMA(omp for schedule(dynamic))
+        PRAGMA(omp for schedule(dynamic, chunk) nowait)
         for (int64_t index = 0; index < a->sequences * a->kv_heads; index++) {
             job.kv_head = index % a->kv_heads;
             job.sequence = index / a->kv_heads;

@@ -17,9 +17,9 @@ PRAGMA(GCC target(TARGET))
 
 #include "vector.h"
 
-#include "rowwise.h"
-
 #include "tiles.h"
+
+#include "rowwise.h"
 
 #include "matmul.h"
 

@@ -1,5 +1,8 @@
-/* Finds the build of the kernels that a CPU can run. */
+/* What is built only once: the choice among the builds of the kernels, and the spare team of threads. */
 #include <string.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
 #include "kernels.h"
 
@@ -14,4 +17,13 @@ const Kernels *kernels_for(const char *instructions) {
     if (!strcmp(instructions, "avx2") && avx2) return &kernels_avx2;
 #endif
     return strcmp(instructions, "baseline") ? NULL : &kernels_baseline;
+}
+
+void start_idle_team(void) {
+#ifdef _OPENMP
+#pragma omp parallel num_threads(omp_get_num_procs() + 1)
+    {
+#pragma omp barrier
+    }
+#endif
 }

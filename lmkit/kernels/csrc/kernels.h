@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-enum { GELU, GELU_TANH, RELU, SILU };
+enum { GELU, GELU_TANH, RELU, RELU_SQUARED, SILU };
 enum { NORM_ROWS = 64 };
 
 typedef struct {
@@ -65,8 +65,10 @@ typedef struct {
     Strided a, b;      /* [rows, depth] and [depth, columns]; one step of each is 1 */
     const float *bias; /* [columns], or NULL */
     float *c;          /* [rows, columns] */
+    float *row_sums;   /* [rows]: receives the sum of each row of a transposed a; or NULL */
     int64_t rows, depth, columns;
-    int add; /* to what c holds */
+    int a_is_transposed;
+    int add; /* to what c and row_sums hold */
 } Product;
 
 typedef struct {
@@ -80,15 +82,18 @@ typedef struct {
                         Dropout dropout, int threads);
     void (*activate)(const float *x, const float *grad, float *out, int64_t rows, int64_t width, int kind,
                      int gated, int threads);
-    void (*cross_entropy)(float *logits, const int64_t *targets, float *losses, int64_t rows, int64_t width,
-                          int with_gradient, int threads);
+    void (*cross_entropy)(float *logits, const int64_t *targets, float *losses, float *leads, int64_t rows,
+                          int64_t width, int with_gradient, int threads);
     void (*rms_norm)(const float *x, const float *gain, const float *grad, float *out, float *grad_gains,
-                     int64_t rows, int64_t width, float epsilon, int threads);
+                     int64_t rows, int64_t width, int64_t normed, int64_t dim, float epsilon, int threads);
     void (*linear)(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t depth,
                    int64_t width, int threads);
 } Kernels;
 
 /* The kernels built for an instruction set, or NULL if this CPU cannot run them. */
 const Kernels *kernels_for(const char *instructions);
+
+/* Start a team with more OpenMP threads than there are cores, which then sleep. See idle_threads.py. */
+void start_idle_team(void);
 
 #endif

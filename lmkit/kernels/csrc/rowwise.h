@@ -55,6 +55,9 @@ INLINE vec activation(vec x, int kind, vec *slope) {
     } else if (kind == SILU) {
         gate = sigmoid(x);
         gate_slope = gate * (1.0f - gate);
+    } else if (kind == RELU_SQUARED) {
+        gate = only_where(x > 0.0f, x);
+        gate_slope = only_where(x > 0.0f, splat(1.0f));
     } else {
         gate = only_where(x > 0.0f, splat(1.0f));
         gate_slope = splat(0.0f);
@@ -90,18 +93,23 @@ static void activate(const float *x, const float *grad, float *out, int64_t rows
             case GELU: activate_row(from, g, to, width, GELU, gated); break;
             case GELU_TANH: activate_row(from, g, to, width, GELU_TANH, gated); break;
             case SILU: activate_row(from, g, to, width, SILU, gated); break;
+            case RELU_SQUARED: activate_row(from, g, to, width, RELU_SQUARED, gated); break;
             default: activate_row(from, g, to, width, RELU, gated);
         }
     }
 }
 
-/* Compute each row's cross-entropy. It overwrites the logits, and with `with_gradient` leaves their gradient there. */
-static void cross_entropy(float *logits, const int64_t *targets, float *losses, int64_t rows, int64_t width,
-                          int with_gradient, int threads) {
+/* Compute each row's cross-entropy, and by how much its target's logit leads the highest other one. It overwrites the
+   logits, and with `with_gradient` leaves their gradient there. */
+static void cross_entropy(float *logits, const int64_t *targets, float *losses, float *leads, int64_t rows,
+                          int64_t width, int with_gradient, int threads) {
     EACH_ROW
     for (int64_t row = 0; row < rows; row++) {
-        float *z = logits + row * width;
-        float most = max_of_row(z, width), wanted = z[targets[row]];
+        float *z = logits + row * width, wanted = z[targets[row]];
+        z[targets[row]] = -INFINITY;
+        float best_other = max_of_row(z, width), most = larger(wanted, best_other);
+        z[targets[row]] = wanted;
+        leads[row] = wanted - best_other;
         double sum = 0;
         for (int64_t first = 0; first < width; first += 1024) { /* short runs keep the float sums exact enough */
             vec sums = splat(0);
@@ -121,31 +129,41 @@ static void cross_entropy(float *logits, const int64_t *targets, float *losses, 
     }
 }
 
-/* Without `grad`: out = x / rms(x) * gain. With it: out is the gradient of x, and each row of `grad_gains` that of the
-   gain over NORM_ROWS rows, so that their sum does not depend on the threads. */
+/* Without `grad`: out = x / rms(x) * gain. With it: out is the gradient of x, and `grad_gain` is added to. */
+INLINE void rms_norm_run(const float *x, const float *gain, const float *grad, float *out, float *grad_gain,
+                         int64_t dim, float epsilon) {
+    vec squares = splat(0), products = splat(0);
+    for (int64_t j = 0; j < dim; j += LANES) {
+        vec value = load_some(x + j, dim - j, 0);
+        squares += value * value;
+        if (grad) products += value * load_some(gain + j, dim - j, 0) * load_some(grad + j, dim - j, 0);
+    }
+    float inverse = 1 / sqrtf(sum_of(squares) / dim + epsilon), along = grad ? sum_of(products) * inverse / dim : 0;
+    for (int64_t j = 0; j < dim; j += LANES) {
+        vec unit = load_some(x + j, dim - j, 0) * inverse, gains = load_some(gain + j, dim - j, 0);
+        if (grad) {
+            vec upstream = load_some(grad + j, dim - j, 0);
+            store_some(out + j, dim - j, (upstream * gains - unit * along) * inverse);
+            store_some(grad_gain + j, dim - j, load_some(grad_gain + j, dim - j, 0) + upstream * unit);
+        } else {
+            store_some(out + j, dim - j, unit * gains);
+        }
+    }
+}
+
+/* Normalise the first `normed` columns of each row in runs of `dim`, and copy the others. Each row of `grad_gains` gets
+   the gain's gradient over NORM_ROWS rows, so that their sum does not depend on the threads. */
 static void rms_norm(const float *x, const float *gain, const float *grad, float *out, float *grad_gains,
-                     int64_t rows, int64_t width, float epsilon, int threads) {
+                     int64_t rows, int64_t width, int64_t normed, int64_t dim, float epsilon, int threads) {
     PRAGMA(omp parallel for num_threads(threads) if(rows > NORM_ROWS))
     for (int64_t first = 0; first < rows; first += NORM_ROWS) {
-        float *grad_gain = grad ? memset(grad_gains + first / NORM_ROWS * width, 0, width * sizeof(float)) : NULL;
+        float *grad_gain = grad ? memset(grad_gains + first / NORM_ROWS * normed, 0, normed * sizeof(float)) : NULL;
         for (int64_t at = first * width; at < smaller(first + NORM_ROWS, rows) * width; at += width) {
-            vec squares = splat(0), products = splat(0);
-            for (int64_t j = 0; j < width; j += LANES) {
-                vec value = load_some(x + at + j, width - j, 0);
-                squares += value * value;
-                if (grad) products += value * load_some(gain + j, width - j, 0) * load_some(grad + at + j, width - j, 0);
+            for (int64_t j = 0; j < normed; j += dim) {
+                if (grad) rms_norm_run(x + at + j, gain + j, grad + at + j, out + at + j, grad_gain + j, dim, epsilon);
+                else rms_norm_run(x + at + j, gain + j, NULL, out + at + j, NULL, dim, epsilon);
             }
-            float inverse = 1 / sqrtf(sum_of(squares) / width + epsilon), along = sum_of(products) * inverse / width;
-            for (int64_t j = 0; j < width; j += LANES) {
-                vec unit = load_some(x + at + j, width - j, 0) * inverse, gains = load_some(gain + j, width - j, 0);
-                if (grad) {
-                    vec upstream = load_some(grad + at + j, width - j, 0);
-                    store_some(out + at + j, width - j, (upstream * gains - unit * along) * inverse);
-                    store_some(grad_gain + j, width - j, load_some(grad_gain + j, width - j, 0) + upstream * unit);
-                } else {
-                    store_some(out + at + j, width - j, unit * gains);
-                }
-            }
+            copy_rows(out + at + normed, 0, (grad ? grad : x) + at + normed, 0, 1, width - normed, 0);
         }
     }
 }

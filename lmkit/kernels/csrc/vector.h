@@ -4,9 +4,26 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED(index, count) PRAGMA(GCC unroll 16) for (int index = 0; index < (count); index++)
+
+/* Pick lanes of two vectors by constant indices. Those of `b` are numbered from LANES on. */
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ivec){__VA_ARGS__})
+#endif
+
+/* The indices that take lanes from the two vectors in turn, from `lane` on. */
+#define TWO_PAIRS(lane) lane, lane + LANES, lane + 1, lane + 1 + LANES
+#if LANES == 4
+#define INTERLEAVED(lane) TWO_PAIRS(lane)
+#elif LANES == 8
+#define INTERLEAVED(lane) TWO_PAIRS(lane), TWO_PAIRS(lane + 2)
+#else
+#define INTERLEAVED(lane) TWO_PAIRS(lane), TWO_PAIRS(lane + 2), TWO_PAIRS(lane + 4), TWO_PAIRS(lane + 6)
+#endif
 
 INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
@@ -36,22 +53,21 @@ INLINE void store_some(float *to, int64_t left, vec v) {
 INLINE vec only_where(ivec mask, vec v) { return (vec)(mask & (ivec)v); }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 
-/* The lanes of a vector are combined four at a time, since short rows would otherwise wait on a long chain. */
-INLINE quad quad_of(vec v, int first) { return (quad){v[first], v[first + 1], v[first + 2], v[first + 3]}; }
 INLINE float larger(float a, float b) { return a > b ? a : b; }
+INLINE vec larger_lanes(vec a, vec b) { return choose(a > b, a, b); }
 
+/* These two combine the halves of a vector again and again, until every lane has the result. */
 INLINE float sum_of(vec v) {
-    quad sums = quad_of(v, 0);
     PRAGMA(GCC unroll 4)
-    for (int i = 4; i < LANES; i += 4) sums += quad_of(v, i);
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    for (int round = 1; round < LANES; round *= 2) v = SHUFFLE(v, v, INTERLEAVED(0)) + SHUFFLE(v, v, INTERLEAVED(LANES / 2));
+    return v[0];
 }
 
 INLINE float max_of(vec v) {
-    float most = -INFINITY;
     PRAGMA(GCC unroll 4)
-    for (int i = 0; i < LANES; i += 4) most = larger(larger(larger(v[i], v[i + 1]), larger(v[i + 2], v[i + 3])), most);
-    return most;
+    for (int round = 1; round < LANES; round *= 2)
+        v = larger_lanes(SHUFFLE(v, v, INTERLEAVED(0)), SHUFFLE(v, v, INTERLEAVED(LANES / 2)));
+    return v[0];
 }
 
 INLINE float max_of_row(const float *row, int64_t width) {
@@ -59,10 +75,10 @@ INLINE float max_of_row(const float *row, int64_t width) {
     for (int64_t j = 0; j < width; j += 2 * LANES) {
         vec a = load_some(row + j, width - j, -INFINITY);
         vec b = j + LANES < width ? load_some(row + j + LANES, width - j - LANES, -INFINITY) : a;
-        even = choose(a > even, a, even);
-        odd = choose(b > odd, b, odd);
+        even = larger_lanes(a, even);
+        odd = larger_lanes(b, odd);
     }
-    return max_of(choose(odd > even, odd, even));
+    return max_of(larger_lanes(odd, even));
 }
 
 /* e^x for x up to 88, within 2e-7 relative. It is 0 below -60, which keeps slow denormals out of later
