@@ -8,7 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from lmkit.errors import UserError
-from lmkit.kernels import AttentionMask, DropoutState, Linear, attend, attend_globally, fusable, linear, rotate
+from lmkit.kernels import (
+    AttentionMask,
+    CrossMask,
+    DropoutState,
+    Linear,
+    attend,
+    attend_globally,
+    cross_attend,
+    fusable,
+    linear,
+    native,
+    rms_norm_heads,
+    rotate,
+)
 from lmkit.kernels.attention.mask import bias_at
 from lmkit.kernels.attention.padded import distances_and_visibility, split_heads
 from lmkit.kernels.dropout import drop_attention_weights
@@ -17,6 +30,7 @@ from lmkit.modules.cache import KeyValueCache
 from lmkit.modules.layout import Layout
 from lmkit.modules.norms import RMSNorm
 from lmkit.modules.spec import StackSpec
+from lmkit.modules.unchanged import is_unchanged
 
 
 class AttentionContext:
@@ -182,8 +196,11 @@ class Attention(nn.Module):
         return getattr(type(self), method) is not getattr(Attention, method)
 
     def _joint_projection(self, x: Tensor, layout: Layout) -> Tensor:
-        if not (self._has_qk_norm or self._overrides("project")):
-            return self.qkv(x)
+        if not self._overrides("project"):
+            if not self._has_qk_norm:
+                return self.qkv(x)
+            if is_unchanged(self.query_norm, RMSNorm) and is_unchanged(self.key_norm, RMSNorm):
+                return rms_norm_heads(self.qkv(x), self._head_gains(), self.query_norm.eps or 0.0)
         parts = self.project(x, layout)
         expected = [[len(x), heads, self.head_width] for heads in (self.heads, self.kv_heads, self.kv_heads)]
         if (shapes := [list(part.shape) for part in parts]) != expected:
@@ -192,6 +209,11 @@ class Attention(nn.Module):
                 "For other values that depend on the token, such as gates, use `context.inputs` in `attend`."
             )
         return torch.cat([part.to(parts[2].dtype) for part in parts], dim=1).flatten(1)
+
+    def _head_gains(self) -> Tensor:
+        """Return the weights of the query and key norms with a row for each head, [heads + kv_heads, head_width]."""
+        queries, keys = self.query_norm.weight.expand(self.heads, -1), self.key_norm.weight.expand(self.kv_heads, -1)
+        return torch.cat([queries, keys])
 
     def _bias_table(self, layout: Layout) -> Tensor | None:
         """Return `score_bias` plus the stack's own bias for every distance in the batch, [heads, 2 * reach + 1]."""
@@ -287,15 +309,40 @@ class Attention(nn.Module):
         dropout: DropoutState | None,
     ) -> Tensor:
         """Replace the rows of the global tokens in `out` by their attention to the whole sequence."""
-        rows, projection, width = layout.global_rows, self.global_qkv or self.qkv, out.size(1)
-        weight, bias = projection.weight, projection.bias
-        q = linear(x[rows], weight[:width], None if bias is None else bias[:width])
-        kv = linear(x, weight[width:], None if bias is None else bias[width:])
-        if angles is not None:
-            q, kv = rotate(q, angles[rows], self.heads), rotate(kv, angles, self.heads)
+        rows = layout.global_rows
+        q, kv = self._project_apart(self.global_qkv or self.qkv, x, rows, angles)
         if dropout:
             dropout = layout.dropout_state(dropout.p, dropout.site, rows)
         return out.index_copy(0, rows, attend_globally(q, kv, mask, dropout))
+
+    def _project_apart(self, qkv: Linear, x: Tensor, rows: Tensor, angles: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the queries of the tokens in `rows`, and the keys and values of all tokens, with rotary positions."""
+        sizes = [self.heads * self.head_width, 2 * self.kv_heads * self.head_width]
+        weights, biases = qkv.weight.split(sizes), (None, None) if qkv.bias is None else qkv.bias.split(sizes)
+        q, kv = linear(x.index_select(0, rows), weights[0], biases[0]), linear(x, weights[1], biases[1])
+        if angles is None:
+            return q, kv
+        return rotate(q, angles[rows], self.heads), rotate(kv, angles, self.kv_heads)
+
+    def _can_skip_queries(self, x: Tensor, layout: Layout) -> bool:
+        """Return whether `_forward_at` applies: this is lmkit's own layer on a CPU, and each token sees all others."""
+        if not (is_unchanged(self, Attention) and is_unchanged(self.qkv, Linear) and native.applies(x)):
+            return False
+        sees_all = not self.causal and self.window is None and layout.global_counts is None and layout.cache is None
+        has_plain_scores = self._scales_scores and not self._has_qk_norm and layout.relative_bias is None
+        return sees_all and has_plain_scores and self.heads == self.kv_heads
+
+    def _forward_at(
+        self, rows: Tensor, x: Tensor, layout: Layout, angles: Tensor | None, dropout: DropoutState | None
+    ) -> Tensor:
+        """Return `forward(x, layout, angles, dropout)[rows]`, without computing the other tokens' queries."""
+        ascending, order = rows.sort()
+        q, kv = self._project_apart(self.qkv, x, ascending, angles)
+        if dropout:
+            dropout = layout.dropout_state(dropout.p, dropout.site, ascending)
+        mask = CrossMask(np.searchsorted(ascending.numpy(), layout.offsets), layout.offsets, self.heads)
+        out = cross_attend(q, kv, mask, dropout)
+        return out if torch.equal(ascending, rows) else out.index_select(0, order.argsort())
 
 
 @fusable

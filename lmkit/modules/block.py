@@ -61,7 +61,11 @@ class Block(nn.Module):
         """
         spec, site = self.spec, self.first_site
         y = _normed(self.attention_norm, x) if spec.pre_norm else x
-        y = self.attention(y, layout, angles, layout.dropout_state(spec.attention_dropout, site))
+        dropout = layout.dropout_state(spec.attention_dropout, site)
+        if rows is not None and self._can_skip_queries(y, layout):
+            y = self.attention._forward_at(rows, y, layout, angles, dropout)
+            return self._finish(x.index_select(0, rows), y, layout, rows)
+        y = self.attention(y, layout, angles, dropout)
         if self.cross_attention is not None:
             assert source is not None
             cross_site = _FIRST_CROSS_SITE + site
@@ -72,9 +76,19 @@ class Block(nn.Module):
             return x if rows is None else x.index_select(0, rows)
         if rows is not None:  # nothing after attention mixes tokens
             x, y = x.index_select(0, rows), y.index_select(0, rows)
+        return self._finish(x, y, layout, rows)
+
+    def _can_skip_queries(self, y: Tensor, layout: Layout) -> bool:
+        """Return whether attention may run for only the tokens that are wanted, since no later layer reads others."""
+        is_last_to_mix = self.cross_attention is None and self.feed_forward is None
+        return is_last_to_mix and isinstance(self.attention, Attention) and self.attention._can_skip_queries(y, layout)
+
+    def _finish(self, x: Tensor, attended: Tensor, layout: Layout, rows: Tensor | None) -> Tensor:
+        """Apply all that follows attention. `x` and `attended` have only the tokens in `rows`, if that is given."""
+        spec, site = self.spec, self.first_site
         return self._after_attention(
             x,
-            y,
+            attended,
             layout.dropout_state(spec.attention_output_dropout, site + 1, rows),
             layout.dropout_state(spec.activation_dropout, site + 2, rows),
             layout.dropout_state(spec.ffn_output_dropout, site + 3, rows),

@@ -34,6 +34,7 @@ class KeyValueCache:
         self.source: Any = None
         self.source_rows: np.ndarray | None = None
         self._stored: dict[nn.Module, Tensor] = {}  # for each layer: [rows, 2 kv_heads, room, dim]
+        self._fused_steps: dict[nn.Module, list[Any]] = {}  # what `block_step.fused_steps` has prepared
         self._masks_at = self.lengths
         self._masks: dict[int | None, _StepMask] = {}  # by window, for the step at `_masks_at`
 
@@ -43,15 +44,15 @@ class KeyValueCache:
         `places` has each token's batch index and its position in the sequence.
         """
         new = qkv.unflatten(1, (heads + 2 * kv_heads, -1))[:, heads:]
-        self._storage(layer, qkv, heads, kv_heads)[places[0], :, places[1]] = new
+        self._storage(layer, qkv, kv_heads, new.size(2))[places[0], :, places[1]] = new
 
-    def _storage(self, layer: nn.Module, qkv: Tensor, heads: int, kv_heads: int) -> Tensor:
-        """Return the layer's storage, with room for the tokens of `qkv`. It grows as needed, up to the capacity."""
+    def _storage(self, layer: nn.Module, new: Tensor, kv_heads: int, dim: int) -> Tensor:
+        """Return the layer's keys and values, with room for a token for each row of `new`. It grows as needed."""
         rows = len(self.lengths)
-        needed = int(self.lengths.max()) + len(qkv) - rows + 1  # each of the other rows has at least one new token
+        needed = int(self.lengths.max()) + len(new) - rows + 1  # each of the other rows has at least one new token
         room = min(needed + max(needed // 2, _SPARE), self.capacity)
         if layer not in self._stored:
-            self._stored[layer] = qkv.new_zeros(rows, 2 * kv_heads, room, qkv.size(1) // (heads + 2 * kv_heads))
+            self._stored[layer] = new.new_zeros(rows, 2 * kv_heads, room, dim)
         elif (present := self._stored[layer].size(2)) < needed:
             self._stored[layer] = F.pad(self._stored[layer], (0, 0, 0, room - present))
         return self._stored[layer]
@@ -76,7 +77,7 @@ class KeyValueCache:
         """
         self._require_one_token_a_row(len(qkv))
         if native.applies(qkv) and not qkv.requires_grad:
-            stored = self._storage(layer, qkv, heads, kv_heads)
+            stored = self._storage(layer, qkv, kv_heads, qkv.size(1) // (heads + 2 * kv_heads))
             return native_attention_step(qkv, stored, self.lengths, heads, window, bias)
         self.store(layer, qkv, self._step_mask(window, qkv.device).places, heads, kv_heads)
         keys, values = self.read(layer, len(qkv))

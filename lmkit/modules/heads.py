@@ -62,7 +62,8 @@ class VocabularyHead(nn.Module):
         """
         hidden = self._transformed(features)
         weight = self.weight.float()
-        margin = (hidden.float() * (nn.functional.embedding(targets, weight) - weight.mean(0))).sum()
+        margin = (hidden.float() * nn.functional.embedding(targets, weight)).sum()
+        margin = margin - (hidden.float().sum(0) * weight.mean(0)).sum()
         if self.bias is not None:
             bias = self.bias.float()
             margin = margin + (nn.functional.embedding(targets, bias[:, None]) - bias.mean()).sum()

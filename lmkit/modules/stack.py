@@ -12,6 +12,7 @@ from lmkit.kernels import dropout_add, rotary_angles
 from lmkit.modules.allocation import require_memory
 from lmkit.modules.attention import Attention
 from lmkit.modules.block import AttentionFactory, Block, FeedForwardFactory
+from lmkit.modules.block_step import fused_steps
 from lmkit.modules.cross_attention import Source, query_offsets
 from lmkit.modules.embeddings import Embeddings
 from lmkit.modules.feed_forward import first_dropout_site
@@ -112,12 +113,15 @@ class Stack(nn.Module):
         by_theta = {
             theta: rotary_angles(layout.positions, spec.head_width, theta, spec.rotary_scaling) for theta in thetas
         }
-        for index, block in enumerate(self.blocks):
+        steps = fused_steps(self.blocks, x, layout)
+        for index, (block, step) in enumerate(zip(self.blocks, steps, strict=True)):
             angles = by_theta.get(spec.theta_of(index))
             if states is not None:
                 states.append(x)
-            wanted = rows if block is self.blocks[-1] else None
-            if spec.checkpoint_activations and torch.is_grad_enabled():
+            wanted = rows if index == len(steps) - 1 else None
+            if step and layout.cache and wanted is None:
+                x = step(x, layout.cache, angles)
+            elif spec.checkpoint_activations and torch.is_grad_enabled():
                 x = checkpoint(block, x, layout, angles, wanted, use_reentrant=False, **to_source)
             else:
                 x = block(x, layout, angles, wanted, **to_source)
