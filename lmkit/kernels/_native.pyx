@@ -65,7 +65,21 @@ cdef extern from "kernels.h" nogil:
         int64_t rows, depth, columns
         int a_is_transposed, add
 
+    ctypedef struct MuonMatrix:
+        float* weight
+        float* momentum
+        const float* grad
+        int64_t rows, columns
+
+    ctypedef struct Muon:
+        const MuonMatrix* matrices
+        int64_t count
+        float quintic[3]
+        float rate, decay, momentum
+        int iterations
+
     ctypedef struct Kernels:
+        int (*muon)(const Muon*, int) noexcept nogil
         int (*matmul)(const Product*, int) noexcept nogil
         int (*attention)(const Attention*, int) noexcept nogil
         void (*attention_step)(const Step*, int) noexcept nogil
@@ -387,3 +401,20 @@ cdef class Native:
         cdef float* out_at = address(out, (rows, width))
         with nogil:
             self.kernels.linear(x_at, weight_at, bias_at, out_at, rows, depth, width, threads)
+
+    def muon(self, list tensors, tuple quintic, float rate, float decay, float momentum, int iterations, int threads):
+        """`tensors` has the weight, the momentum and the gradient of each matrix."""
+        memory = bytearray(len(tensors) * sizeof(MuonMatrix))
+        cdef MuonMatrix* matrices = <MuonMatrix*><char*>memory
+        cdef int failed
+        for index, (weight, average, grad) in enumerate(tensors):
+            rows, columns = shape = tuple(weight.shape)
+            require(rows > 0 and columns > 0 and average is not None and grad is not None)
+            matrices[index] = MuonMatrix(address(weight, shape), address(average, shape), address(grad, shape), rows, columns)
+        cdef Muon job
+        job.matrices, job.count, job.quintic, job.iterations = matrices, len(tensors), quintic, iterations
+        job.rate, job.decay, job.momentum = rate, decay, momentum
+        with nogil:
+            failed = self.kernels.muon(&job, threads)
+        if failed:
+            raise MemoryError("no memory for Muon's buffers")

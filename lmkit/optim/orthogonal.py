@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lmkit.kernels.matmul import product
+from lmkit.kernels.muon import MuonStep, muon_step
 from lmkit.modules.block import Block
 from lmkit.modules.lora import BASE, LORA_A, LORA_B
 
-_QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's coefficients, which bring every singular value into [0.7, 1.2]
 _NARROWEST = 8  # a matrix with fewer rows or columns is left to AdamW
 
 
@@ -36,18 +35,6 @@ def _matrices_of(layer: nn.Linear) -> list[Tensor]:
     return [weight for name, weight in layer.named_parameters() if name.endswith((LORA_A, LORA_B))]
 
 
-def orthogonalize(matrix: Tensor, iterations: int) -> Tensor:
-    """Return approximately U V^T for a matrix whose SVD is U S V^T, by Newton-Schulz iteration."""
-    a, b, c = _QUINTIC
-    is_tall = matrix.size(0) > matrix.size(1)
-    x = (matrix / matrix.norm().clamp(min=1e-7)).to(torch.bfloat16 if matrix.is_cuda else matrix.dtype)
-    for _ in range(iterations):
-        gram = product(x.T, x) if is_tall else product(x, x.T)
-        factor = product(gram * c, gram, out=gram * b, add=True)
-        x = product(x if is_tall else factor, factor if is_tall else x, out=x * a, add=True)
-    return x.to(matrix.dtype)
-
-
 class MuonWithAdamW(torch.optim.AdamW):
     """Updates the last parameter group with Muon, and the other groups with AdamW.
 
@@ -57,27 +44,15 @@ class MuonWithAdamW(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         group = self.param_groups[-1]
-        for weight in (weight for weight in group["params"] if weight.grad is not None):
-            state = self.state[weight]
-            if not state:  # AdamW looks for `step` in every state that it loads
-                state.update(step=torch.zeros((), device=weight.device), momentum=torch.zeros_like(weight))
-            momentum = state["momentum"].lerp_(weight.grad, 1 - group["momentum"])
-            nesterov = weight.grad.lerp(momentum, group["momentum"])
-            update = _orthogonalize_maybe_sharded(nesterov, group["iterations"])
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(update, alpha=group["lr"] * group["scale"] * max(weight.shape) ** 0.5)
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        for weight in weights:
+            if not self.state[weight]:  # AdamW looks for `step` in every state that it loads
+                self.state[weight].update(step=torch.zeros((), device=weight.device), momentum=torch.zeros_like(weight))
+        rate, decay = group["lr"] * group["scale"], group["lr"] * group["weight_decay"]
+        step = MuonStep(rate, decay, group["momentum"], group["iterations"])
+        muon_step(weights, [self.state[weight]["momentum"] for weight in weights], step)
         self.param_groups.pop()
         try:
             return super().step(closure)
         finally:
             self.param_groups.append(group)
-
-
-def _orthogonalize_maybe_sharded(matrix: Any, iterations: int) -> Tensor:
-    """Orthogonalize a matrix. A sharded one is first gathered on every rank, and the result is sharded again."""
-    if not hasattr(matrix, "full_tensor"):  # tests for a DTensor without importing its slow module
-        return orthogonalize(matrix, iterations)
-    from torch.distributed.tensor import distribute_tensor
-
-    step = orthogonalize(matrix.full_tensor(), iterations)
-    return distribute_tensor(step, matrix.device_mesh, matrix.placements, src_data_rank=None)

@@ -21,12 +21,12 @@ _DATA, _REST = "waiting for batches", "other operations"
 # For each kind, a regular expression for the names of its operations and GPU kernels. The first match counts.
 _KINDS = {
     _DATA: _DATA,
-    "attention": r"^(?!autograd).*(lmkit::attention|flash|fmha|sdpa|flex|scaled_dot)",
+    "attention": r"^(?!autograd).*(lmkit::(cross_)?attention|flash|fmha|sdpa|flex|scaled_dot)",
     "matrix products": r"::(matmul|linear|mm|addmm_?|bmm|baddbmm_?)$|gemm|nvjet|cutlass",
     "softmax and loss": r"cross_entropy|softmax|nll_loss",
     "norms": r"layer_norm|rms_norm|lmkit::norm",
-    "activations, dropout, rotation": r"lmkit::|gelu|silu|relu|dropout|triton",
-    "optimizer and clipping": r"Optimizer\.|adam|foreach|multi_tensor|vector_norm",
+    "activations, dropout, rotation": r"lmkit::(?!muon)|gelu|silu|relu|dropout|triton",
+    "optimizer and clipping": r"Optimizer\.|adam|muon|foreach|multi_tensor|vector_norm",
     "other ranks": r"nccl|gloo|c10d",
     _REST: r"aten::|at::native|memcpy|memset",
 }

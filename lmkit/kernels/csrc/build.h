@@ -31,9 +31,11 @@ PRAGMA(GCC target(TARGET))
 
 #include "linear.h"
 
+#include "muon.h"
+
 #if defined(TARGET) && defined(__clang__)
 PRAGMA(clang attribute pop)
 #endif
 
 const Kernels KERNELS = {matmul, attention, attention_step, best_candidates, rotate, dropout_add, activate,
-                         cross_entropy, rms_norm, linear};
+                         cross_entropy, rms_norm, linear, muon};

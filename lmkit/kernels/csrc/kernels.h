@@ -72,6 +72,19 @@ typedef struct {
 } Product;
 
 typedef struct {
+    float *weight, *momentum; /* [rows, columns], like the gradient */
+    const float *grad;
+    int64_t rows, columns;
+} MuonMatrix;
+
+typedef struct {
+    const MuonMatrix *matrices;
+    int64_t count;
+    float quintic[3], rate, decay, momentum; /* as in muon.py */
+    int iterations;
+} Muon;
+
+typedef struct {
     int (*matmul)(const Product *, int threads);      /* returns 0, or something else without memory */
     int (*attention)(const Attention *, int threads); /* returns 0, or -1 without memory */
     void (*attention_step)(const Step *, int threads);
@@ -88,6 +101,7 @@ typedef struct {
                      int64_t rows, int64_t width, int64_t normed, int64_t dim, float epsilon, int threads);
     void (*linear)(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t depth,
                    int64_t width, int threads);
+    int (*muon)(const Muon *, int threads); /* returns 0, or something else without memory */
 } Kernels;
 
 /* The kernels built for an instruction set, or NULL if this CPU cannot run them. */
