@@ -201,10 +201,12 @@ ARCHITECTURES = Registry(
     "architecture",
     "--arch",
     {
-        "lmkit.models.encoder.presets": "modernbert_small modernbert_medium modernbert_base modernbert_large "
+        "lmkit.models.encoder.presets": "masked_small masked_medium masked_base masked_large "
+        "modernbert_small modernbert_medium modernbert_base modernbert_large "
         "roberta roberta_base roberta_large roberta_prenorm xlm bert_small bert_base bert_large distilbert "
         "bert_overlap longformer longformer_small longformer_base longformer_large",
-        "lmkit.models.decoder.presets": "llama_small llama_medium llama_base llama_large gpt2 gpt2_medium gpt2_large "
+        "lmkit.models.decoder.presets": "causal_small causal_medium causal_base causal_large "
+        "llama_small llama_medium llama_base llama_large gpt2 gpt2_medium gpt2_large "
         "gpt2_xl transformer_lm transformer_lm_big transformer_lm_gpt "
         + " ".join(f"transformer_lm_gpt2_{size}" for size in ("tiny", "small", "medium", "big", "big_wide", "bigger"))
         + "".join(f" transformer_lm_gpt3_{size}" for size in ("small", "medium", "large", "xl", "2_7", "6_7")),

@@ -136,8 +136,10 @@ def page() -> str:
         _HEAD.format(**architectures).strip(),
         "## Choosing the parts of a run",
         "\n".join(["| Flag | Meaning | Built in |", "|---|---|---|", *_choices()]),
-        f"The task chooses the default architecture and criterion. The default optimizer is `{optimizer}`, with the "
-        f"schedule `{schedule}`. `--config FILE` reads options from a YAML or JSON file, and flags win over it.",
+        "The task chooses the default architecture and criterion. Unless the architecture "
+        f"[has a recipe](training.md#the-recipe), the optimizer is `{optimizer}`. "
+        f"The default schedule is `{schedule}`. "
+        "`--config FILE` reads options from a YAML or JSON file, and flags win over it.",
         "## Commands",
         *_tables([(owner, row) for owner, row in rows if owner.startswith("lmkit-")]),
         f"{others} have a few flags each, which their `--help` lists.",

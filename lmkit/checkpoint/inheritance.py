@@ -8,6 +8,7 @@ from typing import Any
 from lmkit.checkpoint.format import Checkpoint
 from lmkit.checkpoint.provenance import require_same_provider
 from lmkit.config.fields import options_of
+from lmkit.config.presets import recipe_settings
 from lmkit.config.resolve import EVALUATION
 from lmkit.config.selection import ON_FAIRSEQ, is_on_fairseq
 from lmkit.config.settings import Setting, last_value
@@ -32,8 +33,9 @@ def _check_kept_parts(checkpoint: Checkpoint, user: Sequence[Setting], *sections
 def for_resuming(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:
     """Return the options that a resumed run takes from its checkpoint.
 
-    They are the task, the sample length, the model's options, `--model-transform`, LoRA and `--freeze`. If the user
-    names another task or model, that one is not inherited, and resuming is refused later.
+    They are the task, the sample length, the model's options, `--model-transform`, LoRA, `--freeze`, and the optimizer
+    of the model's recipe. If the user names another task or model, that one is not inherited, and resuming is refused
+    later.
     """
     if not _keeps("task", checkpoint, user):
         return []
@@ -41,7 +43,18 @@ def for_resuming(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Settin
     _check_kept_parts(checkpoint, user, "task", "model", "model_transform", *named)
     model = checkpoint.settings("model") if _keeps("model", checkpoint, user) else []
     task = checkpoint.settings("task", "_name", "tokens_per_sample")
-    return [*task, *model, *_transform(checkpoint, user), *checkpoint.settings("tuning")]
+    return [*task, *model, *_transform(checkpoint, user), *checkpoint.settings("tuning"), *_recipe(checkpoint)]
+
+
+def _recipe(checkpoint: Checkpoint) -> list[Setting]:
+    """Return the setting that chooses the checkpoint's optimizer, if it is the one in its architecture's recipe.
+
+    A recipe chooses the optimizer only for a model with random weights, so a resumed run must inherit that choice.
+    """
+    arch = checkpoint.name("model") or ""
+    recipe = recipe_settings(ARCHITECTURES[arch], {}) if arch in ARCHITECTURES else []
+    follows_recipe = last_value(recipe, "optimizer._name", "") == checkpoint.name("optimizer")
+    return checkpoint.settings("optimizer", "_name") if follows_recipe else []
 
 
 def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:

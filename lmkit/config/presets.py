@@ -9,6 +9,10 @@ from lmkit.config.settings import Setting
 from lmkit.errors import UserError
 from lmkit.registry import Entry
 
+# Under this key, an architecture's defaults may have a recipe: an optimizer for training from scratch, and the settings
+# that were tuned for it. They apply only if the run has that optimizer, and any other default wins over them.
+RECIPE = "_recipe"
+
 
 def preset_settings(entry: Entry, given: Mapping[str, Any]) -> list[Setting]:
     """Return the option values in the `defaults=` with which a task, architecture or other component was registered.
@@ -21,6 +25,15 @@ def preset_settings(entry: Entry, given: Mapping[str, Any]) -> list[Setting]:
             f"{entry.source}: the function of {entry.name} returns {type(defaults).__name__}. "
             'It must return a dict of defaults, such as {"encoder_layers": 2}.'
         )
+    return _as_settings(entry, {key: value for key, value in defaults.items() if key != RECIPE})
+
+
+def recipe_settings(architecture: Entry, given: Mapping[str, Any]) -> list[Setting]:
+    """Return the settings of an architecture's `RECIPE`, if it has one. `given` is as in `preset_settings`."""
+    return _as_settings(architecture, architecture.defaults(given).get(RECIPE, {}))
+
+
+def _as_settings(entry: Entry, defaults: Mapping[str, Any]) -> list[Setting]:
     flat: dict[str, Any] = {}
     for key, value in defaults.items():
         if key in SECTIONS and isinstance(value, Mapping):  # a whole section, as in a config file

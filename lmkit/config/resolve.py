@@ -14,9 +14,9 @@ from lmkit.config import schema
 from lmkit.config.clashes import newer_names, report_clashes
 from lmkit.config.fields import Option, flag_of, options_of, plain
 from lmkit.config.placement import Address, place, refers_to_options, required_message
-from lmkit.config.presets import preset_settings
+from lmkit.config.presets import preset_settings, recipe_settings
 from lmkit.config.selection import Schema, classes_of, possible_plugin_owner, select
-from lmkit.config.settings import Setting
+from lmkit.config.settings import Setting, last_value
 from lmkit.errors import UserError
 from lmkit.messages import excerpt
 from lmkit.registry import Entry
@@ -152,6 +152,10 @@ def _place_presets(
     presets: list[Setting] = []
     for section in sorted(chosen, key=lambda section: section != "model"):
         presets += preset_settings(chosen[section], given[section])
+    if "model" in chosen and "optimizer" in chosen:
+        recipe = recipe_settings(chosen["model"], given["model"])
+        if last_value(recipe, "optimizer._name") == chosen["optimizer"].name:
+            presets = recipe + presets
     return place(command_schema, classes, presets)
 
 
@@ -169,8 +173,8 @@ def _convert(
 def _convert_one(field: Option, section: str, setting: Setting) -> Any:
     if isinstance(setting.value, str) and setting.value == _REQUIRED:
         raise UserError(f"{setting.origin} is marked {_REQUIRED}, so it must be set: {section}.{field.name}=...")
-    is_from_checkpoint = setting.optional and not setting.is_preset
-    if is_from_checkpoint and field.default is not dataclasses.MISSING and setting.value == plain(field.default):
+    has_default = field.default is not dataclasses.MISSING
+    if setting.is_from_checkpoint and has_default and setting.value == plain(field.default):
         # The run had the field's default as the plugin wrote it, which may be a value that the flag would refuse.
         return copy.deepcopy(field.default)
     try:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from lmkit import released
 from lmkit.config import fairseq_options
 from lmkit.config.clashes import is_taken_selector, plugin_options
-from lmkit.config.presets import preset_settings
+from lmkit.config.presets import preset_settings, recipe_settings
 from lmkit.config.settings import Setting, last_value
 from lmkit.errors import UserError, suggestion
 from lmkit.plugins import fairseq_library, import_installed
@@ -48,14 +48,16 @@ def _select(
 ) -> dict[str, Entry]:
     """Choose the parts in order. The flags in `ignored` choose nothing, because they may be options of a plugin."""
     chosen: dict[str, Entry] = {}
-    defaults = [Setting(f"{section}._name", name, "default") for section, name in command_schema.default_names.items()]
+    usual = [Setting(f"{section}._name", name, "default") for section, name in command_schema.default_names.items()]
+    of_parts: list[Setting] = []
     on_fairseq = is_on_fairseq(command_schema, settings)
     if on_fairseq:
-        defaults.append(Setting("task._name", "translation", "default"))
+        usual.append(Setting("task._name", "translation", "default"))
+    has_trained_model = any(each.key == "model._name" and each.is_from_checkpoint for each in settings)
     for section, choices in command_schema.components.items():
         key = f"{section}._name"
         typed = last_value((setting for setting in settings if setting.written_key not in ignored), key)
-        presets = [setting for setting in defaults if setting.key == key and setting.written_key not in ignored]
+        presets = [each for each in (*usual, *of_parts) if each.key == key and each.written_key not in ignored]
         name = typed or last_value(presets, key)
         if name is None or (section in loaded_only and not choices.is_loaded(name)):
             continue
@@ -68,7 +70,9 @@ def _select(
                 f"{suggestion(name, choices.names())} If it comes from another plugin, add that with --user-dir."
             )
         chosen[section] = choices[name]
-        defaults += preset_settings(chosen[section], {})
+        of_parts += preset_settings(chosen[section], {})
+        if section == "model" and not has_trained_model:
+            usual += recipe_settings(chosen[section], {})
     return chosen
 
 

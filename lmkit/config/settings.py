@@ -51,6 +51,11 @@ class Setting:
         object.__setattr__(self, "key", _SELECTORS.get(key, key))
 
     @property
+    def is_from_checkpoint(self) -> bool:
+        """Whether a checkpoint's config has the value, as opposed to the user or a part's `defaults`."""
+        return self.optional and not self.is_preset
+
+    @property
     def section(self) -> str:
         """The config section in the key, such as "optimization" for "optimization.lr", or "" for a bare "lr"."""
         return self.key.rpartition(".")[0]

@@ -113,9 +113,10 @@ class Attention(nn.Module):
         self.heads, self.kv_heads, self.head_width = spec.heads, spec.kv_heads or spec.heads, spec.head_width
         self.causal, self.window = spec.causal, spec.window_of(index)
         self._scales_scores, self._has_qk_norm = spec.scales_scores, spec.qk_norm
-        self.qkv = Linear(spec.width, (self.heads + 2 * self.kv_heads) * spec.head_width, spec.bias or spec.qkv_bias)
-        self.out = Linear(self.heads * spec.head_width, spec.width, spec.bias)
-        self.global_qkv = Linear(spec.width, self.qkv.out_features, spec.bias) if spec.global_projections else None
+        bias = spec.bias or spec.attention_bias
+        self.qkv = Linear(spec.width, (self.heads + 2 * self.kv_heads) * spec.head_width, bias or spec.qkv_bias)
+        self.out = Linear(self.heads * spec.head_width, spec.width, bias)
+        self.global_qkv = Linear(spec.width, self.qkv.out_features, bias) if spec.global_projections else None
         if spec.qk_norm:
             self.query_norm = RMSNorm(spec.head_width, spec.norm_eps)
             self.key_norm = RMSNorm(spec.head_width, spec.norm_eps)

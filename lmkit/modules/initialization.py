@@ -6,10 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from lmkit.kernels import rotary_angles
+from lmkit.modules.heads import VocabularyHead
 from lmkit.modules.spec import StackSpec
 from lmkit.modules.stack import Stack
 
 _SHARPNESS = 9  # by how much a head first prefers its neighbour to a far token, in logits
+_SHARPNESS_OF_A_BIAS = 25
+_CAUSAL_EMBEDDING_NORM, _MASKED_EMBEDDING_NORM = 0.6, 0.34  # of a token's vector, in `initialize_scaled`
 
 
 def initialize_normal(module: nn.Module, std: float = 0.02) -> None:
@@ -52,23 +55,71 @@ def _attend_to_similar_positions(stack: Stack) -> None:
 
 
 def _aim_at_neighbours(stack: Stack) -> None:
-    """Make the first layer's heads attend to the offsets -1, +1, -2, +2 and so on, under rotary positions.
+    """Make the first layer's heads attend to the offsets -1, +1, -2, +2 and so on, under rotary positions."""
+    heads = torch.arange(stack.spec.heads)
+    _aim_by_shared_vector(stack, (heads // 2 + 1) * (heads % 2 * 2 - 1))
 
-    One shared vector is added to every embedding. The query and key weights map it into the dimensions that rotate
-    fastest, so that a head's query equals its key rotated by the head's offset.
-    """
+
+def _aim_by_shared_vector(stack: Stack, offsets: Tensor) -> None:
+    """Aim the first layer's heads at these offsets, by way of one vector that is added to every embedding."""
     spec, table = stack.spec, stack.embeddings.tokens.weight
     drawn = torch.randn(spec.width)
     shared = nn.functional.normalize(drawn - drawn.mean(), dim=0)
     table += shared * table.norm(dim=1).mean()
     reading = shared / (spec.width / 2) ** 0.5  # gives about 1 on any normalised embedding
-    dim, heads = spec.head_width, torch.arange(spec.heads)
-    pairs, offsets = max(dim // 8, 1), (heads // 2 + 1) * (heads % 2 * 2 - 1)
-    fast = (torch.arange(dim) % (dim // 2) < pairs) * (_SHARPNESS * dim**0.5 / pairs) ** 0.5
-    queries_and_keys = rotary_angles(torch.cat([offsets, 0 * offsets]), dim, spec.theta_of(0)) * fast
+    aimed = _aimed_queries_and_keys(spec, offsets, _SHARPNESS)
     for name, weight in stack.blocks[0].named_parameters():
         if name.endswith(".qkv.weight"):
-            weight[: queries_and_keys.numel()] += queries_and_keys.reshape(-1, 1) * reading
+            weight[: len(aimed)] += aimed[:, None] * reading
+
+
+def _aimed_queries_and_keys(spec: StackSpec, offsets: Tensor, sharpness: float) -> Tensor:
+    """Return the queries and then the keys with which each head prefers the token at its offset by `sharpness` logits.
+
+    They lie in the dimensions that rotate fastest, and a head's query is its key rotated by the head's offset.
+    """
+    dim, pairs = spec.head_width, max(spec.head_width // 8, 1)
+    fast = (torch.arange(dim) % (dim // 2) < pairs) * (sharpness * dim**0.5 / pairs) ** 0.5
+    places = torch.cat([offsets, offsets.new_zeros(spec.kv_heads or spec.heads)])
+    return (rotary_angles(places, dim, spec.theta_of(0)) * fast).flatten()
+
+
+@torch.no_grad()
+def initialize_scaled(model: nn.Module, stack: Stack, head: VocabularyHead | None) -> None:
+    """Initialize a model in proportion to its width, so that it learns from its first update on at a high rate.
+
+    Each linear layer keeps the size of its input, and those that write to the residual stream shrink with the depth.
+    A model that predicts tokens also starts out reading its nearest neighbours, if it has rotary positions.
+    """
+    spec, tokens = stack.spec, stack.embeddings.tokens.weight
+    initialize_normal(model, std=spec.width**-0.5)
+    for name, weight in stack.blocks.named_parameters():
+        if name.endswith(("out.weight", "down.weight")):
+            weight.div_((2 * spec.layers) ** 0.5)
+    tokens.mul_(_CAUSAL_EMBEDDING_NORM if spec.causal else _MASKED_EMBEDDING_NORM)
+    if head is None:
+        return
+    if head.weight is not tokens:  # nearly zero, so that all tokens start out equally likely
+        head.weight.normal_(std=0.02 * spec.width**-0.5)
+    if head.dense is not None:  # with tied weights, the model then starts out predicting a token that is left unmasked
+        head.dense.weight.copy_(torch.eye(spec.width))
+    if spec.positions == "rotary" and spec.input_width is None:
+        _aim_at_nearest(stack)
+
+
+def _aim_at_nearest(stack: Stack) -> None:
+    """Aim half of the first layer's heads at the previous token, and the others at the next or at earlier ones.
+
+    The layer's bias does that if it has one, since a high learning rate wears a shared vector down sooner.
+    """
+    spec, heads = stack.spec, torch.arange(stack.spec.heads)
+    offsets = torch.where(heads % 2 == 0, -1, -2 - heads // 2) if spec.causal else heads % 2 * 2 - 1
+    biases = [bias for name, bias in stack.blocks[0].named_parameters() if name.endswith(".qkv.bias")]
+    if not biases:
+        _aim_by_shared_vector(stack, offsets)
+    for bias in biases:
+        aimed = _aimed_queries_and_keys(spec, offsets, _SHARPNESS_OF_A_BIAS)
+        bias[: len(aimed)] += aimed
 
 
 @torch.no_grad()

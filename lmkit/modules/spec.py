@@ -38,6 +38,7 @@ class StackSpec:
         gated: Whether the activation is gated, as in SwiGLU and GeGLU.
         bias: Whether the linear layers and the norms have a bias.
         qkv_bias: Whether the queries, keys and values have a bias even if `bias` is False, as in Qwen2.
+        attention_bias: Whether all linear layers of self-attention have a bias even if `bias` is False.
         qk_norm: Whether each head's query and key pass through an RMSNorm before rotary positions, as in Qwen3.
         positions: The kind of position encoding.
         position_offset: The row of the position table for the first token. fairseq starts at 2.
@@ -86,6 +87,7 @@ class StackSpec:
     gated: bool = False
     bias: bool = True
     qkv_bias: bool = False
+    attention_bias: bool = False
     qk_norm: bool = False
 
     positions: Literal["learned", "sinusoidal", "rotary", "none"] = "learned"

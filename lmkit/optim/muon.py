@@ -22,6 +22,9 @@ class MuonConfig(AdamWConfig):
     muon_steps: int = option(
         5, "the number of Newton-Schulz iterations that orthogonalise each Muon update", min=1, max=100
     )
+    adam_lr_scale: float = option(
+        1.0, "the learning rate of the embeddings, heads and other parameters with AdamW, as a multiple of --lr", min=0
+    )
 
 
 @register_optimizer("muon", dataclass=MuonConfig)
@@ -34,7 +37,7 @@ def muon(cfg: MuonConfig, module: "torch.nn.Module") -> "torch.optim.Optimizer":
     others = [parameter for parameter in module.parameters() if parameter not in taken]
     muon_options = {"momentum": cfg.muon_momentum, "scale": cfg.muon_scale, "iterations": cfg.muon_steps}
     groups = [
-        *decay_groups(others, cfg.weight_decay),
+        *(group | {"lr_scale": cfg.adam_lr_scale} for group in decay_groups(others, cfg.weight_decay)),
         {"params": hidden, "weight_decay": cfg.weight_decay, **muon_options},
     ]
     return MuonWithAdamW(groups, betas=cfg.adam_betas, eps=cfg.adam_eps, fused=True)

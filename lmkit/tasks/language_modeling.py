@@ -110,7 +110,7 @@ class ShiftedBlocks(BlockDataset, SeededDataset):
 @register_task(
     "language_modeling",
     dataclass=LanguageModelingConfig,
-    defaults={"arch": "llama_small", "criterion": "cross_entropy"},
+    defaults={"arch": "causal_small", "criterion": "cross_entropy"},
 )
 class LanguageModelingTask(TextTask):
     """Causal language modelling: predict each token from the tokens before it.

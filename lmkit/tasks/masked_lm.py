@@ -88,7 +88,7 @@ class MaskingTask(Task):
         return {"masks": [[{"token": g.token, "probability": g.probability} for g in each] for each in guesses]}
 
 
-@register_task("masked_lm", dataclass=MaskedLMConfig, defaults={"arch": "modernbert_small", "criterion": "masked_lm"})
+@register_task("masked_lm", dataclass=MaskedLMConfig, defaults={"arch": "masked_small", "criterion": "masked_lm"})
 class MaskedLMTask(MaskingTask, TextTask):
     """Masked language modelling: predict the masked tokens of a block of text from the other tokens.
 

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import lmkit
+from lmkit.kernels import native
+from lmkit.kernels.muon import MuonStep, muon_step, orthogonalize, plain_muon_step
 from lmkit.optim.muon import MuonConfig, muon
-from lmkit.optim.orthogonal import hidden_matrices, orthogonalize
+from lmkit.optim.orthogonal import hidden_matrices
 from support import same_weights
 
 
@@ -17,6 +19,26 @@ def test_a_step_keeps_the_directions_and_evens_out_their_sizes(shape):
     assert 0.65 < sizes.diag().min() < sizes.diag().max() < 1.25
     torch.testing.assert_close(sizes, sizes.diag().diag(), atol=1e-3, rtol=0)
     assert not orthogonalize(torch.zeros(shape), 5).any()
+
+
+@pytest.mark.parametrize("build", native.choices())
+def test_the_kernel_equals_the_plain_step(build):
+    torch.manual_seed(0)
+    step, weights = (
+        MuonStep(0.01, 0.1, 0.85, 3),
+        [torch.randn(shape) for shape in [(8, 8), (37, 300), (403, 50), (9, 9)]],
+    )
+    momenta = [torch.randn_like(weight) for weight in weights]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    weights[-1].grad.zero_()
+    momenta[-1].zero_()
+    expected = [(weight.double(), momentum.double()) for weight, momentum in zip(weights, momenta, strict=True)]
+    for weight, exact in zip(weights, expected, strict=True):
+        plain_muon_step(*exact, weight.grad.double(), step)
+    with native.use_kernels(build):
+        muon_step(weights, momenta, step)
+    torch.testing.assert_close(list(zip(weights, momenta, strict=True)), expected, atol=1e-5, rtol=0, check_dtype=False)
 
 
 def test_it_follows_torchs_muon_and_adamw():

@@ -24,12 +24,13 @@ class ModernBert(EncoderFamily):
         "attention_dropout": "attention_dropout",
         "activation_dropout": "mlp_dropout",
         "pooler_dropout": "classifier_dropout",
+        "attention_bias": "attention_bias",
     }
     followed_keys = (
         *keys.values(),
         *SHARED_KEYS,
         *("hidden_activation", "classifier_activation", "classifier_pooling", "layer_types", "local_attention"),
-        *("rope_parameters", "norm_bias", "attention_bias", "mlp_bias", "classifier_bias", "decoder_bias"),
+        *("rope_parameters", "norm_bias", "mlp_bias", "classifier_bias", "decoder_bias"),
     )
     harmless_keys = (
         *("cls_token_id", "sep_token_id"),  # only the tokenizer uses these ids
@@ -38,7 +39,7 @@ class ModernBert(EncoderFamily):
 
     def options(self, config: Any) -> EncoderConfig:
         self.require(config, head_dim=config.hidden_size // config.num_attention_heads)
-        self.require(config, norm_bias=False, attention_bias=False, mlp_bias=False, classifier_bias=False)
+        self.require(config, norm_bias=False, mlp_bias=False, classifier_bias=False)
         options, rope = super().options(config), config.rope_parameters
         if any(rope[kind]["rope_type"] != "default" for kind in set(config.layer_types)):
             raise UserError(

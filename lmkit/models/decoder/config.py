@@ -110,6 +110,12 @@ class DecoderConfig:
         min=0,
         tunable=True,
     )
+    decoder_initialization: Literal["family", "scaled"] = option(
+        "family",
+        "how to initialise the weights: family does it as GPT-2 does, or as fairseq does for transformer_lm; scaled "
+        "draws them in proportion to the width, and aims the first layer's attention at the last few tokens",
+        tunable=True,
+    )
 
     def __post_init__(self) -> None:
         width = self.decoder_embed_dim

@@ -11,7 +11,7 @@ from lmkit.models.decoder.config import LLAMA_FAMILIES, DecoderConfig
 from lmkit.models.heads import Heads
 from lmkit.models.language_model import LanguageModel
 from lmkit.modules import Stack, StackSpec, VocabularyHead
-from lmkit.modules.initialization import initialize_normal
+from lmkit.modules.initialization import initialize_normal, initialize_scaled
 from lmkit.registry import register_model
 
 
@@ -91,7 +91,9 @@ class Decoder(LanguageModel):
         super().__init__(stack, head)
         self.add_classifiers(Heads(heads.classes, heads.token_classes), pooling="last")
         with torch.no_grad():
-            if cfg.family == "transformer_lm":
+            if cfg.decoder_initialization == "scaled":
+                initialize_scaled(self, stack, head)
+            elif cfg.family == "transformer_lm":
                 self._initialize_as_fairseq()
             else:
                 self._initialize_as_gpt2()

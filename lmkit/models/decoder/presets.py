@@ -1,10 +1,12 @@
-"""The `--arch` presets of the causal model: the Llama family, GPT-2, and fairseq's transformer_lm family."""
+"""The `--arch` presets of the causal model: lmkit's own, Llama, GPT-2, and fairseq's transformer_lm family."""
 
 import functools
 from collections.abc import Mapping
 from typing import Any
 
+from lmkit.config.presets import RECIPE
 from lmkit.models.decoder.config import DecoderConfig
+from lmkit.models.recipes import causal_recipe
 from lmkit.models.sizes import gated_ffn_for, heads_for, rate_for
 from lmkit.registry import Preset, register_model_architecture
 
@@ -50,7 +52,29 @@ def _preset(block: Options, layers: int, width: int, heads: int, length: int = 1
     return preset
 
 
+def _causal(layers: int, width: int, heads: int, length: int = 1024) -> Preset:
+    """Return the function that gives a `causal_*` architecture its defaults: a Qwen3 with a tuned recipe."""
+    llama = _preset(_LLAMA, layers, width, heads, length)
+
+    def preset(given: Options) -> Options:
+        plain = llama(given)
+        return {
+            **plain,
+            "family": "qwen3",
+            "decoder_initialization": "scaled",
+            "share_decoder_input_output_embed": False,
+            "no_scale_embedding": False,  # with the scale, the embeddings learn that much faster than the output layer
+            RECIPE: causal_recipe(plain["decoder_embed_dim"]),
+        }
+
+    return preset
+
+
 _register = functools.partial(register_model_architecture, "decoder", dataclass=DecoderConfig)
+_register("causal_small")(_causal(2, 128, 4, length=128))
+_register("causal_medium")(_causal(6, 384, 6, length=256))
+_register("causal_base")(_causal(12, 768, 12))
+_register("causal_large")(_causal(24, 1024, 16))
 _register("llama_small")(_preset(_LLAMA, 2, 128, 4, length=128))
 _register("llama_medium")(_preset(_LLAMA, 6, 384, 6, length=256))
 _register("llama_base")(_preset(_LLAMA, 12, 768, 12))

@@ -65,13 +65,14 @@ class EncoderConfig:
     local_rotary_theta: float | None = option(
         None, "the base of the rotary positions in sliding-window attention layers (default: --rotary-theta)", min=1
     )
-    initialization: Literal["normal", "local", "auto", "overlap"] = option(
+    initialization: Literal["normal", "local", "auto", "overlap", "scaled"] = option(
         "normal",
         "how to initialise the weights: normal is BERT's random initialisation; local also makes the first layer "
         "attend to neighbouring tokens, which speeds up early training; auto is local when the model predicts "
         "masked tokens, and normal otherwise; overlap is like local, but one head starts out finding the tokens that "
         "two segments share, which next-sentence prediction needs (it is local for a model without segment "
-        "embeddings or learned positions, with one layer or one head, or narrower than 16)",
+        "embeddings or learned positions, with one layer or one head, or narrower than 16); scaled draws the "
+        "weights in proportion to the width, and for masked tokens aims the first layer at the two neighbours",
         tunable=True,
     )
     pooling: Literal["first", "mean"] = option(
@@ -98,6 +99,9 @@ class EncoderConfig:
     )
     embedding_dropout: float | None = option(
         None, "the dropout probability after the embeddings (default: --dropout)", min=0, max=1, tunable=True
+    )
+    attention_bias: bool = option(
+        False, "give the attention's linear layers a bias in the modernbert family too, which has no other biases"
     )
 
     def __post_init__(self) -> None:

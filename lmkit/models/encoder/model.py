@@ -12,7 +12,7 @@ from lmkit.models.encoder.config import EncoderConfig
 from lmkit.models.heads import Heads
 from lmkit.models.language_model import LanguageModel
 from lmkit.modules import Pooler, Stack, StackSpec, VocabularyHead
-from lmkit.modules.initialization import initialize_local, initialize_normal, initialize_overlap
+from lmkit.modules.initialization import initialize_local, initialize_normal, initialize_overlap, initialize_scaled
 from lmkit.registry import register_model
 
 
@@ -50,6 +50,7 @@ def encoder_spec(cfg: EncoderConfig, vocab_size: int, max_positions: int) -> Sta
         local_rotary_theta=cfg.local_rotary_theta,
         gated=True,
         bias=False,
+        attention_bias=cfg.attention_bias,
         first_norm=not (cfg.layernorm_embedding and cfg.encoder_normalize_before),
     )
 
@@ -81,7 +82,10 @@ class Encoder(LanguageModel):
             head = VocabularyHead(spec, tied_to, transform=True, bias=True, activation=activation)
         super().__init__(stack, head)
         self.add_classifiers(heads, cfg.pooling, pooler, cfg.pooler_dropout, pools_tokens=modern)
-        initialize_normal(self)
+        if cfg.initialization == "scaled":
+            initialize_scaled(self, stack, head)
+        else:
+            initialize_normal(self)
         if cfg.initialization == "local" or (cfg.initialization == "auto" and heads.vocabulary):
             initialize_local(stack)
         elif cfg.initialization == "overlap":

@@ -1,10 +1,13 @@
-"""The `--arch` presets of the bidirectional model: ModernBERT, fairseq's RoBERTa, BERT and Longformer."""
+"""The `--arch` presets of the bidirectional model: lmkit's own, ModernBERT, fairseq's RoBERTa, BERT and Longformer."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from lmkit.config.presets import RECIPE
 from lmkit.models.encoder.config import EncoderConfig
+from lmkit.models.recipes import masked_recipe
 from lmkit.models.sizes import gated_ffn_for, heads_for, rate_for
 from lmkit.registry import Preset, register_model_architecture
 
@@ -26,6 +29,24 @@ def _modernbert(layers: int, width: int, length: int, initialization: str = "nor
             "attention_dropout": 0.0,
             "task.tokens_per_sample": given.get("max_positions") or length,
             "optimization.lr": rate_for(dim, depth, pre_norm=True),
+        }
+
+    return preset
+
+
+def _masked(layers: int, width: int, length: int) -> Preset:
+    """Return the function that gives a `masked_*` architecture its defaults: a ModernBERT with a tuned recipe."""
+    modernbert = _modernbert(layers, width, length)
+
+    def preset(given: Options) -> Options:
+        plain = modernbert(given)
+        dim, is_modernbert = plain["encoder_embed_dim"], given.get("family", "modernbert") == "modernbert"
+        return {
+            **plain,
+            "initialization": "scaled" if is_modernbert else "auto",  # the other families have no rotary positions
+            "attention_bias": is_modernbert,
+            "encoder_ffn_embed_dim": math.ceil(1.5 * dim / 32) * 32,  # as in ModernBERT-base
+            RECIPE: masked_recipe(dim),
         }
 
     return preset
@@ -117,6 +138,10 @@ def _small_longformer(given: Options) -> Options:
 
 
 _register = functools.partial(register_model_architecture, "encoder", dataclass=EncoderConfig)
+_register("masked_small")(_masked(layers=2, width=128, length=128))
+_register("masked_medium")(_masked(layers=6, width=384, length=256))
+_register("masked_base")(_masked(layers=12, width=768, length=512))
+_register("masked_large")(_masked(layers=24, width=1024, length=512))
 _register("modernbert_small")(_modernbert(layers=2, width=128, length=128, initialization="auto"))
 _register("modernbert_medium")(_modernbert(layers=6, width=384, length=256))
 _register("modernbert_base")(_modernbert(layers=12, width=768, length=512))
