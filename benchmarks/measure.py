@@ -16,6 +16,8 @@ from typing import Any
 LMKIT = [sys.executable, "-m", "lmkit"]
 WARM_UP = 2  # updates that are not timed
 
+Command = Sequence[str | Path]
+
 _UPDATE = re.compile(r'"num_updates": "?(\d+)')
 
 
@@ -42,7 +44,7 @@ class Measurement:
         return statistics.median(after - before for before, after in itertools.pairwise(times))
 
 
-def measure(command: Sequence[str | Path], folder: Path) -> Measurement:
+def measure(command: Command, folder: Path) -> Measurement:
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
     lines: list[str] = []
     logged_at: dict[int, float] = {}
@@ -62,7 +64,7 @@ def measure(command: Sequence[str | Path], folder: Path) -> Measurement:
     return Measurement(time.perf_counter() - start, peak, logged_at, "".join(lines))
 
 
-def take_turns(commands: Mapping[str, Sequence[str | Path]], folder: Path, rounds: int) -> dict[str, list[Measurement]]:
+def take_turns(commands: Mapping[str, Command], folder: Path, rounds: int) -> dict[str, list[Measurement]]:
     runs: dict[str, list[Measurement]] = {name: [] for name in commands}
     for turn, (name, command) in itertools.product(range(rounds), commands.items()):
         runs[name].append(measure(command, folder))

@@ -42,7 +42,15 @@ def download_fairseq_wheels() -> None:
 
 def install_transformers() -> None:
     """Into this environment, so that it runs on the same torch as lmkit. Its Trainer needs accelerate."""
-    if missing := [name for name in ("transformers", "accelerate") if not importlib.util.find_spec(name)]:
+    _install_missing("transformers", "accelerate")
+
+
+def install_ctranslate2() -> None:
+    _install_missing("ctranslate2")
+
+
+def _install_missing(*names: str) -> None:
+    if missing := [name for name in names if not importlib.util.find_spec(name)]:
         subprocess.run([sys.executable, "-m", "pip", "install", "-q", *missing], check=True)
 
 

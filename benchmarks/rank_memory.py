@@ -22,7 +22,7 @@ LARGE = (
 )
 SHARDED = "--distributed-world-size 4 --ddp-backend fully_sharded"
 MODELS = {
-    "small masked, large batch": "data --task masked_lm --tokens-per-sample 128 --batch-size 256",
+    "small masked, large batch": "data --task masked_lm --arch modernbert_small --batch-size 256",
     "GPT-2, 2 batches an update": "data --task language_modeling --arch gpt2 --tokens-per-sample 256 --batch-size 2 "
     "--update-freq 2",
     "Longformer, recomputed activations": "data --task masked_lm --arch longformer_small --encoder-layers 6 "

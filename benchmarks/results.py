@@ -3,10 +3,18 @@
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 HEADER = "\n| Workload | Measure | Median | Range | From |\n|---|---|---|---|---|"
 SPEED_OVER = "speed over "  # a measure that starts like this compares lmkit with the peer that it names
+
+
+class Curve(NamedTuple):
+    """A run's training loss over time."""
+
+    name: str
+    seconds: Sequence[float]
+    losses: Sequence[float]
 
 
 class Result(NamedTuple):
@@ -17,6 +25,7 @@ class Result(NamedTuple):
     values: Sequence[float]  # one for each round
     sides: tuple[float, ...] = ()  # for a ratio, the medians of its numerator and its denominator
     unit: str = ""  # of the sides
+    curves: Sequence[Curve] = ()  # lmkit's default comes first
 
     @property
     def median(self) -> float:
@@ -39,25 +48,37 @@ def ratio(workload: str, measure: str, top: Sequence[float], bottom: Sequence[fl
 
 
 def plot(results: Sequence[Result], path: Path) -> None:
-    """Draw the median speed of lmkit and of its peers as bars, with one panel for each workload."""
+    """Draw lmkit's speed over each peer's as bars, and the learning curves beside them."""
     from matplotlib.figure import Figure
 
-    speeds: dict[tuple[str, str], dict[str, float]] = {}
-    for row in results:
-        if row.measure.startswith(SPEED_OVER):
-            bars = speeds.setdefault((row.workload, row.unit), {"lmkit": row.sides[0]})
-            bars[row.measure.removeprefix(SPEED_OVER)] = row.sides[1]
+    speeds = [row for row in results if row.measure.startswith(SPEED_OVER)]
+    learning = [row for row in results if row.curves]
     if not speeds:
         raise SystemExit("None of these benchmarks compares lmkit's speed with a peer's, so there is nothing to plot.")
-    heights = [len(bars) for bars in speeds.values()]
-    figure = Figure((8, 0.24 * sum(heights) + 0.35 * len(heights)), layout="constrained")
-    panels = figure.subplots(len(speeds), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, ((workload, unit), bars) in zip(panels, speeds.items(), strict=True):
-        colours = ["tab:blue" if name == "lmkit" else "silver" for name in bars]
-        drawn = axes.barh(list(bars), list(bars.values()), color=colours)
-        axes.bar_label(drawn, [_rounded(speed) for speed in bars.values()], padding=3, fontsize=9)
-        axes.set_title(f"{workload}, in {unit}", loc="left", fontsize=10, fontweight="bold", pad=2)
-        axes.set(xticks=[], xlim=(0, 1.12 * max(bars.values())), frame_on=False)
-        axes.tick_params(length=0, labelsize=9)
-        axes.invert_yaxis()
-    figure.savefig(path, dpi=110)
+    figure = Figure((10, 4.8), layout="constrained")
+    panels = figure.subplot_mosaic([["speed", row.workload] for row in learning] or [["speed"]])
+    _draw_speeds(panels["speed"], speeds)
+    for row in learning:
+        _draw_curves(panels[row.workload], row)
+    for axes in panels.values():
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
+
+
+def _draw_speeds(axes: Any, rows: Sequence[Result]) -> None:
+    names = [f"{row.workload} / {row.measure.removeprefix(SPEED_OVER)}" for row in rows]
+    spread = [[row.median - min(row.values) for row in rows], [max(row.values) - row.median for row in rows]]
+    bars = axes.barh(names, [row.median for row in rows], xerr=spread, ecolor="gray")
+    axes.bar_label(bars, [f"{row.median:.2f}x" for row in rows], padding=3, fontsize=9)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_title("lmkit's speed over a peer's, on 2 CPU cores", loc="left", fontsize=10, fontweight="bold")
+    axes.margins(x=0.12)
+    axes.invert_yaxis()
+
+
+def _draw_curves(axes: Any, row: Result) -> None:
+    for curve, colour in zip(row.curves, ("tab:blue", "darkgray"), strict=True):
+        axes.plot(curve.seconds, curve.losses, color=colour, label=curve.name)
+    axes.set_title(f"The {row.workload} on Wikipedia", loc="left", fontsize=10, fontweight="bold")
+    axes.set(xlabel="seconds", ylabel="training loss, in bits", xlim=(0, None))
+    axes.legend(frameon=False)

@@ -8,8 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks import (
-    beam,
     bert,
+    decoding,
     embedding,
     emotions,
     generation,
@@ -18,6 +18,7 @@ from benchmarks import (
     lora,
     preprocessing,
     quality,
+    recipes,
     sentence_head,
     speech,
     spoken,
@@ -31,10 +32,11 @@ from benchmarks import (
 )
 from benchmarks.results import HEADER, Result, plot
 
-_SPEED = (training.mlm, training.clm, bert.bert, long.long, training.small)
-_SPEED += (translation.mt, translation.mt_decode)
-_SPEED += (preprocessing.preprocess, preprocessing.tokenizers, preprocessing.batches)
-_OTHERS = (traffic.traffic, start_up.start_up, bert.samples, generation.generate, beam.beam, learning.learning)
+_SPEED = (recipes.recipes, training.mlm, training.clm, bert.bert, long.long, training.small, translation.mt)
+_SPEED += (training.busy, decoding.decode, decoding.beam)
+_OTHERS = (recipes.recipes_elsewhere, learning.learning, training.compiled, training.loss_memory, translation.mt_decode)
+_OTHERS += (preprocessing.preprocess, preprocessing.tokenizers, preprocessing.batches)
+_OTHERS += (traffic.traffic, start_up.start_up, bert.samples, generation.generate)
 _OTHERS += (quality.perplexity, quality.squad, quality.sst2, tables.table_examples, tables.reasonbert)
 _OTHERS += (sentence_head.sentence_head,)
 _OTHERS += (speech.cues, speech.round_trip, spoken.spoken)

@@ -5,14 +5,15 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from benchmarks.measure import LMKIT, WARM_UP, Measurement, measure, take_turns
+from benchmarks.measure import LMKIT, WARM_UP, Command, Measurement, measure, take_turns
 from benchmarks.peers import ROOT, fairseq_bin
 from benchmarks.quality import DATA
 from benchmarks.results import SPEED_OVER, Result, ratio
-from benchmarks.training import QUIET, Command
+from benchmarks.training import QUIET, matmul_share, race
 
 UPDATES, BEAM = 20, 5
 BATCH_SIZES = (64, 256, 1000)  # of decoding; each toolkit gets the one with which it is fastest
@@ -36,9 +37,11 @@ def mt(folder: Path, rounds: int) -> Iterator[Result]:
         "lmkit": [*LMKIT, "train", *arguments],
         "fairseq": [fairseq_bin() / "fairseq-train", *arguments],
     }
-    runs = take_turns(commands, folder, rounds).values()
-    yield ratio("mt", SPEED_OVER + "fairseq", *([_tokens_a_second(run) for run in each] for each in runs), "tokens/s")
-    yield ratio("mt", "memory over fairseq", *([run.peak_mb for run in each] for each in runs), "MB")
+    runs = race(commands, folder, rounds)
+    speeds = {name: [_tokens_a_second(run) for run in runs[name]] for name in commands}
+    yield ratio("mt", SPEED_OVER + "fairseq", *speeds.values(), "tokens/s")
+    yield matmul_share("mt", [_gflops(run) for run in runs["lmkit"]], runs["matmul"])
+    yield ratio("mt", "memory over fairseq", *([run.peak_mb for run in runs[name]] for name in commands), "MB")
 
 
 def mt_decode(folder: Path, rounds: int) -> Iterator[Result]:
@@ -83,13 +86,21 @@ def _prepare(folder: Path) -> str:
     return _BINARY
 
 
-def _tokens_a_second(run: Measurement) -> float:
-    """Return the target tokens of the updates after the warm-up, over their time. Batches differ in size."""
+def _a_second(run: Measurement, amount_of: Callable[[dict[str, Any]], float]) -> float:
+    """Return the sum of an amount over the updates after the warm-up, over their time. Batches differ in size."""
+    # fairseq's summary of the epoch has train_num_updates, and is not matched.
     rows = [json.loads(row) for row in re.findall(r'\{.*"num_updates".*\}', run.output)]
-    # fairseq calls the tokens of an update wpb. Its summary of the epoch has train_num_updates, and is not matched.
-    tokens = {int(row["num_updates"]): float(row.get("ntokens") or row["wpb"]) for row in rows}
-    timed = sum(tokens[update] for update in range(WARM_UP + 1, UPDATES + 1))
+    amounts = {int(row["num_updates"]): amount_of(row) for row in rows}
+    timed = sum(amounts[update] for update in range(WARM_UP + 1, UPDATES + 1))
     return timed / (run.logged_at[UPDATES] - run.logged_at[WARM_UP])
+
+
+def _tokens_a_second(run: Measurement) -> float:
+    return _a_second(run, lambda row: float(row.get("ntokens") or row["wpb"]))  # wpb is fairseq's name
+
+
+def _gflops(run: Measurement) -> float:
+    return _a_second(run, lambda row: row["gflops"] * row["ntokens"] / row["wps"])
 
 
 def _train(folder: Path, data: str) -> str:
