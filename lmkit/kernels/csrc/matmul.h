@@ -18,15 +18,19 @@ static void pack_panels(float *to, Strided b, int64_t depth, int64_t columns) {
     }
 }
 
-/* Copy up to BAND rows of a transposed a to [depth, BAND], since its columns lie far apart, where they would evict one
-   another. If `row_sums` is not NULL, it receives the sum of each row, or with `add` that is added to it. */
+/* Copy up to BAND rows of a transposed a to [strips, depth, STRIP], since its columns lie far apart, where they would
+   evict one another. If `row_sums` is not NULL, it receives the sum of each row, or with `add` that is added to it. */
 static void pack_band(float *band, Strided a, int64_t rows, int64_t depth, float *row_sums, int add) {
-    copy_rows(band, BAND, a.at, a.column_step, depth, rows, 0);
-    for (int64_t i = 0; row_sums && i < rows; i += LANES) {
-        vec sums = splat(0);
-        for (int64_t k = 0; k < depth; k++) sums += load(band + k * BAND + i);
-        store_some(row_sums + i, rows - i, add ? sums + load_some(row_sums + i, rows - i, 0) : sums);
+    const int64_t whole = rows / STRIP * STRIP;
+    float sums[BAND] = {0};
+    for (int64_t k = 0; k < depth; k++) {
+        const float *column = a.at + k * a.column_step;
+        float *to = band + k * STRIP;
+        for (int64_t i = 0; i < whole; i += STRIP) memcpy(to + i * depth, column + i, STRIP * sizeof(float));
+        for (int64_t i = whole; i < rows; i++) to[whole * depth + i - whole] = column[i];
+        for (int64_t i = 0; row_sums && i < rows; i++) sums[i] += column[i];
     }
+    for (int64_t i = 0; row_sums && i < rows; i++) row_sums[i] = add ? row_sums[i] + sums[i] : sums[i];
 }
 
 /* Ask for `runs` runs of `length` floats to be brought into the second cache. A prefetch cannot fault. */
@@ -70,7 +74,7 @@ static void product_block(const Product *p, float *panels, int64_t top, int64_t 
                 int is_last = i - within + BAND >= bottom;
                 const float *next = is_last ? a.at - (i - top) + depth * a.column_step : a.at - within + BAND;
                 prefetch(next + within / STRIP * share * a.column_step, a.column_step, share, BAND);
-                a = (Strided){band + within, 1, BAND};
+                a = (Strided){band + within * depth, 1, STRIP};
             } else {
                 prefetch(a.at + STRIP * a.row_step, a.row_step, STRIP, depth);
             }
