@@ -73,7 +73,7 @@ class Training:
 
 
 # For each task: its name in the table, the updates of AdamW's run, and the fewest updates that are tried.
-GOALS = {"language_modeling": ("causal default", 1131, 490), "masked_lm": ("masked default", 1500, 850)}
+GOALS = {"language_modeling": ("causal default", 1131, 510), "masked_lm": ("masked default", 1500, 900)}
 
 
 def recipes(folder: Path, rounds: int) -> Iterator[Result]:
