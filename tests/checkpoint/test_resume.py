@@ -132,7 +132,7 @@ def test_a_write_that_fails_inside_torch_is_reported(data):
 @pytest.mark.parametrize(
     ("flags", "difference"),
     [
-        ("--arch roberta", "--arch is modernbert_small there and roberta here"),
+        ("--arch roberta", "--arch is masked_small there and roberta here"),
         ("--encoder-attention-heads 2", "--encoder-attention-heads is 1 there and 2 here"),
         ("--tokens-per-sample 12", "--tokens-per-sample is 16 there and 12 here"),
         ("--optimizer adam", "--optimizer adamw"),

@@ -48,7 +48,7 @@ def test_inspect(trained):
     (folder,) = run("inspect --log-format json", trained / "data").rows()
     assert (folder["tokenizer"], folder["splits"]["train"]["sequences"]) == ("sentencepiece", 600)
     (model,) = run("inspect --log-format json", trained / "checkpoint_last.pt").rows()
-    assert (model["architecture"], model["updates"]) == ("modernbert_small", 400)
+    assert (model["architecture"], model["updates"]) == ("masked_small", 400)
 
 
 def test_inspect_shows_samples_as_the_model_gets_them():

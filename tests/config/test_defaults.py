@@ -145,7 +145,7 @@ def test_a_misspelt_default_in_a_section_still_runs_with_a_warning(caplog, monke
     ("flags", "flag", "default"),
     [
         ("", "--lr X", "0.003"),
-        ("", "--arch NAME", "modernbert_small"),
+        ("", "--arch NAME", "masked_small"),
         ("", "--criterion NAME", "masked_lm"),
         ("", "--tokens-per-sample N", "128"),
         ("", "--dropout X", "0.0"),
