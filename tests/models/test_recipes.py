@@ -102,3 +102,23 @@ def test_transformers_computes_the_same_and_the_export_comes_back(trained, task,
     expected = lmkit.load("checkpoints").model(tokens)[0]
     torch.testing.assert_close(auto.from_pretrained("exported")(tokens).logits, expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(lmkit.load("exported").model(tokens)[0], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("task", "flags"),
+    [
+        ("language_modeling", "--family llama --share-decoder-input-output-embed"),
+        ("language_modeling", "--family mistral --sliding-window 4 --decoder-attention-heads 4 --decoder-kv-heads 1"),
+        ("language_modeling", "--decoder-head-dim 6 --lr-scheduler cosine --warmup-updates 1"),
+        ("language_modeling", "--family gpt2 --decoder-learned-pos --activation-fn gelu"),
+        ("masked_lm", "--family roberta --dropout 0.1"),
+        ("masked_lm", "--attention-window 2 --untie-weights-roberta --initialization local --adam-betas 0.9,0.98"),
+    ],
+)
+def test_flags_that_change_the_default_design_train_and_export(trained, task, flags):
+    pytest.importorskip("transformers")
+    train(trained / "data", task, "--max-update 3", flags)
+    run("convert checkpoints/checkpoint_last.pt exported --to huggingface")
+    tokens = torch.randint(4, 100, (2, 12))
+    ours, exported = (lmkit.load(path).model(tokens)[0] for path in ("checkpoints", "exported"))
+    torch.testing.assert_close(exported, ours, atol=1e-4, rtol=1e-4)
