@@ -36,6 +36,8 @@ def snapshot():
     ],
 )
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(train, flags, stop):
+    if "adam" not in flags:  # whose schedule has no end
+        flags += " --total-num-update 12"
     train(NOISY, flags, "--max-update 12 --save-dir whole")
     train(NOISY, flags, f"--max-update {stop}")
     assert not same_weights("whole", "checkpoints")
@@ -61,7 +63,7 @@ def test_the_same_command_resumes_after_a_signal(data, train, number):
 
 def test_the_loss_scales_go_on_after_an_overflow(train, monkeypatch):
     monkeypatch.setattr(Device, "choose", lambda cfg: Device(HOST.place, torch.float16))
-    flags = "--fp16-init-scale 65536 --fp16-scale-window 3 --log-interval 1"
+    flags = "--fp16-init-scale 65536 --fp16-scale-window 3 --log-interval 1 --total-num-update 12"
     train(flags, "--max-update 12 --save-dir whole")
     assert "overflowed" in train(flags, "--max-update 5").err
     train(flags, "--max-update 12")
@@ -93,7 +95,7 @@ def test_a_finished_command_says_so_and_changes_nothing(train):
 
 @pytest.mark.parametrize("damage", [lambda raw: raw[:-99], lambda raw: b"", lambda raw: raw[:999] + b"?" + raw[1000:]])
 def test_a_damaged_last_checkpoint_gives_way_to_a_whole_one(train, damage):
-    flags = "--no-epoch-checkpoints --disable-validation"
+    flags = "--no-epoch-checkpoints --disable-validation --total-num-update 20"
     train(flags, "--max-update 20 --save-dir whole")
     train(flags, "--max-update 10")
     LAST.write_bytes(damage(LAST.read_bytes()))
@@ -135,7 +137,7 @@ def test_a_write_that_fails_inside_torch_is_reported(data):
         ("--arch roberta", "--arch is masked_small there and roberta here"),
         ("--encoder-attention-heads 2", "--encoder-attention-heads is 1 there and 2 here"),
         ("--tokens-per-sample 12", "--tokens-per-sample is 16 there and 12 here"),
-        ("--optimizer adam", "--optimizer adamw"),
+        ("--optimizer adam", "--optimizer muon"),
         ("--finetune-from-model other.pt", "started from random weights"),
         ("--restore-file missing.pt", "missing.pt does not exist"),
     ],

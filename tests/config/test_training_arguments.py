@@ -101,7 +101,7 @@ def test_no_key_that_marks_such_a_file_is_an_option_of_lmkit():
 
 
 def test_a_file_of_lmkits_own_keeps_lmkits_defaults():
-    has(options("seed: 3\nweight_decay: 0.1\nfp16: true\n"), lr_scheduler="wsd", adam_betas=[0.9, 0.98], max_epoch=0)
+    has(options("seed: 3\nweight_decay: 0.1\nfp16: true\n"), lr_scheduler="wsd", adam_betas=[0.7, 0.99], max_epoch=0)
 
 
 def test_a_plugins_option_keeps_its_meaning():

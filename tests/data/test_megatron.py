@@ -146,7 +146,7 @@ def test_a_blend_follows_its_weights_and_uses_up_a_corpus_before_it_repeats():
 def test_every_text_task_trains_resumes_and_validates_on_a_blend(name):
     data = f"--data-path 0.7 {corpus('a')}.bin 0.3 {corpus('b', first=40)} --split 9,1"
     sizes = TINY.replace("encoder", "decoder") if name == "language_modeling" else TINY
-    command = f"train {data} --tokenizer vocab.txt --task {name} {sizes}"
+    command = f"train {data} --tokenizer vocab.txt --task {name} {sizes} --total-num-update 14"
     loss = run(command, "--max-update 14 --save-dir whole").rows()[-1]["loss"]
     run(command, "--max-update 7")
     run(command, "--max-update 14")

@@ -159,7 +159,7 @@ def test_a_dry_run_counts_the_scores_of_a_plugins_attention(train):
 
 
 def test_a_dry_run_plans_a_model_that_this_machine_could_not_hold(train):
-    sizes = "--encoder-layers 400 --encoder-embed-dim 8192 --encoder-attention-heads 64"
+    sizes = "--arch modernbert_small --encoder-layers 400 --encoder-embed-dim 8192 --encoder-attention-heads 64"
     (report,) = train(sizes, "--dry-run --distributed-world-size 512", SHARDED).rows()
     assert report["parameters"] > 2e11
     assert report["memory"]["optimizer state"] == pytest.approx(8 * report["parameters"] / 512, rel=1e-6)

@@ -153,7 +153,7 @@ def test_twenty_updates_follow_fairseqs_losses(data, model):
 
 
 def test_what_fairseq_lacks_is_named(data):
-    assert "--family llama" in refusal("convert", random_model(data, "--task language_modeling"), "out --to fairseq")
+    assert "--family qwen3" in refusal("convert", random_model(data, "--task language_modeling"), "out --to fairseq")
 
 
 def test_what_lmkit_lacks_is_named():

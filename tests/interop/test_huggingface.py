@@ -132,7 +132,7 @@ def test_raw_text_gives_the_same_ids_and_logits_after_export(task, tokenizer):
     run("convert random.pt exported --to huggingface")
     auto = transformers.AutoModelForMaskedLM if task == "masked_lm" else transformers.AutoModelForCausalLM
     model, tokenizer = auto.from_pretrained("exported"), transformers.AutoTokenizer.from_pretrained("exported")
-    assert type(model).__name__ == ("ModernBertForMaskedLM" if task == "masked_lm" else "LlamaForCausalLM")
+    assert type(model).__name__ == ("ModernBertForMaskedLM" if task == "masked_lm" else "Qwen3ForCausalLM")
     config = json.loads(Path("exported/config.json").read_text())
     assert config["global_rope_theta" if task == "masked_lm" else "rope_theta"] == 10000  # for transformers 4
     rng, parts = np.random.default_rng(0), ["the", " ", " ", "\n", "bee", "s", ".", "é", tokenizer.mask_token or "x"]

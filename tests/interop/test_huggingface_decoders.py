@@ -127,9 +127,11 @@ def test_a_qwen_is_fine_tuned_and_exported_with_its_spare_embeddings():
 def test_a_window_in_a_model_from_scratch_is_exported_or_refused(data):
     train = f"train {data} --task language_modeling --tokens-per-sample 16 --max-update 1 --cpu --sliding-window 3"
     sizes = "--decoder-layers 2 --decoder-embed-dim 16 --decoder-attention-heads 2 --batch-size 2"
-    run(train, sizes, "--save-dir llama")
-    run("convert llama exported --to huggingface")
-    assert read_json("exported/config.json")["model_type"] == "mistral"
+    for arch, model_type in (("llama_small", "mistral"), ("causal_small", "qwen3")):
+        run(train, sizes, f"--arch {arch} --save-dir {arch}")
+        run(f"convert {arch} {model_type} --to huggingface")
+        config = read_json(f"{model_type}/config.json")
+        assert (config["model_type"], config["sliding_window"]) == (model_type, 3)
     run(train, sizes, "--arch gpt2 --save-dir gpt2")
     for kind in ("huggingface", "fairseq"):
         assert "--sliding-window 3" in refusal("convert gpt2 other --to", kind)

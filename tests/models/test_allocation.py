@@ -26,7 +26,7 @@ def test_a_huge_model_is_refused(data, flags):
 def test_training_needs_room_for_gradients_and_optimizer_state(train, data, monkeypatch):
     train("--max-update 1")
     weights = sum(each.nbytes for each in lmkit.load("checkpoints").model.parameters())
-    monkeypatch.setattr(allocation, "free_memory", lambda: 2 * weights)
+    monkeypatch.setattr(allocation, "free_memory", lambda: 3 * weights // 2)
     run("validate", data, "--cpu --path checkpoints")
     assert "gradients and optimizer state need" in train("--max-update 2", status=2).err
 

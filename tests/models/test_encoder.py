@@ -104,12 +104,13 @@ def test_the_default_family_is_hugging_faces_modernbert():
     torch.testing.assert_close(ours(tokens, lengths)[0][real], theirs(tokens, real).logits[real], atol=1e-4, rtol=0)
 
 
-def test_the_default_models_first_heads_start_on_their_neighbours():
+@pytest.mark.parametrize(("arch", "offsets"), [("masked_small", [-1, 1, -1, 1]), ("modernbert_small", [-1, 1, -2, 2])])
+def test_the_first_heads_start_on_their_neighbours(arch, offsets):
     torch.manual_seed(0)
-    cfg = resolve(TRAINING, settings_from({"task": "masked_lm"}, "test")).config()
+    cfg = resolve(TRAINING, settings_from({"task": "masked_lm", "arch": arch}, "test")).config()
     model, seen = lmkit.Encoder(cfg.model, types.SimpleNamespace(dictionary=range(999), max_positions=64)), []
     model.stack.blocks[0].attention.qkv.register_forward_hook(lambda module, inputs, qkv: seen.append(qkv.clone()))
     model(torch.randint(999, (1, 64)))
     q, k, _ = rotate(seen[0], rotary_angles(torch.arange(64), 32, 10000.0), 8).view(64, 3, 4, 32).permute(1, 2, 0, 3)
     favourites = (q @ k.mT).argmax(2) - torch.arange(64)
-    assert favourites.median(1).values.tolist() == [-1, 1, -2, 2]
+    assert favourites.median(1).values.tolist() == offsets

@@ -111,7 +111,7 @@ def test_transformers_computes_the_same_and_the_export_comes_back(trained, task,
         ("language_modeling", "--family mistral --sliding-window 4 --decoder-attention-heads 4 --decoder-kv-heads 1"),
         ("language_modeling", "--decoder-head-dim 6 --lr-scheduler cosine --warmup-updates 1"),
         ("language_modeling", "--family gpt2 --decoder-learned-pos --activation-fn gelu"),
-        ("masked_lm", "--family roberta --dropout 0.1"),
+        ("masked_lm", "--activation-fn relu --dropout 0.1 --encoder-attention-heads 4"),
         ("masked_lm", "--attention-window 2 --untie-weights-roberta --initialization local --adam-betas 0.9,0.98"),
     ],
 )

@@ -77,7 +77,11 @@ def test_a_context_window_scores_each_token_once_with_more_context(trained, caus
     assert row["bits_per_byte"] == pytest.approx(
         nats / math.log(2) / (trained / "data.valid.txt").stat().st_size, rel=1e-4
     )
-    assert row["loss"] < eval_lm(trained / "data", causal, "--tokens-per-sample 12")["loss"]
+    with_context, without = (
+        eval_lm(trained / "data", causal, f"--gen-subset train {flags}")["loss"]
+        for flags in ("--context-window 20", "--tokens-per-sample 12")
+    )
+    assert with_context < without
 
 
 def test_eval_lm_scores_no_bos_cuts_nothing_and_knows_when_bytes_mean_nothing(data):

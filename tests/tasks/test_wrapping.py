@@ -145,7 +145,7 @@ def test_wrapping_the_items_of_a_dataset_of_whole_batches_says_what_to_write():
 
 def test_a_plugin_that_wraps_the_masked_dataset_trains_in_a_worker(data):
     Path("only_masks.py").write_text(PLUGIN)
-    flags = f"{TINY} --max-update 2 --log-interval 1 --no-save"
+    flags = f"{TINY} --arch modernbert_small --max-update 2 --log-interval 1 --no-save"
     wrapped = spawn("train", data, flags, "--user-dir only_masks.py --task only_masks --num-workers 1").rows()
     same = run("train", data, flags, "--task masked_lm --leave-unmasked-prob 0 --random-token-prob 0").rows()
     assert [row["loss"] for row in wrapped] == pytest.approx([row["loss"] for row in same])

@@ -15,6 +15,7 @@ from support import ROOT, TINY, make_data, prose, run, same_weights, saved
 from support.ranks import on_ranks
 from support.rehearsal import STEADY, EagerGpu, on_another_device, with_autocast
 
+ADAMW = f"{STEADY} --optimizer adamw"  # only its step is queued
 TROUBLED = f"--user-dir {ROOT}/tests/support/troubled.py --criterion troubled"
 QUEUED = f"--user-dir {ROOT}/tests/support/autocast_on_cpu.py"
 
@@ -36,7 +37,7 @@ def assert_same_weights(first, second):
     ],
 )
 def test_a_queued_step_makes_the_same_run(train, flags):
-    flags = f"{STEADY} --max-update 5 --disable-validation {flags}"
+    flags = f"{ADAMW} --max-update 5 --disable-validation {flags}"
     expected = train(flags, "--save-dir host")
     with with_autocast(), mock.patch.object(Updater, "_step", side_effect=AssertionError("the step was not queued")):
         found = train(flags, "--save-dir queued")
@@ -48,7 +49,7 @@ def test_a_queued_step_makes_the_same_run(train, flags):
 
 
 def test_a_queued_step_skips_the_overflows_of_float16(train):
-    flags = f"{STEADY} --max-update 4 --fp16-init-scale 65536 --disable-validation"
+    flags = f"{ADAMW} --max-update 4 --fp16-init-scale 65536 --disable-validation"
     results = []
     for kind in (Device, EagerGpu):
         with mock.patch.object(Device, "choose", return_value=kind(HOST.place, torch.float16)):
@@ -66,7 +67,7 @@ def test_an_error_after_a_queued_step_saves_no_weights_that_are_ahead_of_the_cou
             raise lmkit.UserError("made up")
 
     with with_autocast(), mock.patch.object(EagerGpu, "_mark", return_value=wait):
-        assert "are not saved" in train("--max-update 5", status=2).err
+        assert "are not saved" in train(ADAMW, "--max-update 5", status=2).err
     assert not Path("checkpoints/checkpoint_last.pt").exists()
 
 
@@ -79,8 +80,8 @@ def test_an_error_after_a_skipped_step_still_saves(train):
         return totals, parts[0] if more[-1] == 2 else None
 
     with with_autocast(), mock.patch.object(Updater, "_accumulate", failing):
-        assert "Saved update 2" in train(STEADY, "--max-update 5", status=1).err
-    train(STEADY, "--max-update 2 --total-num-update 5 --save-dir two")
+        assert "Saved update 2" in train(ADAMW, "--max-update 5", status=1).err
+    train(ADAMW, "--max-update 2 --total-num-update 5 --save-dir two")
     assert_same_weights("checkpoints", "two")
 
 
@@ -97,14 +98,14 @@ def test_other_optimizers_also_wait_only_once(train, optimizer):
 def test_a_run_on_another_device_resumes_exactly(train):
     with on_another_device():
         for flags in ("--max-update 3 --save-dir whole", "--max-update 1", "--max-update 3"):
-            train(STEADY, "--dropout 0.1 --total-num-update 3 --disable-validation", flags)
+            train(ADAMW, "--dropout 0.1 --total-num-update 3 --disable-validation", flags)
     assert same_weights("whole", "checkpoints")
 
 
 def test_ranks_agree_on_a_queued_step_in_one_or_two_collectives(data):
     """Two, if they must first agree on the counts of several terms, or on the passes of a sharded model."""
     pairs = make_data("pairs", "\n\n".join(f"{line}\n{line}" for line in prose(40).splitlines()))
-    common = f"{TINY} {STEADY} --dropout 0 --max-update 3 --disable-validation --clip-norm 0.1"
+    common = f"{TINY} {ADAMW} --dropout 0 --max-update 3 --disable-validation --clip-norm 0.1"
     masked, sharded = f"train {data} --task masked_lm {common}", "--ddp-backend fully_sharded"
     trouble = f"{masked} {TROUBLED} --troubled-rank 1 --trouble"
     runs = {

@@ -32,7 +32,7 @@ def test_a_stray_comma_in_valid_subset_names_no_split(train):
 
 
 def test_the_rows(train):
-    result = train("--max-update 5 --log-interval 2 --log-file copy.jsonl")
+    result = train("--max-update 5 --total-num-update 9 --log-interval 2 --log-file copy.jsonl")
     rows = result.rows()
     assert [(row["split"], row["num_updates"]) for row in rows] == [
         ("train", 2), ("train", 4), ("train_tail", 5), ("valid", 5)
@@ -46,6 +46,7 @@ def test_the_rows(train):
 
 def test_accumulation_equals_one_large_batch_with_dropout_and_uneven_samples(train):
     flags = "--max-update 6 --sample-break-mode eos --dropout 0.2 --attention-dropout 0.2 --log-interval 1"
+    flags += " --adam-eps 1e-4"  # the keys' bias has nearly no gradient, and Adam would magnify its rounding errors
     whole = train(flags, "--batch-size 6 --save-dir a").rows()
     split = train(flags, "--batch-size 2 --update-freq 3 --save-dir b").rows()
     assert [row["loss"] for row in split] == pytest.approx([row["loss"] for row in whole], rel=1e-5)
