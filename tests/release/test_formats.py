@@ -35,6 +35,11 @@ def test_so_do_those_of_tags_label_sets_embeddings_chats_and_lora():
     assert_same_figures_and_resume()
 
 
+def test_so_do_runs_that_named_no_architecture_whichever_was_the_default_then():
+    shutil.copytree(Path(__file__).with_name("defaults-1"), ".", dirs_exist_ok=True)
+    assert_same_figures_and_resume()
+
+
 def assert_same_figures_and_resume():
     for name, case in json.loads(Path("expected.json").read_text()).items():
         path = f"{case['data']} --path {name}/checkpoint_last.pt --cpu --log-format json"
