@@ -13,7 +13,7 @@ from lmkit.config.clashes import is_taken_selector, newer_names, plugin_flags, p
 from lmkit.config.fairseq_options import FAIRSEQ_DEFAULTS
 from lmkit.config.fields import Option, choices_of, flag_of, options_of, plain
 from lmkit.config.placement import Address, unknown_option
-from lmkit.config.presets import preset_settings
+from lmkit.config.presets import preset_settings, recipe_settings
 from lmkit.config.resolve import default_values
 from lmkit.config.schema import DistributedConfig
 from lmkit.config.selection import Schema, classes_of
@@ -110,6 +110,8 @@ class CommandLine:
         defaults = default_values(self.command_schema, chosen, user)
         if not self._evaluates_a_checkpoint:
             names = [Setting(section, name, "default") for section, name in self.command_schema.default_names.items()]
+            if "model" in chosen:
+                names += recipe_settings(chosen["model"], {})
             names += [setting for entry in chosen.values() for setting in preset_settings(entry, {})]
             for section in self.command_schema.components:
                 defaults[section, "_name"] = last_value(names, f"{section}._name")

@@ -5,7 +5,7 @@ from typing import Any
 
 from lmkit.config.fields import as_python
 from lmkit.config.schema import SECTIONS
-from lmkit.config.settings import Setting
+from lmkit.config.settings import Setting, last_value
 from lmkit.errors import UserError
 from lmkit.registry import Entry
 
@@ -31,6 +31,11 @@ def preset_settings(entry: Entry, given: Mapping[str, Any]) -> list[Setting]:
 def recipe_settings(architecture: Entry, given: Mapping[str, Any]) -> list[Setting]:
     """Return the settings of an architecture's `RECIPE`, if it has one. `given` is as in `preset_settings`."""
     return _as_settings(architecture, architecture.defaults(given).get(RECIPE, {}))
+
+
+def recipe_optimizer(architecture: Entry) -> str | None:
+    """Return the name of the optimizer in an architecture's `RECIPE`, or None if it has no recipe."""
+    return last_value(recipe_settings(architecture, {}), "optimizer._name")
 
 
 def _as_settings(entry: Entry, defaults: Mapping[str, Any]) -> list[Setting]:

@@ -14,9 +14,9 @@ from lmkit.config import schema
 from lmkit.config.clashes import newer_names, report_clashes
 from lmkit.config.fields import Option, flag_of, options_of, plain
 from lmkit.config.placement import Address, place, refers_to_options, required_message
-from lmkit.config.presets import preset_settings, recipe_settings
+from lmkit.config.presets import preset_settings, recipe_optimizer, recipe_settings
 from lmkit.config.selection import Schema, classes_of, possible_plugin_owner, select
-from lmkit.config.settings import Setting, last_value
+from lmkit.config.settings import Setting
 from lmkit.errors import UserError
 from lmkit.messages import excerpt
 from lmkit.registry import Entry
@@ -152,10 +152,8 @@ def _place_presets(
     presets: list[Setting] = []
     for section in sorted(chosen, key=lambda section: section != "model"):
         presets += preset_settings(chosen[section], given[section])
-    if "model" in chosen and "optimizer" in chosen:
-        recipe = recipe_settings(chosen["model"], given["model"])
-        if last_value(recipe, "optimizer._name") == chosen["optimizer"].name:
-            presets = recipe + presets
+    if "model" in chosen and "optimizer" in chosen and recipe_optimizer(chosen["model"]) == chosen["optimizer"].name:
+        presets = recipe_settings(chosen["model"], given["model"]) + presets
     return place(command_schema, classes, presets)
 
 

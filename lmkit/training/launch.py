@@ -22,6 +22,7 @@ from lmkit.checkpoint.run_record import RunRecord
 from lmkit.checkpoint.save_folder import SaveFolder, newest_checkpoint
 from lmkit.config import Config
 from lmkit.config.fields import flag_of, plain
+from lmkit.config.presets import recipe_optimizer
 from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.schema import CheckpointConfig, TuningConfig
 from lmkit.config.settings import Setting
@@ -31,7 +32,7 @@ from lmkit.errors import UserError
 from lmkit.files import exclusive
 from lmkit.messages import notice, unless_repeated, warn
 from lmkit.ownership import output_path
-from lmkit.registry import FAIRSEQ_PREFIX
+from lmkit.registry import ARCHITECTURES, FAIRSEQ_PREFIX
 from lmkit.tasks.base import Task
 from lmkit.training.log import METRICS, Log, claim_logs
 from lmkit.training.objective import Objective
@@ -143,7 +144,7 @@ def train(
     trainer = Trainer(cfg, task, parallelize(objective, cfg.distributed_training, device, group, training=True), folder)
     if len(set(map(repr, group.gather(trainer.fingerprint)))) > 1:
         raise UserError("The ranks see different training data under one path. Give every machine the same copy.")
-    _announce(trainer)
+    _announce(trainer, is_pretrained=origin.pretrained is not None)
     if origin.pretrained and group.is_first:  # which writes the checkpoints
         trainer.start_weights = weights_fingerprint(origin.pretrained)
     if origin.resumed:
@@ -168,15 +169,19 @@ def train(
     return stopped_by, _run_files(cfg, log)
 
 
-def _announce(trainer: Trainer) -> None:
-    """Print the size of the model and of the data, and where the training runs."""
+def _announce(trainer: Trainer, is_pretrained: bool) -> None:
+    """Print the size of the model and of the data, where the training runs, and whether it follows a recipe."""
+    arch, optimizer = trainer.cfg.names["model"], trainer.cfg.names["optimizer"]
     size = sum(parameter.numel() for parameter in trainer.objective.parameters())
     samples = len(trainer.train_loader.dataset(1))
     where = str(trainer.replica.device)
     if trainer.group.size > 1:
         ranks = "sharded ranks" if trainer.replica.is_sharded else "ranks"
         where = f"{trainer.group.size} {ranks} of {where}"
-    notice(f"{trainer.cfg.names['model']} has {size:,} parameters. Training on {samples:,} samples, on {where}.")
+    name = "The model" if is_pretrained else arch  # an imported model takes only its design from the architecture
+    notice(f"{name} has {size:,} parameters. Training on {samples:,} samples, on {where}.")
+    if arch in ARCHITECTURES and recipe_optimizer(ARCHITECTURES[arch]) == optimizer:
+        notice(f"The optimizer is {optimizer}, with the recipe of {arch}.")
     trained = sum(parameter.numel() for parameter in trainer.objective.parameters() if parameter.requires_grad)
     if trained < size:
         how = f", with LoRA of rank {rank}" if (rank := trainer.cfg.tuning.lora_rank) else ""

@@ -147,6 +147,8 @@ def test_a_misspelt_default_in_a_section_still_runs_with_a_warning(caplog, monke
         ("", "--lr X", "0.003"),
         ("", "--arch NAME", "masked_small"),
         ("", "--criterion NAME", "masked_lm"),
+        ("", "--optimizer NAME", "muon"),
+        ("--arch roberta", "--optimizer NAME", "adamw"),
         ("", "--tokens-per-sample N", "128"),
         ("", "--dropout X", "0.0"),
         ("--arch roberta", "--tokens-per-sample N", "1024"),

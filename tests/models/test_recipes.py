@@ -53,12 +53,14 @@ def test_a_plugins_choice_of_optimizer_wins_over_the_recipe(data):
 @pytest.mark.parametrize("task", TASKS)
 def test_a_run_resumes_with_its_recipe_and_fine_tuning_takes_adamw(data, task):
     for folder, updates in (("whole", 4), ("halves", 2), ("halves", 4)):
-        train(data, task, f"--total-num-update 4 --max-update {updates} --save-dir {folder}")
+        result = train(data, task, f"--total-num-update 4 --max-update {updates} --save-dir {folder}")
+        assert "The optimizer is muon, with the recipe of" in result.err
     assert same_weights("whole", "halves")
     assert optimizer_of("halves") == "muon"
     for updates in (1, 2):
-        train(data, task, f"--finetune-from-model whole/checkpoint_last.pt --save-dir tuned --max-update {updates}")
-        assert optimizer_of("tuned") == "adamw"
+        result = train(data, task, f"--finetune-from-model whole --save-dir tuned --max-update {updates}")
+        assert optimizer_of("tuned") == "adamw" and "recipe" not in result.err
+    assert "recipe" in train(data, task, "--finetune-from-model whole --optimizer muon --max-update 1").err
 
 
 def test_the_adam_part_of_muon_takes_its_own_rate(data):
