@@ -5,6 +5,9 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 COMPILED := pyproject.toml setup.py $(shell find lmkit -name '*.pyx' -o -name '*.[ch]')
 
+# pip compiles nothing here, so Python must keep its bytecode, or each of the tests' processes would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs bench
 
 demo: $(VENV)/.base
