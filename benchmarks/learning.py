@@ -1,4 +1,4 @@
-"""Time to a good model: how long lmkit's defaults take to the loss that fairseq reaches in 10 minutes.
+"""Time to a good model: how long lmkit takes with AdamW to the loss that fairseq reaches in 10 minutes.
 
 Both get one core, 2 layers of width 128, and batches of 32 x 64. A run's time is its updates times the median time of
 one, which is measured apart, so that the long runs may share the machine. Results are kept in the folder.
@@ -23,6 +23,7 @@ _FAIRSEQ = {
     "language_modeling": f"--arch transformer_lm --share-decoder-input-output-embed {sizes('decoder', 2, 128)} "
     "--decoder-input-dim 128 --decoder-output-dim 128",
 }
+ADAMW_ARCH = {"language_modeling": "llama_small", "masked_lm": "modernbert_small"}
 _RATES = {"masked_lm": (1e-3, 2e-3, 4e-3), "language_modeling": (2e-3, 4e-3, 8e-3)}
 
 
@@ -48,7 +49,7 @@ class Contest:
     def _command(self, toolkit: str, updates: int, rate: float) -> list[str | Path]:
         flags = f"{self.corpus} --task {self.task} {_COMMON} --max-update {updates} --validate-interval 9999"
         if toolkit == "lmkit":
-            return [*LMKIT, "train", *flags.split()]
+            return [*LMKIT, "train", *flags.split(), "--arch", ADAMW_ARCH[self.task]]
         flags += f" {_FAIRSEQ[self.task]} --optimizer adam --adam-betas (0.9,0.98) --weight-decay 0.01 --clip-norm 1"
         flags += f" --lr {rate} --lr-scheduler polynomial_decay --total-num-update {updates}"
         return [fairseq_bin() / "fairseq-train", *flags.split(), "--warmup-updates", str(updates // 10)]

@@ -15,13 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.learning import write_corpora
+from benchmarks.learning import ADAMW_ARCH, write_corpora
 from benchmarks.measure import LMKIT, Command, measure, take_turns
 from benchmarks.quality import DATA
 from benchmarks.results import Curve, Result, ratio
 
 _FLAGS = "--tokens-per-sample 64 --batch-size 32 --cpu --no-save --log-format json"
-_ADAMW_ARCH = {"language_modeling": "llama_small", "masked_lm": "modernbert_small"}
 _SIDE = {"language_modeling": "decoder", "masked_lm": "encoder"}
 _STEP = 1.04  # from one length of a run to the next that is tried
 
@@ -39,7 +38,7 @@ class Training:
     def _command(self, updates: int, flags: str) -> Command:
         side, (layers, width) = _SIDE[self.task], self.size
         flags += f" --{side}-layers {layers} --{side}-embed-dim {width} --max-update {updates} {_FLAGS}"
-        arch = [] if self.is_default else ["--arch", _ADAMW_ARCH[self.task]]
+        arch = [] if self.is_default else ["--arch", ADAMW_ARCH[self.task]]
         return [*LMKIT, "train", self.corpus, "--task", self.task, *arch, *flags.split()]
 
     def timing(self) -> Command:
@@ -68,7 +67,7 @@ class Training:
 
     def curve(self, updates: int, seconds_per_update: float) -> Curve:
         rows = [row for row in self.rows(updates, seed=1) if row["split"] == "train"]
-        name = "the default" if self.is_default else f"{_ADAMW_ARCH[self.task]} with AdamW"
+        name = "the default recipe" if self.is_default else f"{ADAMW_ARCH[self.task]} with AdamW"
         return Curve(name, [row["num_updates"] * seconds_per_update for row in rows], [row["loss"] for row in rows])
 
 

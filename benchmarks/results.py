@@ -70,7 +70,7 @@ def _draw_speeds(axes: Any, rows: Sequence[Result]) -> None:
     spread = [[row.median - min(row.values) for row in rows], [max(row.values) - row.median for row in rows]]
     bars = axes.barh(names, [row.median for row in rows], xerr=spread, ecolor="gray")
     axes.bar_label(bars, [f"{row.median:.2f}x" for row in rows], padding=3, fontsize=9)
-    axes.axvline(1, color="black", linewidth=0.8)
+    axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
     axes.set_title("lmkit's speed over a peer's, on 2 CPU cores", loc="left", fontsize=10, fontweight="bold")
     axes.margins(x=0.12)
     axes.invert_yaxis()
