@@ -3,6 +3,10 @@
 
 enum { DEPTH = 256, COLUMNS = 384, BAND = 8 * STRIP, LINE = 16 /* floats in a cache line */ };
 
+/* Few rows by a layer's weight, as in beam search, would wait for the weight to come from memory. If a block of a has at
+   most FEW floats, the weight is taken NARROW columns at a time, and the second cache has room to fetch the next ones. */
+enum { FEW = 1 << 16, NARROW = 64 };
+
 /* Repack b[depth, columns] as [panels, depth, PANEL]. */
 static void pack_panels(float *to, Strided b, int64_t depth, int64_t columns) {
     if (b.column_step != 1) {
@@ -39,9 +43,17 @@ INLINE void prefetch(const float *at, int64_t step, int64_t runs, int64_t length
         for (int64_t i = 0; i < length; i += LINE) __builtin_prefetch(at + i, 0, 2);
 }
 
+/* A strip's share of the next block of a transposed b: for each panel, `count` columns that lie `step` apart. */
+typedef struct {
+    const float *at;
+    int64_t step, count;
+} Ahead;
+
 /* Compute one strip of the result. */
-static void strip_by_panels(Sums c, Strided a, const float *panels, int64_t rows, int64_t columns, int64_t depth) {
+static void strip_by_panels(Sums c, Strided a, const float *panels, int64_t rows, int64_t columns, int64_t depth,
+                            Ahead ahead) {
     for (int64_t j = 0; j < columns; j += PANEL) {
+        prefetch(ahead.at + j * ahead.step, ahead.step, ahead.count, depth);
         int64_t width = smaller(PANEL, columns - j);
         Sums tile = {c.at + j, c.step, c.start ? c.start + j : NULL, c.start_step};
         if (c.start == c.at) prefetch(c.at + (j + PANEL < columns ? j + PANEL : STRIP * c.step), c.step, STRIP, PANEL);
@@ -55,6 +67,8 @@ static void strip_by_panels(Sums c, Strided a, const float *panels, int64_t rows
     }
 }
 
+INLINE int has_few_rows(const Product *p) { return p->rows * smaller(p->depth, DEPTH) <= FEW && p->b.column_step != 1; }
+
 /* Compute the rows `top` to `bottom` of a block of the result's columns. */
 static void product_block(const Product *p, float *panels, int64_t top, int64_t bottom, int64_t left, int64_t columns) {
     float *band = panels + DEPTH * COLUMNS;
@@ -64,6 +78,8 @@ static void product_block(const Product *p, float *panels, int64_t top, int64_t 
         int adds = p->add || k;
         Strided b = {p->b.at + k * p->b.row_step + left * p->b.column_step, p->b.row_step, p->b.column_step};
         pack_panels(panels, b, depth, columns);
+        const float *next_b = k + depth < p->depth ? b.at + depth : b.at - k + columns * b.column_step;
+        int64_t per_strip = has_few_rows(p) ? (PANEL * STRIP - 1) / (bottom - top) + 1 : 0;
         for (int64_t i = top; i < bottom; i += STRIP) {
             Strided a = {p->a.at + i * p->a.row_step + k * p->a.column_step, p->a.row_step, p->a.column_step};
             if (p->a_is_transposed) {
@@ -80,7 +96,9 @@ static void product_block(const Product *p, float *panels, int64_t top, int64_t 
             }
             float *c = p->c + i * p->columns + left;
             Sums sums = {c, p->columns, adds ? c : p->bias ? p->bias + left : NULL, adds ? p->columns : 0};
-            strip_by_panels(sums, a, panels, smaller(STRIP, bottom - i), columns, depth);
+            int64_t fetched = smaller((i - top) / STRIP * per_strip, PANEL);
+            Ahead ahead = {next_b + fetched * b.column_step, b.column_step, smaller(per_strip, PANEL - fetched)};
+            strip_by_panels(sums, a, panels, smaller(STRIP, bottom - i), columns, depth, ahead);
         }
     }
 }
@@ -92,6 +110,7 @@ static int matmul(const Product *p, int threads) {
     if (p->rows < p->columns || (across >= 2 * threads && p->rows < 128 * threads)) across = round_up(across, threads);
     while (across * down % threads) down++;
     int64_t panels = (p->columns - 1) / PANEL + 1, rows = round_up((p->rows - 1) / down + 1, STRIP);
+    int64_t at_once = has_few_rows(p) ? NARROW : COLUMNS;
     int failed = 0;
     PRAGMA(omp parallel num_threads(threads) reduction(| : failed))
     {
@@ -102,8 +121,8 @@ static int matmul(const Product *p, int threads) {
             int64_t top = job % down * rows, block = job / down;
             int64_t left = block * panels / across * PANEL;
             int64_t right = smaller((block + 1) * panels / across * PANEL, p->columns);
-            if (!failed && top < p->rows && left < right)
-                product_block(p, buffer, top, smaller(top + rows, p->rows), left, right - left);
+            for (; !failed && top < p->rows && left < right; left += at_once)
+                product_block(p, buffer, top, smaller(top + rows, p->rows), left, smaller(at_once, right - left));
         }
         free(buffer);
     }
