@@ -60,6 +60,11 @@ def main() -> None:
     options = parser.parse_args()
     if not set(options.names) <= set(BENCHMARKS) or options.rounds < 1:
         parser.error(f"the benchmarks are {', '.join(BENCHMARKS)}, and --rounds is at least 1. {epilog}")
+    if not options.names and not quality.DATA.is_dir():
+        parser.error(
+            f"the whole table reads public data from {quality.DATA}, which is missing. docs/benchmarks.md lists the "
+            "files, and LMKIT_SHARED names another folder. These need no data: mlm clm bert long small busy decode"
+        )
     results: list[Result] = []
     with contextlib.nullcontext(options.folder) if options.folder else tempfile.TemporaryDirectory() as folder:
         Path(folder).mkdir(parents=True, exist_ok=True)
