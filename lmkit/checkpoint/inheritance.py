@@ -8,7 +8,7 @@ from typing import Any
 from lmkit.checkpoint.format import Checkpoint
 from lmkit.checkpoint.provenance import require_same_provider
 from lmkit.config.fields import options_of
-from lmkit.config.presets import recipe_optimizer
+from lmkit.config.presets import follows_recipe
 from lmkit.config.resolve import EVALUATION
 from lmkit.config.selection import ON_FAIRSEQ, is_on_fairseq
 from lmkit.config.settings import Setting, last_value
@@ -51,9 +51,9 @@ def _recipe(checkpoint: Checkpoint) -> list[Setting]:
 
     A recipe chooses the optimizer only for a model with random weights, so a resumed run must inherit that choice.
     """
-    arch = checkpoint.name("model") or ""
-    follows_recipe = arch in ARCHITECTURES and recipe_optimizer(ARCHITECTURES[arch]) == checkpoint.name("optimizer")
-    return checkpoint.settings("optimizer", "_name") if follows_recipe else []
+    if follows_recipe(checkpoint.name("model"), checkpoint.name("optimizer")):
+        return checkpoint.settings("optimizer", "_name")
+    return []
 
 
 def for_fine_tuning(checkpoint: Checkpoint, user: Sequence[Setting]) -> list[Setting]:

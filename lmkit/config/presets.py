@@ -7,7 +7,7 @@ from lmkit.config.fields import as_python
 from lmkit.config.schema import SECTIONS
 from lmkit.config.settings import Setting, last_value
 from lmkit.errors import UserError
-from lmkit.registry import Entry
+from lmkit.registry import ARCHITECTURES, Entry
 
 # Under this key, an architecture's defaults may have a recipe: an optimizer for training from scratch, and the settings
 # that were tuned for it. They apply only if the run has that optimizer, and any other default wins over them.
@@ -33,9 +33,11 @@ def recipe_settings(architecture: Entry, given: Mapping[str, Any]) -> list[Setti
     return _as_settings(architecture, architecture.defaults(given).get(RECIPE, {}))
 
 
-def recipe_optimizer(architecture: Entry) -> str | None:
-    """Return the name of the optimizer in an architecture's `RECIPE`, or None if it has no recipe."""
-    return last_value(recipe_settings(architecture, {}), "optimizer._name")
+def follows_recipe(arch: str | None, optimizer: str | None) -> bool:
+    """Return whether the architecture of this name has a `RECIPE`, and the optimizer is the one in it."""
+    if arch is None or optimizer is None or arch not in ARCHITECTURES:
+        return False
+    return last_value(recipe_settings(ARCHITECTURES[arch], {}), "optimizer._name") == optimizer
 
 
 def _as_settings(entry: Entry, defaults: Mapping[str, Any]) -> list[Setting]:

@@ -14,7 +14,7 @@ from lmkit.config import schema
 from lmkit.config.clashes import newer_names, report_clashes
 from lmkit.config.fields import Option, flag_of, options_of, plain
 from lmkit.config.placement import Address, place, refers_to_options, required_message
-from lmkit.config.presets import preset_settings, recipe_optimizer, recipe_settings
+from lmkit.config.presets import follows_recipe, preset_settings, recipe_settings
 from lmkit.config.selection import Schema, classes_of, possible_plugin_owner, select
 from lmkit.config.settings import Setting
 from lmkit.errors import UserError
@@ -152,7 +152,7 @@ def _place_presets(
     presets: list[Setting] = []
     for section in sorted(chosen, key=lambda section: section != "model"):
         presets += preset_settings(chosen[section], given[section])
-    if "model" in chosen and "optimizer" in chosen and recipe_optimizer(chosen["model"]) == chosen["optimizer"].name:
+    if "model" in chosen and "optimizer" in chosen and follows_recipe(chosen["model"].name, chosen["optimizer"].name):
         presets = recipe_settings(chosen["model"], given["model"]) + presets
     return place(command_schema, classes, presets)
 

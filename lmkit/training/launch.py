@@ -22,7 +22,7 @@ from lmkit.checkpoint.run_record import RunRecord
 from lmkit.checkpoint.save_folder import SaveFolder, newest_checkpoint
 from lmkit.config import Config
 from lmkit.config.fields import flag_of, plain
-from lmkit.config.presets import recipe_optimizer
+from lmkit.config.presets import follows_recipe
 from lmkit.config.resolve import TRAINING, resolve
 from lmkit.config.schema import CheckpointConfig, TuningConfig
 from lmkit.config.settings import Setting
@@ -32,7 +32,7 @@ from lmkit.errors import UserError
 from lmkit.files import exclusive
 from lmkit.messages import notice, unless_repeated, warn
 from lmkit.ownership import output_path
-from lmkit.registry import ARCHITECTURES, FAIRSEQ_PREFIX
+from lmkit.registry import FAIRSEQ_PREFIX
 from lmkit.tasks.base import Task
 from lmkit.training.log import METRICS, Log, claim_logs
 from lmkit.training.objective import Objective
@@ -180,7 +180,7 @@ def _announce(trainer: Trainer, is_pretrained: bool) -> None:
         where = f"{trainer.group.size} {ranks} of {where}"
     name = "The model" if is_pretrained else arch  # an imported model takes only its design from the architecture
     notice(f"{name} has {size:,} parameters. Training on {samples:,} samples, on {where}.")
-    if arch in ARCHITECTURES and recipe_optimizer(ARCHITECTURES[arch]) == optimizer:
+    if follows_recipe(arch, optimizer):
         notice(f"The optimizer is {optimizer}, with the recipe of {arch}.")
     trained = sum(parameter.numel() for parameter in trainer.objective.parameters() if parameter.requires_grad)
     if trained < size:
