@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.measure import Command, Measurement, measure, take_turns
+from benchmarks.measure import Command, Measurement, fastest, measure, take_turns
 from benchmarks.peers import install_ctranslate2, install_transformers
 from benchmarks.quality import DATA
 from benchmarks.results import SPEED_OVER, Result, ratio
@@ -71,10 +71,7 @@ def _fastest_ctranslate2(job: Sequence[str], model: str, texts: int, folder: Pat
         ["env", *library, *_PROGRAM, "CTranslate2", *job, converted, str(count)]
         for library, count in itertools.product(_CTRANSLATE2_LIBRARIES, workers)
     ]
-    speeds = [measure(command, folder).last_row["speed"] for command in commands]
-    for command, speed in zip(commands, speeds, strict=True):
-        print(f"trial, CTranslate2 with {command[1]} and {command[-1]} workers: {speed:.1f}", file=sys.stderr)
-    return commands[speeds.index(max(speeds))]
+    return fastest("CTranslate2", commands, folder, lambda run: run.last_row["speed"])
 
 
 def _percent_equal(ours: Measurement, theirs: Measurement) -> float:

@@ -21,6 +21,11 @@ Command = Sequence[str | Path]
 _UPDATE = re.compile(r'"num_updates": "?(\d+)')
 
 
+def gigaflop_of(row: Mapping[str, Any]) -> float:
+    """Return lmkit's count of the useful arithmetic in the updates that a row of its log covers."""
+    return float(row["gflops"] * row["ntokens"] / row["wps"])
+
+
 @dataclasses.dataclass
 class Measurement:
     seconds: float
@@ -35,8 +40,7 @@ class Measurement:
     @property
     def gflops(self) -> float:
         """lmkit's count of an update's useful arithmetic, over the time on this clock."""
-        row = self.last_row
-        return float(row["gflops"] * row["ntokens"] / row["wps"] / self.seconds_per_update)
+        return gigaflop_of(self.last_row) / self.seconds_per_update
 
     @property
     def seconds_per_update(self) -> float:
@@ -70,6 +74,14 @@ def take_turns(commands: Mapping[str, Command], folder: Path, rounds: int) -> di
         runs[name].append(measure(command, folder))
         print(f"round {turn + 1}, {name}: {runs[name][-1].seconds:.0f} s", file=sys.stderr)
     return runs
+
+
+def fastest(name: str, commands: Sequence[Command], folder: Path, speed_of: Callable[[Measurement], float]) -> Command:
+    """Run each of a toolkit's commands once, and return the one with the highest speed."""
+    speeds = [speed_of(measure(command, folder)) for command in commands]
+    for number, speed in enumerate(speeds, start=1):
+        print(f"trial {number} of {len(speeds)}, {name}: {speed:.1f} a second", file=sys.stderr)
+    return commands[speeds.index(max(speeds))]
 
 
 def median_seconds(ours: Callable[[], object], theirs: Callable[[], object], rounds: int) -> list[float]:

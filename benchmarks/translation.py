@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import LMKIT, WARM_UP, Command, Measurement, measure, take_turns
+from benchmarks.measure import LMKIT, WARM_UP, Command, Measurement, fastest, gigaflop_of, measure, take_turns
 from benchmarks.peers import ROOT, fairseq_bin
 from benchmarks.quality import DATA
 from benchmarks.results import SPEED_OVER, Result, ratio
@@ -100,7 +100,7 @@ def _tokens_a_second(run: Measurement) -> float:
 
 
 def _gflops(run: Measurement) -> float:
-    return _a_second(run, lambda row: row["gflops"] * row["ntokens"] / row["wps"])
+    return _a_second(run, gigaflop_of)
 
 
 def _train(folder: Path, data: str) -> str:
@@ -145,11 +145,7 @@ def _fastest(name: str, commands: Sequence[Command], folder: Path) -> Command:
     """Run each of a toolkit's commands once, and return the one that decodes fastest."""
     # Some installations have no compiled bytecode, which slows their start. These runs write it for every toolkit.
     with_bytecode = ["env", "PYTHONDONTWRITEBYTECODE=", f"PYTHONPYCACHEPREFIX={folder / 'bytecode'}"]
-    commands = [[*with_bytecode, *command] for command in commands]
-    speeds = [_sentences_a_second(measure(command, folder)) for command in commands]
-    for command, speed in zip(commands, speeds, strict=True):
-        print(f"trial, {name} ... {command[-2]} {command[-1]}: {speed:.0f} sentences/s", file=sys.stderr)
-    return commands[speeds.index(max(speeds))]
+    return fastest(name, [[*with_bytecode, *command] for command in commands], folder, _sentences_a_second)
 
 
 def _sentences_a_second(run: Measurement) -> float:
